@@ -1,0 +1,1 @@
+"""A two-tier cache for services that run on many instances."""

@@ -1,0 +1,3 @@
+from tiered._cli.main import main
+
+raise SystemExit(main())

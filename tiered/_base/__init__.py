@@ -1,0 +1,1 @@
+"""What every layer needs: errors, time budgets, and the differences between threads and tasks."""

@@ -1,0 +1,143 @@
+"""All the differences between threads and tasks.
+
+Each flow is one `async def` over a `Runtime`. Under `BLOCKING` nothing ever suspends, so `drive`
+runs the flow to its end with a single `send`.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Signal:
+    """A one-shot event that threads and the tasks of any loop can wait for together."""
+
+    __slots__ = ("fired", "wakers")
+
+    def __init__(self) -> None:
+        self.fired = False
+        self.wakers: list[Callable[[], object]] = []
+
+    def fire(self) -> None:
+        # A waiter adds its waker and then reads `fired`, so one of the two sees the other.
+        self.fired = True
+        while self.wakers:
+            try:
+                wake = self.wakers.pop()
+            except IndexError:
+                return
+            with contextlib.suppress(RuntimeError):  # The waiter's loop has closed.
+                wake()
+
+    def forget(self, waker: Callable[[], object]) -> None:
+        if not self.fired:
+            with contextlib.suppress(ValueError):
+                self.wakers.remove(waker)
+
+
+class Runtime(Protocol):
+    blocking: bool
+
+    async def wait(self, signal: Signal, timeout: float) -> bool:
+        """Whether the signal fired in time."""
+
+    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the user's function here and now."""
+
+    def stalls_a_loop(self) -> bool:
+        """Whether waiting here would stop the tasks of an event loop."""
+
+
+class Blocking:
+    blocking = True
+
+    async def wait(self, signal: Signal, timeout: float) -> bool:
+        gate = threading.Lock()
+        gate.acquire()
+        wake = gate.release
+        signal.wakers.append(wake)
+        try:
+            if not signal.fired:
+                gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX))
+        finally:
+            signal.forget(wake)
+        return signal.fired
+
+    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        result = function(*arguments)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(
+                "the loader returned a coroutine that was never awaited: use the async call "
+                "(aget_or_load, aget_many, alookup), or decorate an `async def`"
+            )
+        return result
+
+    def stalls_a_loop(self) -> bool:
+        return loop_scheduler() is not None
+
+
+class Async:
+    blocking = False
+
+    async def wait(self, signal: Signal, timeout: float) -> bool:
+        import anyio  # Programs without a loop never pay for the import.
+
+        event = anyio.Event()
+        schedule = loop_scheduler()
+        assert schedule is not None
+        home = threading.get_ident()
+
+        def wake() -> None:
+            if threading.get_ident() == home and loop_scheduler() == schedule:
+                event.set()
+            else:
+                schedule(event.set)
+
+        signal.wakers.append(wake)
+        try:
+            if not signal.fired:
+                with anyio.move_on_after(timeout):
+                    await event.wait()
+        finally:
+            signal.forget(wake)
+        return signal.fired
+
+    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        result = function(*arguments)
+        return await result if inspect.isawaitable(result) else result
+
+    def stalls_a_loop(self) -> bool:
+        return False
+
+
+BLOCKING = Blocking()
+ASYNC = Async()
+
+
+def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
+    """How any thread can run a callback on this thread's event loop, if it has one.
+
+    anyio's own way in from a thread blocks until the loop answers, which a waker must not do.
+    """
+    if trio := sys.modules.get("trio"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return trio.lowlevel.current_trio_token().run_sync_soon  # type: ignore[no-any-return]
+    loop = asyncio._get_running_loop()
+    return loop.call_soon_threadsafe if loop else None
+
+
+def drive(flow: Coroutine[Any, Any, T]) -> T:
+    """Run a flow under `BLOCKING`."""
+    try:
+        flow.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    flow.close()
+    raise RuntimeError("a blocking flow suspended")

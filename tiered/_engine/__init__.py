@@ -1,0 +1,1 @@
+"""The flows of a node, each written once for threads and tasks."""

@@ -1,0 +1,1 @@
+"""How keys and call arguments become text."""

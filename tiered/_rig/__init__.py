@@ -1,0 +1,1 @@
+"""Throwaway servers and faulty networks for tests, drills and benchmarks."""

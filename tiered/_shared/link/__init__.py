@@ -1,0 +1,1 @@
+"""Carries commands to Redis within a deadline, whatever the topology."""

@@ -1,0 +1,1 @@
+"""Integrations, each behind an extra."""
