@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tiered._rig import Proxy, RedisServer
+
+settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def server():
+    """A fresh, empty Redis."""
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(server):
+    """A faulty network in front of `server`."""
+    with Proxy(server) as proxy:
+        yield proxy

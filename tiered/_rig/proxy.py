@@ -1,0 +1,256 @@
+"""A TCP proxy that makes the network between clients and one server misbehave."""
+
+import asyncio
+import re
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Self
+
+from tiered._rig.faults import Connection, Direction, Hold, Match, Only, Scope
+from tiered._rig.ports import LOOPBACK, Port, address
+from tiered._rig.server import RedisServer
+
+_SUBSCRIBE = re.compile(rb"\*\d+\r\n\$\d+\r\n[ps]?subscribe\r\n", re.IGNORECASE)
+_CHUNK = 256 * 1024
+_CHUNKS_IN_TRANSIT = 4096
+
+
+class Proxy:
+    """Listens at `url` from its creation to `close()`, and relays to `server`.
+
+    A fault is in force when its method returns, and adds to the others until `heal()`. `only`
+    picks connections ("all", "subscribers", "commands"); `direction` picks "requests", "replies"
+    (published messages among them) or "both". The proxy sees chunks as the socket gives them: a
+    small command or pipeline is one chunk. Under TLS it can tell nothing from their content.
+    """
+
+    def __init__(self, server: RedisServer) -> None:
+        self.connections = 0
+        """How many connections were ever accepted."""
+        self.round_trips = 0
+        """How often a connection other than a subscriber began to send after its last reply."""
+        self._server = server
+        self._port = Port()
+        self.host, self.port = LOOPBACK, self._port.number
+        self.url = server.url_at(address(self.host, self.port))
+        self._open: dict[Connection, asyncio.Task[None]] = {}
+        self._delays: dict[Scope, float] = {}
+        self._mutes: list[Scope] = []
+        self._stalls: list[Scope] = []
+        self._holds: list[Hold] = []
+        self._refuses_subscribers = False
+        self._healed = asyncio.Event()
+        self._listener: asyncio.Server | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
+        self._thread.start()
+        self.heal()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def open_connections(self) -> int:
+        return len(self._open)
+
+    @property
+    def subscribers(self) -> int:
+        """How many of the open connections have subscribed."""
+        return sum(connection.subscriber for connection in list(self._open))
+
+    def delay(self, seconds: float, *, only: Only = "all", direction: Direction = "both") -> None:
+        """Add latency in each given direction: with "both", a round trip gains twice `seconds`."""
+        self._apply(lambda: self._delays.update({Scope(only, direction): seconds}))
+
+    def mute(
+        self, *, only: Only = "all", direction: Direction = "both", existing: bool = False
+    ) -> None:
+        """Lose traffic and leave connections open. With `existing`, spare new connections."""
+        last_serial = self.connections if existing else float("inf")
+        self._apply(lambda: self._mutes.append(Scope(only, direction, last_serial)))
+
+    def stall(self, *, only: Only = "all", direction: Direction = "both") -> None:
+        """Keep traffic back, and deliver it late, on `heal()`."""
+        self._apply(lambda: self._stalls.append(Scope(only, direction)))
+
+    def cut(self, *, only: Only = "all") -> None:
+        """Close the open connections, once. Clients may connect again."""
+        self._apply(lambda: self._cut(only))
+
+    def refuse(self, *, only: Only = "all") -> None:
+        """Cut connections and refuse new ones. A new subscriber is cut as it subscribes."""
+        if only == "commands":
+            raise ValueError("A subscriber starts as a command connection: refuse 'all' instead")
+
+        def refuse() -> None:
+            self._refuses_subscribers = True
+            if only == "all" and self._listener:
+                self._listener.close()
+                self._listener = None
+            self._cut(only)
+
+        self._apply(refuse)
+
+    def heal(self) -> None:
+        """End every fault. Holds stay until they are released."""
+        self._run(self._heal())
+
+    def hold_request(self, match: Match = b"", *, only: Only = "all") -> Hold:
+        """Catch the next request that contains `match`, or that `match(bytes)` accepts."""
+        return self._arm(Hold(Scope(only, "requests"), match))
+
+    def hold_reply(self, match: Match = b"", *, to: Match = b"", only: Only = "all") -> Hold:
+        """Catch the next reply or message that fits `match`, after a request that fits `to`."""
+        return self._arm(Hold(Scope(only, "replies"), match, to))
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        self.refuse()
+        self._run(self._drain())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._port.release()
+
+    def _arm(self, hold: Hold) -> Hold:
+        self._apply(lambda: self._holds.append(hold))
+        return hold
+
+    def _run(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def _apply(self, change: Callable[[], None]) -> None:
+        async def apply() -> None:
+            change()
+
+        self._run(apply())
+
+    # All that follows runs on the proxy's own loop.
+
+    async def _heal(self) -> None:
+        self._delays.clear()
+        self._mutes.clear()
+        self._stalls.clear()
+        self._refuses_subscribers = False
+        self._healed.set()
+        self._healed.clear()
+        if not self._listener:
+            self._listener = await asyncio.start_server(
+                self._accept, self.host, self.port, backlog=1024
+            )
+
+    async def _drain(self) -> None:
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    def _cut(self, only: Only) -> None:
+        for connection in self._open:
+            if connection.is_among(only):
+                connection.cut()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._listener:  # The kernel had accepted it before `refuse()`.
+            writer.transport.abort()
+            return
+        self.connections += 1
+        connection = Connection(self.connections, transports=[writer.transport])
+        self._open[connection] = asyncio.create_task(self._relay(connection, reader, writer))
+
+    async def _relay(
+        self,
+        connection: Connection,
+        from_client: asyncio.StreamReader,
+        to_client: asyncio.StreamWriter,
+    ) -> None:
+        try:
+            with suppress(OSError):
+                from_server, to_server = await asyncio.open_connection(
+                    self._server.host, self._server.port
+                )
+                connection.transports.append(to_server.transport)
+                async with asyncio.TaskGroup() as group:
+                    lanes = [
+                        group.create_task(
+                            self._carry(connection, "requests", from_client, to_server)
+                        ),
+                        group.create_task(
+                            self._carry(connection, "replies", from_server, to_client)
+                        ),
+                    ]
+                    await connection.ended.wait()
+                    for lane in lanes:
+                        lane.cancel()
+        finally:
+            connection.cut()
+            del self._open[connection]
+
+    async def _carry(
+        self,
+        connection: Connection,
+        direction: Direction,
+        source: asyncio.StreamReader,
+        sink: asyncio.StreamWriter,
+    ) -> None:
+        """Move bytes one way. Reading runs ahead of delivery, so delays overlap as on a wire."""
+        transit: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_CHUNKS_IN_TRANSIT)
+
+        async def receive() -> None:
+            with suppress(OSError):
+                while data := await source.read(_CHUNK):
+                    if direction == "requests":
+                        self._note_request(connection, data)
+                    else:
+                        connection.awaits_reply = False
+                    await transit.put((self._due(connection, direction), data))
+            await transit.put((0, b""))
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(receive())
+            sink.transport.set_write_buffer_limits(0)  # So that closing loses nothing.
+            while True:
+                due, data = await transit.get()
+                if not data:
+                    break
+                if (early := due - self._loop.time()) > 0:
+                    await asyncio.sleep(early)
+                if await self._passes(connection, direction, data) and not sink.is_closing():
+                    sink.write(data)
+                    with suppress(OSError):
+                        await sink.drain()
+        if direction == "replies":
+            connection.cut()
+        else:  # The server runs what it was sent and then hangs up, which ends the other lane.
+            with suppress(OSError):
+                sink.write_eof()
+
+    def _note_request(self, connection: Connection, data: bytes) -> None:
+        connection.last_request = data
+        connection.subscriber = connection.subscriber or bool(_SUBSCRIBE.search(data))
+        if not connection.subscriber:
+            self.round_trips += not connection.awaits_reply
+            connection.awaits_reply = True
+        elif self._refuses_subscribers:
+            connection.cut()
+
+    def _due(self, connection: Connection, direction: Direction) -> float:
+        return self._loop.time() + sum(
+            seconds
+            for scope, seconds in self._delays.items()
+            if scope.covers(connection, direction)
+        )
+
+    async def _passes(self, connection: Connection, direction: Direction, data: bytes) -> bool:
+        while any(scope.covers(connection, direction) for scope in self._stalls):
+            await self._healed.wait()
+        if any(scope.covers(connection, direction) for scope in self._mutes):
+            return False
+        for hold in self._holds:
+            if hold.catches(connection, direction, data):
+                self._holds.remove(hold)
+                return await hold.keep(data)
+        return True
