@@ -1,0 +1,246 @@
+"""Every setting, with its default and its check. An instance is always valid and normalised:
+durations are seconds, sizes are bytes and words are in lower case."""
+
+# ruff: noqa: RUF009  (`_setting` returns a dataclass field)
+
+import dataclasses
+import functools
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from tiered._base.errors import ConfigError
+from tiered._config import checks, units, urls
+from tiered._config.checks import Check, choice, function, optional
+from tiered._config.naming import name_of
+from tiered._config.units import Duration, count, flag, positive_seconds, seconds
+from tiered._config.urls import redact_url as redact_url
+
+Tiers = Literal["both", "local", "redis"]
+Rebuild = Literal["wait", "background"]
+Error = type[Exception]
+KeySource = Callable[[], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def _setting(default: object, check: Check, unit: str = "") -> Any:
+    metadata = {"default": default, "check": check, "unit": unit}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+class Setting(NamedTuple):
+    """What is known of one setting. The unit is "seconds", "bytes" or nothing."""
+
+    default: Any
+    check: Check
+    unit: str
+
+
+def settings_of(kind: type[Any]) -> dict[str, Setting]:
+    """The settings of one of the classes below, by name."""
+    return {field.name: Setting(**field.metadata) for field in dataclasses.fields(kind)}
+
+
+class _Settings:
+    __slots__ = ()
+
+    def _normalise(self, owner: str = "") -> None:
+        for name, setting in settings_of(type(self)).items():
+            object.__setattr__(self, name, setting.check(getattr(self, name), owner + name))
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in describe(self).items())
+        return f"{type(self).__name__}({listed})"
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class Bloom(_Settings):
+    """Guards a namespace with a Bloom filter, so that keys which do not exist cost no load.
+
+    `keys()` yields every key that exists. With up to `capacity` of them, a share of `error_rate`
+    of the absent keys gets through. A rebuild forgets deleted keys; None turns that off.
+    """
+
+    __module__ = "tiered"
+
+    keys: KeySource = _setting(REQUIRED, function(may_be_async=True))
+    capacity: int = _setting(REQUIRED, count)
+    error_rate: float = _setting(0.001, units.share)
+    rebuild_every: float | None = _setting("1h", optional(positive_seconds), "seconds")
+
+    def __init__(
+        self,
+        keys: KeySource,
+        capacity: int,
+        error_rate: float = 0.001,
+        rebuild_every: Duration | None = "1h",
+    ) -> None:
+        given = (keys, capacity, error_rate, rebuild_every)
+        for name, value in zip(settings_of(Bloom), given, strict=True):
+            object.__setattr__(self, name, value)
+        self._normalise("Bloom: ")
+
+
+def _bloom(value: object, name: str) -> Bloom:
+    if not isinstance(value, Bloom):
+        raise units.refusal(name, "tiered.Bloom(keys, capacity) or a table of its settings", value)
+    return value
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class CacheSettings(_Settings):
+    """The settings of one node."""
+
+    url: str = _setting(REQUIRED, urls.url)
+    prefix: str = _setting("tiered", checks.prefix)
+    redis_timeout: float = _setting(0.5, positive_seconds, "seconds")
+    coherence_window: float = _setting(1.0, positive_seconds, "seconds")
+    recovery: float = _setting("30s", seconds, "seconds")
+    enabled: bool = _setting(True, flag)
+    redis: Mapping[str, Any] = _setting({}, checks.redis_options)
+    allow_drills: bool = _setting(False, flag)
+    node_name: str | None = _setting(None, optional(checks.label))
+    on_event: Callable[[Any], object] | None = _setting(None, optional(function("event")))
+
+    def __post_init__(self) -> None:
+        self._normalise()
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class NamespaceSettings(_Settings):
+    """The settings of one namespace."""
+
+    enabled: bool = _setting(True, flag)
+    tiers: Tiers = _setting("both", choice("both", "local", "redis"))
+    ttl: float | Callable[[Any], Duration | None] | None = _setting(
+        "5m", optional(checks.ttl), "seconds"
+    )
+    jitter: float = _setting(0.1, functools.partial(units.share, zero=True))
+    absent_ttl: float = _setting("30s", seconds, "seconds")
+    local_size: int = _setting(10_000, count)
+    local_bytes: int = _setting("64MiB", units.size, "bytes")
+    local_ttl: float | None = _setting(None, optional(positive_seconds), "seconds")
+    stale_ttl: float | None = _setting("1h", optional(seconds), "seconds")
+    rebuild: Rebuild = _setting("wait", choice("wait", "background"))
+    refresh_ahead: float | None = _setting(None, optional(units.share))
+    stale_on: tuple[Error, ...] = _setting((), checks.exceptions)
+    invalidate_again_after: float | None = _setting(None, optional(positive_seconds), "seconds")
+    max_load_time: float = _setting("1m", positive_seconds, "seconds")
+    max_loads: int | None = _setting(None, optional(count))
+    load_rate: float | None = _setting(None, optional(checks.rate))
+    outage_max_loads: int | None = _setting(16, optional(count))
+    outage_refresh_rate: float = _setting(20, functools.partial(checks.rate, zero=True))
+    queue_timeout: float = _setting("10s", seconds, "seconds")
+    fallback: Callable[[Any], Any] | None = _setting(
+        None, optional(function("key", may_be_async=True))
+    )
+    tags: Callable[[Any, Any], Iterable[Any]] | None = _setting(
+        None, optional(function("key", "value"))
+    )
+    type: Any = _setting(None, optional(checks.annotation))
+    codec: Any = _setting(None, optional(checks.codec))
+    copy: bool = _setting(True, flag)
+    bloom: Bloom | None = _setting(None, optional(_bloom))
+
+    def __post_init__(self) -> None:
+        self._normalise()
+        for conflict in conflicts({name: getattr(self, name) for name in self.__slots__}):
+            raise ConfigError(f"{conflict.feature} {conflict.reason}")
+        if isinstance(self.ttl, float) and self.ttl < self.absent_ttl:
+            object.__setattr__(self, "absent_ttl", self.ttl)
+
+
+class Conflict(NamedTuple):
+    """A feature that was asked for, and the setting that keeps it from ever working."""
+
+    feature: str
+    obstacle: str
+    reason: str
+
+
+def conflicts(values: Mapping[str, Any]) -> Iterator[Conflict]:
+    """The senseless combinations among a namespace's normalised settings."""
+    if values["ttl"] is None and values["refresh_ahead"] is not None:
+        yield Conflict("refresh_ahead", "ttl", "is a share of the ttl, but ttl is None")
+    if values["stale_ttl"] == 0:
+        reason = "serves stale values, but stale_ttl is 0, which forbids them"
+        if values["rebuild"] == "background":
+            yield Conflict("rebuild", "stale_ttl", f'= "background" {reason}')
+        if values["stale_on"]:
+            yield Conflict("stale_on", "stale_ttl", reason)
+
+
+def describe(settings: _Settings) -> dict[str, Any]:
+    """The settings as JSON values without secrets, the same in every process. Code goes by name."""
+    return {name: public(name, getattr(settings, name)) for name in settings_of(type(settings))}
+
+
+def public(name: str, value: object) -> Any:
+    """One normalised value as `describe` gives it."""
+    if name == "url":
+        return redact_url(str(value))
+    if name.startswith("redis."):
+        # Which text is secret is redis-py's to say, and changes: only what cannot be is shown.
+        harmless = isinstance(value, int | float | None) and "pass" not in name
+        return value if harmless else urls.MASK
+    if name == "redis" and isinstance(value, Mapping):
+        return {key: public(f"redis.{key}", each) for key, each in value.items()}
+    if isinstance(value, Bloom):
+        return describe(value)
+    if name == "stale_on" and isinstance(value, tuple):
+        return [name_of(each) for each in value]
+    return value if isinstance(value, str | int | float | None) else name_of(value)
+
+
+class CacheOptions(TypedDict, total=False):
+    """What `Cache` takes beside the URL and the prefix."""
+
+    redis_timeout: Duration
+    coherence_window: Duration
+    recovery: Duration
+    enabled: bool
+    redis: Mapping[str, Any]
+    allow_drills: bool
+    node_name: str | None
+    on_event: Callable[[Any], object] | None
+
+
+class NamespaceOptions(TypedDict, total=False):
+    """What `Cache.namespace` takes."""
+
+    enabled: bool
+    tiers: Tiers
+    ttl: Duration | Callable[[Any], Duration | None] | None
+    jitter: float
+    absent_ttl: Duration
+    local_size: int
+    local_bytes: int | str
+    local_ttl: Duration | None
+    stale_ttl: Duration | None
+    rebuild: Rebuild
+    refresh_ahead: float | None
+    stale_on: Error | Sequence[Error]
+    invalidate_again_after: Duration | None
+    max_load_time: Duration
+    max_loads: int | None
+    load_rate: float | None
+    outage_max_loads: int | None
+    outage_refresh_rate: float
+    queue_timeout: Duration
+    fallback: Callable[[Any], Any] | None
+    tags: Callable[[Any, Any], Iterable[Any]] | None
+    type: Any
+    codec: Any
+    copy: bool
+    bloom: Bloom | None

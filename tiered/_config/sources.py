@@ -1,0 +1,226 @@
+"""Puts code, a file and the environment together. Later sources win."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from tiered._base.errors import ConfigError
+from tiered._config.checks import label
+from tiered._config.environment import read_environment, variable_name
+from tiered._config.files import Document, read_file, section
+from tiered._config.layers import BLOOM, CACHE, CODE, NAMESPACE, Given, Layer, Place
+from tiered._config.settings import (
+    REQUIRED,
+    Bloom,
+    CacheSettings,
+    NamespaceSettings,
+    Setting,
+    conflicts,
+    public,
+)
+from tiered._config.settings import describe as describe
+from tiered._config.spelling import nearest
+
+DEFAULT = "default"
+
+
+class Effective(NamedTuple):
+    """A setting's value, as JSON and without secrets, and the source that decided it."""
+
+    value: Any
+    source: str
+
+
+class Config:
+    """The settings of one cache and of its namespaces."""
+
+    def __init__(
+        self, code: Mapping[str, object], file: Document, environment: Document, path: str = ""
+    ) -> None:
+        self._code = Place("cache", "code", "", "code").read(code)
+        self._file = file
+        self._environment = environment
+        self._path = path
+        self._owners: dict[str, str] = {}
+
+    @classmethod
+    def from_code(cls, url: object, settings: Mapping[str, object]) -> Self:
+        """Arguments alone: the environment is not read."""
+        return cls({"url": url, **settings}, Document(), Document())
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        overrides: Mapping[str, object] = {},
+        environ: Mapping[str, str] = os.environ,
+    ) -> Self:
+        """The file, then cache settings given in code, then the environment.
+
+        Everything is checked now but the URL, which only `cache` needs, and code given by name.
+        """
+        config = cls(overrides, read_file(path), read_environment(environ), os.fspath(path))
+        for name in (None, *config.sections):
+            config._namespace_layer(name, {})
+        return config
+
+    @cached_property
+    def cache(self) -> CacheSettings:
+        layer = self._cache_layer()
+        if "url" not in layer:
+            raise ConfigError(
+                f'{self._path}: url is missing: write url = "redis://localhost:6379/0" at the top '
+                "of the file, or set TIERED_URL"
+            )
+        values = _resolved(layer, CACHE)
+        values["redis"] = {name: given.value for name, given in _inside("redis", layer).items()}
+        return CacheSettings(**values)
+
+    def namespace(self, name: str, settings: Mapping[str, object]) -> NamespaceSettings:
+        """The settings of a namespace that the program opens with these arguments."""
+        name = label(name, "a namespace's name")
+        self._claim_variables(name)
+        layer = self._namespace_layer(name, settings)
+        values = _resolved(layer, NAMESPACE)
+        if parts := _inside("bloom", layer):
+            for needed in ("keys", "capacity"):
+                if needed not in parts:
+                    raise ConfigError(
+                        f"{next(iter(parts.values())).blame} is set, but bloom.{needed} is not: "
+                        "give that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
+                    )
+            found = {key: given.resolved(BLOOM[f"bloom.{key}"]) for key, given in parts.items()}
+            values["bloom"] = Bloom(**found)
+        return NamespaceSettings(**values)
+
+    @cached_property
+    def sections(self) -> tuple[str, ...]:
+        """The namespaces that are configured. One known only from a variable is in lower case."""
+        in_file = set(map(variable_name, self._file.namespaces))
+        others = (name.lower() for name in self._environment.namespaces if name not in in_file)
+        return (*self._file.namespaces, *others)
+
+    def unopened(self, opened_names: Iterable[str]) -> list[str]:
+        """A message for each section or variable that applies to none of these namespaces."""
+        opened = set(opened_names)
+        spelled = set(map(variable_name, opened))
+        idle = [
+            (name, f"{self._path}: {section(name)}")
+            for name in self._file.namespaces
+            if name not in opened
+        ] + [
+            (name, ", ".join(given.source for given in layer.values()))
+            for name, layer in self._environment.namespaces.items()
+            if name not in spelled
+        ]
+        return [
+            f"{where} configures a namespace that this program has not opened"
+            + (f"; did you mean {match!r}?" if (match := nearest(name, opened)) else "")
+            for name, where in idle
+        ]
+
+    def explain_cache(self) -> dict[str, Effective]:
+        """Each cache setting with its source. Nothing is imported."""
+        layer = self._cache_layer()
+        if any(name.startswith("redis.") for name in layer):
+            del layer["redis"]
+        return _explained(layer)
+
+    def explain(
+        self, name: str | None, settings: Mapping[str, object] = {}
+    ) -> dict[str, Effective]:
+        """The same for a namespace, or with None for one that no section names."""
+        return _explained(self._namespace_layer(name, settings))
+
+    def tuning(self, name: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """JSON arguments for a cache and a namespace that act like these on a server of their own.
+
+        They leave out the user's server and code: URL, prefix, credentials, functions and filter.
+        """
+        cache = self.explain_cache()
+        timing = ("redis_timeout", "coherence_window", "recovery", "enabled")
+        return {key: cache[key].value for key in timing}, {
+            key: given.value
+            for key, given in self._namespace_layer(name, {}).items()
+            if key in NAMESPACE
+            and key not in (*CODE, "bloom")
+            and isinstance(given.value, str | int | float | None)
+        }
+
+    def _cache_layer(self) -> Layer:
+        return _defaults(CACHE) | self._file.cache | self._code | self._environment.cache
+
+    def _namespace_layer(self, name: str | None, settings: Mapping[str, object]) -> Layer:
+        layers = [_defaults(NAMESPACE), self._file.defaults, self._environment.defaults]
+        if name is not None:
+            layers += [
+                Place("namespace", "code", f"namespace {name!r}: ", "code").read(settings),
+                self._file.namespaces.get(name, {}),
+                self._environment.namespaces.get(variable_name(name), {}),
+            ]
+        merged: Layer = {}
+        for layer in layers:
+            if "bloom" in layer:
+                merged = {key: given for key, given in merged.items() if key not in BLOOM}
+            elif layer.keys() & BLOOM.keys():
+                merged.pop("bloom", None)
+            merged |= layer
+        _settle(merged, layers)
+        return merged
+
+    def _claim_variables(self, name: str) -> None:
+        spelled = variable_name(name)
+        if spelled in self._environment.namespaces:
+            owner = self._owners.setdefault(spelled, name)
+            if owner != name:
+                raise ConfigError(
+                    f"TIERED_NAMESPACES__{spelled}__... could mean the namespace {owner!r} or "
+                    f"{name!r}: rename one, or move these settings to the file"
+                )
+
+
+def _defaults(settings: Mapping[str, Setting]) -> Layer:
+    return {
+        name: Given(setting.check(setting.default, name), DEFAULT, name)
+        for name, setting in settings.items()
+        if setting.default is not REQUIRED
+    }
+
+
+def _settle(merged: Layer, layers: list[Layer]) -> None:
+    """Refuse a feature that can never work, unless a later source is what turned it off."""
+
+    def rank(name: str) -> int:
+        return max(index for index, layer in enumerate(layers) if name in layer)
+
+    for feature, obstacle, reason in conflicts({key: each.value for key, each in merged.items()}):
+        cause = merged[obstacle].source
+        if rank(obstacle) <= rank(feature):
+            raise ConfigError(f"{merged[feature].blame} {reason} (from {cause})")
+        merged[feature] = Given(layers[0][feature].value, f"{obstacle} in {cause}", feature)
+    ttl = merged["ttl"]
+    if isinstance(ttl.value, float) and ttl.value < merged["absent_ttl"].value:
+        merged["absent_ttl"] = Given(ttl.value, f"ttl in {ttl.source}", "absent_ttl")
+
+
+def _inside(table: str, layer: Layer) -> Layer:
+    start = f"{table}."
+    return {
+        name.removeprefix(start): each for name, each in layer.items() if name.startswith(start)
+    }
+
+
+def _resolved(layer: Layer, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    return {name: layer[name].resolved(each) for name, each in settings.items() if name in layer}
+
+
+def _explained(layer: Layer) -> dict[str, Effective]:
+    if layer.keys() & BLOOM.keys():
+        layer = _defaults(BLOOM) | layer
+    order = [*(NAMESPACE | BLOOM if "ttl" in layer else CACHE), *layer]
+    return {
+        name: Effective(public(name, layer[name].value), layer[name].source)
+        for name in order
+        if name in layer
+    }
