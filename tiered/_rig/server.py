@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +16,7 @@ from redis.retry import Retry
 from tiered._base.errors import TieredError
 from tiered._rig.ports import LOOPBACK, Port, address
 from tiered._rig.sandbox import Sandbox
+from tiered._rig.throwaway import Throwaway
 from tiered._rig.waiting import PATIENCE, wait_until
 
 _HOW_TO_INSTALL = (
@@ -51,7 +51,7 @@ class Tls:
     client_cert: Path | None = None
 
 
-class RedisServer:
+class RedisServer(Throwaway):
     """A server on a free loopback port, which runs from `start()` or `with` to `close()`.
 
     `config` holds redis.conf directives, as in `{"maxmemory": "2mb"}`; a list repeats its
@@ -68,9 +68,10 @@ class RedisServer:
         password: str | None = None,
         sentinel: bool = False,
     ) -> None:
+        super().__init__()
         binary = find_server()
         self.host, self.password, self._tls = host, password, tls
-        self._resources = ExitStack()
+        self._frozen = False
         self.port = self.reserve_port()
         self._sandbox = Sandbox()
         self._resources.callback(self._sandbox.close)
@@ -79,18 +80,8 @@ class RedisServer:
         self._config_file = self.directory / "redis.conf"
         self._command = [binary, str(self._config_file), *(["--sentinel"] if sentinel else [])]
         self.configure(self._own_config())
-        self.configure({} if sentinel else {"save": '""', "repl-diskless-sync-delay": 0})
+        self.configure({} if sentinel else {"save": quoted("")})
         self.configure(config or {})
-
-    def __enter__(self) -> Self:
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<RedisServer {self.address}>"
@@ -123,14 +114,27 @@ class RedisServer:
         """The id of the server's process, or None while it is down."""
         return self._sandbox.pid
 
+    @property
+    def running(self) -> bool:
+        """Neither down nor frozen."""
+        return bool(self.pid) and not self._frozen
+
     def client(self, **options: Any) -> redis.Redis:
         """A new client that never retries, and that closes with the server."""
-        return self._resources.enter_context(self._connect(**options))
+        client = self._connect(**options)
+        self._resources.callback(client.close)
+        return client
 
     def call(self, *command: object) -> Any:
-        """Run one command on a connection of its own, and return the RESP2 reply as text."""
+        """Run one command on a connection of its own, and return the raw RESP2 reply as text."""
         with self._connect(decode_responses=True, protocol=2) as client:
-            return client.execute_command(*command)  # type: ignore[no-untyped-call]
+            client.response_callbacks.clear()
+            return client.execute_command(*command)
+
+    def info(self, *command: str) -> dict[str, str]:
+        """The fields of INFO, or of another command that answers in its format."""
+        lines = self.call(*command or ["INFO"]).splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def configure(self, config: Mapping[str, object]) -> None:
         """Add directives that take effect at the next start."""
@@ -153,6 +157,7 @@ class RedisServer:
         if snapshot is not None:
             self._dump.write_bytes(snapshot)
         self._sandbox.spawn(self._command)
+        self._frozen = False
         wait_until(self._answers, f"the server at {self.address} to start")
         return self
 
@@ -170,9 +175,11 @@ class RedisServer:
         if pid := self.pid:
             self._sandbox.send(signal.SIGSTOP)
             os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            self._frozen = True
 
     def thaw(self) -> None:
         self._sandbox.send(signal.SIGCONT)
+        self._frozen = False
 
     def snapshot(self) -> bytes:
         """The present data, as an RDB file for `start` or `restart`."""
@@ -181,10 +188,6 @@ class RedisServer:
 
     def log(self) -> str:
         return self._sandbox.log()
-
-    def close(self) -> None:
-        """Kill the server and remove its files."""
-        self._resources.close()
 
     @property
     def _dump(self) -> Path:
