@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
+from postgres import PostgresServer
 
 from tiered._rig import Proxy, RedisServer
 
@@ -26,3 +27,10 @@ def proxy(server):
     """A faulty network in front of `server`."""
     with Proxy(server) as proxy:
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One PostgreSQL for the session. `postgres.create_database()` gives a test its own."""
+    with PostgresServer() as server:
+        yield server

@@ -1,17 +1,24 @@
 """What a proxy does to the bytes that pass through it."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from tiered._rig.waiting import PATIENCE
 
 Only = Literal["all", "subscribers", "commands"]
 Direction = Literal["both", "requests", "replies"]
 Match = bytes | Callable[[bytes], object]
+
+
+def hang_up(endpoint: Any) -> None:
+    """End a socket for its peer, even if a forked child holds a copy, as closing would not."""
+    with suppress(OSError):
+        endpoint.shutdown(socket.SHUT_RDWR)
 
 
 @dataclass(eq=False)
@@ -30,6 +37,7 @@ class Connection:
 
     def cut(self) -> None:
         for transport in self.transports:
+            hang_up(transport.get_extra_info("socket"))
             transport.abort()
         self.ended.set()
 
@@ -89,17 +97,18 @@ class Hold:
 
     def catches(self, connection: Connection, direction: Direction, data: bytes) -> bool:
         disarmed = self.held or (self._verdict.done() and self._verdict.result())
-        return (
-            not disarmed
-            and self._scope.covers(connection, direction)
-            and _matches(self._request, connection.last_request)
-            and _matches(self._match, data)
-        )
+        if disarmed or not self._scope.covers(connection, direction):
+            return False
+        try:
+            return _matches(self._request, connection.last_request) and _matches(self._match, data)
+        except Exception as error:  # The caller's predicate is broken: let `wait` raise it.
+            self._caught.set_exception(error)
+            return False
 
     async def keep(self, data: bytes) -> bool:
         """Keep `data` until the verdict, and say whether to deliver it."""
         self._caught.set_result(data)
-        return await asyncio.shield(asyncio.wrap_future(self._verdict))
+        return await asyncio.wrap_future(self._verdict)
 
     def _decide(self, *, deliver: bool) -> None:
         with suppress(InvalidStateError):

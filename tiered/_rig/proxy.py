@@ -1,13 +1,14 @@
 """A TCP proxy that makes the network between clients and one server misbehave."""
 
 import asyncio
+import os
 import re
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Self
 
-from tiered._rig.faults import Connection, Direction, Hold, Match, Only, Scope
+from tiered._rig.faults import Connection, Direction, Hold, Match, Only, Scope, hang_up
 from tiered._rig.ports import LOOPBACK, Port, address
 from tiered._rig.server import RedisServer
 
@@ -31,6 +32,7 @@ class Proxy:
         self.round_trips = 0
         """How often a connection other than a subscriber began to send after its last reply."""
         self._server = server
+        self._owner = os.getpid()
         self._port = Port()
         self.host, self.port = LOOPBACK, self._port.number
         self.url = server.url_at(address(self.host, self.port))
@@ -89,6 +91,7 @@ class Proxy:
         def refuse() -> None:
             self._refuses_subscribers = True
             if only == "all" and self._listener:
+                hang_up(self._listener.sockets[0])
                 self._listener.close()
                 self._listener = None
             self._cut(only)
@@ -108,7 +111,7 @@ class Proxy:
         return self._arm(Hold(Scope(only, "replies"), match, to))
 
     def close(self) -> None:
-        if self._loop.is_closed():
+        if self._loop.is_closed() or os.getpid() != self._owner:  # A fork has no loop thread.
             return
         self.refuse()
         self._run(self._drain())
@@ -245,6 +248,8 @@ class Proxy:
         )
 
     async def _passes(self, connection: Connection, direction: Direction, data: bytes) -> bool:
+        if connection.ended.is_set():
+            return False
         while any(scope.covers(connection, direction) for scope in self._stalls):
             await self._healed.wait()
         if any(scope.covers(connection, direction) for scope in self._mutes):
