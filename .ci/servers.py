@@ -1,0 +1,107 @@
+"""See that servers are at hand, and install the missing ones: `servers.py redis postgres`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tiered._base.errors import TieredError
+from tiered._rig import find_server
+
+ROOT = Path(__file__).resolve().parent.parent
+CONDA_PREFIXES = ROOT / ".venv-servers"  # The Makefile puts these on PATH.
+
+
+def find_redis():
+    binary = find_server()
+    version = server_version(binary)
+    if int(version.split(".")[0]) < 7:
+        raise TieredError(f"{binary} is version {version}, and 7.0 or newer is needed.")
+    return binary
+
+
+def server_version(binary):
+    return re.search(r"v=(\S+)", subprocess.check_output([binary, "--version"], text=True))[1]
+
+
+def find_postgres():
+    sys.path.insert(0, str(ROOT / "tests"))
+    from postgres import find_binaries
+
+    return find_binaries()
+
+
+@dataclass
+class Server:
+    title: str
+    find: Callable[[], object]
+    apt: str
+    brew: str
+    conda: str
+
+
+SERVERS = {
+    "redis": Server("Redis 7 or newer", find_redis, "redis-server", "redis", "redis-server"),
+    "postgres": Server("PostgreSQL", find_postgres, "postgresql", "postgresql@17", "postgresql"),
+}
+
+
+def conda_command(name, package):
+    """The command that installs a conda-forge package, or None without conda."""
+    conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+    place = ["--prefix", str(CONDA_PREFIXES / name)]
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    return conda and [conda, "create", "--yes", "--quiet", *place, *channel, package]
+
+
+def ways_to_install(name):
+    """Lists of commands, best first: the system's packages, but conda before asking for sudo."""
+    server = SERVERS[name]
+    apt_get = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    apt = [[*apt_get, "update"], [*apt_get, "install", "--no-install-recommends", server.apt]]
+    root = os.geteuid() == 0
+    if root and shutil.which("apt-get"):
+        yield apt
+    if not root and shutil.which("brew"):
+        yield [["brew", "install", server.brew]]
+    if command := conda_command(name, server.conda):
+        yield [command]
+    if not root and shutil.which("apt-get") and shutil.which("sudo"):
+        yield [["sudo", *command] for command in apt]
+
+
+def problem_with(server):
+    try:
+        server.find()
+    except TieredError as error:
+        return str(error)
+    return None
+
+
+def provide(name):
+    server = SERVERS[name]
+    if not (problem := problem_with(server)):
+        return
+    if name == "redis" and os.environ.get("TIERED_REDIS_SERVER"):
+        sys.exit(problem)  # No install can mend the user's own choice.
+    for commands in ways_to_install(name):
+        print(f"{server.title} was not found. Installing it with:")
+        print(*(f"  {shlex.join(command)}" for command in commands), sep="\n", flush=True)
+        for command in commands:
+            subprocess.call(command)  # `update` fails on one bad source; the result is what counts.
+        if not (problem := problem_with(server)):
+            return
+    sys.exit(
+        f"Could not install {server.title}: that takes apt with root or sudo, Homebrew, or "
+        f"micromamba or conda, which need no root.\n{problem}"
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        provide(name)

@@ -1,0 +1,35 @@
+# Each target sets up what it needs. Choose the interpreter with PYTHON=python3.13, and pass
+# options to the target's last command with ARGS="-k outage".
+PYTHON ?= python3
+
+VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+BIN = .venv-$@-$(VERSION)/bin
+
+# Where .ci/servers.py puts the servers that it takes from conda-forge.
+export PATH := $(CURDIR)/.venv-servers/redis/bin:$(CURDIR)/.venv-servers/postgres/bin:$(PATH)
+
+.PHONY: test drill bench matrix
+.NOTPARALLEL:
+
+test: .venv-test-$(VERSION)/installed
+	@$(BIN)/python .ci/servers.py redis postgres
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 4 $(ARGS)
+
+drill: .venv-drill-$(VERSION)/installed
+	@$(BIN)/python .ci/servers.py redis
+	$(BIN)/tiered drill redis-kill $(ARGS)
+
+bench: .venv-bench-$(VERSION)/installed
+	@$(BIN)/python .ci/servers.py redis
+	$(BIN)/python -m benchmarks $(ARGS)
+
+matrix: .venv-matrix-$(VERSION)/installed
+	$(BIN)/python .ci/matrix.py -n 4 $(or $(ARGS),tests/contract tests/link)
+
+.venv-%-$(VERSION)/installed: pyproject.toml .ci/environment.py $(wildcard setup.py native/*.*)
+	@$(PYTHON) .ci/environment.py $* $(@D)
+	@touch $@
