@@ -1,16 +1,17 @@
-"""A namespace's keys as text, and the aliases under which a local hit needs no text.
+"""A namespace's keys as text.
 
 A text is never empty, at most 200 bytes of UTF-8, free of controls and braces, and the same in
 every process. Whatever reads as the same string is one key: 7 and "7", a UUID or a date and its
 text, a member of a `str` or `int` enum and the value that it equals.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from datetime import date, datetime
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from tiered._keys.alias import alias_of as alias_of
 from tiered._keys.spelling import (
     DEEPEST,
     LONGEST,
@@ -21,13 +22,6 @@ from tiered._keys.spelling import (
     shortened,
     string_text,
 )
-
-# An alias keeps its key alive, outside the local tier's count of bytes.
-LONGEST_ALIAS = 256  # Characters, so 1 kB at most.
-WIDEST_ALIAS = 16  # Items of a tuple.
-
-# None means "no alias", and True == 1.
-NONE_ALIAS, TRUE_ALIAS, FALSE_ALIAS = object(), object(), object()
 
 
 def key_text(key: Any) -> str:
@@ -91,53 +85,3 @@ def _text(key: Any, depth: int) -> str:
         "a key is a str, int, UUID, date, enum, bool, None or a tuple of those, "
         f"not {type(key).__qualname__}"
     )
-
-
-def alias_of(key: Any) -> Hashable | None:
-    """A cheap stand-in for the key, or None. Equal aliases mean equal texts.
-
-    That holds for the exact texts of `@cache.cached` too, as aliases go by exact type. An `int`,
-    a `str` and a tuple of those stand for themselves, which the decorators' wrappers rely on.
-    """
-    kind = type(key)
-    if kind is int:
-        return key if -SHORT_INT < key < SHORT_INT else None
-    if kind is str:
-        return key if len(key) <= LONGEST_ALIAS else None
-    if kind is tuple:
-        return _tuple_alias(key)
-    return item_alias(key)
-
-
-def _tuple_alias(key: tuple[Any, ...]) -> Hashable | None:
-    if len(key) > WIDEST_ALIAS:
-        return None
-    room = LONGEST_ALIAS
-    aliases = []
-    for item in key:
-        if type(item) is str:
-            room -= len(item)
-            alias: Hashable | None = item
-        else:
-            alias = None if type(item) is tuple else alias_of(item)
-        if alias is None or room < 0:
-            return None
-        aliases.append(alias)
-    return tuple(aliases)
-
-
-def item_alias(key: Any) -> Hashable | None:
-    """The alias of a single value other than an exact `int` or `str`."""
-    if key is None:
-        return NONE_ALIAS
-    kind = type(key)
-    if kind is bool:
-        return TRUE_ALIAS if key else FALSE_ALIAS
-    # No item's alias is a class, so a pair that starts with one is no tuple's alias.
-    if kind is UUID:
-        return (UUID, key.int)
-    if kind is date:
-        return key  # type: ignore[no-any-return]
-    if isinstance(key, Enum) and key._name_ is not None:
-        return (kind, key._name_)
-    return None

@@ -1,0 +1,1 @@
+"""`@namespace.cached` and `@cache.cached`."""

@@ -1,0 +1,79 @@
+"""Makes `shop.price.invalidate(7)` pass `shop` on, as `shop.price(7)` does.
+
+A bound method hands out its function's attributes unbound, so this takes a descriptor. But the
+decorator has to return a true function: other decorators, pydantic and `inspect` expect one, and
+`classmethod` binds no other descriptor since Python 3.13. So the decorator leaves an `Installer`
+in the class body, which swaps the descriptor in when the class is made.
+"""
+
+import functools
+from collections.abc import Callable, MutableMapping
+from types import MethodType
+from typing import Any
+
+_HELPERS = ("invalidate", "refresh", "key")
+
+
+class BoundMethod(functools.partial[Any]):
+    """A `partial`, because those are called without a Python frame and `inspect` sees through."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__self__":
+            return self.args[0]
+        if name == "__func__":
+            return self.func
+        if name == "__signature__":
+            raise AttributeError(name)
+        found = getattr(self.func, name)
+        return MethodType(found, self.args[0]) if name in (*_HELPERS, "__wrapped__") else found
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.func.__doc__
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, BoundMethod):
+            return NotImplemented
+        return self.func is other.func and self.args[0] is other.args[0]
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.args[0])))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.args[0], self.func.__name__)
+
+    def __repr__(self) -> str:
+        return f"<cached method {self.func.__qualname__}>"
+
+
+class Method:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self.__wrapped__ if instance is None else BoundMethod(self.__wrapped__, instance)
+
+    @property
+    def __isabstractmethod__(self) -> bool:
+        return getattr(self.__wrapped__, "__isabstractmethod__", False)
+
+
+class ClassMethod(classmethod):  # type: ignore[type-arg]
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return BoundMethod(self.__func__, owner or type(instance))
+
+
+class Installer:
+    def __init__(self, function: Callable[..., Any], body: MutableMapping[str, Any]) -> None:
+        self.function = function
+        body[f"__tiered_{id(self)}__"] = self  # Metaclasses leave such names alone.
+
+    def __set_name__(self, owner: type, own_name: str) -> None:
+        type.__delattr__(owner, own_name)
+        for name, member in list(vars(owner).items()):
+            if member is self.function:
+                type.__setattr__(owner, name, Method(member))
+            elif type(member) is classmethod and member.__func__ is self.function:
+                type.__setattr__(owner, name, ClassMethod(self.function))

@@ -1,0 +1,127 @@
+"""The `cached` methods of `Namespace` and `Cache`."""
+
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, overload
+
+from tiered._api.decorators.cached import decorate
+from tiered._api.decorators.names import default_name
+from tiered._api.decorators.parameters import Options
+from tiered._api.decorators.protocols import Cached, Decorator, P, R, Tags
+from tiered._api.decorators.tenancy import Tenancy
+
+
+class NamespaceDecorator:
+    _tenancy: Tenancy | None = None
+
+    @overload
+    def cached(  # type: ignore[overload-overlap]
+        self,
+        function: Callable[P, Coroutine[Any, Any, R]],
+        /,
+        *,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+    ) -> Cached[P, Coroutine[Any, Any, R], Coroutine[Any, Any, bool]]: ...
+    @overload
+    def cached(
+        self,
+        function: Callable[P, R],
+        /,
+        *,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+    ) -> Cached[P, R, bool]: ...
+    @overload
+    def cached(
+        self,
+        /,
+        *,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+    ) -> Decorator: ...
+    def cached(self, function: Any = None, /, **given: Any) -> Any:
+        """Cache a function's results in this namespace, with its arguments as the key.
+
+        `ignore` names parameters that are left out of the key. `key`, `tags` and `condition` get
+        the arguments, and give the key, the entry's tags and whether to use the cache at all.
+        `unless` gets the result, and says whether to keep it out of the cache.
+        """
+        options = Options.of(given)
+
+        def decorator(function: Any) -> Any:
+            return decorate(function, options, lambda _: self, exact=False, alone=False)
+
+        return decorator if function is None else decorator(function)
+
+
+class CacheDecorator:
+    __slots__ = ()
+
+    @overload
+    def cached(
+        self,
+        function: Callable[P, Coroutine[Any, Any, R]],
+        /,
+        *,
+        name: str | None = None,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+        **settings: Any,
+    ) -> Cached[P, Coroutine[Any, Any, R], Coroutine[Any, Any, bool]]: ...
+    @overload
+    def cached(
+        self,
+        function: Callable[P, R],
+        /,
+        *,
+        name: str | None = None,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+        **settings: Any,
+    ) -> Cached[P, R, bool]: ...
+    @overload
+    def cached(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        key: Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        tags: Tags | None = None,
+        condition: Callable[..., object] | None = None,
+        unless: Callable[[Any], object] | None = None,
+        **settings: Any,
+    ) -> Decorator: ...
+    def cached(self, function: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
+        """Memoize a function in a namespace of its own, by default named after it.
+
+        Arguments count by exact type and value, and may be lists, dicts, floats, dataclasses and
+        the like. Takes the options of `Namespace.cached` and any namespace setting.
+        """
+        options = Options.of(
+            {each: settings.pop(each) for each in Options._fields & settings.keys()}
+        )
+        cache: Any = self
+
+        def open_namespace(function: Callable[..., Any]) -> Any:
+            return cache.namespace(default_name(function) if name is None else name, **settings)
+
+        def decorator(function: Any) -> Any:
+            return decorate(function, options, open_namespace, exact=True, alone=name is None)
+
+        return decorator if function is None else decorator(function)
