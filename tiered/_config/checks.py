@@ -98,6 +98,21 @@ def redis_options(value: object, name: str) -> dict[str, Any]:
     return dict(value)
 
 
+def redis_option(option: str, value: object, name: str) -> object:
+    """Text is typed as redis-py types that option in a URL, so a password of digits stays text."""
+    if not isinstance(value, str):
+        return value
+    from redis.connection import URL_QUERY_ARGUMENT_PARSERS, to_bool
+
+    kind = URL_QUERY_ARGUMENT_PARSERS.get(option)
+    if kind is to_bool:
+        return units.flag(value, name)
+    if kind in (int, float):
+        number = units.number(value, name)
+        return int(number) if number.is_integer() else number
+    return value
+
+
 def ttl(value: object, name: str) -> object:
     """A duration above zero, or a function of the value."""
     if callable(value):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from tiered._base.errors import ConfigError
 from tiered._base.text import printable
-from tiered._config import units
 from tiered._config.files import Document
 from tiered._config.layers import Layer, Place, Scope
 
@@ -34,7 +33,7 @@ def read_environment(environ: Mapping[str, str]) -> Document:
         place = Place(scope, "", _PREFIX + rest.removesuffix(key), "environment")
         name = key.lower().replace("__", ".")
         if name.startswith("redis."):
-            layer |= place.read({name: _redis_option(name, value, _PREFIX + rest)})
+            layer |= place.read({name: value})  # a password may be empty, or end in a space
         elif value.strip() or name == "url":
             layer |= place.read({name: value.strip()})
         else:
@@ -55,16 +54,3 @@ def _destination(document: Document, rest: str) -> tuple[Layer, Scope, str]:
             "TIERED_DEFAULTS__SETTING, with two underscores between the parts"
         )
     return document.cache, "cache", rest
-
-
-def _redis_option(name: str, value: str, blame: str) -> object:
-    """Typed as redis-py types the same option in a URL. A password of digits stays text."""
-    from redis.connection import URL_QUERY_ARGUMENT_PARSERS, to_bool
-
-    kind = URL_QUERY_ARGUMENT_PARSERS.get(name.removeprefix("redis."))
-    if kind is to_bool:
-        return units.flag(value, blame)
-    if kind in (int, float):
-        number = units.number(value, blame)
-        return int(number) if number.is_integer() else number
-    return value

@@ -85,6 +85,12 @@ def _advice(text: str, error: ValueError) -> str:
     """What is usually wrong with such a line. The line itself may hold a password."""
     at = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(at[1]) - 1 if at else -1]
+    if odd := next((char for char in line if char != "\t" and not char.isprintable()), None):
+        return f"; that line holds the invisible character U+{ord(odd):04X}: type it again"
+    if line.startswith("```"):
+        return "; remove the ``` lines, which are Markdown"
+    if re.match(r"\s*(;|//)", line):
+        return "; a comment starts with #"
     setting = re.match(r"\s*([\w.-]{1,40})\s*([=:])\s*(.*)", line)
     if not setting or "overwrite" in str(error):
         return ""

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from tiered._base.errors import ConfigError
 from tiered._base.text import printable
-from tiered._config.checks import means_none, redis_options
+from tiered._config.checks import means_none, redis_option, redis_options
 from tiered._config.naming import Reference
 from tiered._config.settings import Bloom, CacheSettings, NamespaceSettings, Setting, settings_of
-from tiered._config.spelling import suggestion
+from tiered._config.spelling import nearest, suggestion
 from tiered._config.units import shown
 
 Scope = Literal["cache", "defaults", "namespace"]
@@ -98,10 +98,12 @@ class Place:
         return {name: value}
 
     def _checked(self, name: str, value: object, blame: str) -> object:
-        if self.scope == "cache" and (name == "url" or name.startswith("redis.")):
+        if self.scope == "cache" and name.startswith("redis."):
+            return redis_option(name.removeprefix("redis."), value, blame)
+        if self.scope == "cache" and name == "url":
             return value  # checked if it wins: a file may hold a placeholder for TIERED_URL
         if name not in (CACHE if self.scope == "cache" else NAMESPACE | BLOOM):
-            raise ConfigError(self._unknown(name, blame))
+            raise ConfigError(self._unknown(name, blame) + self._as_section(name, value))
         if self.scope == "defaults" and name in BLOOM:
             raise ConfigError(
                 f"{blame} cannot be a default: a filter of one namespace's keys would reject "
@@ -119,6 +121,12 @@ class Place:
             hint = '; name code as "package.module:name"' if name in CODE else ""
             raise ConfigError(f"{error}{hint}") from None
 
+    def _as_section(self, name: str, value: object) -> str:
+        if self.scope != "cache" or self.form != "file" or not isinstance(value, dict):
+            return ""
+        meant = value.keys() & NAMESPACE.keys() and not nearest(name, ["defaults"])
+        return f" (a namespace's section is [namespaces.{printable(name)}])" if meant else ""
+
     def _unknown(self, name: str, blame: str) -> str:
         if self.scope == "cache" and name in NAMESPACE:
             where = {
@@ -135,8 +143,10 @@ class Place:
                 "environment": f"set TIERED_{name.upper()}",
             }
             return f"{blame} is a setting of the cache, not of a namespace: {where[self.form]}"
-        if name in ("username", "password") or name.startswith("ssl_"):
-            return f"{blame} is an option of redis-py: it goes in the cache's `redis` setting"
+        option = name.removeprefix("redis_")
+        if option in ("username", "password", "max_connections") or option.startswith("ssl_"):
+            variable = f", as TIERED_REDIS__{option.upper()}" if self.form == "environment" else ""
+            return f"{blame} is redis-py's: it goes in the cache's `redis` setting{variable}"
         choices = list(CACHE if self.scope == "cache" else BLOOM if "." in name else NAMESPACE)
         if self.scope == "cache" and self.form != "code":
             choices += ["defaults", "namespaces"]

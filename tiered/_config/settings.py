@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from tiered._base.errors import ConfigError
+from tiered._bloom import sizing
 from tiered._config import checks, units, urls
 from tiered._config.checks import Check, choice, function, optional
 from tiered._config.naming import name_of
@@ -90,6 +91,8 @@ class Bloom(_Settings):
         for name, value in zip(settings_of(Bloom), given, strict=True):
             object.__setattr__(self, name, value)
         self._normalise("Bloom: ")
+        sizing.check(self.capacity, self.error_rate)
+        sizing.shape_for(self.capacity, self.error_rate)  # refuses a filter that is too large
 
 
 def _bloom(value: object, name: str) -> Bloom:

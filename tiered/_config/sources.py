@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from tiered._base.errors import ConfigError
 from tiered._config.checks import label
 from tiered._config.environment import read_environment, variable_name
 from tiered._config.files import Document, read_file, section
-from tiered._config.layers import BLOOM, CACHE, CODE, NAMESPACE, Given, Layer, Place
+from tiered._config.layers import BLOOM, CACHE, CODE, NAMESPACE, SETTINGS, Given, Layer, Place
 from tiered._config.settings import (
     REQUIRED,
     Bloom,
@@ -23,6 +24,8 @@ from tiered._config.settings import describe as describe
 from tiered._config.spelling import nearest
 
 DEFAULT = "default"
+# Each hint compares one name with all the opened ones.
+_MAX_HINTS = 50
 
 
 class Effective(NamedTuple):
@@ -67,15 +70,23 @@ class Config:
 
     @cached_property
     def cache(self) -> CacheSettings:
-        layer = self._cache_layer()
-        if "url" not in layer:
+        server = self.server()
+        if server is None:
             raise ConfigError(
                 f'{self._path}: url is missing: write url = "redis://localhost:6379/0" at the top '
                 "of the file, or set TIERED_URL"
             )
-        values = _resolved(layer, CACHE)
-        values["redis"] = {name: given.value for name, given in _inside("redis", layer).items()}
+        values = _resolved(self._cache_layer(), CACHE)
+        values["url"], values["redis"] = server
         return CacheSettings(**values)
+
+    def server(self) -> tuple[str, dict[str, Any]] | None:
+        """The URL and redis-py's options, or None if no source gives a URL."""
+        layer = self._cache_layer()
+        if "url" not in layer:
+            return None
+        options = {name: given.value for name, given in _inside("redis", layer).items()}
+        return layer["url"].resolved(CACHE["url"]), options
 
     def namespace(self, name: str, settings: Mapping[str, object]) -> NamespaceSettings:
         """The settings of a namespace that the program opens with these arguments."""
@@ -91,7 +102,11 @@ class Config:
                         "give that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
                     )
             found = {key: given.resolved(BLOOM[f"bloom.{key}"]) for key, given in parts.items()}
-            values["bloom"] = Bloom(**found)
+            try:
+                values["bloom"] = Bloom(**found)
+            except ConfigError as error:
+                sources = ", ".join(dict.fromkeys(given.source for given in parts.values()))
+                raise ConfigError(f"{sources}: bloom: {error}") from None
         return NamespaceSettings(**values)
 
     @cached_property
@@ -114,11 +129,18 @@ class Config:
             for name, layer in self._environment.namespaces.items()
             if name not in spelled
         ]
+        matches = (nearest(name, opened) for name, _ in idle[:_MAX_HINTS])
         return [
             f"{where} configures a namespace that this program has not opened"
-            + (f"; did you mean {match!r}?" if (match := nearest(name, opened)) else "")
-            for name, where in idle
+            + (f"; did you mean {match!r}?" if match else "")
+            for (_, where), match in zip_longest(idle, matches)
         ]
+
+    def import_code(self) -> None:
+        """Import and check now all the code that the file and the environment name."""
+        sections = (self._namespace_layer(name, {}) for name in (None, *self.sections))
+        for layer in (self._cache_layer(), *sections):
+            _resolved(layer, SETTINGS)
 
     def explain_cache(self) -> dict[str, Effective]:
         """Each cache setting with its source. Nothing is imported."""
@@ -149,10 +171,10 @@ class Config:
         }
 
     def _cache_layer(self) -> Layer:
-        return _defaults(CACHE) | self._file.cache | self._code | self._environment.cache
+        return _CACHE_DEFAULTS | self._file.cache | self._code | self._environment.cache
 
     def _namespace_layer(self, name: str | None, settings: Mapping[str, object]) -> Layer:
-        layers = [_defaults(NAMESPACE), self._file.defaults, self._environment.defaults]
+        layers = [_NAMESPACE_DEFAULTS, self._file.defaults, self._environment.defaults]
         if name is not None:
             layers += [
                 Place("namespace", "code", f"namespace {name!r}: ", "code").read(settings),
@@ -188,6 +210,9 @@ def _defaults(settings: Mapping[str, Setting]) -> Layer:
     }
 
 
+_CACHE_DEFAULTS, _NAMESPACE_DEFAULTS, _BLOOM_DEFAULTS = map(_defaults, (CACHE, NAMESPACE, BLOOM))
+
+
 def _settle(merged: Layer, layers: list[Layer]) -> None:
     """Refuse a feature that can never work, unless a later source is what turned it off."""
 
@@ -217,7 +242,7 @@ def _resolved(layer: Layer, settings: Mapping[str, Setting]) -> dict[str, Any]:
 
 def _explained(layer: Layer) -> dict[str, Effective]:
     if layer.keys() & BLOOM.keys():
-        layer = _defaults(BLOOM) | layer
+        layer = _BLOOM_DEFAULTS | layer
     order = [*(NAMESPACE | BLOOM if "ttl" in layer else CACHE), *layer]
     return {
         name: Effective(public(name, layer[name].value), layer[name].source)
