@@ -23,9 +23,14 @@ class Link(Protocol):
 
     database: int
     sharded: bool
-    # Grows with each new command connection, before a reply from it is returned. The server
-    # behind a new connection may have been rolled back, so the node checks before it trusts it.
-    opened: int
+
+    @property
+    def opened(self) -> int:
+        """Grows with each new command connection, before a reply from it is returned.
+
+        The server behind a new connection may have been rolled back, so the node checks before it
+        trusts it.
+        """
 
     async def send(self, call: Call, commands: Sequence[Command]) -> list[Any]:
         """Pipeline the commands and return their raw replies in order.

@@ -1,0 +1,13 @@
+"""From a URL to a link."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiered._shared.link.protocol import Link
+from tiered._shared.link.single import SingleLink
+from tiered._shared.link.target import parse
+
+
+def connect(url: str, options: Mapping[str, Any]) -> Link:
+    """Does no I/O. Raises `ConfigError` for a bad URL or option."""
+    return SingleLink(parse(url, options))

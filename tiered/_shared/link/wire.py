@@ -1,0 +1,127 @@
+"""One connection. Its socket never blocks and belongs to no loop, so any caller can drive it."""
+
+import contextlib
+import select
+import socket
+import ssl
+import weakref
+from time import monotonic
+from typing import Any
+
+from tiered._base.call import Busy, Call, Unavailable
+from tiered._shared.link import resp
+from tiered._shared.link.refusals import refusal
+from tiered._shared.link.resp import INCOMPLETE, Garbled
+from tiered._shared.link.waiting import next_slice, out_of_time, socket_ready
+
+CHUNK = 64 * 1024
+# Bytes a second. Time in which data moves at least this fast is not taken from the budget.
+FLOWING = 4 * 1024 * 1024
+NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Wire:
+    """Methods raise OSError once it is broken. After any exception it is fit only for closing."""
+
+    def __init__(self, sock: socket.socket, name: str) -> None:
+        sock.setblocking(False)
+        self.sock = sock
+        self.name = name
+        self.born = monotonic()
+        self.buffer = bytearray(CHUNK)
+        self.readable = select.poll()
+        self.readable.register(sock, select.POLLIN)
+        self.written = 0
+        # The error replies so far. While it is empty, nobody needs to look for one.
+        refusals: list[Exception] = []
+        self.refusals = refusals
+
+        def refuse(text: str) -> Exception:
+            refusals.append(refusal(text))
+            return refusals[-1]
+
+        self.reader = resp.new_reader(refuse)
+        # Closes this process's descriptor only, so it is also right after a fork.
+        self.close = weakref.finalize(self, sock.close)
+        self.close.atexit = False
+
+    def sever(self) -> None:
+        """Wake whoever is using it, from another thread. They close it."""
+        with contextlib.suppress(OSError):
+            # SSLSocket's own shutdown() would let a concurrent send go out in the clear.
+            socket.socket.shutdown(self.sock, socket.SHUT_RDWR)
+
+    async def write(self, call: Call, payload: bytes) -> None:
+        self.written = len(payload)
+        budget, silence = call.left, 0.0
+        rest: bytes | memoryview = payload
+        while True:
+            try:
+                moved = self.sock.send(rest)
+            except NOT_READY:
+                if call.left <= 0:
+                    raise self.overdue(call, silence) from None
+                silence += await self.wait(call, writing=True)
+                continue
+            if moved == len(rest):
+                return
+            rest = memoryview(rest)[moved:]
+            call.left, silence = min(budget, call.left + moved / FLOWING), 0.0
+
+    async def read(self, call: Call, count: int) -> list[Any]:
+        replies: list[Any] = []
+        gets = self.reader.gets
+        budget, silence, moved = call.left, 0.0, 0
+        while True:
+            while (reply := gets()) is not INCOMPLETE:
+                replies.append(reply)
+                if len(replies) == count:
+                    return replies
+            if not moved and call.left > 0:
+                silence += await self.wait(call, writing=False)
+            # The socket has the last word, however late this thread or task was woken.
+            if moved := self.pull():
+                call.left, silence = min(budget, call.left + moved / FLOWING), 0.0
+            elif call.left <= 0:
+                raise self.overdue(call, silence)
+
+    def listen(self) -> Any:
+        """Block for the next reply, with no deadline."""
+        while (reply := self.reader.gets()) is INCOMPLETE:
+            while not self.pull():
+                self.readable.poll()
+        return reply
+
+    def pull(self) -> int:
+        try:
+            moved = self.sock.recv_into(self.buffer)
+        except NOT_READY:
+            return 0
+        if not moved:
+            raise ConnectionResetError("the server closed the connection")
+        self.reader.feed(self.buffer, 0, moved)
+        return moved
+
+    async def wait(self, call: Call, *, writing: bool) -> float:
+        seconds = next_slice(call)
+        started = monotonic()
+        if not call.runtime.blocking:
+            await socket_ready(self.sock.fileno(), writing, seconds)
+        elif writing:
+            writable = select.poll()
+            writable.register(self.sock, select.POLLOUT)
+            writable.poll(seconds * 1000)
+        else:
+            self.readable.poll(seconds * 1000)
+        spent = min(monotonic() - started, seconds)
+        call.left -= spent
+        return spent
+
+    def overdue(self, call: Call, silence: float) -> Busy:
+        # A large request may still be draining from the kernel's buffer, which looks like silence.
+        if silence >= call.timeout / 2 and self.written <= CHUNK:
+            return Unavailable(f"{self.name} did not answer for {silence:.2g} s")
+        return out_of_time(self.name)
+
+
+BROKEN = (OSError, Garbled)
