@@ -1,5 +1,7 @@
 import json
 import re
+import select
+import socket
 import sys
 from pathlib import Path
 
@@ -61,6 +63,8 @@ def test_no_password_or_control_character_is_printed(run, write, options):
     [
         ("[defaults]\nttll = 5", "did you mean 'ttl'?"),
         ("url = 'http://host'", "unknown scheme"),
+        ("url = 'redis://127.0.0.1:99999'", "port"),
+        ("url = 'redis://127.0.0.1'\nredis.pasword = 'x'", "did you mean 'password'?"),
     ],
 )
 def test_a_wrong_file_exits_with_2(run, write, content, cause):
@@ -68,6 +72,12 @@ def test_a_wrong_file_exits_with_2(run, write, content, cause):
     assert (status, out) == (2, "")
     assert "tiered.toml" in err
     assert cause in err
+
+
+def test_it_does_not_connect(run, write):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert run(write(f"url = 'redis://127.0.0.1:{listener.getsockname()[1]}'"))[0] == 0
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 def test_the_file_may_come_from_the_environment(run, monkeypatch):

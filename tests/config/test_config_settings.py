@@ -275,5 +275,5 @@ def test_a_description_holds_nothing_of_its_process():
 
 
 def test_the_typed_options_name_every_setting():
-    assert list(NamespaceOptions.__annotations__) == list(settings_of(NamespaceSettings))
+    assert NamespaceOptions.__annotations__.keys() == settings_of(NamespaceSettings).keys()
     assert ["url", "prefix", *CacheOptions.__annotations__] == list(settings_of(CacheSettings))

@@ -292,6 +292,8 @@ def test_a_filter_from_code_can_be_resized_or_removed(load):
     config = load("[namespaces.a.bloom]\ncapacity = 99", TIERED_NAMESPACES__B__BLOOM="none")
     assert config.namespace("a", code).bloom == Bloom(os.listdir, 99, error_rate=0.01)
     assert config.namespace("b", code).bloom is None
+    with pytest.raises(ConfigError, match=r"TIERED_NAMESPACES__A__BLOOM__CAPACITY: .*16 GiB"):
+        load(TIERED_NAMESPACES__A__BLOOM__CAPACITY="1e10").namespace("a", {"bloom": Bloom(list, 1)})
     with pytest.raises(ConfigError, match=r"bloom\.capacity is set, but bloom\.keys is not"):
         config.namespace("a", {})
 

@@ -219,8 +219,8 @@ class CacheOptions(TypedDict, total=False):
     on_event: Callable[[Any], object] | None
 
 
-class NamespaceOptions(TypedDict, total=False):
-    """What `Cache.namespace` takes."""
+class MemoOptions(TypedDict, total=False):
+    """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
 
     enabled: bool
     tiers: Tiers
@@ -242,8 +242,13 @@ class NamespaceOptions(TypedDict, total=False):
     outage_refresh_rate: float
     queue_timeout: Duration
     fallback: Callable[[Any], Any] | None
-    tags: Callable[[Any, Any], Iterable[Any]] | None
     type: Any
     codec: Any
     copy: bool
     bloom: Bloom | None
+
+
+class NamespaceOptions(MemoOptions, total=False):
+    """What `Cache.namespace` takes."""
+
+    tags: Callable[[Any, Any], Iterable[Any]] | None

@@ -1,7 +1,8 @@
 """Puts code, a file and the environment together. Later sources win."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple, Self
@@ -88,6 +89,17 @@ class Config:
         options = {name: given.value for name, given in _inside("redis", layer).items()}
         return layer["url"].resolved(CACHE["url"]), options
 
+    @contextmanager
+    def blaming_server(self) -> Iterator[None]:
+        """Goes around the connection layer's checks, to add the file or variable to its errors."""
+        try:
+            yield
+        except ConfigError as error:
+            if not self._path:
+                raise
+            layer = self._cache_layer()
+            raise _blamed(error, [layer["url"], *_inside("redis", layer).values()]) from None
+
     def namespace(self, name: str, settings: Mapping[str, object]) -> NamespaceSettings:
         """The settings of a namespace that the program opens with these arguments."""
         name = label(name, "a namespace's name")
@@ -105,8 +117,7 @@ class Config:
             try:
                 values["bloom"] = Bloom(**found)
             except ConfigError as error:
-                sources = ", ".join(dict.fromkeys(given.source for given in parts.values()))
-                raise ConfigError(f"{sources}: bloom: {error}") from None
+                raise _blamed(error, parts.values()) from None
         return NamespaceSettings(**values)
 
     @cached_property
@@ -227,6 +238,10 @@ def _settle(merged: Layer, layers: list[Layer]) -> None:
     ttl = merged["ttl"]
     if isinstance(ttl.value, float) and ttl.value < merged["absent_ttl"].value:
         merged["absent_ttl"] = Given(ttl.value, f"ttl in {ttl.source}", "absent_ttl")
+
+
+def _blamed(error: ConfigError, parts: Iterable[Given]) -> ConfigError:
+    return ConfigError(f"{', '.join(dict.fromkeys(given.source for given in parts))}: {error}")
 
 
 def _inside(table: str, layer: Layer) -> Layer:

@@ -65,6 +65,12 @@ def _check_server(config: Config) -> list[str]:
     server = config.server()
     if server is None:
         return ["There is no url: the program will need TIERED_URL."]
+    url, options = server
+    if not url.startswith("memory://"):
+        from tiered._shared.link.connect import connect
+
+        with config.blaming_server():
+            connect(url, options).close()
     return []
 
 
