@@ -1,0 +1,66 @@
+"""What sort of class is this? Asked without importing pydantic, attrs or an ORM."""
+
+import dataclasses
+import sys
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+
+def is_subclass(cls: type, module: str, name: str) -> bool:
+    """A library that is not loaded has no subclasses."""
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and base in cls.__mro__
+
+
+def is_pydantic(cls: type) -> bool:
+    return is_subclass(cls, "pydantic.main", "BaseModel")
+
+
+def is_url(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("pydantic", "pydantic_core") and hasattr(
+        cls, "unicode_string"
+    )
+
+
+def is_secret(cls: type) -> bool:
+    return hasattr(cls, "get_secret_value")
+
+
+def is_orm(cls: type) -> bool:
+    return hasattr(cls, "_sa_class_manager") or is_subclass(cls, "django.db.models.base", "Model")
+
+
+def compares_by_value(cls: Any) -> bool:
+    if issubclass(cls, msgspec.Struct):
+        return cls.__struct_config__.eq or "__eq__" in vars(cls)
+    return any("__eq__" in vars(base) for base in cls.__mro__[:-1])
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def is_typed_dict(cls: type) -> bool:
+    return issubclass(cls, dict) and hasattr(cls, "__required_keys__")
+
+
+def is_model(cls: type) -> bool:
+    """Whether declaring the class lets the default codec store it."""
+    return issubclass(cls, Enum) or is_url(cls) or field_names(cls) is not None
+
+
+def field_names(cls: Any) -> tuple[str, ...] | None:
+    """The fields of a model, or None for any other class."""
+    if issubclass(cls, msgspec.Struct):
+        return tuple(cls.__struct_fields__)
+    if is_pydantic(cls):
+        return tuple(cls.model_fields)
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    if hasattr(cls, "__attrs_attrs__"):
+        return tuple(field.name for field in cls.__attrs_attrs__)
+    if is_named_tuple(cls):
+        return tuple(cls._fields)
+    return None

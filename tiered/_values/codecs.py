@@ -1,0 +1,65 @@
+"""The codecs that a user can name."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from tiered._base.errors import ConfigError
+
+_SIGNATURE_BYTES = 32
+_PICKLE_PROTOCOL = 5  # fixed, so that nodes on different Pythons read each other
+
+
+@runtime_checkable
+class Codec(Protocol):
+    """Turns values into bytes and back. Both methods are called from many threads."""
+
+    def encode(self, value: Any, /) -> bytes: ...
+
+    def decode(self, data: bytes, /) -> Any: ...
+
+
+class SignedPickle:
+    """Pickle, with an HMAC-SHA256 that is checked before anything is unpickled.
+
+    Whoever knows the secret and can write to Redis can run code in every node.
+    """
+
+    __module__ = "tiered"
+    __slots__ = ("_key",)
+
+    def __init__(self, secret: str | bytes) -> None:
+        import hmac
+
+        if not isinstance(secret, str | bytes) or not secret.strip():
+            raise ConfigError(
+                "SignedPickle needs a secret: a str or bytes that is not empty and is the same on"
+                " every node. `python -c 'import secrets; print(secrets.token_hex())'` makes one."
+            )
+        if isinstance(secret, str):
+            secret = secret.encode(errors="surrogatepass")
+        # A derived key: what the application signs with the same secret is no valid entry.
+        self._key = hmac.digest(secret, b"tiered.SignedPickle", "sha256")
+
+    def encode(self, value: Any, /) -> bytes:
+        import hmac
+        import pickle
+
+        data = pickle.dumps(value, _PICKLE_PROTOCOL)
+        return hmac.digest(self._key, data, "sha256") + data
+
+    def decode(self, data: bytes, /) -> Any:
+        import hmac
+        import pickle
+
+        signature, pickled = data[:_SIGNATURE_BYTES], memoryview(data)[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, hmac.digest(self._key, pickled, "sha256")):
+            raise ValueError("the signature does not match")
+        return pickle.loads(pickled)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SignedPickle) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return "SignedPickle(<secret>)"

@@ -1,0 +1,145 @@
+"""Turns a value into a payload for Redis and an object for the local tier, and back.
+
+A payload is a header and a body:
+
+    byte 0       the format version
+    byte 1       the header's length
+    byte 2       the codec
+    byte 3       1 if the body is compressed
+    bytes 4-11   the fingerprint of the declared type
+    the rest     the format's recipe
+
+Values of one shape have the same header, so a reader checks each header once and keeps the result.
+"""
+
+from collections import abc
+from typing import Any
+
+from tiered._base.errors import ConfigError, EncodeError
+from tiered._values import compression
+from tiered._values.codecs import Codec
+from tiered._values.format import Format, Opener, Thaw, Unpacked
+from tiered._values.limits import MAX_BYTES, too_deep
+from tiered._values.memory import footprint
+from tiered._values.refusal import Refusal, Unreadable, name_of
+
+__all__ = ["Coder", "Unreadable"]
+
+VERSION = 1
+_FIXED = 12
+_MOST_HEADERS = 512
+_USED_UP = (abc.Iterator, abc.AsyncIterator, abc.Coroutine)
+_ORDINARY = frozenset({dict, list, tuple, str, int, float, bytes, bool})
+_WAYS_OUT = (
+    "Return a dataclass, a msgspec, pydantic or attrs model, or built-in types; or set"
+    ' codec=tiered.SignedPickle(secret); or keep it in the process with tiers="local", copy=False.'
+)
+
+
+class Coder:
+    """One namespace's way with values. Safe to use from many threads."""
+
+    def __init__(self, type: Any, codec: Codec | str | None, *, copy: bool, shared: bool) -> None:
+        from tiered._values.declared import Declared
+
+        self._declared = Declared(type)
+        self._shared = shared
+        self._openers: dict[bytes, Opener] = {}
+        for cls in self._declared.outermost:
+            if issubclass(cls, _USED_UP):
+                raise ConfigError(
+                    f"{name_of(cls)} cannot be cached, since its first caller uses it up."
+                    " Return a list, or await the result."
+                )
+        try:
+            self._format = self._choose_format(codec, copy) if shared or copy else None
+        except Refusal as refusal:
+            what = "".join(refusal.steps)
+            raise ConfigError(f"Cannot cache {what}: it {refusal.reason}. {_WAYS_OUT}") from None
+
+    def _choose_format(self, codec: Codec | str | None, copy: bool) -> Format:
+        if codec is None:
+            from tiered._values.exact.format import ExactFormat
+
+            return ExactFormat(self._declared, copy=copy)
+        from tiered._values.foreign import CodecFormat, JsonFormat
+
+        if isinstance(codec, Codec) and not isinstance(codec, str):
+            return CodecFormat(codec, copy=copy)
+        if codec == "json":
+            return JsonFormat(self._declared, copy=copy)
+        raise ConfigError(
+            'codec must be "json", tiered.SignedPickle(secret), or an object with'
+            " encode(value) -> bytes and decode(bytes) -> value."
+        )
+
+    def pack(self, value: Any) -> tuple[bytes, object, Thaw | None, int]:
+        """The payload, what the local tier holds, how a hit copies that, and its memory."""
+        if type(value) not in _ORDINARY and isinstance(value, _USED_UP):
+            fix = "Await it" if isinstance(value, abc.Coroutine) else "Collect it into a list"
+            raise TypeError(
+                f"A {name_of(type(value))} object cannot be cached, since its first caller uses it"
+                f" up. {fix} in the loader."
+            )
+        if self._format is None:
+            return b"", value, None, footprint(value)
+        try:
+            recipe, body, held, thaw, size = self._format.write(value)
+        except Refusal as refusal:
+            raise refusal.error() from None
+        except RecursionError:
+            raise too_deep().error() from None
+        except Exception as error:
+            # Only the class is passed on: the message may quote the value.
+            raise EncodeError(
+                f"value of type {name_of(type(value))} could not be encoded and read back"
+                f" ({name_of(type(error))}). {_WAYS_OUT}"
+            ) from None
+        if not self._shared:
+            return b"", held, thaw, size
+        packed = compression.compress(body) if len(body) >= compression.WORTH_TRYING else None
+        start = bytes((VERSION, _FIXED + len(recipe), self._format.code, packed is not None))
+        return (
+            b"".join((start, self._declared.fingerprint, recipe, packed or body)),
+            held,
+            thaw,
+            size,
+        )
+
+    def unpack(self, payload: bytes) -> Unpacked:
+        """The first caller's own value, then as for `pack`. Raises only Unreadable."""
+        try:
+            end = payload[1]
+            opener = self._openers.get(payload[:end]) or self._admit(payload[:end])
+            if len(payload) > MAX_BYTES + end:
+                raise Unreadable("the payload is too large")
+            return opener(payload[end:])
+        except Unreadable:
+            raise
+        except Exception as error:
+            raise Unreadable(f"the payload is corrupt ({name_of(type(error))})") from None
+
+    def _admit(self, header: bytes) -> Opener:
+        """How to open the payloads that start with this header."""
+        if len(header) < _FIXED or header[0] != VERSION or header[3] > 1:
+            raise Unreadable("another format version")
+        if self._format is None or header[2] != self._format.code:
+            raise Unreadable("another codec")
+        declared = self._declared
+        same_type = header[4:_FIXED] == declared.fingerprint
+        if not same_type and declared.models:
+            raise Unreadable("another type")
+        open_body = self._format.opener(header[_FIXED:], same_type)
+        compressed = header[3]
+        trusted = same_type or declared.hint is Any
+
+        def open_with_care(body: bytes) -> Unpacked:
+            unpacked = open_body(compression.decompress(body) if compressed else body)
+            if not (trusted or declared.admits(unpacked[0])):
+                raise Unreadable("another type")
+            return unpacked
+
+        if len(self._openers) >= _MOST_HEADERS:
+            self._openers.clear()
+        self._openers[header] = opener = open_body if trusted and not compressed else open_with_care
+        return opener

@@ -1,0 +1,100 @@
+"""Did a value come back the same? For the codecs that cannot promise it."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+from tiered._values import classes
+from tiered._values.refusal import Refusal, key_step, name_of
+
+_EQUAL = {str, int, bool, bytes, NoneType, date, timedelta, UUID}
+_SPELLED = {float, complex, Decimal}  # nan is unequal to itself; -0.0 and 1.0 equal 0.0 and 1.00
+_IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
+_PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+
+
+def is_immutable(value: Any) -> bool:
+    cls = type(value)
+    if cls is tuple or cls is frozenset:
+        return all(map(is_immutable, value))
+    return cls in _IMMUTABLE or isinstance(value, Enum)
+
+
+def check_same(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> None:
+    """Raises Refusal unless the two are equal and of the same types at every depth."""
+    cls = type(value)
+    if type(back) is not cls:
+        raise Refusal(f"is of type {name_of(cls)} but would come back as {name_of(type(back))}")
+    if cls in _EQUAL:
+        same = value == back
+    elif cls in _SPELLED:
+        same = repr(value) == repr(back)
+    elif value is back or (id(value), id(back)) in seen:
+        return
+    else:
+        seen[id(value), id(back)] = value, back  # kept alive, so that the ids stay theirs
+        same = _check_object(value, back, seen)
+    if not same:
+        raise Refusal("would come back changed")
+
+
+def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> bool:
+    cls = type(value)
+    if isinstance(value, datetime | time):
+        return (
+            value.isoformat() == back.isoformat()
+            and (value.fold, value.tzname()) == (back.fold, back.tzname())
+            and type(value.tzinfo) is type(back.tzinfo)
+        )
+    sized = isinstance(value, dict | list | tuple | deque | set | frozenset)
+    if sized and len(value) != len(back):
+        return False
+    if not sized and classes.field_names(cls) is None:
+        if _equal(value, back):
+            return True
+        # Unequal, but perhaps only for a nan, or for a member that compares by identity.
+        if not getattr(value, "__dict__", None):
+            return False
+    for step, mine, theirs in _members(value, back):
+        try:
+            check_same(mine, theirs, seen)
+        except Refusal as refusal:
+            refusal.steps.append(step if type(step) is str else key_step(*step))
+            raise
+    return True
+
+
+def _equal(value: Any, back: Any) -> bool:
+    """An object with no yes-or-no notion of equality (an array, say) is taken on its type."""
+    if not classes.compares_by_value(type(value)):
+        return True
+    try:
+        return (value == back) is not False
+    except (TypeError, ValueError):
+        return True
+
+
+def _members(value: Any, back: Any) -> Iterator[tuple[Any, Any, Any]]:
+    if isinstance(value, dict):
+        for (key, item), (other_key, other) in zip(value.items(), back.items(), strict=True):
+            yield "[a key]", key, other_key
+            yield (key,), item, other
+    elif isinstance(value, list | tuple | deque):
+        for index, (item, other) in enumerate(zip(value, back, strict=True)):
+            yield f"[{index}]", item, other
+    elif isinstance(value, set | frozenset):
+        twins = {item: item for item in back}
+        for item in value:
+            if classes.compares_by_value(type(item)) or isinstance(item, Enum):
+                yield "[...]", item, twins.get(item)
+    else:
+        names = classes.field_names(type(value))
+        if classes.is_pydantic(type(value)):
+            names = (*(names or ()), *_PYDANTIC_STATE)
+        for name in vars(value) if names is None else names:
+            yield f".{name}", getattr(value, name, None), getattr(back, name, None)

@@ -1,0 +1,1 @@
+"""The default codec: MessagePack, extended so that a value keeps its types."""

@@ -1,0 +1,99 @@
+"""Plans: the least work that isolates one caller's value from the next one's.
+
+The writer sees the whole value, so it notes where the mutable parts are, and the plan travels in
+the payload. A reader turns each distinct plan into a function once. A plan is one of:
+
+    SHARE                           nothing in it can change
+    FLAT_DICT, FLAT_LIST            a container of such things
+    (EACH_VALUE, plan)              a dict whose values all follow one plan
+    (EACH_ITEM, plan)               the same for a list
+    (AT_KEYS, key, plan, ...)       a dict with a few mutable values
+    (AT_INDEXES, index, plan, ...)  the same for a list
+    (KIND, number, plan)            another class, and the plan for its parts
+    None                            too irregular for a short plan: decode it afresh each time
+
+Plans come from Redis, so each step fails on a value of the wrong type, and never iterates it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiered._values.exact.kind import Copy, Kind
+
+Plan = Any
+SHARE, FLAT_DICT, FLAT_LIST, EACH_VALUE, EACH_ITEM, AT_KEYS, AT_INDEXES, KIND = range(8)
+_MOST_PLACES = 24
+
+
+def container_plan(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan:
+    """The plan for a dict or list, from those of its mutable members by key or index."""
+    if not mutable:
+        return FLAT_DICT if is_dict else FLAT_LIST
+    plans = list(mutable.values())
+    if None in plans:
+        return None
+    if length == len(plans) and plans.count(plans[0]) == length:
+        return (EACH_VALUE if is_dict else EACH_ITEM, plans[0])
+    if len(plans) > _MOST_PLACES:
+        return None
+    if is_dict and not all(type(key) is str and key.isascii() for key in mutable):
+        return None
+    plan: Plan = (AT_KEYS if is_dict else AT_INDEXES,)
+    for place in mutable.items():
+        plan += place
+    return plan
+
+
+def compile_plan(plan: Plan, kinds: Mapping[int, Kind]) -> Copy:
+    if plan == FLAT_DICT:
+        return dict.copy
+    if plan == FLAT_LIST:
+        return list.copy
+    step, *rest = plan
+    if step == KIND:
+        return _kind_copier(kinds[rest[0]], compile_plan(rest[1], kinds))
+    if step == EACH_ITEM:
+        return _each_item(compile_plan(rest[0], kinds))
+    if step == EACH_VALUE:
+        return _each_value(compile_plan(rest[0], kinds))
+    shallow = {AT_KEYS: dict.copy, AT_INDEXES: list.copy}[step]
+    copies = [compile_plan(inner, kinds) for inner in rest[1::2]]
+    return _at_places(shallow, list(zip(rest[::2], copies, strict=True)))  # type: ignore[arg-type]
+
+
+def _each_item(copy: Copy) -> Copy:
+    iterate = list.__iter__
+    return lambda items: [*map(copy, iterate(items))]
+
+
+def _each_value(copy: Copy) -> Copy:
+    pairs = dict.items
+    return lambda mapping: {key: copy(item) for key, item in pairs(mapping)}
+
+
+def _at_places(shallow: Copy, places: list[tuple[Any, Copy]]) -> Copy:
+    first, copy_first = places[0]
+
+    def copy_one(container: Any) -> Any:
+        twin = shallow(container)
+        twin[first] = copy_first(twin[first])
+        return twin
+
+    def copy_several(container: Any) -> Any:
+        twin = shallow(container)
+        for place, copy in places:
+            twin[place] = copy(twin[place])
+        return twin
+
+    return copy_one if len(places) == 1 else copy_several
+
+
+def _kind_copier(kind: Kind, copy_parts: Copy) -> Copy:
+    cls, split, build = kind.cls, kind.split, kind.build
+
+    def copy(value: Any) -> Any:
+        if type(value) is not cls:
+            raise TypeError
+        return build(copy_parts(split(value)))
+
+    return (kind.copier and kind.copier(copy_parts)) or copy

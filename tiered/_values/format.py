@@ -1,0 +1,23 @@
+"""What the coder asks of each way to spell a value."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+Thaw = Callable[[Any], Any]
+Unpacked = tuple[Any, object, Thaw | None, int]  # the caller's value, held, thaw, size
+Opener = Callable[[bytes], Unpacked]
+
+LONGEST_RECIPE = 240
+
+
+class Format(Protocol):
+    code: int
+
+    def write(self, value: Any) -> tuple[bytes, bytes, object, Thaw | None, int]:
+        """The recipe, the body, held, thaw and size. Raises Refusal.
+
+        A recipe is a short note that many values have in common, and says how to open the body.
+        """
+
+    def opener(self, recipe: bytes, same_type: bool) -> Opener:
+        """Recipes and bodies are untrusted: any exception means that they cannot be read."""

@@ -1,0 +1,18 @@
+"""How large and how deep a value may be."""
+
+from tiered._values.refusal import Refusal
+
+MAX_BYTES = 64 << 20  # encoded, before compression
+MAX_MEMORY = 256 << 20  # as Python objects, a shared part counted each time it appears
+MAX_DEPTH = 100
+
+
+def too_large() -> Refusal:
+    return Refusal(
+        f"is too large: the limits are {MAX_BYTES >> 20} MiB encoded and {MAX_MEMORY >> 20} MiB in"
+        " memory, and a part that appears twice counts twice. Cache it in smaller pieces."
+    )
+
+
+def too_deep() -> Refusal:
+    return Refusal(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
