@@ -1,12 +1,22 @@
 """The `cached` methods of `Namespace` and `Cache`."""
 
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, overload
+# mypy: disable-error-code="overload-overlap"
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Never, Unpack, overload
 
 from tiered._api.decorators.cached import decorate
 from tiered._api.decorators.names import default_name
 from tiered._api.decorators.parameters import Options
-from tiered._api.decorators.protocols import Cached, Decorator, P, R, Tags
+from tiered._api.decorators.protocols import (
+    Awaited,
+    Cached,
+    Decorator,
+    DecoratorOptions,
+    MemoizerOptions,
+    P,
+    R,
+)
 from tiered._api.decorators.tenancy import Tenancy
 
 
@@ -14,40 +24,19 @@ class NamespaceDecorator:
     _tenancy: Tenancy | None = None
 
     @overload
-    def cached(  # type: ignore[overload-overlap]
-        self,
-        function: Callable[P, Coroutine[Any, Any, R]],
-        /,
-        *,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
-    ) -> Cached[P, Coroutine[Any, Any, R], Coroutine[Any, Any, bool]]: ...
+    def cached(
+        self, function: Callable[P, Never], /, **options: Unpack[DecoratorOptions]
+    ) -> Cached[P, Any, Any]: ...
     @overload
     def cached(
-        self,
-        function: Callable[P, R],
-        /,
-        *,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[DecoratorOptions]
+    ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def cached(
+        self, function: Callable[P, R], /, **options: Unpack[DecoratorOptions]
     ) -> Cached[P, R, bool]: ...
     @overload
-    def cached(
-        self,
-        /,
-        *,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
-    ) -> Decorator: ...
+    def cached(self, /, **options: Unpack[DecoratorOptions]) -> Decorator: ...
     def cached(self, function: Any = None, /, **given: Any) -> Any:
         """Cache a function's results in this namespace, with its arguments as the key.
 
@@ -68,45 +57,18 @@ class CacheDecorator:
 
     @overload
     def cached(
-        self,
-        function: Callable[P, Coroutine[Any, Any, R]],
-        /,
-        *,
-        name: str | None = None,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
-        **settings: Any,
-    ) -> Cached[P, Coroutine[Any, Any, R], Coroutine[Any, Any, bool]]: ...
+        self, function: Callable[P, Never], /, **options: Unpack[MemoizerOptions]
+    ) -> Cached[P, Any, Any]: ...
     @overload
     def cached(
-        self,
-        function: Callable[P, R],
-        /,
-        *,
-        name: str | None = None,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
-        **settings: Any,
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[MemoizerOptions]
+    ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def cached(
+        self, function: Callable[P, R], /, **options: Unpack[MemoizerOptions]
     ) -> Cached[P, R, bool]: ...
     @overload
-    def cached(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        key: Callable[..., Any] | None = None,
-        ignore: Iterable[str] = (),
-        tags: Tags | None = None,
-        condition: Callable[..., object] | None = None,
-        unless: Callable[[Any], object] | None = None,
-        **settings: Any,
-    ) -> Decorator: ...
+    def cached(self, /, **options: Unpack[MemoizerOptions]) -> Decorator: ...
     def cached(self, function: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
         """Memoize a function in a namespace of its own, by default named after it.
 

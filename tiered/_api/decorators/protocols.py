@@ -1,19 +1,41 @@
 """What type checkers see of a cached function."""
 
+# mypy: disable-error-code="overload-overlap"
+
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Never, ParamSpec, Protocol, Self, TypedDict, TypeVar, overload
+
+from tiered._config.settings import MemoOptions
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 R = TypeVar("R")
 Owner = TypeVar("Owner")
+First = TypeVar("First", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
 Done_co = TypeVar("Done_co", covariant=True)
 
-Tags = Callable[..., Any] | Iterable[Any]
+# Without Any, which makes mypy give up on the overloads of `__get__`.
+Awaited = Coroutine[object, None, R]
 
 
-class Cached(Protocol[P, R_co, Done_co]):  # type: ignore[misc]  # mypy counts the `self` of `__get__`.
+class DecoratorOptions(TypedDict, total=False):
+    key: Callable[..., Any] | None
+    ignore: Iterable[str]
+    tags: Callable[..., Any] | Iterable[Any] | None
+    condition: Callable[..., object] | None
+    unless: Callable[[Any], object] | None
+
+
+class MemoizerOptions(DecoratorOptions, MemoOptions, total=False):
+    name: str | None
+
+
+class _Takes(Protocol[First, Rest]):
+    def __call__(self, first: First, /, *args: Rest.args, **kwargs: Rest.kwargs) -> object: ...
+
+
+class Cached(Protocol[P, R_co, Done_co]):
     """A cached function: its parameters, what it returns, and what `invalidate` returns."""
 
     __name__: str
@@ -37,7 +59,7 @@ class Cached(Protocol[P, R_co, Done_co]):  # type: ignore[misc]  # mypy counts t
     # A checker does not say which kind of method this is, so the first parameter has to.
     @overload
     def __get__(
-        self: "Cached[Concatenate[type[Owner], Rest], R_co, Done_co]",
+        self: _Takes[type[Owner], Rest],
         instance: Owner | None,
         owner: type[Owner],
         /,
@@ -46,19 +68,29 @@ class Cached(Protocol[P, R_co, Done_co]):  # type: ignore[misc]  # mypy counts t
     def __get__(self, instance: None, owner: type[Any], /) -> Self: ...
     @overload
     def __get__(
-        self: "Cached[Concatenate[Owner, Rest], R_co, Done_co]",
+        self: _Takes[Owner, Rest],
         instance: Owner,
         owner: type[Any] | None = None,
         /,
     ) -> "Cached[Rest, R_co, Done_co]": ...
+    # Static methods. mypy gives up where overloads with different `self`s match, hence two.
     @overload
-    def __get__(self, instance: object, owner: type[Any] | None = None, /) -> Self: ...
+    def __get__(
+        self: _Takes[Owner, Rest], instance: object, owner: type[Any] | None = None, /
+    ) -> "Cached[P, R_co, Done_co]": ...
+    @overload
+    def __get__(
+        self: "Cached[[], R_co, Done_co]", instance: object, owner: type[Any] | None = None, /
+    ) -> "Cached[P, R_co, Done_co]": ...
 
 
 class Decorator(Protocol):
+    # Only a function that returns Any fits the first, and it would otherwise pass for async.
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(self, function: Callable[P, Never], /) -> Cached[P, Any, Any]: ...
+    @overload
+    def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Cached[P, Coroutine[Any, Any, R], Coroutine[Any, Any, bool]]: ...
+    ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R, bool]: ...
