@@ -1,0 +1,151 @@
+"""`tiered drill`: rehearse a fault, and see what the database goes through."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tiered._base.errors import ConfigError, TieredError
+from tiered._config.spelling import suggestion
+from tiered._drill.options import LIVE, PLAN, THRESHOLDS, flag, read
+
+if TYPE_CHECKING:
+    from tiered._drill.report.model import Drill, Report
+
+
+def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "drill",
+        help="rehearse an outage, and see what the database goes through",
+        usage="%(prog)s [SCENARIO ... | --all | --list] [options]\n"
+        "       %(prog)s live --for TIME [--node ID | --share SHARE] [options]",
+        description="Run a fault on a throwaway fleet, beside a plain Redis cache-aside, and check "
+        "every read. With no scenario, run a short tour. Only `live` ever connects to your Redis. "
+        "Exits with 0 for a pass, 1 for a failed drill and 2 for wrong use.",
+    )
+    parser.add_argument("scenarios", metavar="SCENARIO", nargs="*", help="see --list")
+    parser.add_argument("--list", action="store_true", help="list the scenarios")
+    parser.add_argument("--all", action="store_true", help="run every scenario")
+
+    group = parser.add_argument_group("settings")
+    group.add_argument("--config", metavar="FILE", help="drill the settings in this file")
+    group.add_argument("--namespace", metavar="NAME", help="which of its namespaces")
+    group.add_argument(
+        "--set", metavar="NAME=VALUE", action="append", help="change one setting; may be repeated"
+    )
+    group = parser.add_argument_group("output")
+    group.add_argument("--json", action="store_true", help="print the report as JSON")
+    group.add_argument("--report", metavar="FILE", help="also write it as one HTML page")
+    group.add_argument("--chart", metavar="FILE", help="also write the database's load as SVG")
+    for title, table in (("workload", PLAN), ("thresholds", THRESHOLDS), ("live", LIVE)):
+        group = parser.add_argument_group(title)
+        for name, option in table.items():
+            group.add_argument(
+                flag(name), metavar=option.metavar, help=option.help.replace("%", "%%")
+            )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    import msgspec
+
+    from tiered._drill.report import terminal
+    from tiered._drill.report.model import Report
+
+    if options.list:
+        return _list(options)
+    for name in ("report", "chart"):
+        _check_writable(getattr(options, name), flag(name))
+    drills = []
+    for drill in _throwaway(options):
+        drills.append(drill)
+        if not options.json:
+            terminal.show_drill(drill)
+    report = Report(passed=all(drill.passed for drill in drills), drills=drills)
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+    elif len(drills) > 1:
+        terminal.show_summary(report)
+    _save(report, options)
+    return 0 if report.passed else 1
+
+
+def _list(options: argparse.Namespace) -> int:
+    import json
+
+    from tiered._drill.report.model import VERSION
+    from tiered._drill.scenarios import SCENARIOS
+
+    stories = {name: scenario.story for name, scenario in SCENARIOS.items()}
+    if options.json:
+        print(json.dumps({"version": VERSION, "scenarios": stories}, indent=2))
+    else:
+        print("\n".join(f"{name:<20}{story}" for name, story in stories.items()))
+    return 0
+
+
+def _throwaway(options: argparse.Namespace) -> Iterator["Drill"]:
+    from tiered._drill.plan import Plan, Thresholds
+    from tiered._drill.report.terminal import progress
+    from tiered._drill.scenarios import SCENARIOS, TOUR, TOUR_DURATION
+    from tiered._drill.throwaway import drill
+    from tiered._drill.tuning import Tuning
+    from tiered._rig import find_server
+
+    names = list(dict.fromkeys(name.lower().replace("_", "-") for name in options.scenarios))
+    for name in names:
+        if name not in SCENARIOS:
+            raise ConfigError(f"there is no scenario {name!r}; {suggestion(name, SCENARIOS)}")
+    if names and options.all:
+        raise ConfigError("name scenarios or give --all, not both")
+    if options.namespace and not options.config:
+        raise ConfigError("--namespace picks a section of a file: give --config too")
+    sizes, limits = read(PLAN, vars(options)), Thresholds(**read(THRESHOLDS, vars(options)))
+    if not names and not options.all:
+        names, sizes = list(TOUR), {"duration": TOUR_DURATION} | sizes
+    own = None if options.config is None else Tuning.from_file(options.config, options.namespace)
+    runs = []
+    for scenario in (SCENARIOS[name] for name in names or SCENARIOS):
+        plan = Plan(**{**scenario.plan, **sizes})
+        runs.append(
+            (scenario, plan, (own or Tuning(scenario.remedy(plan))).changed(options.set or []))
+        )
+    if options.chart and len(runs) > 1:
+        raise ConfigError("--chart draws one scenario: name one, or use --report")
+    try:
+        find_server()
+    except TieredError as error:  # No drill ran, so none failed.
+        raise ConfigError(str(error)) from None
+    for each in runs:
+        with progress() as show:
+            result = drill(*each, limits, show)
+        yield result
+
+
+def _check_writable(name: str | None, option: str) -> None:
+    """Before the drill, so that its result is not lost."""
+    if name is None:
+        return
+    path = Path(name)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise ConfigError(f"{option} {name} is a folder: name a file")
+    try:
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        raise ConfigError(f"{option} {name} cannot be written: {error.strerror}") from None
+
+
+def _save(report: "Report", options: argparse.Namespace) -> None:
+    from tiered._drill.report import charts, page
+
+    try:
+        if options.report:
+            Path(options.report).write_text(page.page(report), encoding="utf-8")
+        if options.chart:
+            Path(options.chart).write_text(charts.origin_load(report.drills[0]), encoding="utf-8")
+    except OSError as error:
+        raise TieredError(f"the report cannot be written: {error}") from None

@@ -1,0 +1,108 @@
+"""Runs one scenario on two fleets at once, and gathers their histories."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from tiered._base.errors import TieredError
+from tiered._drill.fleet.faults import Stage
+from tiered._drill.fleet.node import Brief
+from tiered._drill.fleet.processes import Fleet
+from tiered._drill.fleet.subjects import SUBJECTS
+from tiered._drill.history import History
+from tiered._drill.judge.nodes import Span
+from tiered._drill.plan import Plan
+from tiered._drill.report.model import Evidence, Progress
+from tiered._drill.scenarios import Scenario
+from tiered._drill.tuning import Tuning
+from tiered._rig.sandbox import Sandbox
+
+_GIVE_UP = 120.0
+"""Seconds that a node may be late with an answer."""
+
+
+class Run(NamedTuple):
+    histories: dict[str, History]
+    window: Span
+    """The fault's phase."""
+    mended: float
+    evidence: list[Evidence]
+
+
+class Conductor:
+    def __init__(self, scenario: Scenario, plan: Plan, show: Callable[[Progress], None]) -> None:
+        self._scenario, self._plan, self._show = scenario, plan, show
+        self._fleets: dict[str, Fleet] = {}
+        self._phase = "starting"
+        self._counts: deque[tuple[float, dict[str, int]]] = deque(maxlen=20)
+
+    def run(self, tuning: Tuning, patience: float) -> Run:
+        """Every process and file is gone when this returns or raises."""
+        scenario, plan = self._scenario, self._plan
+        with ExitStack() as resources:
+            self._stage = stage = Stage(plan, resources, self._report)
+            self._report()
+            fault = scenario.fault(stage)
+            home = resources.enter_context(closing(Sandbox())).directory
+            for subject in SUBJECTS:
+                shared = (home / subject, plan, tuning, scenario.surge, scenario.expiry, patience)
+                briefs = [Brief(subject, n, url, *shared) for n, url in enumerate(fault.urls)]
+                self._fleets[subject] = Fleet(briefs, resources)
+            stage.shops = [fleet.shop for fleet in self._fleets.values()]
+            self._gather()
+            self._tell(None)
+            self._gather()
+            stage.start = time.monotonic() + 0.05
+            self._tell(stage.start)
+
+            self._phase = "before"
+            stage.until(plan.fault_begins * 0.2)
+            fault.prepare()
+            stage.until(plan.fault_begins)
+            self._phase, began = scenario.phase, time.monotonic()
+            fault.strike()
+            self._phase, window = "after", Span(began, time.monotonic())
+            stage.until(plan.duration)
+
+            histories = {}
+            for subject, parts in self._gather(patience).items():
+                versions = self._fleets[subject].shop.versions()
+                histories[subject] = History(stage.start, versions=versions, cuts=fault.cuts)
+                for part in parts:
+                    histories[subject].absorb(part)
+            fault.review(histories["tiered"], window)
+            mended = max((cut.ended for cut in fault.cuts), default=window.ended)
+            return Run(histories, window, mended, fault.evidence)
+
+    def _tell(self, message: object) -> None:
+        for fleet in self._fleets.values():
+            for node in fleet.nodes:
+                node.tell(message)
+
+    def _gather(self, patience: float = 0) -> dict[str, list[History]]:
+        deadline = time.monotonic() + patience + _GIVE_UP
+
+        def meanwhile() -> None:
+            self._report()
+            if time.monotonic() > deadline:
+                raise TieredError(f"A node of the drill has hung for {_GIVE_UP:g} s")
+
+        return {
+            subject: [node.answer(meanwhile) for node in fleet.nodes]
+            for subject, fleet in self._fleets.items()
+        }
+
+    def _report(self) -> None:
+        now, start = time.monotonic(), self._stage.start
+        rates = {}
+        if start:
+            counts = {subject: fleet.shop.queries() for subject, fleet in self._fleets.items()}
+            then, earlier = self._counts[0] if self._counts else (start, counts)
+            self._counts.append((now, counts))
+            rates = {
+                name: (counts[name] - earlier[name]) / max(now - then, 0.05) for name in counts
+            }
+        elapsed = min(max(now - start, 0), self._plan.duration) if start else 0
+        self._show(Progress(self._scenario.name, self._phase, elapsed, self._plan.duration, rates))

@@ -1,0 +1,46 @@
+"""Makes entries expire when a scenario needs it, as if they had been loaded one ttl before."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tiered._drill.plan import Plan
+
+_LONGEST = 86_400.0
+_TOO_NEAR = 0.2
+"""A share of the fault. An entry loaded this near a moment has just expired early, by jitter."""
+
+
+class Expiry(NamedTuple):
+    moments: tuple[float, ...]
+    """As shares of the fault's length."""
+    keys: float = math.inf
+    """How many keys expire, hottest first."""
+
+
+@dataclass
+class Lifetimes:
+    plan: Plan
+    expiry: Expiry | None
+    ttl: float | None
+    start: float = math.inf
+
+    def of(self, key: int) -> float:
+        """The ttl for an entry that is stored now."""
+        if self.expiry and key < self.expiry.keys:
+            elapsed = max(time.monotonic() - self.start, 0)
+            length = self.plan.fault_ends - self.plan.fault_begins
+            for share in self.expiry.moments:
+                left = self.plan.fault_begins + share * length - elapsed
+                if left > _TOO_NEAR * length:
+                    return min(left, self.usual)
+        return self.usual
+
+    def at_most(self, key: int) -> float:
+        """No less than `of` gives for a load that ends now, however late its result is stored."""
+        return self.of(key) if self.start == math.inf else self.usual
+
+    @property
+    def usual(self) -> float:
+        return self.ttl or _LONGEST

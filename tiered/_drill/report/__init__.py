@@ -1,0 +1,1 @@
+"""What a drill found, as JSON, as text and as a page."""
