@@ -55,11 +55,16 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    # Another decorator's wrapper takes what it says it takes, unless that is `*args, **kwargs`.
+    flags = function.__code__.co_flags if inspect.isfunction(function) else ~0
+    follow = bool(flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+        return inspect.signature(
+            function, follow_wrapped=follow, annotation_format=Format.FORWARDREF
+        )
+    return inspect.signature(function, follow_wrapped=follow)
 
 
 class Parameters:

@@ -1,11 +1,13 @@
 """The class bodies and functions that a function is being defined in, and its return type."""
 
+import functools
 import inspect
+import operator
 import re
 import sys
 import typing
 from collections.abc import Callable
-from types import FrameType, SimpleNamespace
+from types import FrameType, SimpleNamespace, UnionType
 from typing import Any
 
 
@@ -46,4 +48,17 @@ def resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameTyp
         elif wanted := mentioned.intersection(code.co_varnames + code.co_cellvars):
             names |= {k: v for k, v in frame.f_locals.items() if k in wanted}
     holder = SimpleNamespace(__annotations__={"return": annotation})
-    return typing.get_type_hints(holder, scope, names, include_extras=True)["return"]
+    hint = typing.get_type_hints(holder, scope, names, include_extras=True)["return"]
+    owner = getattr(inner, "__qualname__", "").rpartition("<locals>.")[2].rpartition(".")[0]
+    return _replace_self(hint, lambda: resolve(owner, function, frames)) if owner else hint
+
+
+def _replace_self(hint: Any, owner: Callable[[], Any]) -> Any:
+    if hint is typing.Self:
+        return owner()
+    given = typing.get_args(hint)
+    arguments = tuple(_replace_self(each, owner) for each in given)
+    if all(map(operator.is_, arguments, given)):
+        return hint
+    origin = typing.get_origin(hint)
+    return functools.reduce(operator.or_, arguments) if origin is UnionType else origin[arguments]

@@ -1,0 +1,217 @@
+"""The keys of `@cache.cached`: by exact type and value, or refused."""
+
+import dataclasses
+import enum
+import functools
+import ipaddress
+import re
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from types import MappingProxyType, SimpleNamespace
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tiered._keys.alias import alias_of
+from tiered._keys.exact import ExactKeys
+from tiered._keys.text import key_text
+
+text = ExactKeys().text
+Pair = namedtuple("Pair", "a b")
+
+
+class One(enum.IntEnum):
+    one = 1
+
+
+class Name(str):
+    pass
+
+
+@dataclasses.dataclass
+class Query:
+    term: object
+    page: int = dataclasses.field(default=1, compare=False)
+
+    @functools.cached_property
+    def lock(self):
+        return threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    term: object
+
+
+@attrs.frozen(cache_hash=True)
+class Attributed:
+    term: object
+
+
+class Struct(msgspec.Struct):
+    term: object
+
+
+class Model(pydantic.BaseModel, extra="allow"):
+    term: object = 1
+    _hidden: int = 0
+
+
+def having(record, **attributes):
+    for name, value in attributes.items():
+        setattr(record, name, value)
+    return record
+
+
+def distinct_values():
+    moment = datetime(2026, 10, 25, 2, 30)
+    zones = [UTC, timezone(timedelta(hours=2)), ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Rome")]
+    return [
+        *(1, True, 1.0, "1", b"1", bytearray(b"1"), 1 + 0j, Decimal(1), Fraction(1), One.one),
+        *(Name("1"), having(Name("1"), language="en"), Decimal("1.0"), "float(1.0)", "str(1)"),
+        *(0, False, 0.0, -0.0, float("nan"), float("inf"), "", b"", None, "None", ..., range(0)),
+        *((), [], {}, set(), frozenset(), deque(), deque(maxlen=1), OrderedDict(), Counter()),
+        *(defaultdict(int), defaultdict(list), MappingProxyType({}), SimpleNamespace(), [[]]),
+        *((1, 2), [1, 2], [2, 1], Pair(1, 2), {1: 2}, {2: 1}, [(1, 2)], {(1, 2)}, slice(1, 2)),
+        *(OrderedDict(a=1, b=2), OrderedDict(b=2, a=1), b"x" * 999, b"x" * 1000, 10**300),
+        *(str(10**300), UUID(int=1), str(UUID(int=1)), moment.date(), "2026-10-25", moment),
+        *(moment.replace(fold=1), *(moment.replace(tzinfo=zone) for zone in zones), *zones),
+        *(time(1), time(1, tzinfo=UTC), timedelta(1), timedelta(0, 1), Path("1"), int, Query),
+        *(PurePosixPath("1"), ipaddress.ip_address(1), re.compile("1"), re.compile("1", re.I)),
+        *(Query(1), Query(True), Query(1, page=2), having(Query(1), tenant="a"), Slotted(1)),
+        *(Slotted(1.0), Attributed(1), Attributed("1"), Struct(1), Struct([1]), Model()),
+        *(Model(term=1), Model(term=2), Model(other=1), having(Model(), _hidden=1)),
+    ]
+
+
+@pytest.mark.parametrize(
+    "nest", [lambda v: v, lambda v: (v, 0), lambda v: {"a": [Query((v,))]}], ids=["0", "1", "4"]
+)
+def test_values_differ_by_type_at_any_depth_and_equal_ones_agree(nest):
+    values = [nest(value) for value in distinct_values()]
+    texts = [text(value) for value in values]
+    assert [each for each, count in Counter(texts).items() if count > 1] == []
+    assert texts == [text(nest(value)) for value in distinct_values()]
+    aliases = [alias for value in values if (alias := alias_of(value)) is not None]
+    assert len(set(aliases)) == len(aliases)
+
+
+def test_order_does_not_count_in_sets_and_dicts():
+    assert text({"a": 1, "b": {0, 8}}) == text({"b": {8, 0}, "a": 1})
+
+
+def test_what_a_record_has_worked_out_does_not_count():
+    query, attributed = Query(1), Attributed(1)
+    before = text((query, attributed))
+    assert query.lock
+    hash(attributed)
+    assert text((query, attributed)) == before
+
+
+@pytest.mark.parametrize("key", [7, "bob", None, (7, "a b", False), UUID(int=5), date(2026, 1, 2)])
+def test_ordinary_keys_keep_their_text(key):
+    assert text(key) == key_text(key)
+
+
+@dataclasses.dataclass(eq=False)
+class ByIdentity:
+    term: int = 1
+
+
+@dataclasses.dataclass
+class Rows(list):
+    term: int = 1
+
+
+class Equal:
+    def __eq__(self, other):
+        return True
+
+
+class Shifting(tzinfo):
+    def utcoffset(self, moment):
+        return moment and timedelta(hours=moment.month)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        object(),
+        Equal(),
+        ByIdentity(),
+        Rows(),
+        Query(threading.Lock()),
+        having(Query(1), connection=object()),
+        pydantic.SecretStr("hunter2"),
+        datetime(2026, 1, 2, tzinfo=Shifting()),
+        iter([1]),
+        len,
+        defaultdict(lambda: 1),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_has_more_to_it_than_its_value_is_refused(value):
+    with pytest.raises(TypeError) as caught:
+        text([value])
+    assert not re.search("0x|hunter2", str(caught.value))
+
+
+def test_cycles_are_refused():
+    loop = []
+    loop += [loop, loop]
+    with pytest.raises(TypeError, match="64 deep, or contains itself"):
+        text(loop)
+
+
+def test_two_classes_of_one_name_are_not_confused():
+    def make():
+        class Table:
+            pass
+
+        return Table
+
+    keys, first = ExactKeys(), make()
+    assert keys.text(first) == keys.text(first)
+    with pytest.raises(TypeError, match="two different classes"):
+        keys.text(make())
+
+
+def identity(value):
+    if isinstance(value, dict):
+        return dict, frozenset(map(identity, value.items()))
+    if isinstance(value, frozenset):
+        return frozenset, frozenset(map(identity, value))
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(identity, value))
+    return type(value), repr(value)
+
+
+ATOMS = st.sampled_from([0, 1, True, 1.0, "1", b"1", None, "", ",", "(", ")", "list", "list()"])
+VALUES = st.recursive(
+    ATOMS | st.text("(),1%", max_size=3),
+    lambda items: (
+        st.lists(items, max_size=2)
+        | st.lists(items, max_size=2).map(tuple)
+        | st.frozensets(ATOMS, max_size=2)
+        | st.dictionaries(ATOMS, items, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(VALUES, min_size=10, max_size=20))
+def test_distinct_arguments_never_collide(values):
+    values += [text(value) for value in values]
+    pairs = {(text(value), identity(value)) for value in values}
+    assert len(pairs) == len(dict(pairs)) == len(set(map(identity, values)))
