@@ -120,6 +120,14 @@ def test_it_refuses_until_healed(proxy, connect):
     connect(subscribe=True)
 
 
+def test_no_client_hangs_that_connects_just_as_it_refuses(proxy):
+    for _ in range(30):
+        with socket.create_connection((proxy.host, proxy.port), timeout=10) as wire:
+            proxy.refuse()
+            assert is_closed(wire)
+        proxy.heal()
+
+
 def test_a_refused_subscription_never_reaches_the_server(server, proxy, connect):
     proxy.refuse(only="subscribers")
     wire = connect()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import socket
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -43,7 +44,7 @@ class Proxy:
         self._holds: list[Hold] = []
         self._refuses_subscribers = False
         self._healed = asyncio.Event()
-        self._listener: asyncio.Server | None = None
+        self._listener: socket.socket | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
         self._thread.start()
@@ -91,7 +92,8 @@ class Proxy:
         def refuse() -> None:
             self._refuses_subscribers = True
             if only == "all" and self._listener:
-                hang_up(self._listener.sockets[0])
+                self._loop.remove_reader(self._listener)
+                hang_up(self._listener)
                 self._listener.close()
                 self._listener = None
             self._cut(only)
@@ -100,7 +102,7 @@ class Proxy:
 
     def heal(self) -> None:
         """End every fault. Holds stay until they are released."""
-        self._run(self._heal())
+        self._apply(self._heal)
 
     def hold_request(self, match: Match = b"", *, only: Only = "all") -> Hold:
         """Catch the next request that contains `match`, or that `match(bytes)` accepts."""
@@ -135,7 +137,7 @@ class Proxy:
 
     # All that follows runs on the proxy's own loop.
 
-    async def _heal(self) -> None:
+    def _heal(self) -> None:
         self._delays.clear()
         self._mutes.clear()
         self._stalls.clear()
@@ -143,9 +145,10 @@ class Proxy:
         self._healed.set()
         self._healed.clear()
         if not self._listener:
-            self._listener = await asyncio.start_server(
-                self._accept, self.host, self.port, backlog=1024
-            )
+            # Not asyncio.start_server: closed while it accepts, it leaves that client hanging.
+            self._listener = socket.create_server((self.host, self.port), backlog=1024)
+            self._listener.setblocking(False)
+            self._loop.add_reader(self._listener, self._accept, self._listener)
 
     async def _drain(self) -> None:
         while others := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -156,22 +159,19 @@ class Proxy:
             if connection.is_among(only):
                 connection.cut()
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if not self._listener:  # The kernel had accepted it before `refuse()`.
-            writer.transport.abort()
-            return
-        self.connections += 1
-        connection = Connection(self.connections, transports=[writer.transport])
-        self._open[connection] = asyncio.create_task(self._relay(connection, reader, writer))
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(BlockingIOError, ConnectionAbortedError):
+            client, _ = listener.accept()
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.connections += 1
+            connection = Connection(self.connections)
+            self._open[connection] = asyncio.create_task(self._relay(connection, client))
 
-    async def _relay(
-        self,
-        connection: Connection,
-        from_client: asyncio.StreamReader,
-        to_client: asyncio.StreamWriter,
-    ) -> None:
+    async def _relay(self, connection: Connection, client: socket.socket) -> None:
         try:
             with suppress(OSError):
+                from_client, to_client = await asyncio.open_connection(sock=client)
+                connection.transports.append(to_client.transport)
                 from_server, to_server = await asyncio.open_connection(
                     self._server.host, self._server.port
                 )
