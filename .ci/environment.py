@@ -35,11 +35,12 @@ def main(target, directory):
     install = [f"{directory}/bin/python", "-m", "pip", "install", "--quiet"]
     for command in (
         [sys.executable, "-m", "venv", directory],
-        [*install, "--disable-pip-version-check", "pip>=25.1"],  # The first with --group.
+        [*install, "pip>=25.1"],  # The first with --group.
         [*install, *pip_arguments(target)],
     ):
-        if status := subprocess.call(command):
-            sys.exit(status)
+        step = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if step.returncode:
+            sys.exit(step.stdout)
 
 
 if __name__ == "__main__":
