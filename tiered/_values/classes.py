@@ -54,7 +54,7 @@ def is_model(cls: type) -> bool:
 def field_names(cls: Any) -> tuple[str, ...] | None:
     """The fields of a model, or None for any other class."""
     if issubclass(cls, msgspec.Struct):
-        return tuple(cls.__struct_fields__)
+        return tuple(getattr(cls, "__struct_fields__", ()))
     if is_pydantic(cls):
         return tuple(cls.model_fields)
     if dataclasses.is_dataclass(cls):

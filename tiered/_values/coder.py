@@ -40,10 +40,12 @@ class Coder:
     """One namespace's way with values. Safe to use from many threads."""
 
     def __init__(self, type: Any, codec: Codec | str | None, *, copy: bool, shared: bool) -> None:
+        # Imported here and below, not above, to keep `import tiered` quick.
         from tiered._values.declared import Declared
 
         self._declared = Declared(type)
         self._shared = shared
+        self._ordinary = _ORDINARY.union(self._declared.models)  # spared the slower check
         self._openers: dict[bytes, Opener] = {}
         for cls in self._declared.outermost:
             if issubclass(cls, _USED_UP):
@@ -62,7 +64,8 @@ class Coder:
             from tiered._values.exact.format import ExactFormat
 
             return ExactFormat(self._declared, copy=copy)
-        from tiered._values.foreign import CodecFormat, JsonFormat
+        from tiered._values.foreign import CodecFormat
+        from tiered._values.json_format import JsonFormat
 
         if isinstance(codec, Codec) and not isinstance(codec, str):
             return CodecFormat(codec, copy=copy)
@@ -75,7 +78,7 @@ class Coder:
 
     def pack(self, value: Any) -> tuple[bytes, object, Thaw | None, int]:
         """The payload, what the local tier holds, how a hit copies that, and its memory."""
-        if type(value) not in _ORDINARY and isinstance(value, _USED_UP):
+        if type(value) not in self._ordinary and isinstance(value, _USED_UP):
             fix = "Await it" if isinstance(value, abc.Coroutine) else "Collect it into a list"
             raise TypeError(
                 f"A {name_of(type(value))} object cannot be cached, since its first caller uses it"

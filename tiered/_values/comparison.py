@@ -18,10 +18,13 @@ _IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
 _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
-def is_immutable(value: Any) -> bool:
+def is_immutable(value: Any, seen: set[int]) -> bool:
     cls = type(value)
     if cls is tuple or cls is frozenset:
-        return all(map(is_immutable, value))
+        if id(value) in seen:
+            return True
+        seen.add(id(value))
+        return all(is_immutable(item, seen) for item in value)
     return cls in _IMMUTABLE or isinstance(value, Enum)
 
 
@@ -51,6 +54,8 @@ def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) ->
             and (value.fold, value.tzname()) == (back.fold, back.tzname())
             and type(value.tzinfo) is type(back.tzinfo)
         )
+    if classes.is_orm(cls):
+        return True  # reading its fields could send queries
     sized = isinstance(value, dict | list | tuple | deque | set | frozenset)
     if sized and len(value) != len(back):
         return False

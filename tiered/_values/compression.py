@@ -5,17 +5,17 @@ import zlib
 from tiered._values.limits import MAX_BYTES
 from tiered._values.refusal import Unreadable
 
-WORTH_TRYING = 16 << 10
+WORTH_TRYING = 32 << 10
 _SAMPLE = 4 << 10
 
 
 def compress(body: bytes) -> bytes | None:
-    """The compressed body, or None unless it saves half. A sample spares images the full cost."""
+    """The compressed body, or None unless it saves two thirds. A sample tells early."""
     middle = len(body) // 2
-    if len(zlib.compress(body[middle : middle + _SAMPLE], 1)) > _SAMPLE * 0.6:
+    if len(zlib.compress(body[middle : middle + _SAMPLE], 1)) > _SAMPLE * 0.4:
         return None
     packed = zlib.compress(body, 1)
-    return packed if len(packed) * 2 <= len(body) else None
+    return packed if len(packed) * 3 <= len(body) else None
 
 
 def decompress(packed: bytes) -> bytes:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from tiered._values import classes
-from tiered._values.refusal import name_of
+from tiered._values.refusal import Refusal, name_of
 
 UNDECLARED = bytes(8)
 _WRAPPERS = {"Annotated", "Final", "Required", "NotRequired", "ReadOnly"}
@@ -94,7 +94,11 @@ class Declared:
         self._shapes[cls] = f"{cls.__name__}({','.join(parts)})"
         if classes.is_pydantic(cls):
             # Page[Item] is a class of its own, yet a function so annotated may return a Page.
-            self._meet(cls.__pydantic_generic_metadata__["origin"] or cls)  # type: ignore[attr-defined]
+            self._meet(getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls)
+
+    def refuse_orm_models(self) -> None:
+        for cls in filter(classes.is_orm, self.outermost + self.models):
+            raise Refusal("is an ORM model, whose rows belong to a database session", name_of(cls))
 
     def admits(self, value: object) -> bool:
         """Whether a value that was written under another annotation is one of ours."""
@@ -130,7 +134,7 @@ def field_hints(cls: Any, known: dict[str, Any]) -> dict[str, Any]:
         for name, hint in _annotations(base).items():
             if name in hints:
                 hints[name] = _resolve(hint, base, known)
-    if classes.is_pydantic(cls):
+    if names and classes.is_pydantic(cls):
         cls.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
         for name, field in cls.model_fields.items():
             hints[name] = _resolve(field.annotation, cls, known)

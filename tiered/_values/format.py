@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 Thaw = Callable[[Any], Any]
 Unpacked = tuple[Any, object, Thaw | None, int]  # the caller's value, held, thaw, size
+Written = tuple[bytes, bytes, object, Thaw | None, int]  # recipe, body, held, thaw, size
 Opener = Callable[[bytes], Unpacked]
 
 LONGEST_RECIPE = 240
@@ -13,8 +14,8 @@ LONGEST_RECIPE = 240
 class Format(Protocol):
     code: int
 
-    def write(self, value: Any) -> tuple[bytes, bytes, object, Thaw | None, int]:
-        """The recipe, the body, held, thaw and size. Raises Refusal.
+    def write(self, value: Any) -> Written:
+        """Raises Refusal for a value that would not come back the same.
 
         A recipe is a short note that many values have in common, and says how to open the body.
         """

@@ -1,10 +1,18 @@
 """How large and how deep a value may be."""
 
+import sys
+
 from tiered._values.refusal import Refusal
 
 MAX_BYTES = 64 << 20  # encoded, before compression
 MAX_MEMORY = 256 << 20  # as Python objects, a shared part counted each time it appears
 MAX_DEPTH = 100
+HARMLESS = 4096  # a body this short can neither fill the memory nor overflow the C stack
+
+
+def stack_is_guarded() -> bool:
+    """msgspec stops at the recursion limit, which protects the stack unless it was raised far."""
+    return sys.getrecursionlimit() <= HARMLESS
 
 
 def too_large() -> Refusal:

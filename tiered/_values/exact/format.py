@@ -1,8 +1,8 @@
 """The default format. The recipe is the copy plan; the body is the size, then MessagePack."""
 
-import inspect as reflection
 import struct
 from collections import abc
+from inspect import isabstract
 from sys import getsizeof
 from types import NoneType
 from typing import Any
@@ -15,8 +15,8 @@ from tiered._values.exact import inspection, models, standard
 from tiered._values.exact.copying import SHARE, compile_plan
 from tiered._values.exact.kind import FIRST_MODEL, OVERFLOW, Kind
 from tiered._values.exact.walk import Walk, encode
-from tiered._values.format import LONGEST_RECIPE, Opener, Thaw, Unpacked
-from tiered._values.limits import MAX_BYTES, MAX_MEMORY, too_large
+from tiered._values.format import LONGEST_RECIPE, Opener, Unpacked, Written
+from tiered._values.limits import HARMLESS, MAX_BYTES, MAX_MEMORY, too_large
 from tiered._values.refusal import Refusal, name_of
 
 _SIZE = struct.Struct(">I")
@@ -44,7 +44,7 @@ class ExactFormat:
 
         read = self._decode = Decoder(ext_hook=build).decode
 
-    def write(self, value: Any) -> tuple[bytes, bytes, object, Thaw | None, int]:
+    def write(self, value: Any) -> Written:
         walk = Walk(self._by_class, self._names)
         wire, plan = walk.visit(value, ())
         body = _SIZE.pack(walk.size) + encode(wire)
@@ -67,18 +67,19 @@ class ExactFormat:
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
         plan = decode(recipe)
-        read, read_size, harmless = self._decode, _SIZE.unpack_from, inspection.HARMLESS
+        read, read_size = self._decode, _SIZE.unpack_from
         shared = plan == SHARE or not self._copy
         thaw = None if shared or plan is None else compile_plan(plan, self._kinds)
 
         def open_body(body: bytes) -> Unpacked:
-            data = body[4:]
-            if len(data) > harmless:
-                inspection.inspect(data)
-            held = read(data)
             (size,) = read_size(body)
             if size > MAX_MEMORY:
                 raise too_large()
+            data = body[4:]
+            if len(data) > HARMLESS:
+                inspection.inspect(data)
+                size = max(size, len(data) // 8)  # a false size must not hide a large value
+            held = read(data)
             if thaw is not None:
                 return thaw(held), held, thaw, size
             if shared:
@@ -90,6 +91,7 @@ class ExactFormat:
 
 def _kinds_for(declared: Declared) -> dict[int, Kind]:
     """Raises Refusal, with the class as its place, for a type that can never be stored."""
+    declared.refuse_orm_models()
     kinds = dict(enumerate(standard.KINDS))
     listed: set[type] = {*_NATIVE, *(kind.cls for kind in standard.KINDS)}
     for number, cls in enumerate(declared.models, FIRST_MODEL):
@@ -98,7 +100,7 @@ def _kinds_for(declared: Declared) -> dict[int, Kind]:
                 kinds[number] = models.kind_of(cls)
         except Refusal as refusal:
             # A field of such a type may well be None: its values are judged one by one.
-            if cls in declared.outermost or classes.is_orm(cls):
+            if cls in declared.outermost:
                 raise Refusal(refusal.reason, name_of(cls)) from None
     for cls in declared.outermost:
         if not (cls in declared.models or _may_hold(cls, listed)):
@@ -112,4 +114,4 @@ def _may_hold(cls: type, listed: set[type]) -> bool:
         return False
     if classes.is_typed_dict(cls) or classes.is_secret(cls) or getattr(cls, "_is_protocol", False):
         return True
-    return reflection.isabstract(cls) or any(issubclass(known, cls) for known in listed)
+    return isabstract(cls) or any(issubclass(known, cls) for known in listed)

@@ -1,10 +1,7 @@
 """A look at a large body before it is decoded: one byte can stand for a hundred in memory."""
 
-import sys
+from tiered._values.limits import MAX_DEPTH, MAX_MEMORY, stack_is_guarded, too_deep, too_large
 
-from tiered._values.limits import MAX_DEPTH, MAX_MEMORY, too_deep, too_large
-
-HARMLESS = 4096  # bytes that can neither fill the memory nor overflow the C stack
 _PER_BYTE, _PER_CONTAINER = 24, 200  # about the most memory that each can stand for
 _OPENERS = {*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, *range(0xD4, 0xD9), *range(0xDC, 0xE0)}
 _OTHERS = bytes(sorted(set(range(256)) - _OPENERS))
@@ -25,8 +22,7 @@ _ITEMS[0xDC:0xE0] = [(sort, width, 0) for sort in (_ARRAY, _MAP) for width in (2
 
 def inspect(body: bytes) -> None:
     """Raises if decoding would pass a limit. Most bodies are cleared by their length alone."""
-    # msgspec stops at the recursion limit, which protects the stack unless it was raised far.
-    if sys.getrecursionlimit() <= 2 * HARMLESS:
+    if stack_is_guarded():
         if len(body) * (_PER_BYTE + _PER_CONTAINER) <= MAX_MEMORY:
             return
         containers = len(body.translate(None, _OTHERS))

@@ -5,12 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tiered._values.refusal import Refusal
+
 Copy = Callable[[Any], Any]
 
 # MessagePack has 128 extension codes. Models are numbered from FIRST_MODEL, and those that
 # find no code of their own share OVERFLOW, as [number, parts].
 FIRST_MODEL = 64
 OVERFLOW = 127
+
+
+def faithful_text(value: Any) -> str:
+    """A split for a path or a URL, which its own parser may take differently a second time."""
+    text = str(value)
+    if type(value)(text) != value:
+        raise Refusal("changes when it is parsed again. Store it as a str.")
+    return text
 
 
 @dataclass(frozen=True, slots=True)

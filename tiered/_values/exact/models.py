@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from tiered._values import classes
-from tiered._values.exact.kind import Copy, Kind
+from tiered._values.exact.kind import Copy, Kind, faithful_text
 from tiered._values.memory import dict_size
 from tiered._values.refusal import Refusal, name_of
 
@@ -31,8 +31,6 @@ def kind_of(cls: Any) -> Kind:
         return _enum(cls)
     if classes.is_url(cls):
         return _url(cls)
-    if classes.is_orm(cls):
-        raise Refusal("is an ORM model, whose instances belong to a database session")
     if classes.is_named_tuple(cls):
         return _named_tuple(cls)
     if not classes.compares_by_value(cls):
@@ -59,12 +57,7 @@ def _enum(cls: Any) -> Kind:
 
 
 def _url(cls: Any) -> Kind:
-    def split(url: Any) -> str:
-        if cls(str(url)) != url:
-            raise Refusal("is a URL that changes when parsed again. Store it as a str.")
-        return str(url)
-
-    return Kind(cls, split, cls, frozen=True, atom=True, weigh=lambda url: 240 + len(str(url)))
+    return Kind(cls, faithful_text, cls, True, True, lambda url: 240 + len(str(url)))
 
 
 def _named_tuple(cls: Any) -> Kind:
@@ -209,11 +202,14 @@ def _instance(cls: Any) -> Kind:
         if not parts.keys() >= required:
             raise Refusal(f"holds a {name_of(cls)} that lacks a field. Set every field.")
         value = blank()
-        for name, set_slot in setters.items():
-            if name in parts:
-                set_slot(value, parts.pop(name))
-        if set_dict:
-            set_dict(value, parts)
+        if set_dict is None:
+            for name, item in parts.items():
+                setters[name](value, item)
+            return value
+        if setters:
+            for name in setters.keys() & parts:
+                setters[name](value, parts.pop(name))
+        set_dict(value, parts)
         return value
 
     def copier(copy_parts: Copy) -> Copy | None:
@@ -258,7 +254,7 @@ def _slot_copier(cls: Any, slots: dict[str, Any]) -> Copy:
 
 
 def _blank_maker(cls: Any) -> Callable[[], Any]:
-    """A function that makes an instance without running any of the user's code."""
+    """A function that makes an instance without running the user's code."""
     if not issubclass(cls, msgspec.Struct):
         with suppress(TypeError):
             _new(cls)
@@ -269,10 +265,12 @@ def _blank_maker(cls: Any) -> Callable[[], Any]:
     # Only its constructor makes a Struct, and that calls __post_init__: borrow a quiet subclass's.
     quiet = cls
     if hasattr(cls, "__post_init__"):
-        quiet = type(cls)(cls.__name__, (cls,), {"__post_init__": lambda _: None})
-    template = quiet(
-        **{name: [] for name in cls.__struct_fields__}
-    )  # lists keep it in the GC's view
+        try:
+            quiet = type(cls)(cls.__name__, (cls,), {"__post_init__": lambda _: None})
+        except TypeError:
+            raise Refusal("is a Struct with __post_init__ that allows no subclass") from None
+    # The lists make the collector track the template, and so its copies.
+    template = quiet(**{name: [] for name in cls.__struct_fields__})
     vars(object)["__class__"].__set__(template, cls)
     return partial(msgspec.Struct.__copy__, template)  # type: ignore[attr-defined]
 

@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tiered._values.exact.kind import Copy, Kind
+from tiered._values.exact.kind import Copy, Kind, faithful_text
 from tiered._values.memory import dict_size
 from tiered._values.refusal import Refusal
 
@@ -45,7 +45,7 @@ def _path(cls: type) -> Kind:
     def weigh(path: Any) -> int:
         return 150 + len(str(path)) + 8 * len(path.parts) + getsizeof(path.name)
 
-    return Kind(cls, str, cls, True, True, weigh)
+    return Kind(cls, faithful_text, cls, True, True, weigh)
 
 
 def _if_flat(clone: Copy) -> Callable[[Copy], Copy | None]:

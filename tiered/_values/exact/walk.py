@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from sys import getsizeof
+from types import NoneType
 from typing import Any
 
 from msgspec.msgpack import Encoder, Ext
 
 from tiered._values import classes
+from tiered._values.exact import columns
+from tiered._values.exact.columns import LEAST_INT, MOST_INT, STR_SIZE, is_name
 from tiered._values.exact.copying import FLAT_DICT, FLAT_LIST, KIND, SHARE, Plan, container_plan
 from tiered._values.exact.kind import OVERFLOW, Kind
 from tiered._values.exact.standard import ForeignZone, is_foreign_zone
@@ -17,11 +20,11 @@ from tiered._values.refusal import Refusal, key_step, name_of
 
 encode = Encoder().encode
 
-_STR, _BYTES = getsizeof(""), getsizeof(b"")
-_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
+_BYTES = getsizeof(b"")
+_SCALARS = frozenset({str, bytes, datetime, float, int, bool, NoneType})
 _DICT_SIZES = [dict_size(length) for length in range(64)]
 _WORTH_REMEMBERING = 2048
-_NAME_LENGTH, _MOST_NAMES = 32, 256
+_MOST_NAMES = 256
 
 Trail = tuple[int, ...]  # the ids of the enclosing objects
 
@@ -74,9 +77,10 @@ class Walk:
         for place, item in pairs:
             cls = type(item)
             if cls is str and item.isascii():
-                size += _STR + len(item)
-            elif cls is int and _LEAST_INT <= item <= _MOST_INT:
-                if not -5 <= item <= 256:  # those exist once
+                if len(item) > 1:  # shorter ones exist once, as do small integers
+                    size += STR_SIZE + len(item)
+            elif cls is int and LEAST_INT <= item <= MOST_INT:
+                if not -5 <= item <= 256:
                     size += 32
             elif cls is float:
                 size += 24
@@ -100,6 +104,11 @@ class Walk:
     def _list(
         self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[Any, Plan]:
+        if len(items) >= columns.WORTH_TRYING and len(trail) < MAX_DEPTH - 1:
+            surveyed = columns.survey(items)
+            if surveyed is not None:
+                self.size += surveyed[0]
+                return items, surveyed[1]
         respelled, mutable = self._members(enumerate(items), owner, trail, kind)
         if respelled:
             items = items.copy()
@@ -116,26 +125,23 @@ class Walk:
             mapping = mapping | respelled
         names = self._names
         for key in mapping:
-            if (type(key) is not str or key not in names) and not self._new_name(key):
-                return self._with_other_keys(mapping, plan, owner, trail, key)
+            if type(key) is not str or key not in names:
+                return self._with_new_keys(mapping, plan, owner, trail)
         return mapping, plan
 
-    def _new_name(self, key: Any) -> bool:
-        """Weighs a plain str key. msgspec shares short ones that recur, so those count once."""
-        if type(key) is not str or not key.isascii():
-            return False
-        self.size += _STR + len(key)
-        if len(key) <= _NAME_LENGTH:
+    def _with_new_keys(
+        self, mapping: dict[Any, Any], plan: Plan, owner: Any, trail: Trail
+    ) -> tuple[Any, Plan]:
+        """Checks and weighs the keys. Field names recur and are shared, so they count once."""
+        keys = list(mapping)
+        if len(keys) <= _MOST_NAMES // 2 and all(map(is_name, keys)):
             if len(self._names) >= _MOST_NAMES:
                 self._names.clear()
-            self._names.add(key)
-        return True
-
-    def _with_other_keys(
-        self, mapping: dict[Any, Any], plan: Plan, owner: Any, trail: Trail, first: Any
-    ) -> tuple[Any, Plan]:
-        keys = list(mapping)
-        if type(first) is not str:
+            new = mapping.keys() - self._names
+            self.size += STR_SIZE * len(new) + sum(map(len, new))
+            self._names.update(new)
+            return mapping, plan
+        if type(keys[0]) is not str:
             self.size += dict_size(len(keys), 24) - dict_size(len(keys))
         try:
             wire, key_plan = self._list(keys, owner, trail, None)
@@ -148,13 +154,14 @@ class Walk:
 
     def _other(self, value: Any, trail: Trail) -> tuple[Any, Plan]:
         cls = type(value)
-        if self._is_native(value, cls):
+        if cls in _SCALARS and self._is_native(value, cls):
             return value, SHARE
         number, kind = self._kinds.get(cls) or self._unlisted(cls)
         parts = kind.split(value)
         if kind.atom:
             before = self.size
-            wire = self.visit(parts, ())[0]
+            plain = type(parts) is bytes or (type(parts) is str and parts.isascii())
+            wire = parts if plain else self.visit(parts, ())[0]
             self.size = before + kind.weigh(value)
             return _extension(number, wire), SHARE if kind.frozen else (KIND, number, FLAT_LIST)
         visit = self._dict if type(parts) is dict else self._list
@@ -182,12 +189,12 @@ class Walk:
                     return False
                 self.size += (value + " ").__sizeof__()  # a new str has no UTF-8 form cached
                 return True
-            self.size += _STR + len(value)
+            self.size += STR_SIZE + len(value)
         elif cls is bytes:
             self.size += _BYTES + len(value)
         elif cls is datetime and value.tzinfo is UTC and not value.fold:
             self.size += 48
-        elif cls is float or (cls is int and _LEAST_INT <= value <= _MOST_INT):
+        elif cls is float or (cls is int and LEAST_INT <= value <= MOST_INT):
             self.size += value.__sizeof__()
         else:
             return value is None or cls is bool

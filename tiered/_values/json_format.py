@@ -1,0 +1,103 @@
+"""codec="json". The recipe says whether the text stands alone or needs the declared type."""
+
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from tiered._values import classes, foreign, limits
+from tiered._values.declared import Declared
+from tiered._values.format import Opener, Thaw, Written
+from tiered._values.limits import MAX_BYTES, MAX_DEPTH, MAX_MEMORY, too_deep, too_large
+from tiered._values.refusal import Refusal, Unreadable
+
+_PLAIN, _TYPED = b"plain", b"typed"
+_FIX = "Declare its exact type, or use the default codec."
+_LEVELS = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
+_PER_CONTAINER, _PER_ITEM = 64, 32  # bytes of memory
+
+
+class JsonFormat:
+    code = 1
+
+    def __init__(self, declared: Declared, *, copy: bool) -> None:
+        declared.refuse_orm_models()
+        try:
+            typed = msgspec.json.Decoder(declared.hint, dec_hook=_load_model)
+        except (TypeError, NameError) as error:
+            raise Refusal(f'cannot be read from codec="json" ({error})', "the type") from None
+        self._copy = copy
+        self._encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
+        self._readers = {_PLAIN: _bounded(msgspec.json.decode), _TYPED: _bounded(typed.decode)}
+
+    def write(self, value: Any) -> Written:
+        _least_length(value, 0, {})
+        body = foreign.encoded(value, self._encode, "JSON")
+        recipe = _PLAIN
+        try:
+            foreign.verify(value, body, self._readers[recipe], "JSON", _FIX)
+        except Refusal:
+            recipe = _TYPED
+            foreign.verify(value, body, self._readers[recipe], "JSON", _FIX)
+        return recipe, body, *foreign.hold(value, body, self._readers[recipe], self._copy)
+
+    def opener(self, recipe: bytes, same_type: bool) -> Opener:
+        if recipe == _TYPED and not same_type:
+            raise Unreadable("another type")
+        return foreign.opener_for(self._readers[recipe], self._copy)
+
+
+def _bounded(decode: Thaw) -> Thaw:
+    def read(text: bytes) -> Any:
+        if len(text) > limits.HARMLESS:
+            _inspect(text)
+        return decode(text)
+
+    return read
+
+
+def _inspect(text: bytes) -> None:
+    """Raises if decoding would fill the memory or overflow the stack."""
+    if len(text) * _PER_CONTAINER > MAX_MEMORY:
+        containers = text.count(b"[") + text.count(b"{")
+        if _PER_CONTAINER * containers + _PER_ITEM * text.count(b",") > MAX_MEMORY:
+            raise too_large()
+    if not limits.stack_is_guarded():
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        if max(accumulate(map(_LEVELS.__getitem__, outside_strings), initial=0)) > MAX_DEPTH:
+            raise too_deep()
+
+
+def _least_length(value: Any, depth: int, counted: dict[int, int]) -> int:
+    """Refuses a cycle or a blow-up of shared parts, which JSON would spell out without end."""
+    if isinstance(value, str | bytes):
+        return len(value) + 1
+    if isinstance(value, dict):
+        members = [*value, *value.values()]
+    elif isinstance(value, list | tuple | set | frozenset):
+        members = list(value)
+    elif isinstance(value, int | float) or not (names := classes.field_names(type(value))):
+        return 1
+    else:
+        members = [getattr(value, name, None) for name in names]
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+    length = 1
+    for item in members:
+        if id(item) not in counted:
+            counted[id(item)] = _least_length(item, depth + 1, counted)
+        length += counted[id(item)]
+    if length > MAX_BYTES:
+        raise too_large()
+    return length
+
+
+def _dump_model(value: Any) -> Any:
+    if not classes.is_pydantic(type(value)):
+        raise TypeError
+    return msgspec.Raw(value.model_dump_json(by_alias=True, exclude_unset=True, warnings=False))
+
+
+def _load_model(cls: Any, data: Any) -> Any:
+    return cls.model_validate_json(msgspec.json.encode(data))
