@@ -10,6 +10,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -131,6 +132,19 @@ def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
             return trio.lowlevel.current_trio_token().run_sync_soon  # type: ignore[no-any-return]
     loop = asyncio._get_running_loop()
     return loop.call_soon_threadsafe if loop else None
+
+
+_TASKS: set[asyncio.Task[None]] = set()
+
+
+def spawn_task(flow: Callable[[], Coroutine[Any, Any, None]], context: Context) -> None:
+    """Run a flow on this thread's loop, outliving the caller, which anyio has no call for."""
+    if loop := asyncio._get_running_loop():
+        task = loop.create_task(flow(), context=context)
+        _TASKS.add(task)  # The loop holds its tasks weakly.
+        task.add_done_callback(_TASKS.discard)
+    else:
+        sys.modules["trio"].lowlevel.spawn_system_task(flow, context=context)
 
 
 def drive(flow: Coroutine[Any, Any, T]) -> T:

@@ -1,0 +1,147 @@
+"""`Cache`: one node, and the namespaces on it."""
+
+import os
+from typing import Any, Self, Unpack
+
+from tiered._api.decorators.mixins import CacheDecorator
+from tiered._api.namespace import Namespace
+from tiered._api.transaction import TransactionBlock
+from tiered._base.errors import ConfigError
+from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
+from tiered._config.settings import (
+    CacheOptions,
+    CacheSettings,
+    NamespaceOptions,
+    NamespaceSettings,
+    redact_url,
+    settings_of,
+)
+from tiered._config.sources import Config
+from tiered._engine import lifetime, stats
+from tiered._engine.coherence.breaker import Health
+from tiered._engine.flows import write
+from tiered._engine.host import Host
+from tiered._engine.node import Node
+from tiered._engine.space import Space, tag_texts
+from tiered._engine.unopened import UnopenedSections
+from tiered._shared.events import Kind
+from tiered._shared.open import open_store
+from tiered._shared.protocol import Store
+
+
+class _Owner:
+    """Held by all that users hold, and by nothing in the node: when it goes, the node closes."""
+
+
+class Cache(CacheDecorator):
+    """A node of the fleet. It serves threads, event loops and forked children, with no hooks.
+
+    Making one never blocks or fails for want of Redis.
+    """
+
+    __module__ = "tiered"
+
+    def __init__(
+        self, url: str, *, prefix: str = "tiered", **settings: Unpack[CacheOptions]
+    ) -> None:
+        self._open(Config.from_code(url, {"prefix": prefix, **settings}))
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **settings: Unpack[CacheOptions]) -> Self:
+        """Read a TOML file, then these settings, then the `TIERED_` environment variables."""
+        cache = cls.__new__(cls)
+        cache._open(Config.from_file(path, settings))
+        return cache
+
+    def _open(self, config: Config, store: Store | None = None, host: Host | None = None) -> None:
+        settings = config.cache
+        with config.blaming_server():
+            store = store or open_store(settings.url, settings.prefix, settings.redis)
+        self._config = config
+        self._node = Node(settings, store, host or Host())
+        self._namespaces: dict[str, Namespace] = {}
+        self._owner = _Owner()
+        if config.sections:
+            self._node.observe(UnopenedSections(self._node, config))
+        lifetime.manage(self._node, self._owner)
+
+    def __repr__(self) -> str:
+        return f"<tiered.Cache {redact_url(self.settings.url)} prefix={self.settings.prefix!r}>"
+
+    @property
+    def settings(self) -> CacheSettings:
+        return self._node.settings
+
+    def namespace(self, name: str, **settings: Unpack[NamespaceOptions]) -> Namespace:
+        """The namespace of that name. Asking again with no or equal settings returns the same."""
+        if not settings and isinstance(name, str) and name in self._namespaces:
+            return self._namespaces[name]
+        wanted = self._config.namespace(name, settings)
+        made = Namespace(Space(self._node, name, wanted), self._owner)
+        with self._node.lock:
+            namespace = self._namespaces.setdefault(name, made)
+            if namespace is made:
+                self._node.add_space(made._space)
+        if settings and namespace.settings != wanted:
+            differing = [
+                setting
+                for setting in settings_of(NamespaceSettings)
+                if getattr(namespace.settings, setting) != getattr(wanted, setting)
+            ]
+            raise ConfigError(
+                f"namespace {name!r} is already open with another {', '.join(differing)}: "
+                "give the same settings, or none"
+            )
+        return namespace
+
+    def invalidate_tags(self, *tags: Any) -> bool:
+        """Invalidate the entries with any of the tags, in all namespaces, in constant time."""
+        return drive(self._invalidate_tags(BLOCKING, tags))
+
+    async def ainvalidate_tags(self, *tags: Any) -> bool:
+        return await self._invalidate_tags(ASYNC, tags)
+
+    def catch_up(self) -> bool:
+        """After True, this node reflects every invalidation delivered before the call."""
+        return drive(self._catch_up(BLOCKING))
+
+    async def acatch_up(self) -> bool:
+        return await self._catch_up(ASYNC)
+
+    def transaction(self) -> TransactionBlock:
+        """Goes around a database transaction, commit included. Nests; `async with` too."""
+        return TransactionBlock(self._node, self._owner)
+
+    def health(self) -> Health:
+        """For people and alerts, not for a readiness probe: a node in an outage serves on."""
+        return self._node.health()
+
+    def stats(self) -> stats.CacheStats:
+        return stats.total({name: space.stats() for name, space in self._node.spaces.items()})
+
+    def close(self) -> None:
+        """Try to deliver what is pending, then free the threads and sockets."""
+        drive(self._node.close(BLOCKING))
+
+    async def aclose(self) -> None:
+        await self._node.close(ASYNC)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _invalidate_tags(self, runtime: Runtime, tags: tuple[Any, ...]) -> bool:
+        targets = [(Kind.TAG, "", tag) for tag in dict.fromkeys(tag_texts(tags))]
+        return await write.invalidate(self._node, self._node.call(runtime), targets)
+
+    async def _catch_up(self, runtime: Runtime) -> bool:
+        self._node.check_open()
+        return await self._node.keeper.catch_up(self._node.call(runtime))

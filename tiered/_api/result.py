@@ -1,0 +1,20 @@
+"""What `lookup` returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tiered._engine.loading.flights import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    __module__ = "tiered"
+
+    # None for a key that is absent, or that was not found.
+    value: Any
+    # None if there was no loader and no tier had the key.
+    source: Source | None
+    # It has expired, or the node cannot vouch that it has not been invalidated.
+    stale: bool
+    # Seconds since it came from the origin.
+    age: float

@@ -1,0 +1,49 @@
+"""A bounded pool of threads that exist only while there is work.
+
+`ThreadPoolExecutor` has no bound on its queue, and joins its threads at exit, where one hung job
+would keep the process alive.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+
+class Workers:
+    def __init__(self, name: str, threads: int, backlog: int) -> None:
+        self._name = name
+        self._threads = threads
+        self._backlog = backlog
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()
+        self.running = 0
+
+    def submit(self, job: Callable[[], object]) -> bool:
+        """False if the job cannot be taken. A job handles its own errors."""
+        with self._lock:
+            if len(self._jobs) >= self._backlog:
+                return False
+            self._jobs.append(job)
+            if self.running < self._threads:
+                try:
+                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                except RuntimeError:  # The interpreter is shutting down.
+                    self._jobs.pop()
+                    return False
+                self.running += 1
+            return True
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self.running -= 1
+                    return
+                job = self._jobs.popleft()
+            try:
+                job()
+            except BaseException:
+                with self._lock:
+                    self.running -= 1
+                raise
+            del job

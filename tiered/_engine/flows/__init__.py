@@ -1,0 +1,1 @@
+"""Reads and writes, each written once for one key or many, blocking or async."""

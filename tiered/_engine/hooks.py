@@ -1,0 +1,33 @@
+"""Where features attach to a node without the core knowing of them."""
+
+from tiered._base.call import Call
+from tiered._shared.events import Change
+
+
+class Observer:
+    """Joins by `node.observers`. Runs on the node's own threads, so never calls user code."""
+
+    def changed(self, change: Change, position: int | None) -> None:
+        """Under the node's lock, before the change takes effect on the local tier.
+
+        Called for every change in the log, in order and with its position, and before that with
+        None when this node makes the change itself.
+        """
+
+    def rejoined(self) -> None:
+        """Under the node's lock: `node.follower.cursor` jumped, so changes may have been missed."""
+
+    async def tend(self, call: Call) -> None:
+        """After each heartbeat, failed ones too. Must be brief. May raise `Busy`."""
+
+    async def close(self, call: Call) -> None:
+        """The node is closing. May raise `Busy`."""
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the parent's threads."""
+
+
+class Guard(Observer):
+    def excludes(self, text: str) -> bool:
+        """Whether the key surely does not exist, by all the changes that this node has seen."""
+        return False

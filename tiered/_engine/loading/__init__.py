@@ -1,0 +1,1 @@
+"""What keeps loads few: flights, leases and the origin limits."""

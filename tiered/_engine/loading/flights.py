@@ -1,0 +1,36 @@
+"""One read of Redis and one load per key at a time, within a node.
+
+A flight is registered before Redis is read. An invalidation unregisters it: those who joined
+before still get its result, later callers start a new flight, and the result is not stored.
+"""
+
+from enum import Enum, auto
+from typing import Literal
+
+from tiered._base.runtime import Signal
+from tiered._local.entry import Entry
+
+Source = Literal["local", "redis", "origin", "bloom", "fallback"]
+
+
+class Ending(Enum):
+    """How a flight can end, beside an entry or the loader's error."""
+
+    # Cancelled, overtaken, or content with a stale value: the waiters start over.
+    RETRY = auto()
+    # The value cannot be shared: each waiter runs its own loader.
+    PRIVATE = auto()
+    HELD_BACK = auto()
+
+
+class Flight:
+    __slots__ = ("began", "outcome", "signal", "source", "thread", "tick")
+
+    def __init__(self, began: float, tick: int, thread: int) -> None:
+        self.began = began
+        self.tick = tick
+        self.thread = thread
+        # Made by the first waiter, under the node's lock.
+        self.signal: Signal | None = None
+        self.outcome: Entry | Exception | Ending | None = None
+        self.source: Source = "origin"

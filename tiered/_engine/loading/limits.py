@@ -1,0 +1,149 @@
+"""What protects the origin: how many loads run at once, and how many start each second."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from typing import TYPE_CHECKING
+
+from tiered._base.runtime import Runtime, Signal
+from tiered._config.settings import NamespaceSettings
+
+if TYPE_CHECKING:
+    from tiered._engine.node import Node
+
+# A rate may be spent this many seconds ahead.
+_BURST_SECONDS = 0.25
+# The queue's head looks again so often, as a limit may lift with no load ending.
+_RECHECK = 0.25
+
+
+class Rate:
+    """A token bucket, kept as the time at which it will be full again."""
+
+    def __init__(self, per_second: float) -> None:
+        self._cost = 1 / per_second if per_second else math.inf
+        self._credit = max(_BURST_SECONDS - self._cost, 0)
+        self.full_at = -math.inf if per_second else math.inf
+
+    def ready_at(self) -> float:
+        return self.full_at - self._credit
+
+    def take(self, now: float) -> None:
+        self.full_at = max(self.full_at, now) + self._cost
+
+
+class Pace:
+    """Decides which stale reads reload instead, during an outage and its recovery."""
+
+    def __init__(self, per_second: float) -> None:
+        self._rate = Rate(per_second)
+        self._lock = threading.Lock()
+        self._last_was_repeat = False
+
+    def allows(self, now: float, *, repeat: bool) -> bool:
+        """Keys reloaded before get every other turn at most, unless turns go unused."""
+        rate = self._rate
+        if now < rate.ready_at() or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            if now < rate.ready_at() or (repeat and self._last_was_repeat and now < rate.full_at):
+                return False
+            self._last_was_repeat = repeat
+            rate.take(now)
+            return True
+        finally:
+            self._lock.release()
+
+
+class _Waiter:
+    __slots__ = ("signal", "thread")
+
+    def __init__(self, thread: int) -> None:
+        self.thread = thread
+        self.signal = Signal()
+
+
+class Limits:
+    """Permits for loads, handed out in order of arrival."""
+
+    def __init__(self, node: Node, settings: NamespaceSettings) -> None:
+        self._node = node
+        self._normal = settings.max_loads or math.inf
+        self._strained = min(self._normal, settings.outage_max_loads or math.inf)
+        self._rate = Rate(settings.load_rate) if settings.load_rate else None
+        self._timeout = settings.queue_timeout
+        self._queue: deque[_Waiter] = deque()
+        self.running = 0
+        self._threads: dict[int, int] = {}
+
+    def try_enter(self, runtime: Runtime, *, cut_off: bool, nested: bool) -> bool:
+        thread = threading.get_ident()
+        with self._node.lock:
+            if not self._queue and self._admit(thread, cut_off):
+                return True
+            # Either would wait for a permit that cannot be returned while it waits.
+            if nested or (runtime.stalls_a_loop() and self._involves(thread)):
+                self._take(thread)
+                return True
+            return False
+
+    async def enter(self, runtime: Runtime, *, cut_off: bool) -> bool:
+        """Queue for `queue_timeout`."""
+        node = self._node
+        waiter = _Waiter(threading.get_ident())
+        deadline = node.clock() + self._timeout
+        try:
+            with node.lock:
+                self._queue.append(waiter)
+            while True:
+                with node.lock:
+                    now = node.clock()
+                    pause = deadline - now
+                    if self._queue[0] is waiter:
+                        if self._admit(waiter.thread, cut_off):
+                            return True
+                        ready = self._rate.ready_at() if self._rate else now
+                        pause = min(pause, ready - now if ready > now else _RECHECK)
+                    waiter.signal = Signal()
+                if now >= deadline:
+                    return False
+                await runtime.wait(waiter.signal, pause)
+        finally:
+            with node.lock:
+                self._queue.remove(waiter)
+                self._wake_head()
+
+    def leave(self, thread: int) -> None:
+        with self._node.lock:
+            self.running -= 1
+            if self._threads[thread] > 1:
+                self._threads[thread] -= 1
+            else:
+                del self._threads[thread]
+            self._wake_head()
+
+    def _admit(self, thread: int, cut_off: bool) -> bool:
+        node = self._node
+        now = node.clock()
+        strained = cut_off or node.breaker.down or now < node.breaker.recovering_until
+        if self.running >= (self._strained if strained else self._normal):
+            return False
+        if self._rate and now < self._rate.ready_at():
+            return False
+        self._take(thread)
+        return True
+
+    def _take(self, thread: int) -> None:
+        self.running += 1
+        self._threads[thread] = self._threads.get(thread, 0) + 1
+        if self._rate:
+            self._rate.take(self._node.clock())
+
+    def _involves(self, thread: int) -> bool:
+        return thread in self._threads or any(waiter.thread == thread for waiter in self._queue)
+
+    def _wake_head(self) -> None:
+        if self._queue:
+            self._queue[0].signal.fire()

@@ -1,0 +1,159 @@
+"""A namespace's LRU, bounded in entries and bytes.
+
+Writers hold the node's lock. Hits take none: they read the plain dict `index` and flag the entry
+as used, and eviction applies the flags by moving such entries to the young end of the LRU.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from cachetools import Cache, LRUCache
+
+from tiered._local.entry import Entry
+
+MISS: Any = object()
+# The entry, its times, its key's header and its places in the index and the LRU.
+ENTRY_OVERHEAD = 430
+TAG_OVERHEAD = 250
+# Bounds the time for which one eviction holds the lock.
+_SECOND_CHANCES = 128
+_FREED_A_SWEEP = 20_000
+# Reads without reordering, and so without the lock.
+_peek = Cache.__getitem__
+
+
+class _Shelf(LRUCache[str, Entry]):
+    def __init__(self) -> None:
+        super().__init__(math.inf)
+        self.bytes = 0
+
+    def __missing__(self, key: str) -> Any:
+        return None
+
+
+class LocalTier:
+    __slots__ = (
+        "_absents",
+        "_litter",
+        "_values",
+        "clock",
+        "evictions",
+        "hits",
+        "index",
+        "max_bytes",
+        "max_entries",
+        "open_until",
+    )
+
+    def __init__(self, max_entries: int, max_bytes: int, clock: Callable[[], float]) -> None:
+        self.max_entries = max_entries
+        self.max_bytes = max_bytes
+        self.clock = clock
+        # Entries by the caller's own form of the key, so that a hit builds no text.
+        self.index: dict[Hashable, Entry] = {}
+        # The node's trust deadline, or earlier while hits need a closer look.
+        self.open_until = -math.inf
+        self.hits = 0
+        self.evictions = 0
+        # Apart, so that a flood of absent keys cannot push real values out.
+        self._values = _Shelf()
+        self._absents = _Shelf()
+        self._litter: list[Any] = []
+
+    def hit(self, alias: Hashable) -> Any:
+        """The value of a fresh entry, or MISS."""
+        entry = self.index.get(alias)
+        if entry is not None:
+            now = self.clock()
+            fresh = now < entry.fresh_until and now < self.open_until
+            if fresh and (entry.tags is None or not entry.gone()):
+                entry.used = True
+                self.hits += 1
+                return entry.value if entry.thaw is None else entry.thaw(entry.value)
+        return MISS
+
+    def peek(self, text: str) -> Entry | None:
+        return _peek(self._values, text) or _peek(self._absents, text)
+
+    def __len__(self) -> int:
+        return len(self._values) + len(self._absents)
+
+    def __iter__(self) -> Iterator[tuple[str, Entry]]:
+        for shelf in (self._values, self._absents):
+            for text in list(shelf):
+                yield text, _peek(shelf, text)
+
+    @property
+    def bytes(self) -> int:
+        return self._values.bytes + self._absents.bytes
+
+    def put(self, text: str, alias: Hashable, entry: Entry) -> None:
+        self.drop(text)
+        entry.size += ENTRY_OVERHEAD + len(text)
+        if entry.tags:
+            entry.size += TAG_OVERHEAD * (len(entry.tags) - 1)
+        if entry.size > self.max_bytes or not self.max_entries:
+            return
+        values, absents = self._values, self._absents
+        shelf = absents if entry.value is None else values
+        # Room is made first: the newcomer has had no chance to be used.
+        if shelf is values:
+            self._trim(values, self.max_entries - 1, self.max_bytes - entry.size)
+        shelf[text] = entry
+        shelf.bytes += entry.size
+        self.link(alias, entry)
+        if absents.bytes:
+            # Absents get the room that values leave, and always a tenth of the limits.
+            entries = max(self.max_entries - len(values), self.max_entries // 10, 1)
+            self._trim(absents, entries, max(self.max_bytes - values.bytes, self.max_bytes // 10))
+
+    def link(self, alias: Hashable, entry: Entry) -> None:
+        """Make an entry of this tier reachable by `hit`."""
+        if alias is not None:
+            if entry.alias is not None:
+                self.index.pop(entry.alias, None)
+            entry.alias = alias
+            self.index[alias] = entry
+
+    def drop(self, text: str) -> None:
+        if entry := self.peek(text):
+            shelf = self._absents if entry.value is None else self._values
+            del shelf[text]
+            self._unlink(shelf, entry)
+
+    def clear(self, *, absent_only: bool = False, at_once: bool = False) -> None:
+        """Takes constant time: `sweep` frees a large tier later."""
+        litter: list[Any] = [self.index, self._absents]
+        large = len(self) > 1000
+        self.index, self._absents = {}, _Shelf()
+        if not absent_only:
+            litter.append(self._values)
+            self._values = _Shelf()
+        if large or at_once:
+            self._litter = [] if at_once else litter
+
+    def sweep(self) -> None:
+        """Free some of what `clear` left. Needs no lock."""
+        if litter := self._litter:
+            for _ in range(min(len(litter[-1]), _FREED_A_SWEEP)):
+                litter[-1].popitem()
+            if not litter[-1]:
+                litter.pop()
+
+    def _trim(self, shelf: _Shelf, entries: int, size: int) -> None:
+        chances = _SECOND_CHANCES
+        while shelf.bytes > size or len(shelf) > entries:
+            text, entry = shelf.popitem()
+            if entry.used and chances:
+                chances -= 1
+                entry.used = False
+                shelf[text] = entry
+            else:
+                self._unlink(shelf, entry)
+                self.evictions += 1
+
+    def _unlink(self, shelf: _Shelf, entry: Entry) -> None:
+        shelf.bytes -= entry.size
+        if entry.alias is not None:
+            self.index.pop(entry.alias, None)

@@ -1,0 +1,80 @@
+"""The bytes of an entry in the shared tier, format 1.
+
+An entry is a lease, a value, or a value with a lease beside it, so all have one header. The lease
+fields come first and are patched in place; the checksum covers everything after itself.
+"""
+
+import struct
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+VERSION = 1
+LEASE, VALUE, ABSENT = range(3)
+
+TOKEN_BYTES = 12
+# The version and the token: what a swap compares.
+STAMP_BYTES = 1 + TOKEN_BYTES
+WANTED_AT = STAMP_BYTES
+DEADLINE_AT = WANTED_AT + 1
+# How long Redis keeps a lease that nobody renews or takes over.
+LEASE_MILLISECONDS = 60_000
+
+DEADLINE = struct.Struct("<d")
+_LOCK = struct.Struct("<13sxd")
+_CHECKSUM = struct.Struct("<Q")
+_FACTS = struct.Struct("<B8sQddI")
+_HEADER = struct.Struct("<13sxdQB8sQddI")
+_CHECKED_FROM = _LOCK.size + _CHECKSUM.size
+
+
+class Record(NamedTuple):
+    """Times are on the log server's clock."""
+
+    stamp: bytes
+    leased_until: float
+    kind: int
+    epoch: bytes
+    # The highest log position that the node knew of when the load began.
+    position: int
+    born: float
+    expires: float
+    tags: tuple[str, ...]
+    payload: bytes
+
+
+def stamp_of(token: bytes) -> bytes:
+    return b"\x01" + token
+
+
+def pack_lock(stamp: bytes, until: float) -> bytes:
+    return _LOCK.pack(stamp, until)
+
+
+def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int) -> bytes:
+    return _HEADER.pack(stamp, until, 0, LEASE, epoch, position, 0.0, 0.0, 0)
+
+
+def pack(record: Record) -> bytes:
+    stamp, until, kind, epoch, position, born, expires, tags, payload = record
+    names = "\n".join(tags).encode()
+    checked = _FACTS.pack(kind, epoch, position, born, expires, len(names)) + names + payload
+    return _LOCK.pack(stamp, until) + _CHECKSUM.pack(xxh3_64_intdigest(checked)) + checked
+
+
+def unpack(raw: bytes) -> Record | None:
+    """None for another format, or for damage."""
+    start = _HEADER.size
+    if len(raw) < start or raw[0] != VERSION:
+        return None
+    stamp, until, checksum, kind, epoch, position, born, expires, names = _HEADER.unpack_from(raw)
+    if kind == LEASE:
+        if len(raw) != start:
+            return None
+    elif checksum != xxh3_64_intdigest(memoryview(raw)[_CHECKED_FROM:]):
+        return None
+    end = start + names
+    tags = tuple(raw[start:end].decode(errors="replace").split("\n")) if names else ()
+    return tuple.__new__(  # A third of the cost of calling the class.
+        Record, (stamp, until, kind, epoch, position, born, expires, tags, raw[end:])
+    )

@@ -1,0 +1,22 @@
+#!lua flags=allow-oom
+-- The nodes' reports, and when each lapses. With arguments, post one; without, list them all.
+local reports, deadlines = KEYS[1], KEYS[2]
+local now = redis.call('TIME')
+now = now[1] * 1000 + math.floor(now[2] / 1000)
+
+for _, node in ipairs(redis.call('ZRANGE', deadlines, 0, now, 'BYSCORE')) do
+  redis.call('HDEL', reports, node)
+  redis.call('ZREM', deadlines, node)
+end
+-- Without their deadlines, the reports of dead nodes would stay for ever.
+if redis.call('ZCARD', deadlines) == 0 then redis.call('UNLINK', reports) end
+if #ARGV == 0 then return redis.call('HGETALL', reports) end
+
+local node, data, milliseconds = ARGV[1], ARGV[2], tonumber(ARGV[3])
+if data == '' then return redis.call('HDEL', reports, node) end
+redis.call('HSET', reports, node, data)
+redis.call('ZADD', deadlines, now + milliseconds, node)
+for _, key in ipairs(KEYS) do
+  if redis.call('PTTL', key) < milliseconds then redis.call('PEXPIRE', key, milliseconds) end
+end
+return 1

@@ -1,0 +1,24 @@
+-- Change an entry only if it still begins with the stamp. A key of another type counts as empty.
+local name, stamp, action, data = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local milliseconds, offset, channel = ARGV[4], ARGV[5], ARGV[6]
+
+local head = redis.pcall('GETRANGE', name, 0, 13)
+if type(head) == 'table' then
+  if not string.find(head.err, 'WRONGTYPE') then return head end
+  head = ''
+end
+if string.sub(head, 1, 13) ~= stamp then return 0 end
+
+local reply
+if action == '0' then
+  reply = redis.pcall('SET', name, data, 'PX', milliseconds)
+elseif action == '1' then
+  reply = redis.pcall('SETRANGE', name, offset, data)
+  if milliseconds ~= '0' then redis.call('PEXPIRE', name, milliseconds, 'GT') end
+end
+local refused = type(reply) == 'table' and reply.err
+if refused and not string.find(refused, 'OOM') then return reply end
+if action == '2' or (refused and action == '0') then redis.call('UNLINK', name) end
+
+if channel ~= '' and string.byte(head, 14) == 1 then redis.call('PUBLISH', channel, 'W' .. name) end
+return 1
