@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tiered._shared.link.cluster import ClusterLink
 from tiered._shared.link.protocol import Link
+from tiered._shared.link.sentinel import SentinelLink
 from tiered._shared.link.single import SingleLink
 from tiered._shared.link.target import parse
 
 
 def connect(url: str, options: Mapping[str, Any]) -> Link:
     """Does no I/O. Raises `ConfigError` for a bad URL or option."""
-    return SingleLink(parse(url, options))
+    target = parse(url, options)
+    if target.kind == "cluster":
+        return ClusterLink(target)
+    return SentinelLink(target) if target.kind == "sentinel" else SingleLink(target)

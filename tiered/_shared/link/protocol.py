@@ -47,7 +47,7 @@ class Link(Protocol):
     def survey(self, call: Call) -> list[bytes]:
         """Before each heartbeat, blocking: follow a failover or a resharding.
 
-        Returns the replication ids of a Cluster's reachable primaries, else nothing.
+        Returns the node ids and replication ids of a Cluster's reachable primaries, else nothing.
         """
 
     def subscribe(self, call: Call, channel: bytes) -> Subscription:

@@ -3,10 +3,10 @@
 redis-py's own parsers read from a blocking socket, so they cannot serve an event loop.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from tiered._shared.link.protocol import Argument
+from tiered._shared.link.protocol import Argument, Command
 
 # What a reader gives until a whole reply has arrived.
 INCOMPLETE = object()
@@ -95,3 +95,9 @@ else:
         return hiredis.Reader(protocolError=Garbled, replyError=refuse, notEnoughData=INCOMPLETE)
 
     pack, new_reader = hiredis.pack_command, hiredis_reader  # type: ignore[assignment]
+
+
+def pack_all(commands: Sequence[Command]) -> bytes:
+    if len(commands) == 1:
+        return pack(commands[0][1])
+    return b"".join([pack(words) for _, words in commands])

@@ -107,6 +107,8 @@ class Server:
 
     async def begin(self, call: Call, payload: bytes) -> Begun | None:
         """Write now, if a connection is idle, for `send` to read the replies later."""
+        if call.left <= 0:
+            return None
         if not (wire := self.pool.take()):
             self.pool.prepare(call)
             return None

@@ -7,15 +7,9 @@ from typing import Any
 from tiered._base.call import Call
 from tiered._shared.link.gathering import GatheringLink
 from tiered._shared.link.protocol import Command, Subscription
-from tiered._shared.link.resp import pack
+from tiered._shared.link.resp import pack_all
 from tiered._shared.link.server import Server
 from tiered._shared.link.target import Target
-
-
-def pack_all(commands: Sequence[Command]) -> bytes:
-    if len(commands) == 1:
-        return pack(commands[0][1])
-    return b"".join([pack(words) for _, words in commands])
 
 
 class SingleLink(GatheringLink):

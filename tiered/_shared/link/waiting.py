@@ -7,11 +7,12 @@ lost (a busy loop, a starved GIL, SIGSTOP) costs one slice at most and is not he
 import asyncio
 import copy
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from tiered._base.call import Busy, Call
 from tiered._base.runtime import Signal
 
+E = TypeVar("E", bound=Busy)
 SLICES = 4
 
 
@@ -23,7 +24,7 @@ def out_of_time(name: str) -> Busy:
     return Busy(f"the call ran out of time for {name}")
 
 
-def again(error: Busy) -> Busy:
+def again(error: E) -> E:
     """The error for one more caller: a raised instance would pile up their tracebacks."""
     return copy.copy(error)
 

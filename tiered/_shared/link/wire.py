@@ -42,8 +42,8 @@ class Wire:
 
         self.reader = resp.new_reader(refuse)
         # Closes this process's descriptor only, so it is also right after a fork.
-        self.close = weakref.finalize(self, sock.close)
-        self.close.atexit = False
+        self.close = sock.close
+        weakref.finalize(self, sock.close).atexit = False
 
     def sever(self) -> None:
         """Wake whoever is using it, from another thread. They close it."""

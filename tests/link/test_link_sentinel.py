@@ -1,0 +1,109 @@
+import threading
+
+import anyio
+import pytest
+from linking import AMPLE, SHORT, asend, attempt, send, subscribe, survey
+from support import eventually
+
+from tiered._base.call import Call, Unavailable
+from tiered._base.runtime import BLOCKING
+from tiered._rig import Proxy, RedisServer, SentinelGroup
+
+PORT = ("CONFIG", "GET", "port")
+
+
+def reaches(link, server):
+    survey(link, 1.0)
+    return str(server.port) in str(attempt(link, PORT, timeout=1.0))
+
+
+def lone_sentinel(primary, epoch, **options):
+    lines = [f"monitor main {primary.host} {primary.port} 2", f"config-epoch main {epoch}"]
+    return RedisServer({"sentinel": lines}, sentinel=True, **options)
+
+
+def url_of(*sentinels):
+    return f"redis+sentinel://{','.join(each.address for each in sentinels)}/main"
+
+
+def test_a_demoted_primary_is_left_although_it_lives(link_to):
+    with SentinelGroup(password="data", sentinel_password="watch") as group:
+        assert "wants a sentinel_password" in str(attempt(link_to(group.url), PORT))
+        link = link_to(group.url, sentinel_password="watch")
+        assert anyio.run(asend, link, ("SET", "k", 1)) == [b"OK"]
+        subscription, opened = subscribe(link), link.opened
+        group.fail_over()
+        survey(link)
+        assert str(group.primary.port) in str(send(link, PORT))
+        assert link.opened > opened
+        with pytest.raises(Unavailable):
+            subscription.receive()
+        subscription = subscribe(link)
+        group.primary.call("PUBLISH", "news", "moved")
+        assert subscription.receive() == b"moved"
+
+
+def test_the_highest_epoch_wins_and_is_not_given_up_lightly(server, link_to):
+    with (
+        RedisServer() as newer,
+        lone_sentinel(server, 1) as lagging,
+        lone_sentinel(newer, 2) as current,
+    ):
+        link = link_to(url_of(lagging, current))
+        eventually(lambda: reaches(link, newer))
+        current.kill()
+        assert all(reaches(link, newer) for _ in range(5))
+        newer.kill()
+        eventually(lambda: reaches(link, server))
+
+
+def test_dead_and_frozen_sentinels_are_no_outage_and_do_not_slow_the_beat(server, link_to):
+    with (
+        lone_sentinel(server, 1) as frozen,
+        lone_sentinel(server, 1) as second,
+        lone_sentinel(server, 1) as third,
+    ):
+        frozen.freeze()
+        link = link_to(url_of(frozen, second, third))
+        for victims in ([], [second, third]):
+            for victim in victims:
+                victim.kill()
+            call = Call(BLOCKING, 8 * AMPLE)
+            assert link.survey(call) == []
+            assert call.timeout - call.left < AMPLE
+            assert reaches(link, server)
+        newcomer = link_to(url_of(frozen, second, third))
+        eventually(lambda: "cannot find the primary" in str(attempt(newcomer, PORT, timeout=SHORT)))
+        frozen.thaw()
+        eventually(lambda: attempt(newcomer, ("PING",)) == b"PONG")
+
+
+def test_a_replica_is_not_taken_for_the_primary(server, link_to):
+    with lone_sentinel(server, 1) as sentinel:
+        server.call("REPLICAOF", server.host, server.reserve_port())
+        with pytest.raises(Unavailable, match="is a replica"):
+            send(link_to(url_of(sentinel)), ("GET", "k"))
+
+
+def test_announced_addresses_can_be_remapped(server, link_to):
+    with lone_sentinel(server, 1) as sentinel, Proxy(server) as proxy:
+        routes = {(server.host, server.port): (proxy.host, proxy.port)}
+        assert reaches(link_to(url_of(sentinel), address_remap=routes.get), server)
+        assert proxy.connections == 1
+
+
+def test_tls_to_the_sentinels_and_the_primary(link_to, tls):
+    with RedisServer(tls=tls) as server, lone_sentinel(server, 1, tls=tls) as sentinel:
+        url = url_of(sentinel).replace("redis", "rediss")
+        link = link_to(url, ssl_ca_certs=str(tls.ca), ssl_certfile=str(tls.client_cert))
+        assert send(link, ("PING",)) == [b"PONG"]
+
+
+def test_background_threads_end_when_left_idle(server, link_to, monkeypatch):
+    monkeypatch.setattr("tiered._shared.link.errand.IDLE_SECONDS", 0.01)
+    before = set(threading.enumerate())
+    with lone_sentinel(server, 1) as sentinel:
+        link = link_to(url_of(sentinel))
+        for _ in range(2):
+            assert reaches(link, server)
+            eventually(lambda: set(threading.enumerate()) <= before)

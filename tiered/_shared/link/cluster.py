@@ -1,0 +1,165 @@
+"""A link to a Redis Cluster: commands go to their key's shard, and follow its redirects."""
+
+import random
+from collections.abc import Sequence
+from threading import get_ident
+from typing import Any
+
+from redis.crc import key_slot
+from redis.exceptions import ResponseError
+
+from tiered._base.call import Busy, Call, Unavailable
+from tiered._base.runtime import Signal, drive
+from tiered._shared.link.errand import run_errands
+from tiered._shared.link.gathering import GatheringLink
+from tiered._shared.link.pool import Closed
+from tiered._shared.link.protocol import Command, Subscription
+from tiered._shared.link.resp import pack
+from tiered._shared.link.server import Begun
+from tiered._shared.link.shard import Shard
+from tiered._shared.link.slots import SlotMap
+from tiered._shared.link.target import Target
+from tiered._shared.link.waiting import again, wait_for
+
+ASKING = pack(("ASKING",))
+# Between attempts while a slot's keys are split over two shards, or two nodes disagree.
+PAUSE_SECONDS = 0.01
+
+
+class Part:
+    """One shard's share of a batch."""
+
+    __slots__ = ("begun", "indexes", "packed", "shard")
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.packed: list[bytes] = []
+        self.indexes: list[int] = []  # Each command's place in the batch; -1 for an ASKING.
+        self.begun: Begun | None = None
+
+
+class ClusterLink(GatheringLink):
+    sharded = True
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.slots = SlotMap(self.shared)
+
+    def group(self, keys: Sequence[bytes]) -> list[list[int]]:
+        groups: dict[int, list[int]] = {}
+        for index, key in enumerate(keys):
+            groups.setdefault(key_slot(key), []).append(index)
+        return list(groups.values())
+
+    async def deliver(self, call: Call, commands: Sequence[Command]) -> list[Any]:
+        if not self.slots.owners:
+            await self.slots.discover(call)
+        replies: list[Any] = [None] * len(commands)
+        # The commands still to send, each with the shard that an ASK named, if any.
+        pending: dict[int, Shard | None] = dict.fromkeys(range(len(commands)))
+        rounds = 0
+        while pending:
+            if (rounds := rounds + 1) > 3:
+                await wait_for(call, Signal(), PAUSE_SECONDS)
+            parts = self.split(commands, pending, replies)
+            pending = {}
+            try:
+                if len(parts) > 1:
+                    for part in parts:
+                        part.begun = await part.shard.begin(call, b"".join(part.packed))
+                    # Those that are written can be read even if another has used up the time.
+                    parts.sort(key=lambda part: part.begun is not None)
+                for part in parts:
+                    await self.finish(call, part, replies, pending)
+            finally:
+                for part in parts:
+                    if part.begun:
+                        pool, wire = part.begun
+                        pool.discard(wire)
+        return replies
+
+    def split(
+        self, commands: Sequence[Command], pending: dict[int, Shard | None], replies: list[Any]
+    ) -> list[Part]:
+        owners = self.slots.owners
+        parts: dict[Shard, Part] = {}
+        for index, asked in pending.items():
+            key, words = commands[index]
+            shard = asked or owners[key_slot(key)]
+            if shard is None:
+                replies[index] = Unavailable(f"no shard serves slot {key_slot(key)}")
+            elif down := shard.down:
+                replies[index] = for_its_keys(down)
+            else:
+                part = parts.get(shard) or parts.setdefault(shard, Part(shard))
+                if asked:
+                    part.packed.append(ASKING)
+                    part.indexes.append(-1)
+                part.packed.append(pack(words))
+                part.indexes.append(index)
+        return list(parts.values())
+
+    async def finish(
+        self, call: Call, part: Part, replies: list[Any], pending: dict[int, Shard | None]
+    ) -> None:
+        shard, count = part.shard, len(part.indexes)
+        begun, part.begun = part.begun, None
+        try:
+            answers = await shard.send(call, b"".join(part.packed), count, begun)
+        except Closed:
+            if self.slots.closed:
+                raise
+            pending.update(dict.fromkeys(index for index in part.indexes if index >= 0))
+            return
+        except Busy as error:
+            if isinstance(error, Unavailable):
+                shard.fail(error)
+                self.slots.doubt()
+            answers = [for_its_keys(error)] * count
+        for index, answer in zip(part.indexes, answers, strict=True):
+            if index < 0:
+                continue
+            replies[index] = answer
+            if isinstance(answer, ResponseError):
+                text = str(answer)
+                if text.startswith("TRYAGAIN "):
+                    pending[index] = None
+                elif text.startswith(("MOVED ", "ASK ")):
+                    named = self.slots.redirected(shard, text)
+                    pending[index] = named if text.startswith("ASK ") else None
+
+    def survey(self, call: Call) -> list[bytes]:
+        self.shared.heartbeat_thread = get_ident()
+        if not self.slots.owners:
+            drive(self.slots.discover(call))
+        self.slots.watch(call.timeout)
+        shards = self.slots.shards.values()
+        prompt = [shard.probe for shard in shards if shard.probe.prompt and not shard.down]
+        for shard in shards:
+            if shard.probe not in prompt:
+                shard.probe.nudge(call.timeout)
+        # A shard that has just frozen costs this once. One that is slow is known by its last ids.
+        drive(run_errands(call, prompt, lambda: False, call.timeout / 4))
+        return sorted({each for shard in self.slots.shards.values() for each in shard.ids})
+
+    def subscribe(self, call: Call, channel: bytes) -> Subscription:
+        if not self.slots.owners:
+            drive(self.slots.discover(call))
+        if not (live := self.slots.live()):
+            raise Unavailable("no primary of the Cluster answers")
+        # Every node hears every message, so a fleet's listeners share out the work of sending.
+        return random.choice(live).subscribe(call, channel)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.slots.after_fork()
+
+    def close(self) -> None:
+        self.slots.close()
+
+
+def for_its_keys(error: Busy) -> Busy:
+    """A shard's trouble is the reply to its own commands. A wrong setting concerns the node."""
+    if isinstance(error, Unavailable) and error.misconfigured:
+        raise again(error) from None
+    return again(error)
