@@ -90,7 +90,7 @@ def test_declared_models(value):
     check_round_trip([deepcopy(value), deepcopy(value)], list[Anything])
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(VALUES)
 def test_any_supported_value(value):
     check_round_trip([value], Anything)

@@ -95,7 +95,7 @@ def test_a_blow_up_of_shared_parts_is_refused(codec):
         ["x" * 1_000_000] * 10_000,
         [{"text": "x" * 1_000_000}] * 10_000,
     ):
-        with pytest.raises(EncodeError, match="too large"):
+        with pytest.raises(EncodeError, match="value is too large"):
             coder.pack(value)
 
 
@@ -140,6 +140,18 @@ def test_the_inspection_passes_every_honest_body():
         inspection._scan(data)
         with pytest.raises(IndexError):
             inspection._scan(b"\x92" + data)  # it had reached the very end
+
+
+@pytest.mark.parametrize(
+    "item", [{}, [], {"a": None}, -6, 1000, 1.5, "ab", b"ab", (), [[[]]]], ids=repr
+)
+def test_the_inspection_stops_within_twice_the_memory_limit(monkeypatch, item):
+    payload, _, _, size = coder_for().pack([item] * 1000)
+    padded = forged(b"\x92" + encode(bytes(5000)) + payload[payload[1] + 4 :])
+    assert coder_for().unpack(padded)[0][1] == [item] * 1000
+    monkeypatch.setattr(inspection, "MAX_MEMORY", size // 2)
+    with pytest.raises(Unreadable):
+        coder_for().unpack(padded)
 
 
 def test_another_format_version_is_unreadable():

@@ -18,14 +18,15 @@ import attrs
 import msgspec
 import pydantic
 import pytest
-from sqlalchemy import orm
 from typing_extensions import TypeAliasType
 from value_samples import (
     Colour,
+    DataRow,
     Line,
     Money,
     Order,
     Point,
+    Row,
     check_round_trip,
     coder_for,
     hit,
@@ -250,20 +251,6 @@ else:
         return subprocess.check_output(command, env=environment, text=True).strip()
 
     assert run("2", run("1")) == "True"
-
-
-class Base(orm.DeclarativeBase):
-    pass
-
-
-class Row(Base):
-    __tablename__ = "row"
-    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
-
-
-class DataRow(orm.MappedAsDataclass, Base):
-    __tablename__ = "data_row"
-    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
 
 
 @dataclasses.dataclass

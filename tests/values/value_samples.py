@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 import attrs
 import msgspec
 import pydantic
+from sqlalchemy import orm
 
 from tiered._values.coder import Coder
 
@@ -74,6 +75,20 @@ class Order(pydantic.BaseModel):
     lines: list[Line] = []
     colour: Colour = Colour.RED
     extra: Any = None
+
+
+class Base(orm.DeclarativeBase):
+    pass
+
+
+class Row(Base):
+    __tablename__ = "row"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+
+class DataRow(orm.MappedAsDataclass, Base):
+    __tablename__ = "data_row"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
 
 
 Anything = Colour | Size | Access | Point | Line | Money | Slotted | Event | Address | Order | Any

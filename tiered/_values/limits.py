@@ -2,7 +2,7 @@
 
 import sys
 
-from tiered._values.refusal import Refusal
+from tiered._values.refusal import Refusal, WholeRefusal
 
 MAX_BYTES = 64 << 20  # encoded, before compression
 MAX_MEMORY = 256 << 20  # as Python objects, a shared part counted each time it appears
@@ -16,7 +16,7 @@ def stack_is_guarded() -> bool:
 
 
 def too_large() -> Refusal:
-    return Refusal(
+    return WholeRefusal(
         f"is too large: the limits are {MAX_BYTES >> 20} MiB encoded and {MAX_MEMORY >> 20} MiB in"
         " memory, and a part that appears twice counts twice. Cache it in smaller pieces."
     )

@@ -23,6 +23,13 @@ class Refusal(Exception):
         return EncodeError(printable(f"value{place} {self.reason}"))
 
 
+class WholeRefusal(Refusal):
+    """The whole value is at fault, wherever that was noticed."""
+
+    def error(self) -> EncodeError:
+        return EncodeError(f"value {self.reason}")
+
+
 def key_step(key: object) -> str:
     """A dict key as a step. Keys may be users' data, so only plain field names are shown."""
     if type(key) is str and len(key) <= 32 and key.isascii() and key.replace("_", "").isalpha():

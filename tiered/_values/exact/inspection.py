@@ -1,10 +1,12 @@
 """A look at a large body before it is decoded: one byte can stand for a hundred in memory."""
 
 from tiered._values.limits import MAX_DEPTH, MAX_MEMORY, stack_is_guarded, too_deep, too_large
+from tiered._values.memory import dict_size
 
-_PER_BYTE, _PER_CONTAINER = 24, 200  # about the most memory that each can stand for
+_PER_BYTE, _PER_CONTAINER = 40, 200  # about the most memory that each can stand for
 _OPENERS = {*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, *range(0xD4, 0xD9), *range(0xDC, 0xE0)}
 _OTHERS = bytes(sorted(set(range(256)) - _OPENERS))
+_NEW_INTEGERS = {0xD0, *range(0xE0, 0xFB)}  # one byte long, yet below the -5 that Python shares
 _WIRE_DEPTH = 4 * MAX_DEPTH + 16  # a level of the value takes up to four on the wire
 
 _SCALAR, _TEXT, _ARRAY, _MAP, _EXT = range(5)
@@ -32,38 +34,45 @@ def inspect(body: bytes) -> None:
 
 
 def _scan(body: bytes) -> None:
-    """Adds up the least memory that the items would take, without building any."""
+    """Adds up the memory that the items would take, without building any."""
     at = memory = 0
-    left = 1  # items that the innermost open container still expects
-    outer: list[int] = []
+    inside, left = _ARRAY, 1  # the innermost open container, and the items that it still expects
+    outer: list[tuple[int, int]] = []
     while left or outer:
         if not left:
-            left = outer.pop()
+            inside, left = outer.pop()
             continue
         left -= 1
-        sort, width, length = _ITEMS[body[at]]
+        first = body[at]
+        sort, width, length = _ITEMS[first]
         at += 1
         if width:
             length = int.from_bytes(body[at : at + width])
             at += width
         if sort == _SCALAR:
             at += length
+            if length > 1 or first in _NEW_INTEGERS:
+                memory += 24
         elif sort == _TEXT:
             at += length
-            memory += 8 if length else 0  # keys are shared
+            # Keys are mostly shared, and an extension's text is gone once it is parsed.
+            if length > 1 and (inside == _ARRAY or (inside == _MAP and not left % 2)):
+                memory += 33 + length
         elif sort == _EXT and body[at] == 0xFF:  # a timestamp
             at += 1 + length
             memory += 48
         else:
-            outer.append(left)
+            outer.append((inside, left))
+            inside = sort
             if sort == _EXT:  # ours hold one item
                 at, left = at + 1, 1
+                memory += 16
             elif sort == _ARRAY:
                 left = length
                 memory += 40 + 8 * length
             else:
                 left = 2 * length
-                memory += 64 + max(16 * length, 120) if length else 64
+                memory += dict_size(length)
             if len(outer) > _WIRE_DEPTH:
                 raise too_deep()
         if memory > MAX_MEMORY:
