@@ -5,6 +5,7 @@ alike, because aliases go by exact type. An `int`, a `str` and a tuple of those 
 themselves, which the decorators' wrappers rely on. None means that a key has no alias.
 """
 
+import weakref
 from collections.abc import Hashable
 from datetime import date
 from enum import Enum
@@ -13,60 +14,68 @@ from uuid import UUID
 
 from tiered._keys.spelling import SHORT_INT
 
-# An alias keeps its key alive, outside the local tier's count of bytes.
-LONGEST_ALIAS = 256  # Characters, so 1 kB at most.
-WIDEST_ALIAS = 16  # Items of a tuple.
+# An alias keeps its key alive, outside the local tier's count of bytes, so it stays near 1 kB.
+_ROOM = 256  # Characters.
+_ITEM = 10  # What an item of a tuple or list counts as, beside its own characters.
+_BITS = 128  # Of an int among those items.
+_NO_KEYWORDS = ()
 
 # None is taken, and True == 1.
-_NONE, _TRUE, _FALSE = object(), object(), object()
+NONE, TRUE, FALSE = object(), object(), object()
 
 
 def alias_of(key: Any) -> Hashable | None:
-    kind = type(key)
+    kind: Any = type(key)
     if kind is int:
         return key if -SHORT_INT < key < SHORT_INT else None
     if kind is str:
-        return key if len(key) <= LONGEST_ALIAS else None
-    return _tuple_alias(key) if kind is tuple else item_alias(key)
-
-
-def _tuple_alias(key: tuple[Any, ...]) -> Hashable | None:
-    if len(key) > WIDEST_ALIAS:
-        return None
-    room = LONGEST_ALIAS
-    aliases = []
-    for item in key:
-        kind = type(item)
-        if kind is str:
-            room -= len(item)
-            if room < 0:
-                return None
-        elif kind is int:
-            if not -SHORT_INT < item < SHORT_INT:
-                return None
-        elif (item := item_alias(item)) is None:
-            return None
-        aliases.append(item)
-    return tuple(aliases)
-
-
-def item_alias(key: Any) -> Any:
-    """The alias of a single value other than an exact `int` or `str`."""
+        return key if len(key) <= _ROOM else None
+    if kind is tuple:
+        # Most tuples stand for themselves, and need no copy.
+        room = _ROOM
+        for item in key:
+            room -= _ITEM
+            if type(item) is str:
+                room -= len(item)
+            elif not (item.bit_length() <= _BITS if type(item) is int else item is _NO_KEYWORDS):
+                return _sequence_alias(key, _ROOM)[0]
+        return key if room >= 0 else None
+    if kind is list:
+        return _sequence_alias(key, _ROOM)[0]
     if key is None:
-        return _NONE
-    kind: Any = type(key)
+        return NONE
     if kind is bool:
-        return _TRUE if key else _FALSE
-    # No item's alias is a class, so a pair that starts with one is no tuple's alias.
+        return TRUE if key else FALSE
+    # No alias is a class, so a tuple that starts with one is no tuple's alias.
     if kind is UUID:
         return (UUID, key.int)
-    if kind is date:
-        return key
     if kind is float:
         # 0.0 == -0.0, and a NaN equals nothing.
         return (float, key if key and key == key else repr(key))
+    if kind is date:
+        return key  # type: ignore[no-any-return]
     if isinstance(key, Enum):
         return None if key._name_ is None else (kind, key._name_)
     if isinstance(key, type):
-        return (type, key) if kind.__eq__ is object.__eq__ else None
+        return (type, weakref.ref(key)) if kind.__eq__ is object.__eq__ else None
     return None
+
+
+def _sequence_alias(key: tuple[Any, ...] | list[Any], room: int) -> tuple[Hashable | None, int]:
+    """The alias, and the room that it leaves."""
+    room -= _ITEM * len(key)
+    aliases: list[Any] = [] if type(key) is tuple else [list]
+    for item in key:
+        kind = type(item)
+        if room < 0:
+            break
+        if kind is str:
+            room -= len(item)
+        elif kind is tuple or kind is list:
+            item, room = _sequence_alias(item, room)
+        elif kind is not int or item.bit_length() > _BITS:
+            item = None if kind is int else alias_of(item)
+        if item is None:
+            return None, room
+        aliases.append(item)
+    return tuple(aliases) if room >= 0 else None, room

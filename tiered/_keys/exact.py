@@ -9,10 +9,12 @@ import dataclasses
 import functools
 import re
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime, time, timedelta, tzinfo
 from enum import Enum
+from operator import attrgetter
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -46,7 +48,7 @@ _SPELLED = frozenset(
     ]
 )
 # What a record holds beside its value.
-_BOOKKEEPING = ("__orig_class__", "_attrs_cached_hash")
+_BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 _NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 
@@ -54,17 +56,17 @@ class ExactKeys:
     """Spells the keys of one namespace."""
 
     def __init__(self) -> None:
-        self._local_classes: dict[str, type] = {}
+        self._local_classes: dict[str, weakref.ref[type]] = {}
 
     def text(self, value: Any) -> str:
         """Raises TypeError for a value that cannot be told from others by what it holds."""
         return shortened(self._text(value, 0))
 
     def _text(self, value: Any, depth: int) -> str:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is str:
             return f"str({key_text(value)})" if _lookalike(value) else key_text(value)
-        if kind in (int, bool, UUID, date) or value is None:
+        if kind is int or value is None or kind in (bool, UUID, date):
             return key_text(value)
         if kind is float:
             return f"float({value!r})"
@@ -83,7 +85,15 @@ class ExactKeys:
             return _spell(kind.__name__, sorted(self._each(value, depth)))
         if kind is dict:
             return _spell("dict", sorted(self._each(value.items(), depth)))
-        return _spell(class_text(kind), self._each(_parts(value), depth))
+        name, parts, skipped = _reading(kind)
+        items = self._each(parts(value), depth)
+        if skipped is not None:
+            items += sorted(
+                f"{key_text(attribute)}({self._text(held, depth)})"
+                for attribute, held in _attributes(value).items()
+                if attribute not in skipped
+            )
+        return _spell(name, items)
 
     def _each(self, values: Iterable[Any], depth: int) -> list[str]:
         return [self._text(value, depth) for value in values]
@@ -93,7 +103,10 @@ class ExactKeys:
         found: object = sys.modules.get(kind.__module__)
         for part in kind.__qualname__.split("."):
             found = getattr(found, part, None)
-        if found is not kind and self._local_classes.setdefault(name, kind) is not kind:
+        if (
+            found is not kind
+            and self._local_classes.setdefault(name, weakref.ref(kind))() is not kind
+        ):
             raise TypeError(f"two different classes are named {kind.__qualname__}")
         return name
 
@@ -102,47 +115,21 @@ def _spell(kind: str, items: list[str]) -> str:
     return f"{kind}({','.join(items)})"
 
 
-def _parts(value: Any) -> Iterable[Any]:
-    """All that a value of a less common class holds, as simpler values."""
-    kind: Any = type(value)
-    if kind is OrderedDict:
-        return value.items()  # type: ignore[no-any-return]
-    if kind is defaultdict:
-        return value.default_factory, dict(value)
-    if kind in (Counter, MappingProxyType):
-        return (dict(value),)
-    if kind is deque:
-        return value.maxlen, *value
-    if kind is SimpleNamespace:
-        return (vars(value),)
-    if kind is slice:
-        return value.start, value.stop, value.step
-    if kind is re.Pattern:
-        return value.pattern, value.flags
-    if kind is timedelta:
-        return value.days, value.seconds, value.microseconds
-    if f"{kind.__module__}.{kind.__qualname__}" in _SPELLED or _is_path(kind):
-        return (str(value),)
-    if isinstance(value, tzinfo):
-        return _zone(value)
-    if isinstance(value, datetime | time):
-        return value.isoformat(), value.fold, value.tzinfo, *_state(value)
-    for base, plain in _SCALARS.items():
-        if isinstance(value, base):
-            return plain(value), *_state(value)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return *value, *_state(value)
-    if kind.__eq__ is not object.__eq__:
-        if hasattr(kind, "__struct_fields__"):
-            fields = {name: getattr(value, name) for name in kind.__struct_fields__}
-            return fields, *_state(value)
-        if _is_record(kind):
-            return _state(value)
-    raise TypeError(f"{kind.__qualname__} objects cannot be told apart by their value")
+_Parts = Callable[[Any], Iterable[Any]]
 
-
+_CONTAINERS: Mapping[type, _Parts] = {
+    OrderedDict: OrderedDict.items,
+    defaultdict: lambda value: (value.default_factory, dict(value)),
+    Counter: lambda value: (dict(value),),
+    MappingProxyType: lambda value: (dict(value),),
+    deque: lambda value: (value.maxlen, *value),
+    SimpleNamespace: lambda value: (vars(value),),
+    slice: attrgetter("start", "stop", "step"),
+    re.Pattern: attrgetter("pattern", "flags"),
+    timedelta: attrgetter("days", "seconds", "microseconds"),
+}
 # The plain value inside an instance of a subclass.
-_SCALARS: Mapping[type, Any] = {
+_SCALARS: Mapping[type, Callable[[Any], Any]] = {
     str: str.__str__,
     int: int.__int__,
     float: float.__float__,
@@ -150,6 +137,45 @@ _SCALARS: Mapping[type, Any] = {
     UUID: UUID.__str__,
     date: date.isoformat,
 }
+
+
+@functools.lru_cache(maxsize=512)
+def _reading(kind: Any) -> tuple[str, _Parts, frozenset[str] | None]:
+    """How to spell a less common class: its name, its simpler parts, and the attributes that
+    do not count, or None if none do."""
+    name = class_text(kind)
+    if kind in _CONTAINERS:
+        return name, _CONTAINERS[kind], None
+    if name in _SPELLED:
+        return name, lambda value: (str(value),), None
+    if _is_path(kind):  # Its module differs between Pythons.
+        return f"pathlib.{kind.__name__}", lambda value: (str(value),), None
+    if issubclass(kind, tzinfo):
+        return name, _zone, None
+    derived = {
+        attribute
+        for base in kind.__mro__
+        for attribute, member in vars(base).items()
+        if isinstance(member, functools.cached_property)
+    }
+    return name, _own_parts(kind), _BOOKKEEPING | derived
+
+
+def _own_parts(kind: Any) -> _Parts:
+    """What an instance holds other than in attributes."""
+    if issubclass(kind, datetime | time):
+        return lambda value: (value.isoformat(), value.fold, value.tzinfo)
+    for base, plain in _SCALARS.items():
+        if issubclass(kind, base):
+            return lambda value: (plain(value),)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return tuple
+    if kind.__eq__ is not object.__eq__:
+        if hasattr(kind, "__struct_fields__"):
+            return lambda value: [(name, getattr(value, name)) for name in kind.__struct_fields__]
+        if _is_record(kind):
+            return lambda _: ()
+    raise TypeError(f"{kind.__qualname__} objects cannot be told apart by their value")
 
 
 def _is_path(kind: type) -> bool:
@@ -177,14 +203,7 @@ def _is_record(kind: type) -> bool:
     )
 
 
-def _state(value: Any) -> tuple[dict[str, Any], ...]:
+def _attributes(value: Any) -> dict[str, Any]:
     """Every attribute, declared as a field or not, since the function may read any of them."""
     state: Any = object.__getstate__(value)
-    attributes = {
-        name: held
-        for part in (state if isinstance(state, tuple) else (state,))
-        for name, held in (part or {}).items()
-        if name not in _BOOKKEEPING
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
-    }
-    return (attributes,) if attributes else ()
+    return {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}

@@ -7,10 +7,11 @@ from types import FrameType
 from typing import Any
 
 from tiered._api.decorators import scopes
+from tiered._api.decorators.direct import ExactKey
 from tiered._api.decorators.methods import Installer
 from tiered._api.decorators.names import Origin, label_of
 from tiered._api.decorators.parameters import Options, Parameters, is_async, several
-from tiered._api.decorators.tenancy import ExactKey, Tenancy
+from tiered._api.decorators.tenancy import Tenancy
 from tiered._api.decorators.wrappers import wrap
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, drive
@@ -38,7 +39,7 @@ def decorate(
     alone = alone or options.key is None
     tenancy.check(origin, parameters, alone=alone, exact=exact)
 
-    cached = CachedFunction(function, parameters, options, namespace, tenancy)
+    cached = CachedFunction(origin, parameters, options, namespace, tenancy)
     wrapper = wrap(cached, namespace._space.local, is_async(function))
     frames = scopes.defining_frames(function)
     cached.declare_type(frames)
@@ -73,44 +74,48 @@ class CachedFunction:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        origin: Origin,
         parameters: Parameters,
         options: Options,
         namespace: Any,
         tenancy: Tenancy,
     ) -> None:
-        self.function = function
+        self.origin = origin
+        self.function = function = origin.function
         self.parameters = parameters
         self.options = options
         self.namespace = namespace
         self.tenancy = tenancy
         self.runtime = ASYNC if is_async(function) else BLOCKING
         self.loader = functools.partial(functools.partial, function)
-        # The scopes to look in for a return annotation that names something not yet defined.
+        # The scopes to look in for a return annotation that the first call has to resolve.
         self._unresolved: list[FrameType] | None = None
 
     def declare_type(self, frames: list[FrameType]) -> None:
         annotated = self.parameters.signature.return_annotation is not inspect.Signature.empty
         if annotated and self.namespace._space.settings.type is None:
             self._unresolved = frames
-            if not self._resolve():
-                self.tenancy.before_use(self._resolve)
+            self._resolve()
+            # Until a reloaded module has run to its end, a later name means the old class.
+            if all(map(scopes.is_class_body, frames)):
+                self._unresolved = frames
+            if self._unresolved is not None:
+                self.tenancy.keys.before_use(self._resolve)
 
-    def _resolve(self) -> bool:
+    def _resolve(self) -> None:
         if (frames := self._unresolved) is not None:
             annotation = self.parameters.signature.return_annotation
             try:
                 kind = scopes.resolve(annotation, self.function, frames)
             except (NameError, AttributeError):  # Defined later, or in a module still loading.
-                return False
+                return
             except (SyntaxError, TypeError) as error:
                 raise ConfigError(
                     f"the return annotation of {self.parameters.label} is not a type ({error}): "
                     "correct it, or give the namespace type="
                 ) from error
-            self.namespace._space.declare(kind)
+            self.tenancy.declare(self.origin, kind)
             self._unresolved = None
-        return True
 
     def _settle_type(self) -> None:
         # A name that is still missing exists only for type checkers: values go as if undeclared.
@@ -124,7 +129,7 @@ class CachedFunction:
 
     def text(self, key: Any) -> str:
         try:
-            return self.tenancy.text(key)
+            return self.tenancy.keys.spell(key)
         except TypeError as error:
             raise TypeError(self._blame(key, error)) from None
 
@@ -134,7 +139,7 @@ class CachedFunction:
             return f"key= of {label} returned what cannot be a key: {error}"
         for name, item in self.parameters.named_items(key):
             try:
-                self.tenancy.text(item)
+                self.tenancy.keys.spell(item)
             except TypeError as cause:
                 names = self.parameters.signature.parameters
                 ignore = f", or ignore=[{name!r}] if the result never depends on it"
@@ -146,7 +151,7 @@ class CachedFunction:
 
     def public_key(self, key: Any) -> Any:
         text = self.text(key)
-        return ExactKey(text) if self.tenancy.exact else key
+        return ExactKey(text) if self.tenancy.keys.exact else key
 
     def locate(self, key: Any) -> tuple[str, Any, Any]:
         """The key's text and alias, and the local hit that only its text could find, or MISS."""

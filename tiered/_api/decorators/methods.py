@@ -8,7 +8,7 @@ in the class body, which swaps the descriptor in when the class is made.
 
 import functools
 from collections.abc import Callable, MutableMapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 _HELPERS = ("invalidate", "refresh", "key")
@@ -49,15 +49,23 @@ class BoundMethod(functools.partial[Any]):
 
 
 class Method:
+    """Passes for its function, so that `mock`'s autospec still sees a method."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__ = function
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self.__wrapped__ if instance is None else BoundMethod(self.__wrapped__, instance)
 
-    @property
-    def __isabstractmethod__(self) -> bool:
-        return getattr(self.__wrapped__, "__isabstractmethod__", False)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return FunctionType
 
 
 class ClassMethod(classmethod):  # type: ignore[type-arg]

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import itertools
 import linecache
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
@@ -14,6 +15,8 @@ from xxhash import xxh3_64_hexdigest
 from tiered._base.errors import ConfigError
 from tiered._keys.exact import ExactKeys
 from tiered._keys.spelling import module_name
+
+_serials = itertools.count()
 
 
 def label_of(function: Any) -> str:
@@ -125,6 +128,7 @@ class Origin:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.serial = next(_serials)
         self.inner = inspect.unwrap(function)
         self.scope: dict[str, Any] = getattr(self.inner, "__globals__", {})
         self.spec = self.scope.get("__spec__")  # A reload keeps the globals and replaces this.
@@ -134,6 +138,8 @@ class Origin:
 
     def reloads(self, earlier: "Origin") -> bool:
         new, old = self.inner, earlier.inner
+        if self.serial <= earlier.serial:
+            return False
         if not isinstance(new, FunctionType) or not isinstance(old, FunctionType):
             return False
         reloaded = self.scope is not earlier.scope or self.spec is not earlier.spec

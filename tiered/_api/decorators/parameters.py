@@ -104,7 +104,10 @@ class Parameters:
         """The key of a call. `pairs` names a function that turns `**kwargs` into one item."""
         if self.single:
             return self.keyed[0].name
-        forms = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: pairs + "({})"}
+        forms = {
+            Parameter.VAR_POSITIONAL: "*{}",
+            Parameter.VAR_KEYWORD: "(" + pairs + "({0}) if {0} else ())",
+        }
         items = [forms.get(each.kind, "{}").format(each.name) for each in self.keyed]  # type: ignore[call-overload]
         return f"({''.join(f'{item}, ' for item in items)})"
 

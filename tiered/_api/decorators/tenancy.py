@@ -1,40 +1,26 @@
-"""The functions of one namespace: who may share it, and what its keys then have to look like."""
+"""The functions of one namespace: who may share it, and what they make of its keys and type."""
 
-import contextlib
-from collections.abc import Callable
-from datetime import date
-from typing import Any
-from uuid import UUID
+from typing import Any, Union
 
+from tiered._api.decorators.direct import DirectKeys, Shape
 from tiered._api.decorators.names import Origin
 from tiered._api.decorators.parameters import Parameters
 from tiered._base.errors import ConfigError
-from tiered._keys.exact import ExactKeys
-from tiered._keys.text import key_text
-
-_SCALARS = [form for kind in (int, str, bool, UUID, date) for form in (kind, kind.__name__)]
-
-
-class ExactKey(str):
-    """What `.key(...)` gives under `@cache.cached`: text, since 1 and True would be equal."""
-
-    __slots__ = ()
 
 
 class Tenancy:
     def __init__(self, space: Any, *, exact: bool) -> None:
         self.space = space
-        self.exact = exact
-        self.text: Callable[[Any], str] = ExactKeys().text if exact else key_text
+        self.keys = DirectKeys(exact=exact)
         # The function that has the namespace's keys to itself.
         self._holder: tuple[Origin, Parameters] | None = None
         self._any_shape = False
-        self._before_use: list[Callable[[], object]] = []
+        self._types: dict[Origin, Any] = {}
 
     def check(self, origin: Origin, parameters: Parameters, *, alone: bool, exact: bool) -> None:
         """Refuse a function whose calls could be answered with another's results."""
         label = parameters.label
-        if exact != self.exact:
+        if exact != self.keys.exact:
             raise ConfigError(
                 f"{label} cannot use this namespace: @cache.cached and @namespace.cached spell "
                 "keys differently, and the other one is in use here. Give it another namespace"
@@ -54,42 +40,26 @@ class Tenancy:
 
     def admit(self, origin: Origin, parameters: Parameters, *, alone: bool, shaped: bool) -> None:
         if alone:
+            if self._holder and origin.reloads(self._holder[0]):
+                with self.space.node.lock:  # Local values are instances of the old classes.
+                    self.space.local.clear()
             self._holder = origin, parameters
         self._any_shape |= not shaped
-        self.space.key_text = self._direct_text
+        self.keys.shape = None if self._any_shape else Shape(parameters)
+        self.space.key_text = self.keys.text
 
-    def before_use(self, prepare: Callable[[], object]) -> None:
-        """Run something once, ahead of the next call on the namespace itself."""
-        self._before_use.append(prepare)
-
-    def _direct_text(self, key: Any) -> str:
-        if self._before_use:
-            for prepare in self._before_use:
-                # The function's own calls report these. An invalidation has to go through.
-                with contextlib.suppress(Exception):
-                    prepare()
-            self._before_use = []
-        if type(key) is ExactKey and self.exact:
-            return str(key)
-        if self._holder and not self._any_shape and (shape := _misfit(key, self._holder[1])):
-            label = self._holder[1].label
-            given = f"a tuple of {len(key)}" if isinstance(key, tuple) else type(key).__qualname__
-            raise TypeError(
-                f"the keys of this namespace are the arguments of {label}: {shape}, not {given}. "
-                f"{label}.key(...) makes one"
-            )
-        return self.text(key)
-
-
-def _misfit(key: object, parameters: Parameters) -> str | None:
-    """What the key should have been, if no call can have it."""
-    keyed = parameters.keyed
-    if parameters.single:
-        wrapped = isinstance(key, tuple) and keyed[0].annotation in _SCALARS
-        return f"{keyed[0].name} itself" if wrapped else None
-    if isinstance(key, tuple):
-        if len(key) == len(keyed):
-            return None
-        if len(key) >= len(keyed) - 1 and any(each.kind is each.VAR_POSITIONAL for each in keyed):
-            return None
-    return f"the tuple ({', '.join(each.name for each in keyed)})"
+    def declare(self, origin: Origin, kind: Any) -> None:
+        """The namespace holds whatever any of its functions returns."""
+        if any(other.reloads(origin) for other in self._types):
+            return
+        types = {
+            other: theirs
+            for other, theirs in self._types.items()
+            if other is not origin and theirs != kind and not origin.reloads(other)
+        }
+        types[origin] = kind
+        if list(types.values()) != list(self._types.values()):
+            # Sorted, because nodes have to agree whatever order they import in.
+            kinds = tuple(sorted(types.values(), key=repr))
+            self.space.declare(Union[kinds] if len(kinds) > 1 else kind)  # noqa: UP007
+        self._types = types

@@ -6,30 +6,33 @@ and none costs a tuple or a dict. Only the names of parameters go into the sourc
 
 import functools
 from collections.abc import Callable
+from inspect import Parameter
 from types import CodeType
 from typing import Any
+from uuid import UUID
 
 from tiered._api.decorators.parameters import Options, Parameters
-from tiered._keys.alias import alias_of, item_alias
+from tiered._keys import alias as aliases
 
 # `$` marks our own names, and becomes a prefix that no parameter has. The lines from `$entry` on
-# are `LocalTier.hit`. The compiler drops `if not True`.
+# are `LocalTier.hit`, arranged for speed. The compiler drops `if not True`.
 _SOURCE = """\
-def $make($cached, $local, $type, $int, $str, $alias_of, $item_alias):
+def $make($cached, $local, $type, $int, $str, $aliases):
     {async_}def $call({parameters}):
         if not {condition}:
             return {await_}$cached.function({arguments})
         {keep_key}
         $entry = $local.index.get({alias})
         if $entry is not None:
-            $now = $local.clock()
+            $clock = $local.clock
+            $now = $clock()
             if $now < $entry.fresh_until and $now < $local.open_until:
                 if $entry.tags is None or not $entry.gone():
-                    $entry.used = True
+                    if not $entry.used:
+                        $entry.used = True
                     $local.hits += 1
-                    if $entry.thaw is None:
-                        return $entry.value
-                    return $entry.thaw($entry.value)
+                    $thaw = $entry.thaw
+                    return $entry.value if $thaw is None else $thaw($entry.value)
         $key = {kept_key}
         $text, $alias, $value = $cached.locate($key)
         if $value is not $cached.MISS:
@@ -60,13 +63,13 @@ def _source(parameters: Parameters, options: Options, is_async: bool) -> str:
 
     key = call("key", parameters.key("$cached.pairs"))
     if options.key:
-        alias = _alias("$key", None, "$alias_of")
+        alias = _alias(Parameter("key", Parameter.POSITIONAL_ONLY), "$key")
     elif parameters.variadic:
-        alias = "$alias_of($key)"
+        alias = "$aliases.alias_of($key)"
     elif parameters.single:
-        alias = _alias(key, parameters.keyed[0].annotation, "$alias_of")
+        alias = _alias(parameters.keyed[0], key)
     else:
-        items = [_alias(each.name, each.annotation, "$item_alias") for each in parameters.keyed]
+        items = [_alias(each, each.name) for each in parameters.keyed]
         alias = f"({''.join(f'{item}, ' for item in items)})"
     kept = options.key or parameters.variadic
     return _SOURCE.format(
@@ -84,11 +87,17 @@ def _source(parameters: Parameters, options: Options, is_async: bool) -> str:
     )
 
 
-def _alias(name: str, annotation: object, otherwise: str) -> str:
-    """Anything but an exact int or str could equal one that it must not be taken for."""
-    first, second = ("$str", "$int") if annotation in (str, "str") else ("$int", "$str")
-    plain = f"$type({name}) is {first} or $type({name}) is {second}"
-    return f"({name} if {plain} else {otherwise}({name}))"
+def _alias(parameter: Parameter, name: str) -> str:
+    """`alias_of(name)`, with the cases that the parameter makes likely spelled out."""
+    kinds = ("$str", "$int") if parameter.annotation in (str, "str") else ("$int", "$str")
+    cases = ["{0} if " + " or ".join(f"$type({{0}}) is {kind}" for kind in kinds)]
+    if parameter.default is None:
+        cases.insert(0, "$aliases.NONE if {0} is None")
+    elif isinstance(parameter.default, bool):
+        cases[:0] = "$aliases.FALSE if {0} is False", "$aliases.TRUE if {0} is True"
+    elif parameter.annotation in (UUID, "UUID", "uuid.UUID"):
+        cases.insert(0, "($aliases.UUID, {0}.int) if $type({0}) is $aliases.UUID")
+    return f"({' else '.join(cases)} else $aliases.alias_of({{0}}))".format(name)
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +115,7 @@ def wrap(cached: Any, local: object, is_async: bool) -> Callable[..., Any]:
     made: dict[str, Any] = {}
     # Frameworks look up the names in string annotations in a function's globals.
     exec(_compiled(source), getattr(cached.function, "__globals__", {}), made)
-    call, *helpers = made[f"{prefix}make"](cached, local, type, int, str, alias_of, item_alias)
+    call, *helpers = made[f"{prefix}make"](cached, local, type, int, str, aliases)
     call.__name__ = call.__qualname__ = parameters.label
     functools.update_wrapper(call, cached.function)
     parameters.give_defaults(call)

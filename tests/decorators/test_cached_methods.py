@@ -1,0 +1,173 @@
+import abc
+import asyncio
+import dataclasses
+import enum
+import inspect
+from unittest import mock
+
+import msgspec
+import pydantic
+import pytest
+
+
+def test_self_is_never_silently_ignored(cached):
+    class Shop:
+        @cached
+        def price(self, id):
+            return 1
+
+    with pytest.raises(TypeError, match=r"'self' of .*Shop.price.*key=.*ignore=\['self'\]"):
+        Shop().price(1)
+
+
+def test_helpers_are_bound_like_the_method(ns, calls):
+    class Shop:
+        def __init__(self, name):
+            self.name = name
+
+        @ns.cached(key=lambda self, id: (self.name, id))
+        def price(self, id: int):
+            """In cents."""
+            calls.append(id)
+            return f"{self.name}{len(calls)}"
+
+    a, b = Shop("a"), Shop("b")
+    assert [a.price(7), b.price(7), Shop("a").price(id=7), Shop.price(a, 7)] == [
+        *("a1", "b2", "a1", "a1")
+    ]
+    assert a.price.key(7) == Shop.price.key(a, 7) == ("a", 7)
+    assert a.price.invalidate(7) is True
+    assert [a.price(7), b.price(7), b.price.refresh(id=7), b.price(7)] == ["a3", "b2", "b4", "b4"]
+    assert a.price == a.price != b.price
+    assert len({a.price, a.price}) == 1
+    assert (a.price.__name__, a.price.__doc__, a.price.__self__) == ("price", "In cents.", a)
+    assert str(inspect.signature(a.price)) == "(id: int)"
+    assert [name for name in vars(Shop) if "tiered" in name] == []
+
+
+def test_async_methods_and_super(cached, calls):
+    class Shop:
+        @cached(ignore=["self"])
+        async def price(self, id):
+            calls.append(id)
+            return len(calls)
+
+    class Outlet(Shop):
+        async def price(self, id):
+            await super().price.invalidate(id)
+            return -await super().price(id)
+
+    async def main():
+        return [await Shop().price(1), await Shop().price(1), await Outlet().price(1)]
+
+    assert asyncio.run(main()) == [1, 1, -2]
+    assert inspect.iscoroutinefunction(Shop().price)
+    assert inspect.iscoroutinefunction(Shop.price)
+
+
+def test_class_and_static_methods_in_either_order(cache, calls):
+    def load(*arguments):
+        calls.append(arguments)
+        return len(calls)
+
+    class Shop:
+        @classmethod
+        @cache.cached
+        def class_outside(cls, id):
+            return load(cls, id)
+
+        @cache.cached
+        @classmethod
+        def class_inside(cls, id):
+            return load(cls, id)
+
+        @staticmethod
+        @cache.cached
+        def static_outside(id):
+            return load(id)
+
+        @cache.cached
+        @staticmethod
+        def static_inside(id):
+            return load(id)
+
+    class Outlet(Shop):
+        pass
+
+    for name in ("class_outside", "class_inside", "static_outside", "static_inside"):
+        calls.clear()
+        on_class, on_instance = getattr(Shop, name), getattr(Shop(), name)
+        assert [on_class(7), on_instance(id=7)] == [1, 1]
+        on_class.invalidate(7)
+        assert [on_instance(7), on_instance.refresh(7), on_class(7)] == [2, 3, 3]
+        getattr(Outlet, name)(7)
+        assert calls == ([(Shop, 7)] * 3 + [(Outlet, 7)] if "class" in name else [(7,)] * 3)
+
+
+def test_methods_of_one_name_in_two_classes_stay_apart(cache):
+    class A:
+        @cache.cached(ignore=["self"])
+        def active(self):
+            return "a"
+
+    class B:
+        @cache.cached(ignore=["self"])
+        def active(self):
+            return "b"
+
+    assert [A().active(), B().active(), A().active()] == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize("base", [object, abc.ABC, pydantic.BaseModel, msgspec.Struct])
+def test_a_record_is_its_own_key_under_any_metaclass(cache, calls, base):
+    class Shop(base):
+        name: str
+
+        @cache.cached
+        def price(self, id):
+            calls.append(id)
+            return f"{self.name}{len(calls)}"
+
+    if base in (object, abc.ABC):
+        Shop = dataclasses.dataclass(frozen=True, slots=True)(Shop)
+    a, b = Shop(name="a"), Shop(name="b")
+    assert [a.price(1), b.price(1), Shop(name="a").price(1)] == ["a1", "b2", "a1"]
+    a.price.invalidate(1)
+    assert a.price(1) == "a3"
+
+
+def test_mock_sees_a_method(cache):
+    class Shop:
+        @cache.cached(ignore=["self"])
+        def price(self, id):
+            return 1
+
+    shop = Shop()
+    with mock.patch.object(Shop, "price", autospec=True, return_value=2) as price:
+        assert shop.price(7) == 2
+    price.assert_called_once_with(shop, 7)
+    assert shop.price(7) == shop.price.refresh(7) == 1
+    double = mock.create_autospec(Shop, instance=True)
+    double.price(7)
+    with pytest.raises(TypeError):
+        double.price(7, 8)
+
+
+def test_enums_and_properties(cache, ns, calls):
+    class Plan(enum.Enum):
+        free = 1
+
+        @ns.cached
+        def quota(self):
+            calls.append(self)
+            return len(calls)
+
+        @property
+        @cache.cached
+        def title(self):
+            calls.append(self)
+            return self.name
+
+    assert list(Plan) == [Plan.free]
+    assert [Plan.free.quota(), Plan.free.quota(), Plan.free.quota.refresh()] == [1, 1, 2]
+    assert (Plan.free.title, Plan.free.title, len(calls)) == ("free", "free", 3)
