@@ -1,0 +1,1 @@
+"""What nodes tell an operator, and what an operator tells them."""

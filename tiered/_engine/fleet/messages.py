@@ -1,0 +1,122 @@
+"""What nodes and operators leave for each other in the shared tier, format 1.
+
+Each message is MessagePack `[format, body]`. Times are on the log server's clock, to which a node
+knows its offset, so no two machines' clocks are compared.
+"""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+VERSION = 1
+ORDERS = "orders"
+LONGEST_ORDER = 7 * 86_400.0
+
+T = TypeVar("T")
+Length = Annotated[float, Meta(ge=0, le=LONGEST_ORDER)]
+Time = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Report(Struct, kw_only=True):
+    """How one node is doing."""
+
+    id: str
+    name: str
+    host: str
+    pid: int
+    state: str
+    cause: str | None
+    # Events in the log that it had not applied.
+    lag: int
+    pending: int
+    allow_drills: bool
+    # The drill that has cut it off, if one has.
+    drill: str | None
+    bypassed: list[str]
+    # The digest of its `Profile`.
+    profile: str
+    # By namespace, the fields of `Stats` that are not zero.
+    stats: dict[str, dict[str, int | float]]
+    time: Time = 0.0
+
+
+class Profile(Struct):
+    """A node's settings. They are large, and the same on most nodes, so they are stored once."""
+
+    cache: dict[str, Any]
+    namespaces: dict[str, dict[str, Any]]
+
+
+class Bypass(Struct, frozen=True):
+    """Replaces the one before it. One of no length lifts that."""
+
+    id: str
+    issued: Time
+    seconds: Length
+
+
+class Drill(Struct, frozen=True):
+    """The nodes record for `before`, go without Redis for `seconds`, and record for `after`."""
+
+    id: str
+    issued: Time
+    nodes: tuple[str, ...]
+    before: Length
+    seconds: Length
+    after: Length
+    called_off: bool = False
+
+
+class Orders(Struct):
+    bypasses: dict[str, Bypass] = {}
+    drill: Drill | None = None
+
+
+class Sample(Struct, array_like=True):
+    """What a node saw since the sample before. No sample spans the start or the end of a cut."""
+
+    # When it ended, in seconds since the drill was ordered, and how long it lasted.
+    at: float
+    seconds: float
+    isolated: bool
+    # At its end.
+    state: str
+    pending: int
+    # The counters of `Stats` that moved, over all namespaces.
+    counts: dict[str, int | float]
+    # The reads that took more than a local hit: how many, and their p50, p99 and longest seconds.
+    slow_reads: int
+    latency: tuple[float, float, float] | None
+
+
+class Timeline(Struct):
+    node: str
+    name: str
+    samples: list[Sample]
+    # When the cut began and ended, in seconds since the drill was ordered.
+    cut_at: float | None = None
+    healed_at: float | None = None
+    # No more samples will come.
+    complete: bool = False
+
+
+def profile_blob(digest: str) -> str:
+    return f"profile:{digest}"
+
+
+def timeline_blob(drill: str, node: str) -> str:
+    return f"timeline:{drill}:{node}"
+
+
+def pack(message: Struct) -> bytes:
+    return msgspec.msgpack.encode((VERSION, message), order="deterministic")
+
+
+def unpack(data: bytes | None, kind: type[T]) -> T | None:
+    """None for nothing, junk or another format."""
+    try:
+        version, body = msgspec.msgpack.decode(data or b"", type=tuple[int, msgspec.Raw])
+        return msgspec.msgpack.decode(body, type=kind) if version == VERSION else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
