@@ -7,7 +7,8 @@ from tiered import Cache
 
 @pytest.fixture
 def cache():
-    with Cache(f"memory://{uuid.uuid4().hex}") as cache:
+    """A node whose trust outlasts a stall of the machine, so that local hits stay local."""
+    with Cache(f"memory://{uuid.uuid4().hex}", coherence_window="1m") as cache:
         yield cache
 
 

@@ -16,7 +16,7 @@ import anyio
 import pytest
 from support import eventually
 
-from tiered import Cache, ConfigError
+from tiered import Bloom, Cache, ConfigError
 from tiered._api.decorators.cached import CachedFunction
 
 
@@ -266,6 +266,18 @@ def test_inlined_aliases_are_the_namespaces_own(cache, monkeypatch):
     assert [show(a, "n", b, c) for a, b, c in ways] == expected
     monkeypatch.setattr(CachedFunction, "locate", None)
     assert [show(a, "n", b, c) for a, b, c in ways] == expected
+
+
+def test_a_bloom_rejection_starts_no_flow(cache, monkeypatch):
+    products = cache.namespace("products", bloom=Bloom(lambda: [1], capacity=1000))
+    product = products.cached(lambda id: "found")
+    assert products.bloom.wait_ready(30)
+    assert product(1) == "found"
+    product.invalidate(3)
+    assert product(3) == "found"
+    monkeypatch.setattr(type(products), "_load", None)
+    assert product(2) is None
+    assert products.stats().bloom_rejections == 1
 
 
 def test_a_local_hit_expires(cache, calls):

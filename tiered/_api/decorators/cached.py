@@ -85,6 +85,7 @@ class CachedFunction:
         self.parameters = parameters
         self.options = options
         self.namespace = namespace
+        self.space = namespace._space
         self.tenancy = tenancy
         self.runtime = ASYNC if is_async(function) else BLOCKING
         self.loader = functools.partial(functools.partial, function)
@@ -93,7 +94,7 @@ class CachedFunction:
 
     def declare_type(self, frames: list[FrameType]) -> None:
         annotated = self.parameters.signature.return_annotation is not inspect.Signature.empty
-        if annotated and self.namespace._space.settings.type is None:
+        if annotated and self.space.settings.type is None:
             self._unresolved = frames
             self._resolve()
             # Until a reloaded module has run to its end, a later name means the old class.
@@ -154,12 +155,15 @@ class CachedFunction:
         return ExactKey(text) if self.tenancy.keys.exact else key
 
     def locate(self, key: Any) -> tuple[str, Any, Any]:
-        """The key's text and alias, and the local hit that only its text could find, or MISS."""
+        """The key's text and alias, and the answer that its text gives without a flow, or MISS."""
         text = self.text(key)
+        space = self.space
+        if space.guard is not None and space.rejects(text):
+            return text, None, None
         if (alias := alias_of(key)) is not None:
             return text, alias, MISS
         alias = (str, text)
-        return text, alias, self.namespace._space.local.hit(alias)
+        return text, alias, space.local.hit(alias)
 
     def load(self, text: str, alias: Any, key: Any, loader: Callable[[], Any], tags: Any) -> Any:
         self._settle_type()
