@@ -1,4 +1,5 @@
 import pytest
+from harness import caller, node, origin  # noqa: F401
 from hypothesis import HealthCheck, settings
 from postgres import PostgresServer
 
