@@ -121,6 +121,16 @@ def test_a_cut_off_node_is_excused_only_for_what_it_could_not_hear(story, writte
     assert story.broken() == broken
 
 
+def test_a_cut_off_node_may_not_pass_an_old_value_off_as_fresh(story):
+    story.cut(10, 20, nodes=(1,))
+    story.load(1, 11, took=2)
+    story.write(0, 12)
+    story.read(1, 13.9)
+    assert story.broken() == {}
+    story.read(1, 15)
+    assert story.broken() == {3: 1}
+
+
 def test_the_cut_of_one_node_does_not_excuse_another(story):
     story.cut(10, 20, nodes=(0,))
     story.write(0, 9.5)
@@ -223,6 +233,14 @@ def test_in_an_outage_each_node_loads_once(story):
     assert story.broken() == {}
     story.load(1, 15.2)
     assert story.broken() == {4: 1}
+
+
+def test_a_call_that_a_stall_kept_from_its_lease_may_load_alone(story):
+    story.load(0, 5.4, took=0.3)
+    story.history.loads.append(Load(1, 0, 5, 5.6, 5.7, 1, 300))
+    assert story.broken() == {4: 1}
+    story.stalls.append((1, 5.1, 5.5))
+    assert story.broken() == {}
 
 
 def test_local_only_nodes_share_no_loads(story):

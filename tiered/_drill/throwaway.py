@@ -57,9 +57,10 @@ def drill(
         notes=notes,
         evidence=run.evidence,
         setup=(
-            f"{words.some(plan.nodes, 'node')}, {plan.rate:,g} requests a second on {plan.keys:,} keys, "
-            f"{words.share(plan.writes)} writes. The database takes {plan.origin_capacity:,g} "
-            f"loads a second, at {words.duration(plan.origin_latency)} each."
+            f"{words.some(plan.nodes, 'node')}, {plan.rate:,g} requests a second on "
+            f"{words.some(plan.keys, 'key')}, {words.share(plan.writes)} writes. The database "
+            f"takes {plan.origin_capacity:,g} loads a second, "
+            f"at {words.duration(plan.origin_latency)} each."
         ),
         plan=structs.asdict(plan),
         settings=dict(tuning.settings),

@@ -77,7 +77,7 @@ class Tiered(Subject):
 
     def read(self, key: int, loader: Loader) -> Reply:
         result = self._products.lookup(key, loader)
-        return Reply(result.value, result.source, result.stale)
+        return Reply(result.value, str(result.source), result.stale)
 
     def invalidate(self, key: int) -> bool:
         return self._products.invalidate(key)

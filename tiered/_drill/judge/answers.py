@@ -61,19 +61,30 @@ class Answers:
 
     def _superseded(self, read: Read, missed: list[Write]) -> tuple[int, str] | None:
         got = f"version {read.version}" if read.version else '"absent"'
-        got += f" from {read.source}{', marked stale,' if read.stale else ''}"
+        got += f" from {read.source}{', marked stale,' if read.stale else ', as fresh,'}"
         node, window = self._nodes[read.node], self._bounds.coherence_window
         for write in missed:
             if write.node == read.node and write.invalidated <= read.began:
                 promise, since, event = 1, write.invalidated, "its own invalidation"
             else:
                 delivery = self._nodes[write.node].delivery(write)
-                if read.began <= node.deadline(delivery, window) or self._stands_in(read, write):
+                if read.began <= delivery + window or self._stands_in(read, write):
+                    continue
+                if read.began <= node.deadline(delivery, window) and self._is_candid(read):
                     continue
                 promise, since, event = 2, delivery, "the delivery of the invalidation"
             late = f"{read.began - since:.3f} s after {event} of version {write.version}"
             return self._blame(read, write, promise), f"{got} {late}"
         return None
+
+    def _is_candid(self, read: Read) -> bool:
+        """A cut-off node must mark an old value as stale, unless it has only just loaded it."""
+        node, window = self._nodes[read.node], self._bounds.coherence_window
+        return read.stale or any(
+            read.began - load.ended - node.stalled(load.ended, read.began) <= window + SLACK
+            for load in self._loads[read.key, read.version]
+            if load.node == read.node and load.began <= read.ended
+        )
 
     def _stands_in(self, read: Read, write: Write) -> bool:
         """The one exception: a stale value, while the node recovers from the loss of the log."""

@@ -72,6 +72,8 @@ class Conduct:
         same_node = first.node == second.node
         if not same_node and (not self._bounds.shares_loads or second.began - asked > _LEASE):
             return True
+        if not same_node and any(map(self._was_starved, (first, second))):
+            return True
         for span in self._nodes[first.node].cut_off + self._nodes[second.node].cut_off:
             # Even in an outage a node loads once. Only its start and end may void a flight.
             voids = [Span(edge, edge) for edge in span] if same_node else [span]
@@ -85,6 +87,14 @@ class Conduct:
             if write.committed <= second.began and asked <= voided:
                 return True
         return False
+
+    def _was_starved(self, load: Load) -> bool:
+        """A stall of the machine used up the call's `redis_timeout`, so it could take no lease."""
+        return (
+            load.asked is not None
+            and load.began - load.asked >= self._bounds.redis_timeout
+            and self._nodes[load.node].stalled(load.asked, load.began) > 0
+        )
 
     def _long_waits(self) -> Iterator[Breach]:
         """Reads on a cut-off node that took long with no load and no stall to account for it."""

@@ -80,7 +80,7 @@ def rows(drill: Drill) -> Iterator[tuple[str, str, list[Cell]]]:
         for name, side in drill.sides.items():
             phase = side.phases[index]
             cells = [cell(phase, drill) for cell in COLUMNS.values()]
-            yield phase.name if side is drill.tiered else "", name, cells
+            yield phase.name if name == "tiered" else "", name, cells
 
 
 def aftermath(side: Side) -> str:
