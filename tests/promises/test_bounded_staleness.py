@@ -1,0 +1,130 @@
+"""Promise 2: an old value goes within milliseconds, and within the window whatever happens."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+from harness import wait_for_state
+from support import eventually
+
+
+def test_pub_sub_brings_an_invalidation_without_a_heartbeat(server, node, caller, monkeypatch):
+    writer, reader = node(server.url), node(server.url, coherence_window=3600)
+    items = reader.namespace("items")
+    items.set(1, "old")
+
+    async def no_heartbeat(call):
+        return True
+
+    monkeypatch.setattr(reader._node.follower, "beat", no_heartbeat)
+    assert caller(writer.namespace("items").invalidate, 1)
+    eventually(lambda: caller(items.get, 1) is None)
+
+
+def test_a_subscription_that_hears_nothing(server, proxy, node, caller, origin):
+    writer, reader = node(server.url), node(proxy.url, coherence_window=0.3)
+    items = reader.namespace("items")
+    items.get_many([1, 2], lambda keys: dict.fromkeys(keys, "old"))
+    proxy.mute(only="subscribers")
+    origin.rows[1] = "new"
+    writer.namespace("items").invalidate(1)
+    time.sleep(0.3)
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+    assert caller(items.lookup, 2).source == "local"
+
+
+def test_a_deaf_subscription_is_replaced(server, proxy, node):
+    writer, reader = node(server.url), node(proxy.url, coherence_window=0.2)
+    deaf = reader._node.listener._subscription
+    proxy.mute(only="subscribers", existing=True)
+    writer.namespace("items").invalidate(1)
+    eventually(lambda: reader._node.listener._subscription not in (None, deaf))
+
+
+def test_a_read_waits_for_a_late_heartbeat(server, proxy, node, caller, origin):
+    writer, reader = node(server.url), node(proxy.url, coherence_window=0.2)
+    items = reader.namespace("items")
+    caller(items.get_or_load, 1, origin.load)
+    proxy.stall()
+    origin.rows[1] = "new"
+    writer.namespace("items").invalidate(1)
+    time.sleep(0.2)
+    read = caller.start(items.get_or_load, 1, origin.load)
+    eventually(lambda: read.done() or reader._node.keeper._stepped.wakers)
+    proxy.heal()
+    assert read.result(20) == "new"
+
+
+def test_a_node_that_reconnects_replays_and_keeps_the_rest(server, proxy, node, caller):
+    writer, reader = node(server.url), node(proxy.url)
+    items = reader.namespace("items")
+    items.get_many(range(1300), lambda keys: dict.fromkeys(keys, "old"))
+    proxy.refuse()
+    wait_for_state(reader, "outage")
+    for key in range(1200):  # More than two pages of the log.
+        writer.namespace("items").invalidate(key)
+    proxy.heal()
+    eventually(lambda: caller(reader.catch_up))
+    assert list(caller(items.get_many, range(1300))) == list(range(1200, 1300))
+    assert items.stats().redis_hits == items.stats().stale_served == 0
+
+
+def test_a_node_that_fell_off_the_log_refills_from_redis(server, proxy, node, caller, origin):
+    writer, reader = node(server.url), node(proxy.url)
+    items = reader.namespace("items", outage_refresh_rate=0)
+    items.get_many([1, 2], lambda keys: dict.fromkeys(keys, "old"))
+    proxy.refuse()
+    wait_for_state(reader, "outage")
+    origin.rows[1] = "new"
+    writer.namespace("items").invalidate(1)
+    writer.namespace("items").invalidate(3)
+    server.call("XTRIM", "tiered::{tiered}log", "MAXLEN", 1)
+    proxy.heal()
+    eventually(reader.catch_up)
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+    assert caller(items.lookup, 2, origin.load).source == "redis"
+
+
+PAUSED_NODE = textwrap.dedent(
+    """
+    import sys, anyio
+    from tiered import Cache
+
+    cache = Cache(sys.argv[1], coherence_window=0.3, redis_timeout=5)
+    items = cache.namespace("items")
+    # The first read must not depend on the node's own threads winning a race with it.
+    sys.setswitchinterval(1)
+
+    def read(loaded):
+        if sys.argv[2] == "threads":
+            return items.get_or_load(1, lambda key: loaded)
+        return anyio.run(items.aget_or_load, 1, lambda key: loaded, backend=sys.argv[2])
+
+    print(read("old"), flush=True)
+    sys.stdin.readline()
+    print(read("new"), flush=True)
+    """
+)
+
+
+@pytest.mark.parametrize("runtime", ["threads", "asyncio", "trio"])
+def test_a_stopped_process_gives_the_new_value_on_its_first_read(server, proxy, node, runtime):
+    command = [sys.executable, "-c", PAUSED_NODE, proxy.url, runtime]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, text=True) as child:
+        try:
+            assert child.stdout.readline() == "old\n"
+            child.send_signal(signal.SIGSTOP)
+            proxy.mute(only="subscribers")
+            proxy.delay(0.05)
+            node(server.url).namespace("items").invalidate(1)
+            child.stdin.write("\n")
+            child.stdin.flush()
+            time.sleep(0.35)
+            child.send_signal(signal.SIGCONT)
+            assert child.stdout.readline() == "new\n"
+        finally:
+            child.kill()

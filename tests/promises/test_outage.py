@@ -1,0 +1,114 @@
+"""Promise 5: an outage is not an error."""
+
+import time
+
+import pytest
+from harness import wait_for_state
+from support import eventually
+
+
+@pytest.fixture
+def warm(server, node):
+    """A node in an outage, whose keys 0 to 199 hold "old" and have expired."""
+
+    def make(**settings):
+        cache = node(server.url)
+        items = cache.namespace("items", ttl=0.05, **settings)
+        items.get_many(range(200), lambda keys: dict.fromkeys(keys, "old"))
+        server.kill()
+        wait_for_state(cache, "outage")
+        time.sleep(0.05)
+        return items
+
+    return make
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_no_call_fails_and_none_waits_once_the_outage_is_known(server, node, caller, origin, fault):
+    cache = node(server.url, redis_timeout=0.3)
+    items = cache.namespace("items")
+    getattr(server, fault)()
+    assert caller(items.get_or_load, 1, origin.load) == "old"
+    wait_for_state(cache, "outage")
+    assert cache.health().cause
+
+    def touch_redis(*arguments):
+        raise AssertionError("a caller went to Redis")
+
+    cache._node.store.read = cache._node.store.append = cache._node.wait_for_redis = touch_redis
+    assert caller(items.get, 2) is None
+    assert caller(items.get_many, [3], lambda keys: {3: "loaded"}) == {3: "loaded"}
+    assert caller(items.set, 4, "set") is caller(items.invalidate, 5) is False
+    assert caller(items.get_many, [3, 4]) == {3: "loaded", 4: "set"}
+    assert caller(cache.catch_up) is False
+    del cache._node.store.append
+    server.kill()
+
+
+def test_stale_values_stand_in_and_reloads_are_paced(warm, caller, origin):
+    items = warm()
+    began = time.monotonic()
+    results = [caller(items.lookup, key, origin.load) for key in range(200)]
+    assert {result.value for result in results} == {"old"}
+    assert 1 <= len(origin.loads) <= 5 + 20 * (time.monotonic() - began)
+    assert sum(result.stale for result in results) == 200 - len(origin.loads)
+
+
+def test_a_failed_reload_keeps_the_stale_value(warm, caller, origin):
+    items = warm()
+    origin.rows[1] = OSError("the origin is down too")
+    assert caller(items.lookup, 1, origin.load).stale
+    assert origin.loads == [1]
+
+
+def test_what_refuses_a_stale_value(warm, caller, origin):
+    items = warm(outage_refresh_rate=0)
+    origin.rows[1] = "new"
+    assert caller(items.get, 1) is None
+    assert caller(items.get_or_load, 1, origin.load) == "old"
+    assert caller(items.lookup, 1, origin.load, fresh=True).value == "new"
+
+
+@pytest.mark.parametrize("stale_ttl", [0, 0.01])
+def test_stale_ttl_limits_the_stand_in(warm, stale_ttl):
+    items = warm(outage_refresh_rate=0, stale_ttl=stale_ttl)
+    time.sleep(0.01)
+    assert items.get_or_load(1, lambda key: "new") == "new"
+
+
+def test_one_hot_key_does_not_take_every_reload(warm):
+    items = warm(outage_refresh_rate=100)
+    loads = []
+
+    def all_converged():
+        for _ in range(200):
+            items.get_or_load(0, lambda key: loads.append(key) or "new")
+        return all([items.get_or_load(key, lambda key: "new") == "new" for key in range(20)])  # noqa: C419
+
+    eventually(all_converged)
+    assert loads
+
+
+def test_misses_stay_within_the_outage_limit(warm, caller, origin):
+    items = warm(outage_max_loads=3)
+    pauses = [origin.pause() for _ in range(3)]
+    calls = [caller.start(items.get_or_load, key, origin.load) for key in range(1000, 1020)]
+    eventually(lambda: len(items._space.limits._queue) == 17)
+    assert len(origin.loads) == 3
+    assert caller(items.lookup, 1, origin.load).stale
+    for pause in pauses:
+        pause.release()
+    assert {call.result(20) for call in calls} == {"old"}
+
+
+def test_invalidations_are_delivered_afterwards(server, proxy, node, caller):
+    cut_off, other = node(proxy.url, recovery=0.2), node(server.url).namespace("items")
+    other.set(1, "old")
+    proxy.refuse()
+    assert [caller(cut_off.namespace("items").invalidate, 1) for _ in range(3)] == [False] * 3
+    assert cut_off.health().pending == 1
+    assert other.get(1) == "old"
+    proxy.heal()
+    eventually(lambda: other.get(1) is None)
+    wait_for_state(cut_off, "ok")
+    assert (cut_off.health().pending, cut_off.health().cause) == (0, None)

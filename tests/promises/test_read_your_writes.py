@@ -1,0 +1,87 @@
+"""Promise 1: once an invalidation returns, no later read on that node gives the old value."""
+
+import pytest
+from harness import Caller, wait_for_state, wait_for_waiters
+
+WAYS = {
+    "invalidate": lambda caller, cache, items: caller(items.invalidate, 1),
+    "set": lambda caller, cache, items: caller(items.set, 1, "new"),
+    "clear": lambda caller, cache, items: caller(items.clear),
+    "tag": lambda caller, cache, items: caller(cache.invalidate_tags, "t"),
+}
+
+
+@pytest.fixture(params=WAYS)
+def write(request, caller, origin):
+    def write(cache, items, caller=caller):
+        origin.rows[1] = "new"
+        return WAYS[request.param](caller, cache, items)
+
+    return write
+
+
+def open_items(cache):
+    return cache.namespace("items", tags=lambda key, value: ["t"])
+
+
+def test_not_from_a_load_already_running(server, node, caller, origin, write):
+    cache = node(server.url)
+    items = open_items(cache)
+    pause = origin.pause()
+    early = caller.start(items.get_or_load, 1, origin.load)
+    pause.wait()
+    write(cache, items)
+    late = caller.start(items.get_or_load, 1, origin.load)
+    if cache._node.history.tags_changed(("t",), 0):
+        wait_for_waiters(items, 1)  # The load's tags are unknown until it ends.
+    else:
+        late.result(20)
+    pause.release()
+    assert (early.result(20), late.result(20)) == ("old", "new")
+    assert caller(items.get, 1) == "new"
+
+
+def test_not_from_a_redis_reply_already_on_its_way(server, proxy, node, caller, origin, write):
+    open_items(node(server.url)).set(1, "old")
+    cache = node(proxy.url)
+    items = open_items(cache)
+    hold = proxy.hold_reply(b"old")
+    early = caller.start(items.get, 1)
+    hold.wait()
+    # From a thread, since the tasks of one loop may share the connection that is held.
+    write(cache, items, Caller())
+    hold.release()
+    early.result(20)
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+
+
+def test_not_from_redis_while_the_invalidation_is_undelivered(proxy, node, caller, origin, write):
+    cache = node(proxy.url)
+    items = open_items(cache)
+    caller(items.get_or_load, 1, origin.load)
+    # As when its caller is cancelled before it is sent: pending, and Redis in use.
+    cache._node.outbox.deliver = never_delivered
+    cache._node.outbox.retry = never_delivered
+    assert write(cache, items) is False
+    items._space.local.drop("1")
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+
+
+async def never_delivered(*arguments, **options):
+    return False
+
+
+def test_not_as_a_stand_in_nor_from_redis_after_an_outage(proxy, node, caller, origin, write):
+    cache = node(proxy.url)
+    items = open_items(cache)
+    caller(items.get_or_load, 1, origin.load)
+    proxy.refuse()
+    wait_for_state(cache, "outage")
+    assert write(cache, items) is False
+    assert cache.health().pending == 1
+    assert caller(items.get, 1) != "old"
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+    proxy.heal()
+    while cache.health().pending or cache.health().state == "outage":
+        assert items.get(1) != "old"
+    assert caller(items.get_or_load, 1, origin.load) == "new"
