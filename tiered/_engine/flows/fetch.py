@@ -72,7 +72,10 @@ async def lead(request: Request, wants: list[Want]) -> list[Want]:
             leases.held.discard(lease)
         await _release(request, lease)
         if theirs:
-            await _await_holders(request, theirs, wait=not mine and not wants)
+            if not (mine or wants):  # Otherwise time has passed, so read again first.
+                await _await_holders(request, theirs)
+            # Redis has answered all along: this call is waiting for a loader.
+            request.call.left = request.call.timeout
             wants += [want for want, _ in theirs]
     return again
 
@@ -285,12 +288,8 @@ async def _take_leases(
     return mine, theirs, changed
 
 
-async def _await_holders(
-    request: Request, theirs: list[tuple[Want, Record]], *, wait: bool
-) -> None:
+async def _await_holders(request: Request, theirs: list[tuple[Want, Record]]) -> None:
     """Mark the leases as wanted, so that their end is published, and wait for the first to end."""
-    if not wait:
-        return  # Time has passed, so read again first.
     space = request.space
     node = space.node
     names = [space.prefix + want.text.encode() for want, _ in theirs]
@@ -308,5 +307,3 @@ async def _await_holders(
         lapses = min(entry.leased_until for _, entry in theirs) - node.follower.clock_offset
         pause = min(_POLL, lapses - node.clock(), request.patience())
         await request.call.runtime.wait(woken, max(pause, _SHORTEST_POLL))
-    # Redis has answered all along: the wait was for a loader.
-    request.call.left = request.call.timeout
