@@ -19,7 +19,9 @@ from tiered._config.settings import (
 from tiered._config.sources import Config
 from tiered._engine import lifetime, stats
 from tiered._engine.coherence.breaker import Health
+from tiered._engine.fleet.member import Member
 from tiered._engine.flows import write
+from tiered._engine.guard.guard import BloomGuard
 from tiered._engine.host import Host
 from tiered._engine.node import Node
 from tiered._engine.space import Space, tag_texts
@@ -61,6 +63,7 @@ class Cache(CacheDecorator):
         self._node = Node(settings, store, host or Host())
         self._namespaces: dict[str, Namespace] = {}
         self._owner = _Owner()
+        self._node.observe(Member(self._node))
         if config.sections:
             self._node.observe(UnopenedSections(self._node, config))
         lifetime.manage(self._node, self._owner)
@@ -78,10 +81,14 @@ class Cache(CacheDecorator):
             return self._namespaces[name]
         wanted = self._config.namespace(name, settings)
         made = Namespace(Space(self._node, name, wanted), self._owner)
+        if wanted.bloom:
+            made._space.guard = BloomGuard(made._space, wanted.bloom)
         with self._node.lock:
             namespace = self._namespaces.setdefault(name, made)
             if namespace is made:
                 self._node.add_space(made._space)
+                if made._space.guard:
+                    self._node.observe(made._space.guard)
         if settings and namespace.settings != wanted:
             differing = [
                 setting

@@ -1,7 +1,14 @@
 """Where features attach to a node without the core knowing of them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from tiered._base.call import Call
 from tiered._shared.events import Change
+
+if TYPE_CHECKING:
+    from tiered._engine.space import Space
 
 
 class Observer:
@@ -16,6 +23,12 @@ class Observer:
 
     def rejoined(self) -> None:
         """Under the node's lock: `node.follower.cursor` jumped, so changes may have been missed."""
+
+    def opened(self, space: Space) -> None:
+        """Under the node's lock, before any read of the namespace."""
+
+    async def before_trust(self, call: Call) -> None:
+        """A heartbeat has reached the head, and reads still wait for it. Must not raise."""
 
     async def tend(self, call: Call) -> None:
         """After each heartbeat, failed ones too. Must be brief. May raise `Busy`."""

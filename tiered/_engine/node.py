@@ -10,6 +10,7 @@ import logging
 import math
 import threading
 from collections import Counter
+from collections.abc import Callable
 
 from tiered._base.call import Busy, Call, Unavailable
 from tiered._base.errors import TieredError
@@ -52,6 +53,8 @@ class Node:
         self.trusted_until = -math.inf
         # While set, the node acts as if Redis were unreachable, for this cause.
         self.isolation: str | None = None
+        # While set, told how long each read takes that is not a local hit.
+        self.stopwatch: Callable[[float], None] | None = None
         self.closed = False
         # No user can reach the cache any more: the node closes once it owes nothing.
         self.abandoned = False
@@ -70,6 +73,8 @@ class Node:
     def add_space(self, space: Space) -> None:
         with self.lock:
             self.spaces = {**self.spaces, space.name: space}
+            for observer in self.observers:
+                observer.opened(space)
             self.set_gates(space.name)
 
     def observe(self, observer: Observer) -> None:

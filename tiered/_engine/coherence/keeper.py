@@ -138,6 +138,8 @@ class Keeper:
             # The outage is over only when all that callers do works again.
             await node.leases.probe(node.call(runtime))
             await node.outbox.retry(runtime, now=True)
+        for observer in node.observers:
+            await observer.before_trust(node.call(runtime))
         if node.trust(sent, end_outage=was_down):
             self._reached, self.checked = self._sent, opened
             self.release_waiters()

@@ -174,10 +174,10 @@ class Outbox:
         return False
 
     async def flush(self, runtime: Runtime) -> None:
-        """The last attempt of a node that is closing, or of a process that is ending."""
+        """The last attempt of a node that closes or a process that ends, even in an outage."""
         node = self._node
         self.queue_repeats(everything=True)
-        if self.pending and node.isolation is None:
+        if self.pending:
             with node.lock:
                 items = list(self.pending.items())
             try:

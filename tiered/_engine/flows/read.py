@@ -17,8 +17,9 @@ async def read(request: Request, wants: list[Want]) -> None:
     """Leaves each answer in its want. The wants are for distinct keys."""
     space = request.space
     node = space.node
+    began = node.clock()
     try:
-        if space.enabled and node.clock() >= node.trusted_until:
+        if space.enabled and began >= node.trusted_until:
             request.trusted = await node.regain_trust(request.call)
         if transactions.OPEN.get():
             request.transactions = transactions.open_on(node)
@@ -39,6 +40,8 @@ async def read(request: Request, wants: list[Want]) -> None:
             reads = space.counters.reads
             for want in wants:
                 reads[want.outcome] += 1
+            if stopwatch := node.stopwatch:
+                stopwatch(node.clock() - began)
 
 
 async def _read_alone(request: Request, wants: list[Want]) -> list[Want]:
