@@ -53,7 +53,7 @@ def test_a_read_waits_for_a_late_heartbeat(server, proxy, node, caller, origin):
     writer.namespace("items").invalidate(1)
     time.sleep(0.2)
     read = caller.start(items.get_or_load, 1, origin.load)
-    eventually(lambda: read.done() or reader._node.keeper._stepped.wakers)
+    eventually(lambda: read.done() or reader._node.keeper.stepped.wakers)
     proxy.heal()
     assert read.result(20) == "new"
 

@@ -31,7 +31,8 @@ class Keeper:
         self._node = node
         self.interval = min(node.settings.coherence_window / _BEATS_A_WINDOW, _LONGEST_INTERVAL)
         self._nudged = Signal()
-        self._stepped = Signal()
+        # Fires when a heartbeat has reached the head or has found Redis out of use.
+        self.stepped = Signal()
         self._stepped_at = -math.inf
         # Heartbeats are numbered when they are sent.
         self._sent = 0
@@ -54,7 +55,7 @@ class Keeper:
         needed = self._sent + 1
         node.start()
         while True:
-            stepped = self._stepped
+            stepped = self.stepped
             if node.breaker.down:
                 return False
             if self._reached >= needed or enough():
@@ -69,7 +70,7 @@ class Keeper:
             call.left -= max(self._stepped_at - began, 0) if woken else call.left
 
     def release_waiters(self) -> None:
-        stepped, self._stepped = self._stepped, Signal()
+        stepped, self.stepped = self.stepped, Signal()
         self._stepped_at = self._node.clock()
         stepped.fire()
 

@@ -1,0 +1,125 @@
+"""Resets, moves the clock of, cuts off and waits for a cache, with or without a server."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from tiered._api.cache import Cache
+from tiered._base.runtime import ASYNC, BLOCKING, Runtime, Signal, drive
+from tiered._config.units import Duration, seconds
+from tiered._engine.flows import write
+from tiered._engine.node import Node
+from tiered._shared.events import Kind
+from tiered._shared.memory import MemoryStore
+
+_CAUSE = "tiered.testing.outage"
+_POLL = 0.002
+
+
+def reset(cache: Cache) -> None:
+    """Clear every open namespace in both tiers, zero the stats, and end any recovery."""
+    reset_node(cache._node)
+
+
+def use_memory(cache: Cache) -> None:
+    """Move a cache to a private `memory://` tier for good, so that its tests need no server."""
+    move_to_memory(cache._node)
+
+
+def advance(cache: Cache, duration: Duration) -> None:
+    """Move the cache's clock forward: entries age in both tiers, and second deletes fall due."""
+    node = cache._node
+    follower, real = node.follower, node.host.clock
+
+    def clock() -> float:
+        return real() + follower.skew
+
+    with node.lock:
+        follower.skew += seconds(duration, "duration")
+        node.clock = clock
+        for space in node.spaces.values():
+            space.local.clock = clock
+    node.outbox.queue_repeats()
+    _settle(node)
+
+
+def wait_idle(cache: Cache, timeout: Duration = 10) -> None:
+    """Wait for background reloads, event hooks, and invalidations to and from this node.
+
+    Raises TimeoutError. Reloads that async calls started need `await_idle`.
+    """
+    drive(_wait_idle(cache._node, BLOCKING, timeout))
+
+
+async def await_idle(cache: Cache, timeout: Duration = 10) -> None:
+    await _wait_idle(cache._node, ASYNC, timeout)
+
+
+@contextlib.contextmanager
+def outage(cache: Cache) -> Iterator[None]:
+    """Inside the block the cache acts as if Redis were unreachable. After it, it is recovering."""
+    node = cache._node
+    outer = node.isolation
+    _settle(node)
+    node.isolate(_CAUSE)
+    try:
+        yield
+    finally:
+        node.isolate(outer)
+        _settle(node)
+
+
+def reset_node(node: Node) -> None:
+    node.outbox.queue_repeats(everything=True)
+    targets = [(Kind.CLEAR, name, "") for name in node.spaces]
+    if targets:
+        drive(write.deliver(node, node.call(BLOCKING), write.queue(node, targets, repeat=False)))
+        _settle(node)
+    with node.lock:
+        node.breaker.recovering_until = -math.inf
+        for space in node.spaces.values():
+            space.begin_process()
+            space.reported.clear()
+
+
+def move_to_memory(node: Node) -> None:
+    if not isinstance(old := node.store, MemoryStore):
+        node.store = MemoryStore(node.settings.prefix)
+        old.close()
+        node.listener.reconnect()
+        _settle(node)
+        reset_node(node)
+
+
+def _settle(node: Node) -> None:
+    """Until the node has caught up and delivered all, or has found Redis out of use again."""
+    node.check_open()
+    node.start()
+    # The step under way may have begun before what the caller has just changed.
+    for _ in range(2):
+        stepped = node.keeper.stepped
+        node.keeper.nudge(even_in_outage=True)
+        drive(BLOCKING.wait(stepped, node.settings.redis_timeout * 4))
+    deadline = time.monotonic() + node.settings.redis_timeout * 4
+    while node.outbox.pending and not node.breaker.down and time.monotonic() < deadline:
+        drive(node.keeper.catch_up(node.call(BLOCKING)))
+
+
+def _work_left(node: Node) -> str | None:
+    now = node.clock()
+    for space in node.spaces.values():
+        if any(until > now for until in list(space.reloading.values())):
+            return f"a background reload in namespace {space.name!r}"
+    if node.outbox.pending and not node.breaker.down:
+        return "undelivered invalidations"
+    return "the on_event hook" if node.alerts.worker.running else None
+
+
+async def _wait_idle(node: Node, runtime: Runtime, timeout: Duration) -> None:
+    deadline = time.monotonic() + seconds(timeout, "timeout")
+    await node.keeper.catch_up(node.call(runtime))
+    while work := _work_left(node):
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"the cache is not idle: still waiting for {work}")
+        await runtime.wait(Signal(), _POLL)
