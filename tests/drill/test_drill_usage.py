@@ -54,6 +54,13 @@ def file(tmp_path, monkeypatch):
         ("--namespace products", "give --config too"),
         ("--report nowhere/report.html", "cannot be written"),
         ("--report .", "is a folder"),
+        ("redis-kill --url redis://127.0.0.1:1", "--url is for `tiered drill live` only"),
+        ("live", "say for how long"),
+        ("live flush", "takes no scenario"),
+        ("live --for 5s --rate 10", "--rate is for a throwaway fleet"),
+        ("live --for 2h", "--for must be from 1 to 3,600 seconds"),
+        ("live --for 5s --share 25", "--share must be a share"),
+        ("live --for 5s --share 0.5 --node a", "not both"),
         ("--all --chart chart.svg", "one scenario"),
     ],
 )

@@ -47,7 +47,9 @@ THRESHOLDS = {
 }
 LIVE = {
     "for": Option("TIME", units.seconds, "how long the nodes go without Redis", 1, 3600),
-    "share": Option("SHARE", _share, "the share of the willing nodes to pick", 0.0001, 1),
+    "before": Option("TIME", units.seconds, "how long they record before that (5s)", 0, 600),
+    "after": Option("TIME", units.seconds, "and after it (10s)", 2, 600),
+    "share": Option("SHARE", _share, "how many of the willing nodes to pick (all)", 0.0001, 1),
 }
 
 

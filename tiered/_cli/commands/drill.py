@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiered._base.errors import ConfigError, TieredError
+from tiered._cli import connection
 from tiered._config.spelling import suggestion
 from tiered._drill.options import LIVE, PLAN, THRESHOLDS, flag, read
 
 if TYPE_CHECKING:
     from tiered._drill.report.model import Drill, Report
+
+_ONLY_LIVE = (*LIVE, "node", "end", "url", "prefix", "timeout")
+_ONLY_THROWAWAY = (*PLAN, "all", "namespace", "set", "max_stale_age")
 
 
 def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -44,6 +48,9 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
             group.add_argument(
                 flag(name), metavar=option.metavar, help=option.help.replace("%", "%%")
             )
+    group.add_argument("--node", metavar="ID", action="append", help="an id or a name; repeatable")
+    group.add_argument("--end", action="store_true", help="end the live drill that is on")
+    connection.add_arguments(parser, config=False)
     parser.set_defaults(run=run)
 
 
@@ -57,8 +64,11 @@ def run(options: argparse.Namespace) -> int:
         return _list(options)
     for name in ("report", "chart"):
         _check_writable(getattr(options, name), flag(name))
+    live = _is_live(options)
+    if options.end:
+        return _end(options)
     drills = []
-    for drill in _throwaway(options):
+    for drill in [_live(options)] if live else _throwaway(options):
         drills.append(drill)
         if not options.json:
             terminal.show_drill(drill)
@@ -82,6 +92,48 @@ def _list(options: argparse.Namespace) -> int:
         print(json.dumps({"version": VERSION, "scenarios": stories}, indent=2))
     else:
         print("\n".join(f"{name:<20}{story}" for name, story in stories.items()))
+    return 0
+
+
+def _is_live(options: argparse.Namespace) -> bool:
+    """An option of the other kind of drill is refused: ignored, it would mislead."""
+    live = "live" in map(str.lower, options.scenarios)
+    if live and len(options.scenarios) > 1:
+        raise ConfigError("`live` drills a running fleet, and takes no scenario")
+    for name in _ONLY_THROWAWAY if live else _ONLY_LIVE:
+        if getattr(options, name) not in (None, False):
+            where = "a throwaway fleet, not for `live`" if live else "`tiered drill live` only"
+            raise ConfigError(f"{flag(name)} is for {where}")
+    return live
+
+
+def _live(options: argparse.Namespace) -> "Drill":
+    from tiered._cli.hints import about_fleet
+    from tiered._drill.live.drill import LivePlan, drill
+    from tiered._drill.plan import Thresholds
+    from tiered._drill.report.terminal import progress
+
+    given, limits = read(LIVE, vars(options)), Thresholds(**read(THRESHOLDS, vars(options)))
+    if "for" not in given:
+        raise ConfigError("say for how long, as in `tiered drill live --for 60s --share 0.25`")
+    if options.node and "share" in given:
+        raise ConfigError("give --node or --share, not both")
+    plan = LivePlan(seconds=given.pop("for"), names=options.node or (), **given)
+    with connection.connect(options) as operator, progress() as show:
+        if not (fleet := operator.nodes()):
+            raise TieredError("\n".join(["there is no live node", *about_fleet(operator, fleet)]))
+        return drill(operator, fleet, plan, limits, show)
+
+
+def _end(options: argparse.Namespace) -> int:
+    import json
+
+    from tiered._drill.report.model import VERSION
+
+    with connection.connect(options) as operator:
+        ended = operator.end_drill() is not None
+    said = "The drill is called off." if ended else "No drill is on."
+    print(json.dumps({"version": VERSION, "ended": ended}) if options.json else said)
     return 0
 
 

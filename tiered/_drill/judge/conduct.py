@@ -75,9 +75,10 @@ class Conduct:
         if not same_node and any(map(self._was_starved, (first, second))):
             return True
         for span in self._nodes[first.node].cut_off + self._nodes[second.node].cut_off:
-            # Even in an outage a node loads once. Only its start and end may void a flight.
+            # Even in an outage a node loads once. Only its start and its end, which may bring a
+            # new epoch, void a flight, and the node's health shows either a little later.
             voids = [Span(edge, edge) for edge in span] if same_node else [span]
-            if any(void.meets(asked - window, second.began) for void in voids):
+            if any(void.meets(asked - window, second.began + SLACK) for void in voids):
                 return True
         for write in reversed(self._writes[first.key]):
             # The invalidation voids a lease when Redis has it, and a flight when the node hears.

@@ -10,9 +10,8 @@ from tiered._drill.judge.answers import Answer, Answers
 from tiered._drill.judge.conduct import Conduct
 from tiered._drill.judge.nodes import Span, grouped, merged, nodes_of
 from tiered._drill.judge.promises import PROMISES, Bounds, Breach
-from tiered._drill.report.model import BrokenPromise, Phase, Point, Side
+from tiered._drill.report.model import SLICES, BrokenPromise, Phase, Point, Side
 
-_SLICES = 56
 _EXAMPLES = 3
 _CALM = 0.5
 """A fleet has recovered once nothing has been amiss for this long."""
@@ -77,7 +76,7 @@ class Figures:
         )
 
     def _timeline(self, duration: float) -> list[Point]:
-        slices = min(_SLICES, math.ceil(duration * 4))
+        slices = min(SLICES, math.ceil(duration * 4))
         width = duration / slices
         reads = grouped(self._history.reads, lambda read: int((read.due - self._start) / width))
         loads = Counter(int((began - self._start) / width) for began in self._loads)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 VERSION = 1
+SLICES = 56
+"""The most points in a timeline."""
 
 SOURCES = ("local", "stale", "redis", "bloom", "origin", "error")
 """How a read can end. "stale" is a stand-in from either tier."""

@@ -1,0 +1,126 @@
+"""`tiered drill live` on nodes that run in the test's process."""
+
+import json
+import signal
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import pytest
+from drilling import COMMAND, failed
+from support import eventually
+
+from tiered import Cache
+from tiered._cli.main import main
+from tiered._drill.live import figures
+from tiered._engine.fleet.messages import Sample, Timeline
+from tiered._engine.fleet.operator import Operator
+
+NAME = "<b>web-1</b>"
+
+
+@pytest.fixture
+def nodes(server):
+    """One node that allows drills and one that does not, both taking traffic."""
+    done = threading.Event()
+
+    def traffic():
+        while not done.wait(0.02):
+            for cache in caches:
+                for key in range(5):
+                    cache.namespace("products").get_or_load(key, str)
+
+    with ExitStack() as stack, Operator(server.url, "tiered") as operator:
+        caches = [
+            stack.enter_context(Cache(server.url, node_name=name, allow_drills=name == NAME))
+            for name in (NAME, "web-2")
+        ]
+        thread = threading.Thread(target=traffic)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(done.set)
+        eventually(lambda: sum(bool(node.stats) for node in operator.nodes()) == 2)
+        yield caches
+
+
+@pytest.fixture
+def start(server):
+    with ExitStack() as stack:
+
+        def start(*options):
+            process = subprocess.Popen(
+                [*COMMAND, "live", "--url", server.url, "--before", "0", "--json", *options],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def cut_off(cache):
+    return "drill" in (cache.health().cause or "") and cache.health().state == "outage"
+
+
+def test_ctrl_c_ends_it_early_and_still_reports(nodes, start, tmp_path):
+    willing, other = nodes
+    page = tmp_path / "live.html"
+    command = start("--for", "10m", "--after", "3", "--max-stale", "0", "--report", str(page))
+    assert any("cut off" in line for line in command.stderr)
+    eventually(lambda: cut_off(willing) and willing.stats().stale_served > 20)
+    assert not cut_off(other)
+    command.send_signal(signal.SIGINT)
+    [drill] = json.loads(command.stdout.read())["drills"]
+    assert not cut_off(willing)
+    assert command.wait() == 1 and "stale" in failed(drill) <= {"stale", "recovery"}
+    assert "outage_refresh_rate" in drill["advice"][0]
+    assert drill["plan"]["names"] == [NAME] and drill["baseline"] is None
+    fault = drill["tiered"]["phases"][1]
+    assert fault["reads"] >= fault["stale_reads"] > 0 == fault["errors"]
+    assert "ended early" in drill["notes"][-1]
+    html = page.read_text(encoding="utf-8")
+    assert "&lt;b&gt;web-1" in html and NAME not in html
+
+
+def test_nodes_end_it_themselves_when_the_command_dies(nodes, start, server, capsys):
+    live = ["drill", "live", "--url", server.url]
+    assert main([*live, "--for", "5s", "--node", "web-2"]) == 2
+    assert "allow_drills" in capsys.readouterr().err
+    command = start("--for", "2s", "--node", NAME)
+    eventually(lambda: cut_off(nodes[0]), timeout=30)
+    command.kill()
+    eventually(lambda: not cut_off(nodes[0]))
+    assert main([*live, "--end"]) == 0
+    assert "No drill is on" in capsys.readouterr().out
+
+
+def test_another_shell_can_end_it(nodes, start, server, capsys):
+    start("--for", "10m")
+    eventually(lambda: cut_off(nodes[0]), timeout=30)
+    assert main(["drill", "live", "--url", server.url, "--end", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["ended"]
+    eventually(lambda: not cut_off(nodes[0]))
+
+
+def test_the_nodes_counts_add_up_by_phase():
+    def sample(at, seconds, isolated, state, **counts):
+        return Sample(at, seconds, isolated, state, 0, counts, 1, (0.001, at / 100, 1))
+
+    samples = [
+        sample(1, 1, False, "ok", local_hits=100),
+        sample(3, 2, True, "outage", stale_served=150, misses=50, loads=40, load_errors=4),
+        sample(4, 1, False, "outage", stale_served=100),
+        sample(5, 1, False, "recovering", local_hits=100, loads=2),
+    ]
+    side = figures.side([Timeline(node, node, samples, 1, 3, True) for node in "ab"])
+    assert [(each.reads, each.errors, each.loads_per_second) for each in side.phases] == [
+        (200, 0, 0),
+        (400, 8, 40),
+        (400, 0, 2),
+    ]
+    assert (side.total.peak_loads_per_second, side.phases[1].p99, side.recovery) == (40, 0.03, 2)
+    assert side.timeline[1].sources == {"stale": 150, "origin": 46, "error": 4}
