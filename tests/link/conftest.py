@@ -4,7 +4,7 @@ import pytest
 import trustme
 from linking import PROTOCOL
 
-from tiered._rig import Tls
+from tiered._rig import ClusterGroup, Tls
 from tiered._shared.link.connect import connect
 
 
@@ -41,3 +41,18 @@ def tls(tmp_path_factory):
     bundle = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
     bundle.write_to_path(both := folder / "both.pem")
     return Tls(both, both, ca, client_cert=both)
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    with ClusterGroup(password="secret", node_timeout=60) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    for server in running_cluster.servers:
+        server.thaw()
+        server.call("FLUSHALL")
+        server.call("CONFIG", "RESETSTAT")

@@ -1,6 +1,7 @@
 """Shorthand for driving a link."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -72,3 +73,32 @@ def output_of(program):
             return program.communicate(timeout=30)[0].strip()
         finally:
             program.kill()
+
+
+def documented_acl(case=None):
+    """The rules in docs/redis.md, with those that its table adds for a case."""
+    page = (Path(__file__).parents[2] / "docs" / "redis.md").read_text(encoding="utf-8")
+    rules = re.search(r">PASSWORD(.*?)```", page, re.DOTALL)[1]
+    if case:
+        rules += " " + re.search(rf"^\| {case}[^|]*\| `(\+.*?)`", page, re.MULTILINE)[1]
+    return rules.replace("\\", "").split()
+
+
+def work_through(one, other):
+    """Use each kind of call on two nodes."""
+    mine, theirs = (
+        cache.namespace("work", tags=lambda key, _: [f"t{key}"]) for cache in (one, other)
+    )
+    rows = dict.fromkeys(range(5), "old")
+    assert mine.get_many(rows, lambda missing: rows) == rows
+    assert theirs.lookup(0, str).source == "redis"
+    assert theirs.get_many(rows) == rows
+    mine.set(1, "new")
+    assert mine.invalidate(2)
+    assert one.invalidate_tags("t3")
+    assert other.catch_up()
+    assert theirs.get_many(rows) == {0: "old", 1: "new", 4: "old"}
+    assert mine.clear()
+    assert other.catch_up()
+    assert theirs.get_or_load(0, lambda key: "new") == "new"
+    assert one.health().state == other.health().state == "ok"

@@ -10,21 +10,6 @@ from tiered._rig import ClusterGroup, Proxy, RedisServer
 KEYS = [f"key{number}" for number in range(100)]
 
 
-@pytest.fixture(scope="module")
-def running_cluster():
-    with ClusterGroup(password="secret", node_timeout=60) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running_cluster):
-    yield running_cluster
-    for server in running_cluster.servers:
-        server.thaw()
-        server.call("FLUSHALL")
-        server.call("CONFIG", "RESETSTAT")
-
-
 def one_from_each(cluster):
     return [("GET", shard.key()) for shard in cluster.shards]
 
