@@ -1,0 +1,1 @@
+"""Benchmarks of tiered beside its peers. Run `python -m benchmarks --help`."""

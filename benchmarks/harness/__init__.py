@@ -1,0 +1,1 @@
+"""What every section shares: timing, checks, figures and their printing."""

@@ -1,0 +1,21 @@
+"""Sees invalidations arrive at a node, without the polling that would keep it busy."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from tiered import Cache
+from tiered._engine.hooks import Observer
+
+
+def watch(cache: Cache, applied: Callable[[Sequence[str], float], object]) -> None:
+    """Call `applied(keys, now)` as the node applies each change from the log.
+
+    `time.monotonic` is the same clock in every process of a machine.
+    """
+
+    class Watcher(Observer):
+        def changed(self, change, position):
+            if position is not None:
+                applied(change.names, time.monotonic())
+
+    cache._node.observe(Watcher())
