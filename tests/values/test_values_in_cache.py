@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 
 import pydantic
+import msgspec
 import pytest
 from support import eventually
 from value_samples import (
@@ -50,7 +51,7 @@ def rewrite(server, name, **changes):
     with server.client(decode_responses=False) as client:
         entry = record.unpack(client.get(name))
         changed = {field: change(getattr(entry, field)) for field, change in changes.items()}
-        client.set(name, record.pack(entry._replace(**changed)), keepttl=True)
+        client.set(name, record.pack(msgspec.structs.replace(entry, **changed)), keepttl=True)
 
 
 async def load_together(namespace, key, make, callers=3):

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
 from tiered._api.result import Result
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
@@ -47,6 +48,10 @@ class Namespace(NamespaceDecorator):
     @property
     def settings(self) -> NamespaceSettings:
         return self._space.settings
+
+    @property
+    def bloom(self) -> BloomControl:
+        return BloomControl(self)
 
     def stats(self) -> Stats:
         return self._space.stats()
@@ -154,9 +159,13 @@ class Namespace(NamespaceDecorator):
         return await self._clear(ASYNC, absent_only)
 
     async def _get(self, runtime: Runtime, key: Any, alias: Hashable, default: Any) -> Any:
-        request = Request(self._space, runtime, None)
+        space = self._space
+        text = space.key_text(key)
+        if space.guard and space.rejects(text):
+            return default
+        request = Request(space, space.node.call(runtime), None)
         request.unexpired = True
-        want = Want(self._space.key_text(key), alias, key)
+        want = Want(text, alias, key)
         await read(request, [want])
         return default if want.source in (None, "bloom") else want.value
 
@@ -172,7 +181,10 @@ class Namespace(NamespaceDecorator):
         *,
         fresh: bool = False,
     ) -> Any:
-        request = Request(self._space, runtime, loader)
+        space = self._space
+        if space.guard and space.rejects(text):
+            return None
+        request = Request(space, space.node.call(runtime), loader)
         request.tags, request.unless, request.fresh = tags, unless, fresh
         want = Want(text, alias, key)
         await read(request, [want])
@@ -187,7 +199,7 @@ class Namespace(NamespaceDecorator):
         self, runtime: Runtime, key: Any, loader: Loader | None, fresh: bool
     ) -> Result:
         space = self._space
-        request = Request(space, runtime, None if loader is None else partial(loader, key))
+        request = Request(space, space.node.call(runtime), None if loader is None else partial(loader, key))
         request.fresh = fresh
         want = Want(space.key_text(key), space.alias_of(key), key)
         await read(request, [want])
@@ -222,7 +234,7 @@ class Namespace(NamespaceDecorator):
                 text = key_text(key)
                 waiting.append((key, wants.setdefault(text, Want(text, alias, key))))
         if wants:
-            request = Request(space, runtime, loader)
+            request = Request(space, space.node.call(runtime), loader)
             request.batch, request.unexpired = True, loader is None
             request.fresh = request.no_fallback = warming
             await read(request, list(wants.values()))

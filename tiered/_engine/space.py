@@ -127,9 +127,10 @@ class Space:
 
     def keep(self, text: str, alias: Hashable, entry: Entry, tags: tuple[str, ...]) -> None:
         """Under the node's lock."""
-        if tags:
-            entry.tags = self.node.tags.attach(tags)
-        self.local.put(text, alias, entry)
+        if self.local.max_entries:
+            if tags:
+                entry.tags = self.node.tags.attach(tags)
+            self.local.put(text, alias, entry)
 
     def end_flight(self, text: str, flight: Flight, outcome: Entry | Exception | Ending) -> bool:
         """Under the node's lock. Returns whether no invalidation has unregistered the flight."""

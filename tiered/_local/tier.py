@@ -8,28 +8,28 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from cachetools import Cache, LRUCache
+from cachetools import LRUCache
 
 from tiered._local.entry import Entry
 
 MISS: Any = object()
 # The entry, its times, its key's header and its places in the index and the LRU.
-ENTRY_OVERHEAD = 430
+ENTRY_OVERHEAD = 470
 TAG_OVERHEAD = 250
 # Bounds the time for which one eviction holds the lock.
 _SECOND_CHANCES = 128
 _FREED_A_SWEEP = 20_000
-# Reads without reordering, and so without the lock.
-_peek = Cache.__getitem__
 
 
-class _Shelf(LRUCache[str, Entry]):
+class _Shelf:
+    __slots__ = ("bytes", "entries", "lru")
+
     def __init__(self) -> None:
-        super().__init__(math.inf)
+        # `_trim` applies the limits, since they depend on the other shelf.
+        self.lru: LRUCache[str, Entry] = LRUCache(math.inf)
+        # The same entries: a dict is safe to read without the lock, and an LRUCache is not.
+        self.entries: dict[str, Entry] = {}
         self.bytes = 0
-
-    def __missing__(self, key: str) -> Any:
-        return None
 
 
 class LocalTier:
@@ -74,86 +74,89 @@ class LocalTier:
         return MISS
 
     def peek(self, text: str) -> Entry | None:
-        return _peek(self._values, text) or _peek(self._absents, text)
+        return self._values.entries.get(text) or self._absents.entries.get(text)
 
     def __len__(self) -> int:
-        return len(self._values) + len(self._absents)
+        return len(self._values.entries) + len(self._absents.entries)
 
     def __iter__(self) -> Iterator[tuple[str, Entry]]:
-        for shelf in (self._values, self._absents):
-            for text in list(shelf):
-                yield text, _peek(shelf, text)
+        return iter([*self._values.entries.items(), *self._absents.entries.items()])
 
     @property
     def bytes(self) -> int:
         return self._values.bytes + self._absents.bytes
 
     def put(self, text: str, alias: Hashable, entry: Entry) -> None:
-        self.drop(text)
-        entry.size += ENTRY_OVERHEAD + len(text)
-        if entry.tags:
-            entry.size += TAG_OVERHEAD * (len(entry.tags) - 1)
-        if entry.size > self.max_bytes or not self.max_entries:
-            return
         values, absents = self._values, self._absents
+        if text in values.entries or text in absents.entries:
+            self.drop(text)
+        size = entry.size + ENTRY_OVERHEAD + len(text)
+        if entry.tags:
+            size += TAG_OVERHEAD * (len(entry.tags) - 1)
+        if size > self.max_bytes:
+            return
         shelf = absents if entry.value is None else values
         # Room is made first: the newcomer has had no chance to be used.
-        if shelf is values:
-            self._trim(values, self.max_entries - 1, self.max_bytes - entry.size)
-        shelf[text] = entry
-        shelf.bytes += entry.size
-        self.link(alias, entry)
+        if shelf is values and (
+            len(values.entries) >= self.max_entries or values.bytes + size > self.max_bytes
+        ):
+            self._trim(values, self.max_entries - 1, self.max_bytes - size)
+        shelf.lru[text] = shelf.entries[text] = entry
+        shelf.bytes += size
+        entry.size = size
+        if alias is not None:
+            entry.alias = alias
+            self.index[alias] = entry
         if absents.bytes:
             # Absents get the room that values leave, and always a tenth of the limits.
-            entries = max(self.max_entries - len(values), self.max_entries // 10, 1)
+            entries = max(self.max_entries - len(values.entries), self.max_entries // 10, 1)
             self._trim(absents, entries, max(self.max_bytes - values.bytes, self.max_bytes // 10))
 
     def link(self, alias: Hashable, entry: Entry) -> None:
-        """Make an entry of this tier reachable by `hit`."""
-        if alias is not None:
-            if entry.alias is not None:
-                self.index.pop(entry.alias, None)
-            entry.alias = alias
-            self.index[alias] = entry
+        """Make an entry of this tier reachable by `hit` under another form of its key."""
+        self.index.pop(entry.alias, None)
+        entry.alias = alias
+        self.index[alias] = entry
 
     def drop(self, text: str) -> None:
         if entry := self.peek(text):
             shelf = self._absents if entry.value is None else self._values
-            del shelf[text]
-            self._unlink(shelf, entry)
+            del shelf.lru[text], shelf.entries[text]
+            shelf.bytes -= entry.size
+            self.index.pop(entry.alias, None)
 
     def clear(self, *, absent_only: bool = False, at_once: bool = False) -> None:
         """Takes constant time: `sweep` frees a large tier later."""
-        litter: list[Any] = [self.index, self._absents]
+        litter: list[Any] = [self.index, self._absents.entries, self._absents.lru]
         large = len(self) > 1000
         self.index, self._absents = {}, _Shelf()
         if not absent_only:
-            litter.append(self._values)
+            litter += self._values.entries, self._values.lru
             self._values = _Shelf()
         if large or at_once:
             self._litter = [] if at_once else litter
 
     def sweep(self) -> None:
         """Free some of what `clear` left. Needs no lock."""
-        if litter := self._litter:
-            for _ in range(min(len(litter[-1]), _FREED_A_SWEEP)):
+        litter = self._litter
+        for _ in range(_FREED_A_SWEEP):
+            if not litter:
+                break
+            if litter[-1]:
                 litter[-1].popitem()
-            if not litter[-1]:
+            else:
                 litter.pop()
 
     def _trim(self, shelf: _Shelf, entries: int, size: int) -> None:
         chances = _SECOND_CHANCES
-        while shelf.bytes > size or len(shelf) > entries:
-            text, entry = shelf.popitem()
+        while shelf.bytes > size or len(shelf.entries) > entries:
+            text, entry = shelf.lru.popitem()
             if entry.used and chances:
                 chances -= 1
                 entry.used = False
-                shelf[text] = entry
+                shelf.lru[text] = entry
             else:
-                self._unlink(shelf, entry)
+                del shelf.entries[text]
+                shelf.bytes -= entry.size
+                self.index.pop(entry.alias, None)
                 self.evictions += 1
-
-    def _unlink(self, shelf: _Shelf, entry: Entry) -> None:
-        shelf.bytes -= entry.size
-        if entry.alias is not None:
-            self.index.pop(entry.alias, None)

@@ -5,16 +5,16 @@ fields come first and are patched in place; the checksum covers everything after
 """
 
 import struct
-from typing import NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 VERSION = 1
 LEASE, VALUE, ABSENT = range(3)
 
-TOKEN_BYTES = 12
+TOKEN_BITS = 96
 # The version and the token: what a swap compares.
-STAMP_BYTES = 1 + TOKEN_BYTES
+STAMP_BYTES = 1 + TOKEN_BITS // 8
 WANTED_AT = STAMP_BYTES
 DEADLINE_AT = WANTED_AT + 1
 # How long Redis keeps a lease that nobody renews or takes over.
@@ -25,10 +25,11 @@ _LOCK = struct.Struct("<13sxd")
 _CHECKSUM = struct.Struct("<Q")
 _FACTS = struct.Struct("<B8sQddI")
 _HEADER = struct.Struct("<13sxdQB8sQddI")
+_HEADER_BYTES = _HEADER.size
 _CHECKED_FROM = _LOCK.size + _CHECKSUM.size
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, gc=False):
     """Times are on the log server's clock."""
 
     stamp: bytes
@@ -43,8 +44,8 @@ class Record(NamedTuple):
     payload: bytes
 
 
-def stamp_of(token: bytes) -> bytes:
-    return b"\x01" + token
+def stamp_of(token: int) -> bytes:
+    return (VERSION << TOKEN_BITS | token).to_bytes(STAMP_BYTES)
 
 
 def pack_lock(stamp: bytes, until: float) -> bytes:
@@ -56,25 +57,23 @@ def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int) -> bytes
 
 
 def pack(record: Record) -> bytes:
-    stamp, until, kind, epoch, position, born, expires, tags, payload = record
-    names = "\n".join(tags).encode()
-    checked = _FACTS.pack(kind, epoch, position, born, expires, len(names)) + names + payload
-    return _LOCK.pack(stamp, until) + _CHECKSUM.pack(xxh3_64_intdigest(checked)) + checked
+    names = "\n".join(record.tags).encode()
+    facts = (record.kind, record.epoch, record.position, record.born, record.expires, len(names))
+    checked = _FACTS.pack(*facts) + names + record.payload
+    lock = _LOCK.pack(record.stamp, record.leased_until)
+    return lock + _CHECKSUM.pack(xxh3_64_intdigest(checked)) + checked
 
 
-def unpack(raw: bytes) -> Record | None:
-    """None for another format, or for damage."""
-    start = _HEADER.size
-    if len(raw) < start or raw[0] != VERSION:
+def unpack(raw: object) -> Record | None:
+    """None for no entry, another format, or damage."""
+    if type(raw) is not bytes or len(raw) < _HEADER_BYTES or raw[0] != VERSION:
         return None
     stamp, until, checksum, kind, epoch, position, born, expires, names = _HEADER.unpack_from(raw)
     if kind == LEASE:
-        if len(raw) != start:
+        if len(raw) != _HEADER_BYTES:
             return None
-    elif checksum != xxh3_64_intdigest(memoryview(raw)[_CHECKED_FROM:]):
+    elif checksum != xxh3_64_intdigest(raw[_CHECKED_FROM:]):
         return None
-    end = start + names
-    tags = tuple(raw[start:end].decode(errors="replace").split("\n")) if names else ()
-    return tuple.__new__(  # A third of the cost of calling the class.
-        Record, (stamp, until, kind, epoch, position, born, expires, tags, raw[end:])
-    )
+    end = _HEADER_BYTES + names
+    tags = tuple(raw[_HEADER_BYTES:end].decode(errors="replace").split("\n")) if names else ()
+    return Record(stamp, until, kind, epoch, position, born, expires, tags, raw[end:])

@@ -48,7 +48,7 @@ def reload(
                     space.reloading.pop(want.text, None)
 
     async def run(runtime: Runtime) -> None:
-        request = Request(space, runtime, origin.loader)
+        request = Request(space, space.node.call(runtime), origin.loader)
         request.batch, request.tags, request.unless = origin.batch, origin.tags, origin.unless
         request.reloading = request.fresh = request.no_fallback = True
         pause = 0.0

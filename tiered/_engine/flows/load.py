@@ -20,7 +20,7 @@ async def load(request: Request, wants: list[Want]) -> None:
         return
     space, runtime = request.space, request.call.runtime
     limits, thread = space.limits, threading.get_ident()
-    cut_off = not request.trusted or any(want.cut_off for want in wants)
+    cut_off = not request.trusted or request.cut_off
     if not limits.try_enter(runtime, cut_off=cut_off, nested=nested()):
         request.end_flights([want for want in wants if want.answer_stale()], Ending.RETRY)
         wants = [want for want in wants if want.source is None]

@@ -10,11 +10,14 @@ from tiered._local.entry import Entry
 def consult(request: Request, wants: list[Want]) -> list[Want]:
     """Answer what can be, note the stand-ins, and return the other wants."""
     space = request.space
-    now = space.node.clock()
+    now, guard, peek = space.node.clock(), space.guard, space.local.peek
     left = []
     for want in wants:
-        entry = want.seen = space.local.peek(want.text)
+        entry = want.seen = peek(want.text)
         want.stand_in = want.lease = None
+        if entry is None and guard is None:
+            left.append(want)
+            continue
         if entry is not None and entry.tags and entry.gone():
             entry = None
         if request.transactions and request.touched(want.text, _tags(request, entry)):
@@ -22,7 +25,7 @@ def consult(request: Request, wants: list[Want]) -> list[Want]:
         elif entry is not None:
             if not _from_entry(request, want, entry, now):
                 left.append(want)
-        elif space.guard is None or not _from_filter(request, want, now):
+        elif not _from_filter(request, want, now):
             left.append(want)
     return left
 
@@ -88,7 +91,7 @@ def _from_entry(request: Request, want: Want, entry: Entry, now: float) -> bool:
     if request.unexpired:
         limit = min(limit, entry.expires)
     if request.fresh or now >= limit or not (down or coherent):
-        return space.guard is not None and not down and _from_filter(request, want, now)
+        return not down and _from_filter(request, want, now)
     want.stand_in, want.stand_in_source = entry, "local"
     if down or want.cut_off:
         return _stands_in(request, want, now)

@@ -28,7 +28,7 @@ async def read(request: Request, wants: list[Want]) -> None:
             await load(request, wants)
             return
         todo = wants
-        while todo := local.consult(request, todo):
+        while todo and (todo := local.consult(request, todo)):
             if request.loader is None or (request.transactions and request.writing()):
                 todo = await _read_alone(request, todo)
             else:
@@ -47,7 +47,8 @@ async def read(request: Request, wants: list[Want]) -> None:
 async def _read_alone(request: Request, wants: list[Want]) -> list[Want]:
     """With no loader, or one that may see uncommitted rows. Returns the wants that start over."""
     missing, again = await fetch.peek(request, wants)
-    await load(request, [want for want in missing if not local.carries(request, want)])
+    if missing:
+        await load(request, [want for want in missing if not local.carries(request, want)])
     return again
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import msgspec
+
 from tiered._base.call import Call
-from tiered._base.runtime import Runtime
 from tiered._engine import stats
 from tiered._engine.loading.flights import Ending, Flight, Source
 from tiered._engine.loading.leases import Lease
@@ -18,33 +19,30 @@ from tiered._local.entry import Entry
 PATIENCE = 2.0
 
 
-class Want:
-    """Class attributes are the starting values, which keeps a batch of them cheap to make."""
+class Want(msgspec.Struct, eq=False, gc=False):
+    text: str
+    alias: Hashable
+    key: Any
 
     # The answer. No source: there is none.
     value: Any = None
     source: Source | None = None
-    stale = False
-    born = math.inf
-    outcome = stats.MISS
+    stale: bool = False
+    born: float = math.inf
+    outcome: int = stats.MISS
 
     # The local entry that the read found, and what may answer if nothing better does.
     seen: Entry | None = None
     stand_in: Entry | None = None
     stand_in_source: Source = "local"
     # Redis is out of reach for this key.
-    cut_off = False
+    cut_off: bool = False
     # The flight that this call leads, and the lease that it holds.
     flight: Flight | None = None
     lease: Lease | None = None
     # Where in the log the load began.
-    epoch = b""
-    position = 0
-
-    def __init__(self, text: str, alias: Hashable, key: Any) -> None:
-        self.text = text
-        self.alias = alias
-        self.key = key
+    epoch: bytes = b""
+    position: int = 0
 
     def answer(self, value: Any, source: Source, outcome: int, born: float) -> None:
         self.value = value
@@ -73,29 +71,29 @@ class Running:
 RUNNING: ContextVar[tuple[Running, ...]] = ContextVar("tiered.loaders", default=())
 
 
-class Request:
+class Request(msgspec.Struct, eq=False):
+    space: Space
+    call: Call
+    loader: Callable[..., Any] | None
     # The loader takes the list of missing keys and returns a mapping, instead of taking nothing.
-    batch = False
+    batch: bool = False
     tags: tuple[str, ...] = ()
     unless: Callable[[Any], object] | None = None
     # What will not do as an answer: a stale value; an expired one; the fallback.
-    fresh = False
-    unexpired = False
-    no_fallback = False
+    fresh: bool = False
+    unexpired: bool = False
+    no_fallback: bool = False
     # A background reload: only what is not yet due for one counts as a hit.
-    reloading = False
+    reloading: bool = False
 
     # Whether the node knew of all invalidations older than the window when the call began.
-    trusted = True
+    trusted: bool = True
+    # Whether any of its wants is.
+    cut_off: bool = False
     transactions: Sequence[Transaction] = ()
     # The keys to reload in the background once the call has its answers.
     due: list[Want] | None = None
     _patient_until: float | None = None
-
-    def __init__(self, space: Space, runtime: Runtime, loader: Callable[..., Any] | None) -> None:
-        self.space = space
-        self.call = Call(runtime, space.node.settings.redis_timeout)
-        self.loader = loader
 
     def writing(self) -> bool:
         return any(each.writing for each in self.transactions)

@@ -71,7 +71,7 @@ async def deliver(node: Node, call: Call, ticket: Ticket) -> bool:
 async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> bool:
     """An invalidation that leaves a lease, then a fill: so a value is never replayed or late."""
     node = space.node
-    request = Request(space, runtime, None)
+    request = Request(space, space.node.call(runtime), None)
     call = request.call
     target = (Kind.KEY, space.name, want.text)
     if _deferred(node, (target,)):

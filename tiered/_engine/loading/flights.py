@@ -7,6 +7,8 @@ before still get its result, later callers start a new flight, and the result is
 from enum import Enum, auto
 from typing import Literal
 
+import msgspec
+
 from tiered._base.runtime import Signal
 from tiered._local.entry import Entry
 
@@ -23,14 +25,11 @@ class Ending(Enum):
     HELD_BACK = auto()
 
 
-class Flight:
-    __slots__ = ("began", "outcome", "signal", "source", "thread", "tick")
-
-    def __init__(self, began: float, tick: int, thread: int) -> None:
-        self.began = began
-        self.tick = tick
-        self.thread = thread
-        # Made by the first waiter, under the node's lock.
-        self.signal: Signal | None = None
-        self.outcome: Entry | Exception | Ending | None = None
-        self.source: Source = "origin"
+class Flight(msgspec.Struct, eq=False):
+    began: float
+    tick: int
+    thread: int
+    # Made by the first waiter, under the node's lock.
+    signal: Signal | None = None
+    outcome: Entry | Exception | Ending | None = None
+    source: Source = "origin"

@@ -11,6 +11,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from tiered._base.call import Busy, Call
 from tiered._base.runtime import Signal
 from tiered._shared import record
@@ -25,19 +27,15 @@ _RENEW_AFTER = 1.0
 _MAX_LEFTOVERS = 10_000
 
 
-class Lease:
-    """One flow's claim on some entries."""
+class Lease(msgspec.Struct, eq=False, gc=False):
+    """One flow's claim on some entries. Times are on the log server's clock."""
 
-    __slots__ = ("cap", "names", "renewed", "stamp", "until")
-
-    def __init__(self, stamp: bytes, now: float, longest: float) -> None:
-        """Times are on the log server's clock."""
-        self.stamp = stamp
-        self.renewed = now
-        self.cap = now + longest
-        self.until = now + min(LEASE_SECONDS, longest)
-        # The entries that may hold it, and whether it sits beside an old value there.
-        self.names: dict[bytes, bool] = {}
+    stamp: bytes
+    renewed: float
+    until: float
+    cap: float
+    # The entries that may hold it, and whether it sits beside an old value there.
+    names: dict[bytes, bool]
 
     def releases(self) -> list[Swap]:
         ended = record.DEADLINE.pack(0)
@@ -58,11 +56,13 @@ class Leases:
         self._leftovers: list[tuple[Swap, int]] = []
 
     def new_stamp(self) -> bytes:
-        return record.stamp_of(self._node.host.random.randbytes(record.TOKEN_BYTES))
+        return record.stamp_of(self._node.host.random.getrandbits(record.TOKEN_BITS))
 
     def new(self, longest: float) -> Lease:
         node = self._node
-        return Lease(self.new_stamp(), node.clock() + node.follower.clock_offset, longest)
+        now = node.clock() + node.follower.clock_offset
+        until = now + (LEASE_SECONDS if longest > LEASE_SECONDS else longest)
+        return Lease(self.new_stamp(), now, until, now + longest, {})
 
     async def swap(self, call: Call, swaps: Sequence[Swap]) -> list[bool | Busy]:
         """Never raises for Redis. What could not be sent is left to the keeper."""

@@ -16,6 +16,7 @@ from tiered._shared.redis import scripts
 # Far below what Lua's unpack and managed services accept in one command.
 _KEYS_A_COMMAND = 1000
 _COMMANDS_A_PIPELINE = 2000
+_LEASE_MILLISECONDS = b"%d" % LEASE_MILLISECONDS
 _LIMITS = f"{protocol.EVENT_OVERHEAD} {protocol.LOG_SPAN_BYTES} {protocol.MAX_TAG_FLOORS}"
 
 
@@ -54,6 +55,8 @@ class RedisStore:
         return self.link.opened
 
     async def read(self, call: Call, names: Sequence[bytes]) -> list[Found]:
+        if len(names) == 1:
+            return self._single(await self.link.send(call, ((names[0], (b"GET", names[0])),)))
         groups = self._groups(names)
         commands: list[Command] = [(group[0], (b"MGET", *group)) for group in groups]
         return self._in_order(names, groups, await self._send(call, commands))
@@ -66,16 +69,11 @@ class RedisStore:
             return [Full() if isinstance(raw, int) else raw for raw in found]
         # For one key Redis has the script's work as a command, at the price of a GET.
         name = names[0]
-        words = (b"SET", name, lease, b"NX", b"GET", b"PX", LEASE_MILLISECONDS)
-        replies = await self.link.send(call, ((name, words),))
-        if not isinstance(replies[0], Exception):
-            return replies
-        if "WRONGTYPE" in str(replies[0]):
-            return [b""]
-        refusal = _refusal(replies[0])
-        if isinstance(refusal, Full):
-            return [refusal if raw is None else raw for raw in await self.read(call, names)]
-        return [refusal]
+        words = (b"SET", name, lease, b"NX", b"GET", b"PX", _LEASE_MILLISECONDS)
+        found = self._single(await self.link.send(call, ((name, words),)))
+        if type(found[0]) is Full:  # A full server refuses the command even for an entry it has.
+            return [found[0] if raw is None else raw for raw in await self.read(call, names)]
+        return found
 
     async def swap(self, call: Call, swaps: Sequence[Swap]) -> list[bool | Busy]:
         channel = self._channel
@@ -131,7 +129,7 @@ class RedisStore:
         [blob] = await self.read(call, (self._blob(name),))
         if isinstance(blob, Busy):
             raise blob
-        return blob
+        return blob or None
 
     async def put_report(self, call: Call, node: str, data: bytes, seconds: float) -> None:
         arguments = (node, data, math.ceil(seconds * 1000))
@@ -189,13 +187,20 @@ class RedisStore:
         return frozenset(name for name, reply in replies if isinstance(reply, Exception))
 
     def _groups(self, names: Sequence[bytes]) -> list[Sequence[bytes]]:
-        if len(names) == 1 or (len(names) <= _KEYS_A_COMMAND and not self.link.sharded):
+        if len(names) <= _KEYS_A_COMMAND and not self.link.sharded:
             return [names]
         return [
             [names[index] for index in indexes[start : start + _KEYS_A_COMMAND]]
             for indexes in self.link.group(names)
             for start in range(0, len(indexes), _KEYS_A_COMMAND)
         ]
+
+    @staticmethod
+    def _single(replies: list[Any]) -> list[Found]:
+        if not isinstance(replies[0], Exception):
+            return replies
+        # A key of another type reads as a damaged entry.
+        return [b"" if "WRONGTYPE" in str(replies[0]) else _refusal(replies[0])]
 
     @staticmethod
     def _in_order(
