@@ -1,3 +1,5 @@
+import os
+
 import anyio
 import pytest
 from linking import AMPLE, SHORT, asend, attempt, commands, send, subscribe, survey
@@ -115,3 +117,22 @@ def test_tls_to_a_cluster_that_does_not_know_its_own_address(link_to, tls):
         assert "knows no slots" in str(attempt(link, ("GET", "k")))
         server.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
         eventually(lambda: survey(link) and attempt(link, ("SET", "k", 1)) == b"OK")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_surveys_a_cluster_with_threads_of_its_own(cluster, link_to):
+    link = link_to(cluster.url)
+    ids = survey(link)
+    opened = link.opened
+    if not (child := os.fork()):
+        status = 1
+        try:
+            link.after_fork()
+            assert survey(link) == ids
+            assert link.opened >= opened + len(cluster.shards)
+            link.close()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert send(link, *one_from_each(cluster)) == [None] * 3

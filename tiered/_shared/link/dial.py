@@ -70,7 +70,7 @@ class Dialer:
         wire = Wire(self.open_socket(patience), self.name)
         try:
             call = Call(BLOCKING, patience)
-            drive(wire.write(call, b"".join(map(resp.pack, [*greeting, *extra]))))
+            drive(wire.write(call, wire.push(b"".join(map(resp.pack, [*greeting, *extra])))))
             # One by one, since a server that turns us away says why and hangs up.
             replies = drive(wire.read(call, 1))
             self.check_hello(replies[0])

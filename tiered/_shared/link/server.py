@@ -77,8 +77,8 @@ class Server:
                             pool = self.reserve
                         wire = await pool.acquire(call)
                 try:
-                    if not begun:
-                        await wire.write(call, payload)
+                    if not begun and (rest := wire.push(payload)):
+                        await wire.write(call, rest)
                     replies = await wire.read(call, count)
                     break
                 except BaseException as error:
@@ -113,7 +113,7 @@ class Server:
             self.pool.prepare(call)
             return None
         try:
-            await wire.write(call, payload)
+            await wire.write(call, wire.push(payload))
         except BaseException as error:
             self.pool.discard(wire)
             if isinstance(error, Exception):

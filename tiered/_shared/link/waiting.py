@@ -1,6 +1,6 @@
 """Waiting on a call's budget.
 
-A wait is cut into slices, and a slice never costs more than its length. So time that the process
+A wait is cut into slices, and none costs more than a whole slice. So time that the process
 lost (a busy loop, a starved GIL, SIGSTOP) costs one slice at most and is not held against Redis.
 """
 
@@ -17,7 +17,17 @@ SLICES = 4
 
 
 def next_slice(call: Call) -> float:
-    return min(call.left, call.timeout / SLICES)
+    most = call.timeout / SLICES
+    return most if most < call.left else call.left  # min() would show in a round trip's time.
+
+
+def charge(call: Call, started: float) -> float:
+    """Take a slice's wait from the budget, and return what it cost."""
+    spent, most = monotonic() - started, call.timeout / SLICES
+    if spent > most:
+        spent = most
+    call.left -= spent
+    return spent
 
 
 def out_of_time(name: str) -> Busy:
@@ -35,8 +45,8 @@ async def wait_for(call: Call, signal: Signal, most: float = float("inf")) -> fl
     while not signal.fired and (seconds := min(next_slice(call), most)) > 0:
         started = monotonic()
         await call.runtime.wait(signal, seconds)
+        charge(call, started)
         passed = monotonic() - started
-        call.left -= min(passed, seconds)
         most -= passed
         lost += max(passed - seconds, 0)
     return lost

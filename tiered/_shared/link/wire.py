@@ -12,7 +12,7 @@ from tiered._base.call import Busy, Call, Unavailable
 from tiered._shared.link import resp
 from tiered._shared.link.refusals import refusal
 from tiered._shared.link.resp import INCOMPLETE, Garbled
-from tiered._shared.link.waiting import next_slice, out_of_time, socket_ready
+from tiered._shared.link.waiting import charge, next_slice, out_of_time, socket_ready
 
 CHUNK = 64 * 1024
 # Bytes a second. Time in which data moves at least this fast is not taken from the budget.
@@ -51,22 +51,34 @@ class Wire:
             # SSLSocket's own shutdown() would let a concurrent send go out in the clear.
             socket.socket.shutdown(self.sock, socket.SHUT_RDWR)
 
-    async def write(self, call: Call, payload: bytes) -> None:
-        self.written = len(payload)
+    def push(self, payload: bytes) -> memoryview | None:
+        """Begin a request. Returns what the socket did not take at once, for `write`."""
+        self.written = size = len(payload)
+        try:
+            moved = self.sock.send(payload)
+        except NOT_READY:
+            moved = 0
+        return None if moved == size else memoryview(payload)[moved:]
+
+    async def write(self, call: Call, rest: memoryview | None) -> None:
         budget, silence = call.left, 0.0
-        rest: bytes | memoryview = payload
-        while True:
+        while rest:
             try:
                 moved = self.sock.send(rest)
             except NOT_READY:
                 if call.left <= 0:
                     raise self.overdue(call, silence) from None
-                silence += await self.wait(call, writing=True)
-                continue
-            if moved == len(rest):
-                return
-            rest = memoryview(rest)[moved:]
-            call.left, silence = min(budget, call.left + moved / FLOWING), 0.0
+                seconds, started = next_slice(call), monotonic()
+                if call.runtime.blocking:
+                    writable = select.poll()
+                    writable.register(self.sock, select.POLLOUT)
+                    writable.poll(seconds * 1000)
+                else:
+                    await socket_ready(self.sock.fileno(), True, seconds)
+                silence += charge(call, started)
+            else:
+                rest = rest[moved:]
+                call.left, silence = min(budget, call.left + moved / FLOWING), 0.0
 
     async def read(self, call: Call, count: int) -> list[Any]:
         replies: list[Any] = []
@@ -77,12 +89,18 @@ class Wire:
                 replies.append(reply)
                 if len(replies) == count:
                     return replies
-            if not moved and call.left > 0:
-                silence += await self.wait(call, writing=False)
-            # The socket has the last word, however late this thread or task was woken.
-            if moved := self.pull():
+            if moved:
                 call.left, silence = min(budget, call.left + moved / FLOWING), 0.0
-            elif call.left <= 0:
+            elif call.left > 0:
+                seconds, started = next_slice(call), monotonic()
+                if call.runtime.blocking:
+                    self.readable.poll(seconds * 1000)
+                else:
+                    await socket_ready(self.sock.fileno(), False, seconds)
+                silence += charge(call, started)
+            # The socket has the last word, however late this thread or task was woken.
+            moved = self.pull()
+            if not moved and call.left <= 0:
                 raise self.overdue(call, silence)
 
     def listen(self) -> Any:
@@ -101,21 +119,6 @@ class Wire:
             raise ConnectionResetError("the server closed the connection")
         self.reader.feed(self.buffer, 0, moved)
         return moved
-
-    async def wait(self, call: Call, *, writing: bool) -> float:
-        seconds = next_slice(call)
-        started = monotonic()
-        if not call.runtime.blocking:
-            await socket_ready(self.sock.fileno(), writing, seconds)
-        elif writing:
-            writable = select.poll()
-            writable.register(self.sock, select.POLLOUT)
-            writable.poll(seconds * 1000)
-        else:
-            self.readable.poll(seconds * 1000)
-        spent = min(monotonic() - started, seconds)
-        call.left -= spent
-        return spent
 
     def overdue(self, call: Call, silence: float) -> Busy:
         # A large request may still be draining from the kernel's buffer, which looks like silence.
