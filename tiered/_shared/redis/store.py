@@ -56,7 +56,8 @@ class RedisStore:
 
     async def read(self, call: Call, names: Sequence[bytes]) -> list[Found]:
         if len(names) == 1:
-            return self._single(await self.link.send(call, ((names[0], (b"GET", names[0])),)))
+            [reply] = await self.link.send(call, ((names[0], (b"MGET", names[0])),))
+            return reply if type(reply) is list else [_refusal(reply)]
         groups = self._groups(names)
         commands: list[Command] = [(group[0], (b"MGET", *group)) for group in groups]
         return self._in_order(names, groups, await self._send(call, commands))
@@ -70,10 +71,15 @@ class RedisStore:
         # For one key Redis has the script's work as a command, at the price of a GET.
         name = names[0]
         words = (b"SET", name, lease, b"NX", b"GET", b"PX", _LEASE_MILLISECONDS)
-        found = self._single(await self.link.send(call, ((name, words),)))
-        if type(found[0]) is Full:  # A full server refuses the command even for an entry it has.
-            return [found[0] if raw is None else raw for raw in await self.read(call, names)]
-        return found
+        replies = await self.link.send(call, ((name, words),))
+        if not isinstance(replies[0], Exception):
+            return replies
+        if "WRONGTYPE" in str(replies[0]):
+            return [b""]  # A key of another type reads as a damaged entry.
+        refusal = _refusal(replies[0])
+        if isinstance(refusal, Full):  # It refuses the command even for an entry that it has.
+            return [refusal if raw is None else raw for raw in await self.read(call, names)]
+        return [refusal]
 
     async def swap(self, call: Call, swaps: Sequence[Swap]) -> list[bool | Busy]:
         channel = self._channel
@@ -129,7 +135,7 @@ class RedisStore:
         [blob] = await self.read(call, (self._blob(name),))
         if isinstance(blob, Busy):
             raise blob
-        return blob or None
+        return blob
 
     async def put_report(self, call: Call, node: str, data: bytes, seconds: float) -> None:
         arguments = (node, data, math.ceil(seconds * 1000))
@@ -194,13 +200,6 @@ class RedisStore:
             for indexes in self.link.group(names)
             for start in range(0, len(indexes), _KEYS_A_COMMAND)
         ]
-
-    @staticmethod
-    def _single(replies: list[Any]) -> list[Found]:
-        if not isinstance(replies[0], Exception):
-            return replies
-        # A key of another type reads as a damaged entry.
-        return [b"" if "WRONGTYPE" in str(replies[0]) else _refusal(replies[0])]
 
     @staticmethod
     def _in_order(
