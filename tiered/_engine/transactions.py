@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING
 
 from tiered._shared.events import Kind, Target
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
     from tiered._engine.node import Node
 
 OPEN: ContextVar[tuple[Transaction, ...]] = ContextVar("tiered.transactions", default=())
+# Each gets an object that a loader holds, and enters the transactions behind it, if any.
+FINDERS: list[Callable[[object], None]] = []
 
 
 class Transaction:
@@ -26,6 +31,7 @@ class Transaction:
         self.node = node
         self.writing = writing
         self.tick = node.history.tick
+        self.began = node.clock()
         self.open = True
         self.targets: dict[Target, None] = {}
         # The namespaces whose hits must look at transactions meanwhile; "" for all.
@@ -70,3 +76,24 @@ class Transaction:
 def open_on(node: Node) -> list[Transaction]:
     """The node's transactions that the current thread or task is inside."""
     return [each for each in OPEN.get() if each.open and each.node is node]
+
+
+def around(node: Node, loader: object) -> list[Transaction]:
+    """As `open_on`, with those that the loader brings along from another thread or task."""
+    for find in FINDERS:
+        for held in _held_by(loader):
+            find(held)
+    return open_on(node)
+
+
+def _held_by(loader: object) -> Iterator[object]:
+    while isinstance(loader, partial):
+        yield from loader.args
+        yield from loader.keywords.values()
+        loader = loader.func
+    if isinstance(loader, MethodType):
+        yield loader.__self__
+    elif isinstance(loader, FunctionType):
+        for cell in loader.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield cell.cell_contents
