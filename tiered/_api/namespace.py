@@ -1,10 +1,11 @@
 """`Namespace`: each call tries the local hit, and otherwise runs one flow, blocking or async."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from itertools import islice
 from typing import Any
 
+from tiered._api.batch import BatchLoader, read_many, several, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
 from tiered._api.result import Result
@@ -16,12 +17,11 @@ from tiered._engine.flows.read import read
 from tiered._engine.flows.request import Request, Want
 from tiered._engine.space import OWN_TTL, Space, tag_texts
 from tiered._engine.stats import Stats
+from tiered._keys.alias import alias_of
 from tiered._local.tier import MISS
 from tiered._shared.events import Kind
 
 Loader = Callable[[Any], Any]
-# Gets the missing keys, and returns a dict of those that exist.
-BatchLoader = Callable[[list[Any]], Any]
 Progress = Callable[[int], object]
 
 
@@ -58,38 +58,38 @@ class Namespace(NamespaceDecorator):
 
     def get(self, key: Any, default: Any = None) -> Any:
         """Read both tiers. Never loads, and never returns an expired value."""
-        alias = self._space.alias_of(key)
+        alias = alias_of(key)
         value = self._space.local.hit(alias)
         return drive(self._get(BLOCKING, key, alias, default)) if value is MISS else value
 
     async def aget(self, key: Any, default: Any = None) -> Any:
-        alias = self._space.alias_of(key)
+        alias = alias_of(key)
         value = self._space.local.hit(alias)
         return await self._get(ASYNC, key, alias, default) if value is MISS else value
 
     def get_or_load(self, key: Any, loader: Loader) -> Any:
         """Read both tiers, and on a miss call `loader(key)`, once for the whole fleet."""
         space = self._space
-        alias = space.alias_of(key)
+        alias = alias_of(key)
         if (value := space.local.hit(alias)) is not MISS:
             return value
         return drive(self._load(BLOCKING, space.key_text(key), alias, key, partial(loader, key)))
 
     async def aget_or_load(self, key: Any, loader: Loader) -> Any:
         space = self._space
-        alias = space.alias_of(key)
+        alias = alias_of(key)
         if (value := space.local.hit(alias)) is not MISS:
             return value
         return await self._load(ASYNC, space.key_text(key), alias, key, partial(loader, key))
 
     def get_many(self, keys: Iterable[Any], loader: BatchLoader | None = None) -> dict[Any, Any]:
         """Read many keys in one round trip and one load. Absent keys are left out."""
-        return drive(self._get_many(BLOCKING, keys, loader))
+        return drive(read_many(self._space, BLOCKING, keys, loader))
 
     async def aget_many(
         self, keys: Iterable[Any], loader: BatchLoader | None = None
     ) -> dict[Any, Any]:
-        return await self._get_many(ASYNC, keys, loader)
+        return await read_many(self._space, ASYNC, keys, loader)
 
     def lookup(self, key: Any, loader: Loader | None = None, *, fresh: bool = False) -> Result:
         """Read, and tell where the value came from. `fresh=True` refuses stale values."""
@@ -146,10 +146,10 @@ class Namespace(NamespaceDecorator):
         return await self._invalidate(ASYNC, [self._space.key_text(key)])
 
     def invalidate_many(self, keys: Iterable[Any]) -> bool:
-        return drive(self._invalidate(BLOCKING, map(self._space.key_text, _several(keys))))
+        return drive(self._invalidate(BLOCKING, texts_of(self._space, keys)))
 
     async def ainvalidate_many(self, keys: Iterable[Any]) -> bool:
-        return await self._invalidate(ASYNC, map(self._space.key_text, _several(keys)))
+        return await self._invalidate(ASYNC, texts_of(self._space, keys))
 
     def clear(self, *, absent_only: bool = False) -> bool:
         """Invalidate every entry, or every cached absent, in constant time."""
@@ -199,48 +199,14 @@ class Namespace(NamespaceDecorator):
         self, runtime: Runtime, key: Any, loader: Loader | None, fresh: bool
     ) -> Result:
         space = self._space
-        request = Request(space, space.node.call(runtime), None if loader is None else partial(loader, key))
+        request = Request(
+            space, space.node.call(runtime), None if loader is None else partial(loader, key)
+        )
         request.fresh = fresh
-        want = Want(space.key_text(key), space.alias_of(key), key)
+        want = Want(space.key_text(key), alias_of(key), key)
         await read(request, [want])
         age = max(space.node.clock() - want.born, 0.0)
         return Result(want.value, want.source, want.stale, age)
-
-    async def _get_many(
-        self,
-        runtime: Runtime,
-        keys: Iterable[Any],
-        loader: BatchLoader | None,
-        *,
-        warming: bool = False,
-    ) -> dict[Any, Any]:
-        space = self._space
-        alias_of, key_text, hit = space.alias_of, space.key_text, space.local.hit
-        answers: dict[Any, Any] = {}
-        aliases: dict[Any, Hashable] = {}
-        wants: dict[str, Want] = {}
-        waiting: list[tuple[Any, Want]] = []
-        for key in _several(keys):
-            alias = alias_of(key)
-            if alias is None:
-                key_text(key)  # Refuses what is no key, before a dict does so in its own words.
-            if key in aliases:
-                if aliases[key] != alias:
-                    raise TypeError(f"{key!r} and an earlier key are two entries but one dict key")
-                continue
-            aliases[key] = alias
-            answers[key] = value = hit(alias)
-            if value is MISS:
-                text = key_text(key)
-                waiting.append((key, wants.setdefault(text, Want(text, alias, key))))
-        if wants:
-            request = Request(space, space.node.call(runtime), loader)
-            request.batch, request.unexpired = True, loader is None
-            request.fresh = request.no_fallback = warming
-            await read(request, list(wants.values()))
-            for key, want in waiting:
-                answers[key] = want.value
-        return {key: value for key, value in answers.items() if value is not None}
 
     async def _warm(
         self,
@@ -250,10 +216,10 @@ class Namespace(NamespaceDecorator):
         batch_size: int,
         progress: Progress | None,
     ) -> int:
-        size, remaining = count(batch_size, "batch_size"), _several(keys)
+        size, remaining = count(batch_size, "batch_size"), several(keys)
         done = present = 0
         while batch := list(islice(remaining, size)):
-            present += len(await self._get_many(runtime, batch, loader, warming=True))
+            present += len(await read_many(self._space, runtime, batch, loader, warming=True))
             done += len(batch)
             if progress:
                 await runtime.run(progress, done)
@@ -263,7 +229,7 @@ class Namespace(NamespaceDecorator):
         self, runtime: Runtime, key: Any, value: Any, ttl: Duration | None, tags: Iterable[Any]
     ) -> bool:
         space = self._space
-        want = Want(space.key_text(key), space.alias_of(key), key)
+        want = Want(space.key_text(key), alias_of(key), key)
         if ttl is not OWN_TTL and ttl is not None:
             ttl = positive_seconds(ttl, "ttl")
         return await write.write(space, runtime, want, space.wrap(key, value, tag_texts(tags), ttl))
@@ -277,9 +243,3 @@ class Namespace(NamespaceDecorator):
         node = self._space.node
         target = (Kind.CLEAR_ABSENT if absent_only else Kind.CLEAR, self.name, "")
         return await write.invalidate(node, node.call(runtime), [target])
-
-
-def _several(keys: Iterable[Any]) -> Iterator[Any]:
-    if isinstance(keys, str | bytes):
-        raise TypeError("expected several keys, not one text: put it in a list")
-    return iter(keys)

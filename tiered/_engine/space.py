@@ -13,7 +13,7 @@ from tiered._engine import stats
 from tiered._engine.hooks import Guard
 from tiered._engine.loading.flights import Ending, Flight
 from tiered._engine.loading.limits import Limits, Pace
-from tiered._keys.text import alias_of, key_text
+from tiered._keys.text import key_text
 from tiered._local.entry import Entry
 from tiered._local.tier import LocalTier
 from tiered._shared.events import Change, Kind, group_of
@@ -57,9 +57,8 @@ class Space:
         size = 0 if settings.tiers == "redis" else settings.local_size
         self.local = LocalTier(size, settings.local_bytes, node.clock)
         self.coder = self._coder(settings.type)
-        # A decorator replaces these with its own.
+        # A decorator replaces it with its own.
         self.key_text: Callable[[Any], str] = key_text
-        self.alias_of: Callable[[Any], Hashable | None] = alias_of
         self.guard: Guard | None = None
         # Whether reads use the tiers: by the settings, and unless an operator has said otherwise.
         self.enabled = settings.enabled and node.settings.enabled

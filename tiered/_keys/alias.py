@@ -61,6 +61,16 @@ def alias_of(key: Any) -> Hashable | None:
     return None
 
 
+def aliases_of(keys: list[Any]) -> list[Hashable | None]:
+    """`alias_of` each key, with no Python call per key where all are ints or strings."""
+    kinds = set(map(type, keys))
+    if kinds == {int} and min(keys) > -SHORT_INT and max(keys) < SHORT_INT:
+        return keys
+    if kinds == {str} and max(map(len, keys)) <= _ROOM:
+        return keys
+    return list(map(alias_of, keys))
+
+
 def _sequence_alias(key: tuple[Any, ...] | list[Any], room: int) -> tuple[Hashable | None, int]:
     """The alias, and the room that it leaves."""
     room -= _ITEM * len(key)

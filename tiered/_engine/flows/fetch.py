@@ -15,15 +15,6 @@ _POLL = 0.5
 _SHORTEST_POLL = 0.005
 
 
-async def peek(request: Request, wants: list[Want]) -> tuple[list[Want], list[Want]]:
-    """Read without a lease. Returns the misses, and the wants that start over."""
-    reading = await ask(request, wants, None)
-    missing = reading.unasked
-    for miss in reading.misses:
-        missing.append(miss[0])
-    return missing, reading.again
-
-
 async def lead(request: Request, wants: list[Want]) -> list[Want]:
     """For the leader of the wants' flights: read, load or wait. Returns those that start over."""
     space = request.space

@@ -10,11 +10,13 @@ from tiered._local.entry import Entry
 def consult(request: Request, wants: list[Want]) -> list[Want]:
     """Answer what can be, note the stand-ins, and return the other wants."""
     space = request.space
-    now, guard, peek = space.node.clock(), space.guard, space.local.peek
+    guard, peek = space.guard, space.local.peek
+    if guard is None and not space.local.max_entries:
+        return wants
+    now = space.node.clock()
     left = []
     for want in wants:
         entry = want.seen = peek(want.text)
-        want.stand_in = want.lease = None
         if entry is None and guard is None:
             left.append(want)
             continue

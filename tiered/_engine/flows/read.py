@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from tiered._base.errors import TieredError
 from tiered._base.runtime import Signal
 from tiered._engine import stats, transactions
 from tiered._engine.flows import background, fetch, local
+from tiered._engine.flows.ask import Reading, ask
 from tiered._engine.flows.load import answer_held_back, answer_or_raise, load
 from tiered._engine.flows.request import RUNNING, Request, Want
 from tiered._engine.loading.flights import Ending, Flight
@@ -30,9 +32,15 @@ async def read(request: Request, wants: list[Want]) -> None:
         todo = wants
         while todo and (todo := local.consult(request, todo)):
             if request.loader is None or (request.transactions and request.writing()):
-                todo = await _read_alone(request, todo)
+                # With no loader, or one that may see uncommitted rows: no flight and no lease.
+                reading = await ask(request, todo, None)
+                if reading.misses or reading.unasked:
+                    await load(request, _unanswered(request, reading))
+                todo = reading.again
             else:
                 todo = await _read_together(request, todo)
+            for want in todo:
+                want.stand_in = want.lease = None
         if request.due:
             background.reload(request, request.due, read)
     finally:
@@ -44,12 +52,10 @@ async def read(request: Request, wants: list[Want]) -> None:
                 stopwatch(node.clock() - began)
 
 
-async def _read_alone(request: Request, wants: list[Want]) -> list[Want]:
-    """With no loader, or one that may see uncommitted rows. Returns the wants that start over."""
-    missing, again = await fetch.peek(request, wants)
-    if missing:
-        await load(request, [want for want in missing if not local.carries(request, want)])
-    return again
+def _unanswered(request: Request, reading: Reading) -> list[Want]:
+    """The misses that no stale value carries through a recovery."""
+    missing = reading.unasked + [miss[0] for miss in reading.misses]
+    return [want for want in missing if not local.carries(request, want)]
 
 
 async def _read_together(request: Request, wants: list[Want]) -> list[Want]:
@@ -60,9 +66,10 @@ async def _read_together(request: Request, wants: list[Want]) -> list[Want]:
         # Most of these keep their stale value, so look before taking a lease.
         carried = [want for want in wants if local.may_carry(request, want)]
         if carried:
-            wants = [want for want in wants if not local.may_carry(request, want)]
-            missing, again = await fetch.peek(request, carried)
-            wants += [want for want in missing if not local.carries(request, want)]
+            wants = list(filterfalse(set(carried).__contains__, wants))
+            reading = await ask(request, carried, None)
+            wants += _unanswered(request, reading)
+            again += reading.again
     if RUNNING.get():
         _refuse_cycles(request, wants)
     led, joined = _board(request, wants, again)
