@@ -30,9 +30,10 @@ async def load(request: Request, wants: list[Want]) -> None:
             request.end_flights(wants, Ending.HELD_BACK)
             await answer_held_back(request, wants)
             return
+    running = Running(space, wants)
     try:
         try:
-            values = await _run_loader(request, wants)
+            values = await _run_loader(request, wants, running)
         finally:
             limits.leave(thread)
         parcels = _wrap(request, wants, values)
@@ -40,8 +41,8 @@ async def load(request: Request, wants: list[Want]) -> None:
         request.end_flights(wants, error)
         answer_or_raise(request, wants, error)
         return
-    if parcels and (request.transactions or transactions.OPEN.get()):
-        parcels = await _committed(request, parcels)
+    if parcels and (request.transactions or running.used or transactions.OPEN.get()):
+        parcels = await _committed(request, parcels, running)
     if parcels:
         await fill(request, parcels)
     request.end_flights(wants, Ending.PRIVATE)
@@ -83,7 +84,7 @@ def report_once(space: Space, kind: str, message: str) -> None:
         space.node.alerts.emit(kind, logging.WARNING, message, space.name)
 
 
-async def _run_loader(request: Request, wants: list[Want]) -> list[Any]:
+async def _run_loader(request: Request, wants: list[Want], running: Running) -> list[Any]:
     space, loader = request.space, request.loader
     assert loader is not None
     counters, clock = space.counters, space.node.clock
@@ -91,7 +92,6 @@ async def _run_loader(request: Request, wants: list[Want]) -> list[Any]:
     for want in wants:
         if want.flight:
             want.flight.began = began
-    running = Running(space, wants)
     token = RUNNING.set((*(outer for outer in RUNNING.get() if not outer.over), running))
     counters.loads += 1
     try:
@@ -137,20 +137,25 @@ def _wrap(request: Request, wants: list[Want], values: list[Any]) -> list[tuple[
 
 
 async def _committed(
-    request: Request, parcels: list[tuple[Want, Parcel]]
+    request: Request, parcels: list[tuple[Want, Parcel]], running: Running
 ) -> list[tuple[Want, Parcel]]:
     """Leave out what the loader may have read from an uncommitted write or an old snapshot."""
     space = request.space
     node = space.node
     # The loader itself may have begun a transaction, or flushed its first write.
-    if request.writing() or any(each.writing for each in transactions.open_on(node)):
+    used = [*request.transactions, *transactions.open_on(node)]
+    used += [each for each in tuple(running.used) if each.node is node]
+    if any(each.writing for each in used):
         return []
-    if not request.transactions:
+    # One that began after the loader did is as new as the lease.
+    loading_since = max(want.flight.began for want, _ in parcels if want.flight)
+    older = [each for each in used if each.began <= loading_since]
+    if not older:
         return parcels
     # An invalidation from before the lease was taken did not void it, and may be unheard as yet.
     if any(want.lease for want, _ in parcels) and not await node.keeper.catch_up(request.call):
         return []
-    began = min(each.tick for each in request.transactions)
+    began = min(each.tick for each in older)
     return [
         (want, parcel)
         for want, parcel in parcels

@@ -23,8 +23,8 @@ async def read(request: Request, wants: list[Want]) -> None:
     try:
         if space.enabled and began >= node.trusted_until:
             request.trusted = await node.regain_trust(request.call)
-        if transactions.OPEN.get():
-            request.transactions = transactions.open_on(node)
+        if transactions.FINDERS or transactions.OPEN.get():
+            request.transactions = transactions.around(node, request.loader)
         if not space.enabled or space.bypassed:
             node.check_open()
             await load(request, wants)

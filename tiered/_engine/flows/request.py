@@ -66,6 +66,8 @@ class Running:
         self.wants = wants
         # A task that the loader started may outlive it.
         self.over = False
+        # The transactions that it has read from, on whichever thread.
+        self.used: set[Transaction] = set()
 
 
 RUNNING: ContextVar[tuple[Running, ...]] = ContextVar("tiered.loaders", default=())
