@@ -2,17 +2,23 @@
 
 import pickle
 import socket
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import redis
+from cachetools import TTLCache, cached
 
 from benchmarks.harness.bench import Bench, Origin
 from benchmarks.harness.timing import Read
 from benchmarks.workload import LOCAL_SIZE, TTL
 from tiered._rig import RedisServer
 
-PICKLE_NOTE = "The peers unpickle what Redis holds, so bytes there can run code; tiered's cannot."
+REDIS_NOTE = (
+    "The peers run without timeouts, which is faster, and unpickle what Redis holds, so bytes "
+    "there can run code. tiered keeps its deadline and its safe codec."
+)
+_NO_TIMEOUT = {"socket_timeout": None}
 
 
 def own_function(origin: Origin, asynchronous: bool = False) -> Read:
@@ -27,17 +33,21 @@ def own_function(origin: Origin, asynchronous: bool = False) -> Read:
     return aload if asynchronous else load
 
 
+def cachetools(function: Read, size: int) -> Read:
+    return cached(TTLCache(size, TTL), lock=threading.Lock())(function)
+
+
 def cachebox(function: Read, size: int = LOCAL_SIZE) -> Read:
-    from cachebox import TTLCache, cached
+    import cachebox
 
     # No copy, and no lock against stampedes.
-    return cached(TTLCache(size, TTL), postprocess=None, lock=False)(function)
+    return cachebox.cached(cachebox.TTLCache(size, TTL), postprocess=None, lock=False)(function)
 
 
-def moka(function: Read, size: int = LOCAL_SIZE) -> Read:
-    from moka_py import cached
+def moka(function: Read) -> Read:
+    import moka_py
 
-    return cached(size, ttl=TTL)(function)
+    return moka_py.cached(LOCAL_SIZE, ttl=TTL)(function)
 
 
 def async_lru(function: Read) -> Read:
@@ -60,7 +70,8 @@ async def open_cashews(url: str, *, local: bool = False, **options: Any) -> Any:
 
     cache = Cache()
     # Its local tier hears of invalidations only over RESP2. Its default pool has 10 connections.
-    cache.setup(url, client_side=local, protocol=2, max_connections=64, suppress=False, **options)
+    options |= {"protocol": 2, "max_connections": 64, **_NO_TIMEOUT}
+    cache.setup(url, client_side=local, suppress=False, **options)
     await cache.init()
     return cache
 
@@ -75,9 +86,10 @@ def aiocache(bench: Bench) -> Any:
     from aiocache import RedisCache
     from aiocache.serializers import PickleSerializer
 
-    # Its default timeout costs a task for each call.
     where = {"endpoint": bench.server.host, "port": bench.server.port}
-    cache = RedisCache(serializer=PickleSerializer(), timeout=None, **where)
+    cache = RedisCache(
+        serializer=PickleSerializer(), timeout=None, connection_pool_kwargs=_NO_TIMEOUT, **where
+    )
     bench.resources.callback(lambda: bench.run(cache.close()))
     return cache
 
@@ -85,10 +97,15 @@ def aiocache(bench: Bench) -> Any:
 def dogpile(url: str, *, lock: bool = False) -> Any:
     from dogpile.cache import make_region
 
-    arguments = {"url": url, "redis_expiration_time": 2 * TTL}
+    arguments = {"url": url, "redis_expiration_time": 2 * TTL, "connection_kwargs": _NO_TIMEOUT}
     if lock:
         arguments |= {"distributed_lock": True, "thread_local_lock": False, "lock_timeout": 30}
+        arguments["lock_sleep"] = 0.002  # Its waiters poll, by default ten times a second.
     return make_region().configure("dogpile.cache.redis", TTL, arguments)
+
+
+def plain_client(bench: Bench) -> Any:
+    return bench.server.client(**_NO_TIMEOUT)
 
 
 def store_pickles(client: Any, prefix: str, keys: Iterable[Any], origin: Origin) -> None:
@@ -103,7 +120,7 @@ def redis_py(client: Any, prefix: str) -> Read:
 
 
 def redis_py_async(bench: Bench, prefix: str) -> Read:
-    client = redis.asyncio.Redis.from_url(bench.server.url)
+    client = redis.asyncio.Redis.from_url(bench.server.url, **_NO_TIMEOUT)
     bench.resources.callback(lambda: bench.run(client.aclose()))
 
     async def read(key):
@@ -122,7 +139,7 @@ def has_client_side_cache(server: RedisServer) -> bool:
 def client_side_cache(server: RedisServer) -> Any:
     from redis.cache import CacheConfig
 
-    return server.client(protocol=3, cache_config=CacheConfig(max_size=LOCAL_SIZE))
+    return server.client(protocol=3, cache_config=CacheConfig(max_size=LOCAL_SIZE), **_NO_TIMEOUT)
 
 
 def bare_socket(bench: Bench, prefix: str) -> Callable[[int], Any]:

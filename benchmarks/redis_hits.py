@@ -15,7 +15,7 @@ from tiered import Namespace
 _NOTES = [
     "Six-field dicts. On default settings tiered also misses, fills and evicts in its local "
     'tier on each read; with `tiers="redis"` it does the same job as the peers.',
-    peers.PICKLE_NOTE,
+    peers.REDIS_NOTE,
 ]
 _BATCH = 100
 
@@ -33,7 +33,7 @@ def cold_namespaces(bench: Bench, origin: Origin, url: str | None = None) -> dic
 
 
 def one_caller(bench: Bench) -> Iterator[Figure]:
-    origin, client = Origin(row), bench.server.client(socket_timeout=None)
+    origin, client = Origin(row), peers.plain_client(bench)
     peers.store_pickles(client, "plain", COLD_KEYS, origin)
     region = _filled_dogpile(bench)
     reads = {name: namespace.get for name, namespace in cold_namespaces(bench, origin).items()}
@@ -64,12 +64,12 @@ def many_tasks(bench: Bench) -> Iterator[Figure]:
         "/s",
         rates(bench.race("redis", origin, contenders, partial(cycle, COLD_KEYS, 1500))),
         [Beat(4, caches), Beat(10, caches, binding=False)],
-        [*_NOTES, "aiocache runs with its timeout off."],
+        _NOTES,
     )
 
 
 def batches(bench: Bench) -> Iterator[Figure]:
-    origin, client = Origin(row), bench.server.client(socket_timeout=None)
+    origin, client = Origin(row), peers.plain_client(bench)
     cashews, aiocache = _filled_async_peers(bench, origin)
     region = _filled_dogpile(bench)
 

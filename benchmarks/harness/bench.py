@@ -61,6 +61,8 @@ class Bench:
         self.round_seconds = 0.01 if quick else 0.04
         self.resources = resources
         self.server = resources.enter_context(RedisServer())
+        # Those whose counts show which tier answered.
+        self.servers = [self.server]
         self.loop = resources.enter_context(asyncio.Runner()).get_loop()
         self._client = lru_cache(RedisServer.client)
         self._numbers = itertools.count()
@@ -74,6 +76,11 @@ class Bench:
                 yield
             finally:
                 self.resources = outer
+
+    def shorten(self) -> None:
+        """For a table of many cases, where the shape matters more than the last digit."""
+        self.rounds = min(self.rounds, 7)
+        self.round_seconds = min(self.round_seconds, 0.02)
 
     def name(self) -> str:
         """A prefix that no other contender has."""
@@ -98,9 +105,8 @@ class Bench:
         pool = self.resources.enter_context(ThreadPoolExecutor(count))
         return partial(timing.in_threads, pool, count)
 
-    def redis_stat(self, name: str, servers: Sequence[RedisServer] = ()) -> int:
-        clients = map(self._client, servers or [self.server])
-        return sum(client.info("stats")[name] for client in clients)
+    def redis_stat(self, name: str) -> int:
+        return sum(self._client(server).info("stats")[name] for server in self.servers)
 
     def race(
         self,
@@ -110,7 +116,6 @@ class Bench:
         slices: Callable[[], Iterator[Sequence[Any]]],
         *,
         batch: int = 1,
-        servers: Sequence[RedisServer] = (),
     ) -> dict[str, float]:
         """Median seconds a read. Each contender goes through its own `slices()` of keys.
 
@@ -119,13 +124,13 @@ class Bench:
         """
 
         def sample(name: str, contender: Contender) -> float:
-            loads, hits = origin.loads, self.redis_stat("keyspace_hits", servers)
+            loads, hits = origin.loads, self.redis_stat("keyspace_hits")
             seconds, reads = 0.0, 0
             while seconds < self.round_seconds:
                 keys = next(feeds[name])
                 seconds += contender.driver(contender.read, keys)
                 reads += len(keys)
-            loads, hits = origin.loads - loads, self.redis_stat("keyspace_hits", servers) - hits
+            loads, hits = origin.loads - loads, self.redis_stat("keyspace_hits") - hits
             if not answered_by(tier, reads * batch, loads, hits, seconds):
                 raise Invalid(
                     f"{name} was to be answered by the {tier} tier, but {reads * batch} reads "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # In every other unit, less is better.
-MORE_IS_BETTER = {"/s", "% hits"}
+MORE_IS_BETTER = {"/s", "points"}
 
 
 class Verdict(NamedTuple):
@@ -89,6 +89,17 @@ class Table:
     title: str
     rows: Sequence[dict[str, str]]
     notes: Sequence[str] = ()
+
+
+def table_of(
+    title: str, heading: str, columns: dict[str, dict[str, float]], notes: Sequence[str] = ()
+) -> Table:
+    """A table of times, from each column's seconds by case."""
+    rows: dict[str, dict[str, str]] = {}
+    for column, values in columns.items():
+        for case, seconds in values.items():
+            rows.setdefault(case, {heading: case})[column] = show(seconds, "s")
+    return Table(title, list(rows.values()), notes)
 
 
 def show(value: float, unit: str) -> str:

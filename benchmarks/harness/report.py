@@ -30,7 +30,7 @@ def machine() -> str:
 
 def render(result: Figure | Table, markdown: bool) -> str:
     if isinstance(result, Figure):
-        rows, remarks = _rows_of(result), [*map(sentence, result.verdicts()), *result.notes]
+        rows, remarks = _rows_of(result), [*_judgements(result), *result.notes]
     else:
         rows, remarks = result.rows, result.notes
     columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -62,6 +62,17 @@ def _rows_of(figure: Figure) -> list[dict[str, str]]:
         if subjects and name not in subjects:
             rows[-1]["tiered's lead"] = f"{figure.lead(subjects[0], name):.2f}x"
     return rows
+
+
+def _judgements(figure: Figure) -> list[str]:
+    verdicts = list(figure.verdicts())
+    if (
+        len(verdicts) > 2
+        and len({v.target for v in verdicts}) == 1
+        and all(v.met for v in verdicts)
+    ):
+        return [f"Target {verdicts[0].target}: met by all."]
+    return list(map(sentence, verdicts))
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
