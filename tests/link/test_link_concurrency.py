@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import random
+import select
 import warnings
 
 import anyio
@@ -138,6 +139,31 @@ def test_a_loop_closed_in_mid_call_gives_its_connection_up(server, link_to):
     loop.close()
     gc.collect()
     assert send(link, PING) == [b"PONG"]
+
+
+def test_a_system_without_poll(server, link_to, threads, monkeypatch):
+    monkeypatch.delattr(select, "poll")
+    link, value = link_to(server.url), b"x" * 8_000_000
+    heard = threads.submit(subscribe(link).receive)
+    assert send(link, ("ECHO", value), ("PUBLISH", "news", "hello")) == [value, 1]
+    assert heard.result(10) == b"hello"
+    server.freeze()
+    with pytest.raises(Unavailable):
+        send(link, PING, timeout=SHORT)
+
+
+def test_a_loop_that_cannot_watch_sockets(server):
+    source = """
+        import asyncio
+        class LikeProactor(asyncio.SelectorEventLoop):
+            def add_reader(self, *arguments):
+                raise NotImplementedError
+            add_writer = add_reader
+        with asyncio.Runner(loop_factory=LikeProactor) as runner:
+            print(len(runner.run(asend(link, ("ECHO", b"x" * 8_000_000)))[0]))
+        link.close()
+    """
+    assert output_of(start_program(source, server.url)) == "8000000"
 
 
 def test_closing_wakes_listeners_and_callers(server, link_to, threads):

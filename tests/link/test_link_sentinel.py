@@ -57,6 +57,20 @@ def test_the_highest_epoch_wins_and_is_not_given_up_lightly(server, link_to):
         eventually(lambda: reaches(link, server))
 
 
+def test_a_survey_hears_the_sentinels_before_it_returns(server, link_to):
+    with RedisServer() as newer, lone_sentinel(server, 1) as sentinel, Proxy(sentinel) as proxy:
+        link = link_to(f"redis+sentinel://{proxy.host}:{proxy.port}/main")
+        assert reaches(link, server)
+        sentinel.call("SENTINEL", "REMOVE", "main")
+        sentinel.kill()
+        lines = [f"monitor main {newer.host} {newer.port} 2", "config-epoch main 2"]
+        sentinel.configure({"sentinel": lines})
+        sentinel.start()
+        proxy.delay(0.05)
+        survey(link)
+        assert str(newer.port) in str(send(link, PORT))
+
+
 def test_dead_and_frozen_sentinels_are_no_outage_and_do_not_slow_the_beat(server, link_to):
     with (
         lone_sentinel(server, 1) as frozen,

@@ -22,7 +22,7 @@ from linking import (
 from support import eventually
 
 from tiered._base.call import Busy, Call, Unavailable
-from tiered._base.runtime import BLOCKING, drive
+from tiered._base.runtime import ASYNC, BLOCKING, drive
 from tiered._shared.link.wire import Wire
 
 PING = ("PING",)
@@ -151,9 +151,33 @@ def test_a_busy_loop_is_no_outage(server, link_to, backend):
     async def main():
         async with anyio.create_task_group() as group:
             group.start_soon(hog)
-            return await asend(link, ("BLPOP", "gate", 0), timeout=1)
+            return await link.send(call, commands(("BLPOP", "gate", 0)))
 
+    call = Call(ASYNC, 1)
     assert anyio.run(main, backend=backend) == [[b"gate", b"late"]]
+    assert call.left > 0
+
+
+def test_a_stalled_process_does_not_blame_a_connection_that_is_slow_to_open(proxy, link_to):
+    async def hog():
+        while True:
+            await anyio.sleep(0)
+            time.sleep(SHORT / 2)
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(hog)
+            with pytest.raises(Busy) as caught:
+                await asend(link, PING, timeout=SHORT)
+            group.cancel_scope.cancel()
+        return caught.value
+
+    link, opener = link_to(proxy.url), Call(BLOCKING, AMPLE)
+    opener.left = 0.01
+    with proxy.hold_request(b"HELLO"):
+        with pytest.raises(Busy):
+            drive(link.send(opener, commands(PING)))
+        assert type(anyio.run(main)) is Busy
 
 
 def test_a_paused_process_does_not_blame_redis(server):

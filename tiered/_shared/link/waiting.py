@@ -6,6 +6,9 @@ lost (a busy loop, a starved GIL, SIGSTOP) costs one slice at most and is not he
 
 import asyncio
 import copy
+import select
+import socket
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -52,25 +55,39 @@ async def wait_for(call: Call, signal: Signal, most: float = float("inf")) -> fl
     return lost
 
 
+def poller(sock: socket.socket, *, writing: bool) -> Callable[[float | None], object]:
+    """A function that blocks until the socket is ready, for some milliseconds at most."""
+    if hasattr(select, "poll"):
+        watched = select.poll()
+        watched.register(sock, select.POLLOUT if writing else select.POLLIN)
+        return watched.poll
+    # Windows. There a shutdown may not wake a reader, so none waits for ever.
+    sets: tuple[list[socket.socket], ...] = ([], [sock]) if writing else ([sock], [])
+    return lambda most: select.select(sets[0], sets[1], [], 1.0 if most is None else most / 1000)
+
+
 async def socket_ready(descriptor: int, writing: bool, seconds: float) -> None:
     """Suspend until the socket is ready or the time has passed, leaving nothing on the loop."""
-    loop = asyncio._get_running_loop()
-    if loop is None:
-        import anyio
+    # anyio's cancel scope would double the cost of a round trip, so asyncio does without.
+    if loop := asyncio._get_running_loop():
+        woken = loop.create_future()
+        try:
+            (loop.add_writer if writing else loop.add_reader)(descriptor, wake, woken)
+        except NotImplementedError:  # The default loop on Windows.
+            pass
+        else:
+            timer = loop.call_later(seconds, wake, woken)
+            try:
+                await woken
+            finally:
+                timer.cancel()
+                (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+            return
 
-        with anyio.move_on_after(seconds):
-            await (anyio.wait_writable if writing else anyio.wait_readable)(descriptor)
-        return
+    import anyio
 
-    # anyio's cancel scope would double the cost of a round trip.
-    woken = loop.create_future()
-    (loop.add_writer if writing else loop.add_reader)(descriptor, wake, woken)
-    timer = loop.call_later(seconds, wake, woken)
-    try:
-        await woken
-    finally:
-        timer.cancel()
-        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+    with anyio.move_on_after(seconds):
+        await (anyio.wait_writable if writing else anyio.wait_readable)(descriptor)
 
 
 def wake(woken: asyncio.Future[Any]) -> None:

@@ -1,7 +1,6 @@
 """One connection. Its socket never blocks and belongs to no loop, so any caller can drive it."""
 
 import contextlib
-import select
 import socket
 import ssl
 import weakref
@@ -12,7 +11,7 @@ from tiered._base.call import Busy, Call, Unavailable
 from tiered._shared.link import resp
 from tiered._shared.link.refusals import refusal
 from tiered._shared.link.resp import INCOMPLETE, Garbled
-from tiered._shared.link.waiting import charge, next_slice, out_of_time, socket_ready
+from tiered._shared.link.waiting import charge, next_slice, out_of_time, poller, socket_ready
 
 CHUNK = 64 * 1024
 # Bytes a second. Time in which data moves at least this fast is not taken from the budget.
@@ -29,8 +28,7 @@ class Wire:
         self.name = name
         self.born = monotonic()
         self.buffer = bytearray(CHUNK)
-        self.readable = select.poll()
-        self.readable.register(sock, select.POLLIN)
+        self.poll = poller(sock, writing=False)
         self.written = 0
         # The error replies so far. While it is empty, nobody needs to look for one.
         refusals: list[Exception] = []
@@ -70,9 +68,7 @@ class Wire:
                     raise self.overdue(call, silence) from None
                 seconds, started = next_slice(call), monotonic()
                 if call.runtime.blocking:
-                    writable = select.poll()
-                    writable.register(self.sock, select.POLLOUT)
-                    writable.poll(seconds * 1000)
+                    poller(self.sock, writing=True)(seconds * 1000)
                 else:
                     await socket_ready(self.sock.fileno(), True, seconds)
                 silence += charge(call, started)
@@ -94,7 +90,7 @@ class Wire:
             elif call.left > 0:
                 seconds, started = next_slice(call), monotonic()
                 if call.runtime.blocking:
-                    self.readable.poll(seconds * 1000)
+                    self.poll(seconds * 1000)
                 else:
                     await socket_ready(self.sock.fileno(), False, seconds)
                 silence += charge(call, started)
@@ -107,7 +103,7 @@ class Wire:
         """Block for the next reply, with no deadline."""
         while (reply := self.reader.gets()) is INCOMPLETE:
             while not self.pull():
-                self.readable.poll()
+                self.poll(None)
         return reply
 
     def pull(self) -> int:
