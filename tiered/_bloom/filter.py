@@ -19,6 +19,7 @@ class BloomFilter(Keyed):
     a filter.
     """
 
+    __module__ = "tiered"
     __slots__ = ("__weakref__", "_c", "_header")
 
     def __init__(self, capacity: int, error_rate: float = 0.001) -> None:

@@ -1,0 +1,1 @@
+"""The Bloom filter that guards a namespace, kept complete on every node."""
