@@ -5,25 +5,42 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.text import printable
 from tiered._cli import commands
+from tiered._config.urls import redact_url
+
+LEADING_OPTIONS = ("--url", "--config", "--prefix", "--timeout", "--json")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes the arguments that it refuses, and one may be a URL with a password."""
+        masked = re.sub(
+            r"[\w+.-]*://(.*@)?\S*", lambda url: redact_url(url[0]), message, flags=re.S
+        )
+        super().error(printable(masked))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0 for success, 1 for a failure and 2 for wrong use."""
-    parser = argparse.ArgumentParser(
-        prog="tiered", description="Drill, inspect and operate a tiered cache."
-    )
+    parser = Parser(prog="tiered", description="Drill, inspect and operate a tiered cache.")
     parser.add_argument("--version", action="version", version=f"tiered {version('tiered')}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # Options may come before the command too, as in `tiered --url URL status`.
+    at = 0
+    while at < len(words) and words[at].partition("=")[0] in LEADING_OPTIONS:
+        at += 1 if "=" in words[at] or words[at] == "--json" else 2
+    options = parser.parse_args(words[at : at + 1] + words[:at] + words[at + 1 :])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -34,6 +34,8 @@ class Report(Struct, kw_only=True):
     # The drill that has cut it off, if one has.
     drill: str | None
     bypassed: list[str]
+    # The namespaces whose Bloom filter is ready.
+    guarded: list[str]
     # The digest of its `Profile`.
     profile: str
     # By namespace, the fields of `Stats` that are not zero.

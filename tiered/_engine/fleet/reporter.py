@@ -11,6 +11,7 @@ from tiered._base.call import Call
 from tiered._config.settings import describe
 from tiered._engine.fleet import messages
 from tiered._engine.fleet.messages import Profile, Report
+from tiered._engine.guard.guard import BloomGuard
 from tiered._engine.node import Node
 from tiered._engine.space import Space
 from tiered._engine.stats import Stats
@@ -99,6 +100,11 @@ class Reporter:
             allow_drills=node.settings.allow_drills,
             drill=drill,
             bypassed=[name for name, space in spaces.items() if space.bypassed],
+            guarded=[
+                name
+                for name, space in spaces.items()
+                if isinstance(space.guard, BloomGuard) and space.guard.current
+            ],
             profile=self._posted_digest,
             stats={name: nonzero(space.stats()) for name, space in spaces.items()},
         )

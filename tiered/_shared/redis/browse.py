@@ -22,6 +22,11 @@ async def has_log(call: Call, store: RedisStore) -> bool:
     return bool(await store._one(call, (meta, (b"EXISTS", meta))))
 
 
+async def time(call: Call, link: Link) -> float:
+    seconds, microseconds = await _ask(call, link, None, (b"TIME",))
+    return int(seconds) + int(microseconds) / 1e6
+
+
 async def primaries(call: Call, link: Link) -> list[Primary]:
     """After `link.survey`."""
     if not isinstance(link, ClusterLink):

@@ -1,0 +1,81 @@
+from enum import Enum
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tiered import ConfigError
+from tiered._cli.key_names import readings, shown
+from tiered._keys.exact import ExactKeys
+from tiered._keys.text import key_text
+
+
+class Plan(Enum):
+    free = 1
+
+
+awkward = st.text(
+    st.sampled_from("a7 ,()<>#%2C{}'\"\\.\n\x1b\xa0\u200b\u202e\ud800é😀"), max_size=9
+)
+strings = awkward | st.text() | awkward.map(lambda text: text * 40)
+atoms = strings | st.integers() | st.uuids() | st.dates() | st.sampled_from([None, True, Plan.free])
+keys = st.recursive(atoms, lambda inner: st.lists(inner, max_size=3).map(tuple), max_leaves=6)
+arguments = st.recursive(
+    atoms | st.floats() | st.binary() | st.decimals(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(strings, inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300)
+@given(
+    keys.map(key_text)
+    | st.tuples(arguments).map(ExactKeys().text)
+    | arguments.map(ExactKeys().text)
+)
+def test_what_is_shown_is_safe_and_reads_back(text):
+    assert shown(text).isprintable()
+    assert readings(shown(text))[0] == text
+
+
+@settings(max_examples=200)
+@given(strings.filter(lambda text: not text.startswith(("(", "<"))))
+def test_a_string_can_be_typed_as_it_is(string):
+    assert key_text(string) in readings(string)
+
+
+@pytest.mark.parametrize(
+    ("argument", "keys"),
+    [
+        ("7", [7]),
+        ("user:42", ["user:42"]),
+        ("a,b", ["a,b"]),
+        ("100%", ["100%"]),
+        ("/a%20b", ["/a%20b"]),
+        ("a%2Cb", ["a,b", "a%2Cb"]),
+        ("", [""]),
+        ("<>", [""]),
+        ("<b>", ["<b>"]),
+        ("<None>", [None]),
+        ("None", ["None"]),
+        ("(eu,7)", [("eu", 7)]),
+        ("('eu', 7)", [("eu", 7)]),
+        ('("eu",7)', [("eu", 7)]),
+        ("(1, None, (True,))", [(1, None, (True,))]),
+        ("()", [()]),
+        ("(7,)", [(7,)]),
+        ("(7)", [(7,)]),
+        ("(7,None)", [(7, "None"), (7, None)]),
+        ("x" * 100_000, ["x" * 100_000]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_arguments_name_keys(argument, keys):
+    assert readings(argument) == list(map(key_text, keys))
+
+
+@pytest.mark.parametrize("argument", ["(eu, 7)", "(1.5, 2)", "(print('x'), 1)", "(" * 999 + ")"])
+def test_what_only_looks_like_a_tuple_is_refused_unless_it_is_a_string(argument):
+    with pytest.raises(ConfigError, match="--string"):
+        readings(argument)
+    assert readings(argument, string=True) == [key_text(argument)]

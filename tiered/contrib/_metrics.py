@@ -1,0 +1,66 @@
+"""The metrics of the Prometheus and OpenTelemetry extras.
+
+They are read from the counters that a cache keeps anyway, so a hit does nothing more for them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tiered._engine.node import Node
+
+
+class Metric(NamedTuple):
+    name: str
+    description: str
+    labels: tuple[str, ...] = ("namespace",)
+    # A level is how things stand now. The others only grow.
+    level: bool = False
+    unit: str = ""
+
+
+READS = Metric("reads", "Keys read, by what answered", ("namespace", "result"))
+_RESULTS = {
+    "local_hits": "local_hit",
+    "redis_hits": "redis_hit",
+    "stale_served": "stale",
+    "bloom_rejections": "bloom_rejection",
+    "shared": "shared",
+    "misses": "miss",
+}
+_BY_FIELD = {
+    "loads": Metric("loads", "Calls of a loader"),
+    "load_errors": Metric("load_errors", "Calls of a loader that raised"),
+    "load_seconds": Metric("load_time", "Time spent in loaders", unit="seconds"),
+    "overloaded": Metric("overloaded", "Keys that got the fallback or Overloaded"),
+    "uncacheable": Metric("uncacheable", "Loaded values that could not be cached"),
+    "unreadable": Metric("unreadable", "Entries in Redis that could not be read"),
+    "invalidations": Metric("invalidations", "Keys invalidated or set, and clears"),
+    "evictions": Metric("evictions", "Entries pushed out of the local tier"),
+    "local_entries": Metric("local_entries", "Entries in the local tier", level=True),
+    "local_bytes": Metric("local_memory", "Memory of the local tier", level=True, unit="bytes"),
+}
+BYPASSED = Metric("bypassed", "Nodes on which the namespace is bypassed", level=True)
+NODES = Metric("nodes", "Nodes in each state", ("state",), level=True)
+PENDING = Metric("pending_invalidations", "Invalidations not yet delivered", (), level=True)
+METRICS = (READS, *_BY_FIELD.values(), BYPASSED, NODES, PENDING)
+
+
+def measure(node: Node) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
+    """Each series: its metric, the values of its labels, and its value. Starts no thread."""
+    for metric, labels, value in _measure(node):
+        idle = node.closed or not node.started
+        yield metric, labels, 0 if metric.level and idle else value
+
+
+def _measure(node: Node) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
+    for name, space in node.spaces.items():
+        stats = space.stats()
+        for field, result in _RESULTS.items():
+            yield READS, (name, result), getattr(stats, field)
+        for field, metric in _BY_FIELD.items():
+            yield metric, (name,), getattr(stats, field)
+        yield BYPASSED, (name,), int(space.bypassed)
+    current = node.breaker.state(node.clock())
+    for state in ("ok", "outage", "recovering"):
+        yield NODES, (state,), int(state == current)
+    yield PENDING, (), len(node.outbox.pending)
