@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 COMMAND = [sys.executable, "-m", "tiered", "drill"]
-SHORT = ["--nodes", "2", "--duration", "3", "--rate", "200"]
+SHORT = ["--nodes", "2", "--duration", "2", "--rate", "200"]
 
 
 def run(*arguments, **options):

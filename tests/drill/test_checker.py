@@ -243,6 +243,14 @@ def test_a_call_that_a_stall_kept_from_its_lease_may_load_alone(story):
     assert story.broken() == {}
 
 
+def test_a_delayed_second_invalidation_allows_a_load_too(story):
+    story.write(1, 4)
+    story.load(0, 5)
+    story.load(1, 5.1)
+    assert story.broken() == {4: 1}
+    assert story.broken(invalidate_again_after=1) == {}
+
+
 def test_local_only_nodes_share_no_loads(story):
     story.load(0, 5)
     story.load(1, 5.1)

@@ -12,6 +12,10 @@ from tiered._drill.scenarios import SCENARIOS
 
 # What else a shortened scenario needs, and what it must show of plain Redis.
 CASES = {
+    # Long enough for a node to notice a silence.
+    **dict.fromkeys(["redis-freeze", "partition", "subscriber-drop"], (["--duration", 3.5], None)),
+    "sentinel-failover": (["--duration", 4], None),
+    "cluster-shard-loss": (["--duration", 3], None),
     "mass-expiry": (["--keys", 600], None),
     "hot-key": (
         [],

@@ -32,7 +32,10 @@ class Advisor:
                 "The drill proved nothing. Give it a longer --duration or a higher --rate."
             )
         if "origin_load" in failed or "errors" in failed:
-            advice += self._for_the_origin(side, overloaded="origin_load" in failed)
+            advice += list(self._for_the_origin(side, overloaded="origin_load" in failed)) or [
+                "Rows that were just written have no stale value, so their loads must reach the "
+                "database. Give it more capacity, or allow some errors with --max-errors."
+            ]
         if "p99" in failed:
             advice += self._for_latency()
         if "stale" in failed or "stale_age" in failed:
@@ -83,11 +86,6 @@ class Advisor:
             yield (
                 "Callers with no stale value waited for the origin limits until queue_timeout "
                 f"({own.queue_timeout:g} s). Raise that or the limits, or give a fallback."
-            )
-        else:
-            yield (
-                "Rows that were just written have no stale value, so their loads must reach the "
-                "database. Give it more capacity, or allow some errors with --max-errors."
             )
 
     def _for_stand_ins(self) -> Iterator[str]:

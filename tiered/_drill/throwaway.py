@@ -57,10 +57,9 @@ def drill(
         notes=notes,
         evidence=run.evidence,
         setup=(
-            f"{words.some(plan.nodes, 'node')}, {plan.rate:,g} requests a second on "
+            f"{words.some(plan.nodes, 'node')}, {plan.rate:,g} requests/s, "
             f"{words.some(plan.keys, 'key')}, {words.share(plan.writes)} writes. The database "
-            f"takes {plan.origin_capacity:,g} loads a second, "
-            f"at {words.duration(plan.origin_latency)} each."
+            f"takes {plan.origin_capacity:,g} loads/s, at {words.duration(plan.origin_latency)}."
         ),
         plan=structs.asdict(plan),
         settings=dict(tuning.settings),

@@ -100,6 +100,7 @@ class Tuning:
             load_rate=_limit(own.load_rate),
             outage_max_loads=_limit(own.outage_max_loads),
             outage_refresh_rate=own.outage_refresh_rate,
+            invalidate_again_after=own.invalidate_again_after,
             shares_loads=own.tiers != "local",
             keeps_all=own.tiers != "redis"
             and own.local_size >= plan.keys * 2

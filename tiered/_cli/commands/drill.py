@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tiered._base.errors import ConfigError, TieredError
 from tiered._cli import connection
+from tiered._cli.output import Output
 from tiered._config.spelling import suggestion
 from tiered._drill.options import LIVE, PLAN, THRESHOLDS, flag, read
 
@@ -82,16 +83,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
-    import json
-
-    from tiered._drill.report.model import VERSION
     from tiered._drill.scenarios import SCENARIOS
 
     stories = {name: scenario.story for name, scenario in SCENARIOS.items()}
-    if options.json:
-        print(json.dumps({"version": VERSION, "scenarios": stories}, indent=2))
-    else:
-        print("\n".join(f"{name:<20}{story}" for name, story in stories.items()))
+    lines = (f"{name:<20}{story}" for name, story in stories.items())
+    Output(options.json).result({"scenarios": stories}, lines)
     return 0
 
 
@@ -121,19 +117,15 @@ def _live(options: argparse.Namespace) -> "Drill":
     plan = LivePlan(seconds=given.pop("for"), names=options.node or (), **given)
     with connection.connect(options) as operator, progress() as show:
         if not (fleet := operator.nodes()):
-            raise TieredError("\n".join(["there is no live node", *about_fleet(operator, fleet)]))
+            raise TieredError("\n".join(about_fleet(operator, fleet)))
         return drill(operator, fleet, plan, limits, show)
 
 
 def _end(options: argparse.Namespace) -> int:
-    import json
-
-    from tiered._drill.report.model import VERSION
-
     with connection.connect(options) as operator:
         ended = operator.end_drill() is not None
     said = "The drill is called off." if ended else "No drill is on."
-    print(json.dumps({"version": VERSION, "ended": ended}) if options.json else said)
+    Output(options.json).result({"ended": ended}, [said])
     return 0
 
 

@@ -168,6 +168,8 @@ class Rollback(Fault):
     def prepare(self) -> None:
         self.server.call("SET", "witness", "old")
         self._snapshot, self._taken = self.server.snapshot(), time.monotonic()
+        # However late a busy machine took it, there must be time for writes to forget.
+        self.stage.until(self._taken - self.stage.start + self.plan.fault_begins * 0.7)
 
     def strike(self) -> None:
         self.server.call("SET", "witness", "new")

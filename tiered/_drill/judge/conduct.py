@@ -83,6 +83,8 @@ class Conduct:
         for write in reversed(self._writes[first.key]):
             # The invalidation voids a lease when Redis has it, and a flight when the node hears.
             voided = self._nodes[write.node].delivery(write)
+            if again := self._bounds.invalidate_again_after:
+                voided = self._nodes[write.node].deadline(voided + again, window)
             if same_node:
                 voided = self._nodes[first.node].deadline(voided, window)
             if write.committed <= second.began and asked <= voided:

@@ -34,6 +34,7 @@ class Bounds(Struct, frozen=True, kw_only=True):
     load_rate: float = math.inf
     outage_max_loads: float = math.inf
     outage_refresh_rate: float = math.inf
+    invalidate_again_after: float | None = None
     shares_loads: bool = True
     """Nodes take a lease in Redis before they load."""
     keeps_all: bool = True
