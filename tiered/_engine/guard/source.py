@@ -17,12 +17,13 @@ from tiered._bloom.filter import each
 from tiered._config.settings import KeySource
 from tiered._engine.guard.replica import Replica
 from tiered._engine.guard.turn import STALL
+from tiered._keys.spelling import SHORT_INT
 from tiered._keys.text import key_texts
 
 if TYPE_CHECKING:
     from tiered._engine.space import Space
 
-BATCH = 1024  # Also the most that an async source adds before its loop runs other tasks.
+BATCH = 4096  # Also the most that an async source adds before its loop runs other tasks.
 # A loop that does not take the job within this time has stopped.
 _HANDOVER = 5.0
 
@@ -87,7 +88,7 @@ class Source:
                 if draft.void:
                     return count
                 assert draft.filter is not None
-                draft.filter.update(self._texts(batch))
+                draft.filter.update(self._spelled(batch))
                 count += len(batch)
                 self.progressed = self._space.node.clock()
                 if pause:
@@ -101,7 +102,7 @@ class Source:
         self._last = given if count and one_shot else None
         return count
 
-    def _texts(self, batch: list[Any]) -> list[str]:
+    def _spelled(self, batch: list[Any]) -> list[Any]:
         spell = self._space.key_text
         first = batch[0]
         spell(first)  # A decorated function's namespace refuses keys of another shape.
@@ -112,7 +113,11 @@ class Source:
             usual = spell(1) == spell("1")  # `@cache.cached` has a spelling of its own.
         except TypeError:
             usual = False
-        return key_texts(batch) if usual else list(map(spell, batch))
+        if not usual:
+            return list(map(spell, batch))
+        if set(map(type, batch)) == {int} and max(map(abs, batch)) < SHORT_INT:
+            return batch  # The filter writes the digits itself, much faster.
+        return key_texts(batch)
 
 
 async def _batches(keys: Any) -> AsyncGenerator[list[Any], None]:
