@@ -4,6 +4,7 @@
 would keep the process alive.
 """
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -19,19 +20,25 @@ class Workers:
         self.running = 0
 
     def submit(self, job: Callable[[], object]) -> bool:
-        """False if the job cannot be taken. A job handles its own errors."""
+        """False if the backlog is full. A job handles its own errors."""
         with self._lock:
             if len(self._jobs) >= self._backlog:
                 return False
             self._jobs.append(job)
             if self.running < self._threads:
-                try:
+                # With no thread to be had, as at exit, the job waits for the next one or `drain`.
+                with contextlib.suppress(RuntimeError):
                     threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                except RuntimeError:  # The interpreter is shutting down.
-                    self._jobs.pop()
-                    return False
-                self.running += 1
+                    self.running += 1
             return True
+
+    def drain(self) -> None:
+        """Run here the jobs that no thread could be started for."""
+        with self._lock:
+            if self.running:
+                return
+            self.running = 1
+        self._work()
 
     def _work(self) -> None:
         while True:

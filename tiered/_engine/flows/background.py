@@ -5,6 +5,7 @@ on a worker thread after a blocking call, and as a task of the caller's loop aft
 """
 
 import contextvars
+import threading
 from collections.abc import Awaitable, Callable
 
 from tiered._base.runtime import Runtime
@@ -16,10 +17,10 @@ from tiered._engine.flows.request import RUNNING, Request, Want
 MAX_RELOADING = 1024
 _BACKOFF = 1.0
 
+Read = Callable[[Request, list[Want]], Awaitable[None]]
 
-def reload(
-    origin: Request, due: list[Want], read: Callable[[Request, list[Want]], Awaitable[None]]
-) -> None:
+
+def reload(origin: Request, due: list[Want], read: Read) -> None:
     space = origin.space
     node = space.node
     now = node.clock()
@@ -48,16 +49,15 @@ def reload(
                     space.reloading.pop(want.text, None)
 
     async def run(runtime: Runtime) -> None:
-        request = Request(space, space.node.call(runtime), origin.loader)
-        request.batch, request.tags, request.unless = origin.batch, origin.tags, origin.unless
-        request.reloading = request.fresh = request.no_fallback = True
-        pause = 0.0
+        pause = _BACKOFF
         try:
-            if not node.closed:
-                await read(request, wants)
+            await _reload_in_turn(origin, runtime, wants, read)
             space.reported.discard("reload_failed")
-        except Exception as error:
-            pause = _BACKOFF
+            pause = 0.0
+        except BaseException as error:
+            # Not even SystemExit may pass: it would end the caller's loop.
+            if _is_interruption(error):
+                raise
             # Only the type: the text of a database's error may hold a password.
             message = f"a background reload raised {type(error).__name__}; the old value stands in"
             report_once(space, "reload_failed", message)
@@ -69,3 +69,22 @@ def reload(
     context.run(RUNNING.set, ())
     if not node.host.detach(origin.call.runtime, run, context):
         finish(_BACKOFF)
+
+
+async def _reload_in_turn(origin: Request, runtime: Runtime, wants: list[Want], read: Read) -> None:
+    space = origin.space
+    turns, thread = space.limits.reloads, threading.get_ident()
+    if await turns.enter(runtime, cut_off=False):
+        try:
+            request = Request(space, space.node.call(runtime), origin.loader)
+            request.batch, request.tags, request.unless = origin.batch, origin.tags, origin.unless
+            request.reloading = request.fresh = request.no_fallback = True
+            if not space.node.closed:
+                await read(request, wants)
+        finally:
+            turns.leave(thread)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """A cancellation of any kind, or Ctrl-C."""
+    return not isinstance(error, Exception | SystemExit)

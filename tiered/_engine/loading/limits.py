@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 _BURST_SECONDS = 0.25
 # The queue's head looks again so often, as a limit may lift with no load ending.
 _RECHECK = 0.25
+# A waiter that has not looked for so long is on a loop that is blocked or stopped.
+_STALLED = 1.0
+# For a namespace: background reloads at a time.
+MAX_RELOADS = 8
 
 
 class Rate:
@@ -58,22 +62,28 @@ class Pace:
 
 
 class _Waiter:
-    __slots__ = ("signal", "thread")
+    __slots__ = ("looked", "signal", "thread")
 
-    def __init__(self, thread: int) -> None:
+    def __init__(self, thread: int, now: float) -> None:
         self.thread = thread
+        self.looked = now
         self.signal = Signal()
 
+    def is_stalled(self, now: float) -> bool:
+        return now - self.looked > _STALLED
 
-class Limits:
-    """Permits for loads, handed out in order of arrival."""
 
-    def __init__(self, node: Node, settings: NamespaceSettings) -> None:
+class Permits:
+    """Handed out in order of arrival. The limit is `strained` in an outage and its recovery."""
+
+    def __init__(
+        self, node: Node, timeout: float, normal: float, strained: float, rate: Rate | None = None
+    ) -> None:
         self._node = node
-        self._normal = settings.max_loads or math.inf
-        self._strained = min(self._normal, settings.outage_max_loads or math.inf)
-        self._rate = Rate(settings.load_rate) if settings.load_rate else None
-        self._timeout = settings.queue_timeout
+        self._normal = normal
+        self._strained = strained
+        self._rate = rate
+        self._timeout = timeout
         self._queue: deque[_Waiter] = deque()
         self.running = 0
         self._threads: dict[int, int] = {}
@@ -90,22 +100,24 @@ class Limits:
             return False
 
     async def enter(self, runtime: Runtime, *, cut_off: bool) -> bool:
-        """Queue for `queue_timeout`."""
+        """Queue until the timeout."""
         node = self._node
-        waiter = _Waiter(threading.get_ident())
+        waiter = _Waiter(threading.get_ident(), node.clock())
         deadline = node.clock() + self._timeout
         try:
             with node.lock:
                 self._queue.append(waiter)
             while True:
                 with node.lock:
-                    now = node.clock()
-                    pause = deadline - now
+                    now = waiter.looked = node.clock()
+                    pause = min(deadline - now, _STALLED / 2)
+                    if self._queue[0].is_stalled(now):
+                        self._pass_over_the_stalled(now)
                     if self._queue[0] is waiter:
                         if self._admit(waiter.thread, cut_off):
                             return True
                         ready = self._rate.ready_at() if self._rate else now
-                        pause = min(pause, ready - now if ready > now else _RECHECK)
+                        pause = min(pause, _RECHECK, ready - now if ready > now else math.inf)
                     waiter.signal = Signal()
                 if now >= deadline:
                     return False
@@ -144,6 +156,22 @@ class Limits:
     def _involves(self, thread: int) -> bool:
         return thread in self._threads or any(waiter.thread == thread for waiter in self._queue)
 
+    def _pass_over_the_stalled(self, now: float) -> None:
+        self._queue = deque(sorted(self._queue, key=lambda waiter: waiter.is_stalled(now)))
+        self._wake_head()
+
     def _wake_head(self) -> None:
         if self._queue:
             self._queue[0].signal.fire()
+
+
+class Limits(Permits):
+    """A namespace's permits for loads."""
+
+    def __init__(self, node: Node, settings: NamespaceSettings) -> None:
+        normal = settings.max_loads or math.inf
+        strained = min(normal, settings.outage_max_loads or math.inf)
+        rate = Rate(settings.load_rate) if settings.load_rate else None
+        super().__init__(node, settings.queue_timeout, normal, strained, rate)
+        # A background reload takes one of these first: no pool of threads bounds the async ones.
+        self.reloads = Permits(node, settings.max_load_time, MAX_RELOADS, MAX_RELOADS)
