@@ -54,9 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(function: str, quick: bool, markdown: bool) -> list[Figure]:
     if module := function.endswith(":main") and function.removesuffix(":main"):
-        command = [sys.executable, "-m", f"benchmarks.{module}"]
-        output = subprocess.check_output(command, text=True, cwd=Path(__file__).parent.parent)
-        print(f"```text\n{output}```\n" if markdown else output, flush=True)
+        # In a process of its own, where `sys.argv` holds none of our options.
+        command = [sys.executable, "-c", f"from benchmarks.{module} import main; main()"]
+        subprocess.check_call(command, cwd=Path(__file__).parent.parent)
+        print(flush=True)
         return []
     figures = []
     with ExitStack() as resources:

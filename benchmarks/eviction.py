@@ -4,6 +4,7 @@ import gc
 import random
 from collections.abc import Iterator
 from functools import partial
+from statistics import mean
 
 from benchmarks import peers
 from benchmarks.harness.bench import Bench, Contender, Invalid, Origin
@@ -22,7 +23,8 @@ def eviction(bench: Bench) -> Iterator[Table]:
         rows.append({"entries": f"{size:,}"} | {name: show(t, "s") for name, t in times.items()})
     notes = [
         '`tiers="local"`, so that Redis does not hide the cost. Hits are in random order.',
-        "The slowest miss is of 1,000, just after every entry was read. "
+        "Eviction has most to do just after every entry was read: the mean and the slowest are of "
+        "the next 500 misses. "
         "The collection is one `gc.collect()` with only tiered filled.",
     ]
     yield Table("A full local tier, by its size", rows, notes)
@@ -41,10 +43,10 @@ def _measure(bench: Bench, size: int) -> dict[str, float]:
     shuffled = random.Random(0).sample(keys, min(size, 100_000))
     hits = {"hit": Contender(ours), "cachetools hit": Contender(theirs)}
     times = bench.race("local", origin, hits, partial(cycle, shuffled, 1000))
-    blocking(ours, keys)
-    slowest = max(blocking(ours, [key]) for key in range(-1000, 0))
     misses = {"miss and eviction": Contender(ours), "cachetools miss": Contender(theirs)}
     times |= bench.race("origin", origin, misses, partial(new_keys, 200, size))
     if namespace.stats().local_entries != size:
         raise Invalid(f"the tier holds {namespace.stats().local_entries} entries, not {size}")
-    return times | {"slowest miss": slowest, "collection": collection}
+    blocking(namespace.get, range(size + namespace.stats().evictions))
+    hard = [blocking(ours, [key]) for key in range(-500, 0)]
+    return times | {"miss, all read": mean(hard), "slowest": max(hard), "collection": collection}

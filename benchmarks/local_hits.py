@@ -45,7 +45,7 @@ def immutable_async(bench: Bench) -> Iterator[Figure]:
         "Local hit, async decorator, immutable value",
         "s",
         bench.race_locally(origin, contenders, list(HOT_KEYS)),
-        [Beat(2, ["cachebox", "async-lru"])],
+        [Beat(2, ["cachebox", "async-lru"]), Beat(2, ["moka-py"], binding=False)],
         [_UNSHARED],
     )
 

@@ -8,12 +8,12 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.harness.bench import Bench, Contender, Origin
 from benchmarks.harness.figures import Beat, Figure
-from benchmarks.harness.timing import cycle, rates
+from benchmarks.harness.timing import Read, cycle, rates
 from benchmarks.workload import COLD_KEYS, TTL, row
 from tiered import Namespace
 
 _NOTES = [
-    "Six-field dicts. On default settings tiered also misses, fills and evicts in its local "
+    "Direct reads of six-field dicts. On default settings tiered also misses, fills and evicts in its local "
     'tier on each read; with `tiers="redis"` it does the same job as the peers.',
     peers.REDIS_NOTE,
 ]
@@ -32,11 +32,19 @@ def cold_namespaces(bench: Bench, origin: Origin, url: str | None = None) -> dic
     return namespaces
 
 
+def _cold_decorator(bench: Bench, origin: Origin, asynchronous: bool) -> Read:
+    """Unlike `get`, it must be ready to take the lease if the key is missing."""
+    namespace = bench.cache().namespace("decorated")
+    namespace.warm(COLD_KEYS, origin.load_many)
+    return namespace.cached(peers.own_function(origin, asynchronous))
+
+
 def one_caller(bench: Bench) -> Iterator[Figure]:
     origin, client = Origin(row), peers.plain_client(bench)
     peers.store_pickles(client, "plain", COLD_KEYS, origin)
     region = _filled_dogpile(bench)
     reads = {name: namespace.get for name, namespace in cold_namespaces(bench, origin).items()}
+    reads["tiered, decorator"] = _cold_decorator(bench, origin, False)
     reads["redis-py"] = peers.redis_py(client, "plain")
     reads["dogpile.cache"] = lambda key: region.get(f"d:{key}")
     reads["bare socket"] = peers.bare_socket(bench, "plain")
@@ -54,6 +62,7 @@ def many_tasks(bench: Bench) -> Iterator[Figure]:
     origin = Origin(row)
     cashews, aiocache = _filled_async_peers(bench, origin)
     reads = {name: namespace.aget for name, namespace in cold_namespaces(bench, origin).items()}
+    reads["tiered, decorator"] = _cold_decorator(bench, origin, True)
     reads["cashews"] = lambda key: cashews.get(f"c:{key}")
     reads["aiocache"] = lambda key: aiocache.get(f"plain:{key}")
     reads["redis.asyncio"] = peers.redis_py_async(bench, "plain")

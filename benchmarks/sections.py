@@ -34,6 +34,7 @@ SECTIONS = {
     "import": Section("footprint:import_time", "the time to import"),
     "idle": Section("footprint:idle", "an idle node's CPU"),
     "service": Section("service:service", "two nodes, Zipf reads and 1% writes, end to end"),
+    "outage": Section("outage:main", "32 threads while Redis is dead or frozen"),
     "scale": Section("scale:stream", "20,000 invalidations a second into 3 nodes", False),
     "scale-long": Section("scale:long_stream", "the same for 3 minutes, for memory", False),
     "fleet": Section("scale:fleet", "the cost to Redis and to a node, 2 to 200 nodes", False),

@@ -26,7 +26,7 @@ def service(bench: Bench) -> Iterator[Figure | Table]:
         for seed in (1, 2):
             remote = Remote(node, bench.server.url, prefix, databases[name], seed)
             fleets[name].append(bench.resources.enter_context(remote))
-            remote.call("serve", 0)  # One at a time, so that their fills do not collide.
+            remote.call("warm", seed == 1)  # The first fills Redis before the second listens.
         call_all(fleets[name], "serve", 0.2)
     seconds = 0.2 if bench.quick else 0.5
     samplers = {name: partial(call_all, fleet, "serve", seconds) for name, fleet in fleets.items()}

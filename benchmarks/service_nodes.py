@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import random
 import time
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,8 +57,8 @@ class Tally:
     read_times: list[float] = field(default_factory=list)
 
 
-class Node:
-    """Subclasses set `read` and `invalidate`, and fill Redis and the local tier."""
+class Node(ABC):
+    """A process's workers. `open` sets `read` and `invalidate`."""
 
     is_async = False
 
@@ -65,12 +66,20 @@ class Node:
         self.database, self.tally = database, Tally()
         self.loop, self._pool = asyncio.new_event_loop(), ThreadPoolExecutor(WORKERS)
         chance = random.Random(seed)
-        self._requests = [(k, chance.random() < WRITES) for k in zipf(KEYS, 400_000, seed=seed)]
+        self._requests = [(k, chance.random() < WRITES) for k in zipf(KEYS, 200_000, seed=seed)]
         self._next = 0
         self.open(url, prefix)
 
-    def open(self, url: str, prefix: str) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def open(self, url: str, prefix: str) -> None: ...
+
+    @abstractmethod
+    def fetch(self, keys: range) -> None:
+        """Bring the rows into each tier that the library has."""
+
+    def warm(self, everything: bool) -> None:
+        for keys in _BATCHES + _POPULAR if everything else _POPULAR:
+            self.fetch(keys)
 
     def load(self, key):
         self.tally.loads += 1
@@ -138,11 +147,12 @@ def _complete(coroutine: Any) -> None:
 
 class Tiered(Node):
     def open(self, url, prefix):
-        namespace = Cache(url, prefix=prefix).namespace("n")
-        self.read = namespace.cached(self.aload if self.is_async else self.load)
+        self._namespace = Cache(url, prefix=prefix).namespace("n")
+        self.read = self._namespace.cached(self.aload if self.is_async else self.load)
         self.invalidate = self.read.invalidate
-        for keys in _BATCHES + _POPULAR:
-            namespace.get_many(keys, self.database.read_many)
+
+    def fetch(self, keys):
+        self._namespace.get_many(keys, self.database.read_many)
 
 
 class TieredAsync(Tiered):
@@ -153,22 +163,25 @@ class Cashews(Node):
     is_async = True
 
     def open(self, url, prefix):
-        run, where = self.loop.run_until_complete, f"{prefix}:"
-        filler = run(peers.open_cashews(url))
-        for keys in _BATCHES:
-            run(filler.set_many({f"{where}k{key}": self.database.read(key) for key in keys}, TTL))
-        self._cache = run(peers.open_cashews(url, local=True, client_side_prefix=where))
+        opening = peers.open_cashews(url, local=True, client_side_prefix=f"{prefix}:")
+        self._cache = self.loop.run_until_complete(opening)
         # No `lock=True`, which would take a lock in Redis on every hit.
         self.read = self._cache(ttl=TTL, key="k{key}", protected=False)(self.aload)
         self.invalidate = lambda key: self._cache.delete(f"k{key}")
-        for keys in _POPULAR:
-            run(self._cache.get_many(*(f"k{key}" for key in keys)))
+
+    def fetch(self, keys):
+        run, rows = self.loop.run_until_complete, {f"k{k}": self.database.read(k) for k in keys}
+        if None in run(self._cache.get_many(*rows)):
+            run(self._cache.set_many(rows, TTL))
+            run(asyncio.sleep(0.01))  # It hears of its own writes, and drops some of them.
 
 
 class Dogpile(Node):
     def open(self, url, prefix):
         region = peers.dogpile(url, lock=True)
-        for keys in _BATCHES:
-            region.set_multi({f"{prefix}:{key}": self.database.read(key) for key in keys})
+        self._region, self._prefix = region, prefix
         self.read = lambda key: region.get_or_create(f"{prefix}:{key}", lambda: self.load(key))
         self.invalidate = lambda key: region.delete(f"{prefix}:{key}")
+
+    def fetch(self, keys):
+        self._region.set_multi({f"{self._prefix}:{key}": self.database.read(key) for key in keys})
