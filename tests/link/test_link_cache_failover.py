@@ -115,7 +115,7 @@ def test_resharding_keeps_entries_and_invalidations_under_the_documented_acl(clu
     assert not any(server.call("ACL", "LOG") for server in cluster.servers)
 
 
-def test_a_lost_shard_is_an_outage_only_for_its_keys(cluster, node):
+def test_a_lost_shard_is_an_outage_only_for_its_keys(cluster, node, caplog):
     writer, reader = (node(cluster.url, redis_timeout=1) for _ in range(2))
     written, read = writer.namespace("items"), reader.namespace("items")
     log, lost = log_and_other(cluster)
@@ -134,6 +134,7 @@ def test_a_lost_shard_is_an_outage_only_for_its_keys(cluster, node):
     eventually(lambda: not writer.health().pending)
     for cache in (writer, reader, node(cluster.url)):
         assert cache.namespace("items").get_or_load(gone, new) == "new"
+    assert "keys on one shard do without Redis" in caplog.text
 
 
 def test_losing_the_logs_shard_is_an_outage(cluster, node):

@@ -66,12 +66,12 @@ def test_an_undelivered_invalidation_is_a_failure(make_node, command, server, pr
     assert ran.json["error"] in ran.err
 
 
-def test_a_full_redis_takes_an_invalidation_and_says_that_it_took_no_order(cache, tiered, server):
+def test_a_full_redis_takes_an_invalidation_and_a_bypass(cache, tiered, server):
     server.call("CONFIG", "SET", "maxmemory", 1)
     assert tiered("invalidate", "products", 1).status == 0
     assert ("products", 1) not in held(cache)
-    ran = tiered("bypass", "products", "--for", "1m")
-    assert (ran.status, "out of memory" in ran.err) == (1, True)
+    assert tiered("bypass", "products", "--for", "1m").status == 0
+    eventually(lambda: cache.namespace("products")._space.bypassed)
 
 
 def test_a_wrong_prefix_or_database_is_refused_and_leaves_nothing(cache, command, server):

@@ -16,6 +16,8 @@ from tiered._shared.redis import scripts
 # Far below what Lua's unpack and managed services accept in one command.
 _KEYS_A_COMMAND = 1000
 _COMMANDS_A_PIPELINE = 2000
+# An operator's order has to get through to a full server too.
+_SMALL_BLOB = 4096
 _LEASE_MILLISECONDS = b"%d" % LEASE_MILLISECONDS
 _LIMITS = f"{protocol.EVENT_OVERHEAD} {protocol.LOG_SPAN_BYTES} {protocol.MAX_TAG_FLOORS}"
 
@@ -126,7 +128,8 @@ class RedisStore:
     ) -> bool:
         arguments = (data, math.ceil(seconds * 1000), int(expect is not None), expect or b"")
         try:
-            command = _script(scripts.PUT_BLOB, (self._blob(name),), *arguments)
+            digest = scripts.PUT_SMALL_BLOB if len(data) <= _SMALL_BLOB else scripts.PUT_BLOB
+            command = _script(digest, (self._blob(name),), *arguments)
             return bool(await self._one(call, command))
         except Full:
             return False
