@@ -243,6 +243,14 @@ def test_a_call_that_a_stall_kept_from_its_lease_may_load_alone(story):
     assert story.broken() == {}
 
 
+@pytest.mark.parametrize(("asked", "broken"), [(5.05, {}), (5.15, {4: 1})])
+def test_a_slow_redis_excuses_only_a_call_that_spent_its_whole_timeout(story, asked, broken):
+    story.history.slowdowns.append((4, 8))
+    story.load(0, 5.4, took=0.3)
+    story.history.loads.append(Load(1, 0, asked, 5.6, 5.7, 1, 300))
+    assert story.broken() == broken
+
+
 def test_a_delayed_second_invalidation_allows_a_load_too(story):
     story.write(1, 4)
     story.load(0, 5)

@@ -101,6 +101,8 @@ class History(Struct):
     samples: list[Sample] = []
     versions: list[Version] = []
     cuts: list[Cut] = []
+    slowdowns: list[tuple[float, float]] = []
+    """From when to when the drill delayed Redis's answers."""
 
     def absorb(self, other: "History") -> None:
         self.reads += other.reads

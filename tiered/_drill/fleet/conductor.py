@@ -69,7 +69,9 @@ class Conductor:
             histories = {}
             for subject, parts in self._gather(patience).items():
                 versions = self._fleets[subject].shop.versions()
-                histories[subject] = History(stage.start, versions=versions, cuts=fault.cuts)
+                histories[subject] = History(
+                    stage.start, versions=versions, cuts=fault.cuts, slowdowns=fault.slowdowns
+                )
                 for part in parts:
                     histories[subject].absorb(part)
             fault.review(histories["tiered"], window)

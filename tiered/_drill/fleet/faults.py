@@ -1,6 +1,7 @@
 """What each scenario does to Redis or to the database, and the proof that it took effect."""
 
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from tiered._drill.fleet.shop import DatabaseError, Shop
 from tiered._drill.fleet.subjects import NAMESPACE, PREFIX
 from tiered._drill.fleet.workload import HOT_KEY
 from tiered._drill.history import ABSENT, Cut, History
-from tiered._drill.judge.nodes import Span, grouped
+from tiered._drill.judge.nodes import Span
 from tiered._drill.plan import Plan
 from tiered._drill.report.model import Evidence
 from tiered._drill.report.words import some
@@ -53,6 +54,7 @@ class Fault:
     def __init__(self, stage: Stage) -> None:
         self.stage, self.plan = stage, stage.plan
         self.cuts: list[Cut] = []
+        self.slowdowns: list[tuple[float, float]] = []
         self.evidence: list[Evidence] = []
         self.urls = [self.build()] * self.plan.nodes
 
@@ -115,7 +117,7 @@ class Proxied(Fault):
 
 class Slow(Proxied):
     def strike(self) -> None:
-        delay = self.plan.redis_delay
+        delay, slowed = self.plan.redis_delay, time.monotonic()
         with redis.Redis.from_url(self.proxy.url, socket_timeout=None) as probe:
             probe.ping()
             self.proxy.delay(delay / 2)
@@ -125,6 +127,7 @@ class Slow(Proxied):
         self.prove(took >= delay * 0.99, f"a PING took {took * 1000:.0f} ms")
         self.hold()
         self.proxy.heal()
+        self.slowdowns.append((slowed, time.monotonic() + delay))
 
 
 class Partition(Proxied):
@@ -211,9 +214,9 @@ class Penetration(Fault):
 
 class WriteRace(Fault):
     def review(self, history: History, window: Span) -> None:
-        writes = grouped(history.writes, lambda write: write.key)
+        commits = sorted((write.key, write.committed) for write in history.writes)
         races = sum(
-            any(load.began < write.committed < load.ended for write in writes[load.key])
+            bisect(commits, (load.key, load.began)) < bisect(commits, (load.key, load.ended))
             for load in history.loads
         )
         self.prove(races, f"a row changed under a running load {races:,} times")

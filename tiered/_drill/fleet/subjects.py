@@ -134,7 +134,10 @@ class CacheAside(Subject):
             client.set(f"{self.prefix}:{key}", json.dumps(product), px=milliseconds)
 
 
-SUBJECTS = {"tiered": Tiered, "baseline": CacheAside}
+SUBJECTS: dict[str, Callable[[str, Tuning, Lifetimes, Shop], Subject]] = {
+    "tiered": Tiered,
+    "baseline": CacheAside,
+}
 
 
 def _client(url: str, timeout: float) -> Any:

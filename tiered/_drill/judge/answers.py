@@ -82,7 +82,7 @@ class Answers:
         node, window = self._nodes[read.node], self._bounds.coherence_window
         return read.stale or any(
             read.began - load.ended - node.stalled(load.ended, read.began) <= window + SLACK
-            for load in self._loads[read.key, read.version]
+            for load in reversed(self._loads[read.key, read.version])
             if load.node == read.node and load.began <= read.ended
         )
 
@@ -120,6 +120,8 @@ class Answers:
         for load in reversed(self._loads[read.key, read.version]):
             if load.began <= read.ended:
                 late = read.began - load.ended - load.ttl - grace - self._bounds.redis_timeout
+                if late <= SLACK:
+                    return None
                 overdue = min(
                     overdue, late - self._nodes[load.node].stalled(load.ended, read.began)
                 )

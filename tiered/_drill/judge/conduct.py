@@ -72,7 +72,7 @@ class Conduct:
         same_node = first.node == second.node
         if not same_node and (not self._bounds.shares_loads or second.began - asked > _LEASE):
             return True
-        if not same_node and any(map(self._was_starved, (first, second))):
+        if not same_node and any(map(self._ran_out_of_time, (first, second))):
             return True
         for span in self._nodes[first.node].cut_off + self._nodes[second.node].cut_off:
             # Even in an outage a node loads once. Only its start and its end, which may bring a
@@ -91,12 +91,13 @@ class Conduct:
                 return True
         return False
 
-    def _was_starved(self, load: Load) -> bool:
-        """A stall of the machine used up the call's `redis_timeout`, so it could take no lease."""
-        return (
-            load.asked is not None
-            and load.began - load.asked >= self._bounds.redis_timeout
-            and self._nodes[load.node].stalled(load.asked, load.began) > 0
+    def _ran_out_of_time(self, load: Load) -> bool:
+        """A slow Redis or a stall used up the call's `redis_timeout`, so it loads with no lease."""
+        timeout = self._bounds.redis_timeout
+        asked = load.began - timeout if load.asked is None else load.asked
+        return asked <= load.began - timeout and (
+            self._nodes[load.node].stalled(asked, load.began) > 0
+            or any(Span(*slow).meets(asked, load.began) for slow in self._history.slowdowns)
         )
 
     def _long_waits(self) -> Iterator[Breach]:
