@@ -64,8 +64,11 @@ class History:
         self._lost_at = self.tick
 
     def key_changed(self, namespace: str, text: str, since: int) -> bool:
+        """Whether it was invalidated, or may have been while the node had lost its place."""
+        return since < self._lost_at or self.key_invalidated(namespace, text, since)
+
+    def key_invalidated(self, namespace: str, text: str, since: int) -> bool:
         return since < self.tick and since < max(
-            self._lost_at,
             self._keys.at_most((namespace, text)),
             self._groups.get((Kind.CLEAR, namespace, ""), 0),
             self._groups.get((Kind.CLEAR_ABSENT, namespace, ""), 0),
