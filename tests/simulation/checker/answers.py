@@ -1,0 +1,149 @@
+"""Promises 1, 2, 3, 6 and 7, and the limits on a value's age: is each answer one that may be given?
+
+A value names the load or `set` that made it. "Absent" names nothing, so it is right if any load,
+`set` or filter could rightly have given it.
+"""
+
+from collections import defaultdict
+from math import inf
+
+from ..history import FALLBACK, REBUILD
+
+# "Within milliseconds", on a network whose hops take two.
+PROMPTLY = 0.025
+
+
+class Answers:
+    def __init__(self, timeline):
+        self._timeline = timeline
+        self._history = history = timeline.history
+        self._plan = history.plan
+        self._absents = defaultdict(list)
+        for source in history.sources:
+            if source.absent:
+                self._absents[source.call.space, source.key].append(source)
+        self._catch_ups = [
+            call for call in history.calls if call.kind == "catch_up" and call.result
+        ]
+
+    def judge(self):
+        for call in self._history.calls:
+            for answer in call.answers:
+                if answer.value != FALLBACK and (objection := self._objection(call, answer)):
+                    yield objection[0], f"{call} got {objection[1]}"
+        for each in self._history.invalidations:
+            if each.target[0] != REBUILD and self._history.lives[each.call.node].ended == inf:
+                events = self._timeline.carriers[each]
+                if all(event.on_demoted or event.forgotten < inf for event in events):
+                    yield "6", f"{each} never reached Redis for good: {each.target}"
+
+    def _objection(self, call, answer):
+        if answer.stale and call.fresh:
+            return "fresh", "a stale answer"
+        if answer.value is not None:
+            return self._to_source(call, answer, self._history.sources[answer.value])
+        objections = []
+        if answer.tier != "bloom":
+            for source in reversed(self._absents[call.space, answer.key]):
+                if source.call.start < call.end:
+                    objections.append(self._to_source(call, answer, source))
+                    if objections[-1] is None:
+                        return None
+        if answer.tier in (None, "bloom") and call.space in self._plan.filtered:
+            objections.append(self._to_rejection(call, answer))
+        return None if None in objections else [*objections, ("7", "an absent from nowhere")][0]
+
+    def _to_source(self, call, answer, source):
+        if (source.call.space, source.key) != (call.space, answer.key):
+            return "8", f"another key's {source}"
+        load = source.load
+        if source.call is call and not load.detached:
+            return None
+        if source.uncommitted:
+            return "transaction", f"the uncommitted {source}"
+        if answer.key in call.touched:
+            return "transaction", f"the cached {source} for a key that its transaction wrote"
+        for each in self._timeline.covering(
+            call.space, answer.key, source.tags, absent=source.absent
+        ):
+            # A `set` may land after what another node does while it is under way.
+            as_of = source.as_of if load or each.call.node == source.call.node else source.call.end
+            if as_of < each.call.start and (why := self._known(call, answer, each)):
+                return why[0], f"{source}, though {each} {why[1]}"
+        return self._too_old(call, answer, source)
+
+    def _to_rejection(self, call, answer):
+        spans = self._history.absences[call.space, answer.key]
+        as_of = max((end for start, end in spans if start < call.end), default=None)
+        if as_of is None:
+            return "7", "a rejection of a key that has always existed"
+        for each in self._timeline.covering(
+            call.space, answer.key, (), absent=True, rejection=True
+        ):
+            if as_of < each.call.start and (why := self._known(call, answer, each)):
+                return "7", f"a rejection of a key inserted at {as_of:.4f}, though {each} {why[1]}"
+        return None
+
+    def _known(self, call, answer, invalidation):
+        """Why the call had to respect the invalidation, if it had to."""
+        timeline, writer = self._timeline, invalidation.call
+        if writer.start > call.start:
+            return None
+        returned = writer.end < call.start and (invalidation.target[0] != REBUILD or writer.result)
+        if writer.node == call.node and (returned or writer is call):
+            return "1", "had returned"
+        if (applied := timeline.applied(invalidation, call)) < call.start:
+            return "3", f"was applied there at {applied:.4f}"
+        delivered = timeline.delivered(invalidation, call)
+        if delivered > call.start or self._excused(call, answer):
+            return None
+        if call.start > delivered + self._plan.window:
+            return "2", f"was delivered at {delivered:.4f}, more than the window before"
+        for each in self._catch_ups:
+            if each.node == call.node and delivered < each.start and each.end < call.start:
+                return "2", f"was delivered at {delivered:.4f}, before {each}"
+        deaf = any(
+            span.meets(delivered - self._plan.window, call.start) for span in self._history.deafness
+        )
+        if call.start > delivered + PROMPTLY and not (
+            deaf or timeline.troubled(delivered, call.start)
+        ):
+            return "2", f"was delivered at {delivered:.4f}, with nothing amiss"
+        return None
+
+    def _excused(self, call, answer):
+        """Promise 2 is for nodes that can reach Redis, and gives way when the log was lost."""
+        if (
+            answer.stale is False
+            and answer.tier in ("local", "bloom")
+            and not self._of_snapshot(answer)
+        ):
+            return False  # The node vouched for it.
+        if self._timeline.in_outage(call.node, call.start, call.end):
+            return True
+        if call.waited >= self._plan.timeout - 1e-3 and any(
+            span.meets(call.start - self._plan.timeout, call.end)
+            and span not in self._history.pauses
+            for span in self._history.troubles
+        ):
+            return True  # Its catch-up failed, which is an outage that has no verdict yet.
+        return (answer.stale is not False and not call.fresh) and any(
+            time < call.end and call.start < time + self._plan.recovery
+            for time in self._history.lives[call.node].new_epochs
+        )
+
+    def _of_snapshot(self, answer):
+        return answer.value is None or self._history.sources[answer.value].call.in_transaction
+
+    def _too_old(self, call, answer, source):
+        load = source.load
+        stored = load.end + self._plan.timeout if load and load.detached else source.call.end
+        # The nodes know the server's clock only to within a round trip.
+        slack = 2 * self._plan.timeout if self._timeline.troubled(0, call.end) else 0.01
+        expired = call.start - stored - source.ttl - slack
+        if expired > 0 and (answer.stale is False or call.fresh or call.unexpired):
+            return "ttl", f"{source}, unmarked {expired:.3f} s after it expired"
+        stale_ttl = self._timeline.settings[call.space]["stale_ttl"]
+        if stale_ttl is not None and expired > stale_ttl:
+            return "5", f"{source}, {expired:.3f} s after it expired"
+        return None

@@ -1,0 +1,50 @@
+"""Promise 5: which calls may fail, how long they may wait for Redis, and when an outage is one."""
+
+from math import inf
+
+from tiered import Overloaded, TieredError
+
+from ..plan import OriginError
+from ..scheduler import Cancelled
+from .loads import stands_in
+
+LIMITS = {"max_loads", "load_rate", "outage_max_loads"}
+
+
+def judge_conduct(timeline):
+    history, plan = timeline.history, timeline.plan
+    for call in history.calls:
+        outage = timeline.outage_around(call.node, call.start, call.end)
+        if call.error and not _may_fail(timeline, call, outage):
+            yield "5", f"{call} raised {call.error!r}"
+        if call.kind == "rebuild":  # It waits for the origin.
+            continue
+        # A wait that a pause outlasts is not held against the call.
+        pauses = sum(span.meets(call.start, call.end) for span in history.pauses)
+        if call.waited > (call.budgets + pauses) * plan.timeout + 0.01:
+            yield "5", f"{call} waited {call.waited:.3f} s for Redis"
+        if outage and call.waited:
+            yield "5", f"{call} waited {call.waited:.3f} s for Redis in a known outage"
+    for node, life in enumerate(history.lives):
+        for start, end in life.outages:
+            ends = end if life.ended == inf else start
+            if start + 1e-6 < life.ended and not (
+                timeline.troubled(start, start) and timeline.troubled(ends, ends)
+            ):
+                yield (
+                    "5",
+                    f"n{node} had an outage from {start:.4f} to {end:.4f} with Redis in reach",
+                )
+
+
+def _may_fail(timeline, call, outage):
+    error, settings = call.error, timeline.plan.spaces[call.space]
+    if isinstance(error, Cancelled):
+        return True
+    if timeline.history.lives[call.node].ended < call.end and "closed" in str(error):
+        return isinstance(error, TieredError)
+    if outage and stands_in(call, timeline.settings[call.space]):
+        return False
+    return isinstance(error, OriginError) or (
+        isinstance(error, Overloaded) and LIMITS & settings.keys()
+    )

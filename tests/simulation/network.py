@@ -1,0 +1,251 @@
+"""One node's way to the server: a `Store` whose requests and replies take time, or go astray."""
+
+from collections import deque
+
+from tiered._base.call import Busy, Unavailable
+from tiered._base.runtime import drive
+from tiered._engine.coherence import outbox
+from tiered._shared import events, record
+
+from .history import Event, Span
+from .scheduler import suspend
+from .server import PREFIX
+
+
+class Network:
+    prefix = PREFIX.encode()
+    opened = 0
+    subscribed = False
+    # Until when each fault lasts.
+    lossy = slow = partition = refuse = deaf = 0.0
+
+    def __init__(self, world, member):
+        self._world = world
+        self._member = member
+        self._scheduler = world.scheduler
+        self._random = world.chance.random
+        self.server = world.primary
+        self._connection = None
+        self._shard_was_down = False
+        self._inbox = deque()
+
+    async def read(self, call, names):
+        return await self._by_shard(call, "read", names, names, lambda s, some: s.read(call, some))
+
+    async def claim(self, call, names, lease):
+        found = await self._by_shard(
+            call, "claim", names, names, lambda server, some: server.claim(call, some, lease)
+        )
+        if caller := self._scheduler.task.call:
+            caller.budgets += any(
+                entry and entry.leased_until for entry in map(record.unpack, found)
+            )
+        return found
+
+    async def swap(self, call, swaps):
+        names = [swap.name for swap in swaps]
+        return await self._by_shard(call, "swap", names, swaps, lambda s, some: s.swap(call, some))
+
+    async def append(self, call, append):
+        sent = self._scheduler.stamp()
+        if caller := self._scheduler.task.call:
+            targets = len(append.entries) + len(append.groups) + len(append.tags)
+            caller.budgets += targets == outbox.TARGETS_AN_EVENT
+        if not self._world.plan.sharded:
+            return await self._log(call, append, sent, frozenset())
+        missed = await self._replace(call, dict.fromkeys(append.entries, b""))
+        receipt = await self._log(call, append._replace(entries={}), sent, missed)
+        return receipt._replace(missed=missed | await self._replace(call, append.entries))
+
+    def follow(self, call, cursor, retire=b""):
+        return self._trip(call, "follow", lambda server: server.follow(call, cursor, retire))
+
+    def read_log(self, call, cursor):
+        return self._trip(call, "read_log", lambda server: server.follow(call, cursor))
+
+    def tag_floors(self, call, epoch, tags):
+        return self._trip(call, "tag_floors", lambda server: server.tag_floors(call, epoch, tags))
+
+    def put_blob(self, call, name, data, seconds, *, expect=None):
+        return self._trip(
+            call, "put_blob", lambda s: s.put_blob(call, name, data, seconds, expect=expect)
+        )
+
+    def get_blob(self, call, name):
+        return self._trip(call, "get_blob", lambda server: server.get_blob(call, name))
+
+    def close(self):
+        self.subscribed = False
+
+    def listen(self):
+        def subscribe():
+            self.subscribed = True
+            self._member.node.keeper.nudge()
+
+        self._scheduler.at(self._scheduler.now + self._latency(), subscribe)
+
+    def publish(self, message):
+        """Messages may be late or lost, but one socket keeps their order."""
+        now = self._scheduler.now
+        delay = self._latency()
+        if not self.subscribed or now < self.partition or now < self.refuse:
+            return
+        if now < self.deaf or now < self.lossy:
+            if self._random() < 0.7:
+                return
+            delay += self._random() * (max(self.deaf, self.lossy) - now)
+        self._inbox.append(message)
+        if len(self._inbox) == 1:
+            self._scheduler.at(now + delay, self._hear)
+
+    def _hear(self):
+        scheduler, member = self._scheduler, self._member
+        if member.paused_until <= scheduler.now:
+            message = self._inbox.popleft()
+            if self.subscribed:
+                if self._world.tracing:
+                    self._world.say(f"{member} hears {_show(message)}")
+                member.node.follower.hear(message)
+                member.stepped()
+        if self._inbox:
+            scheduler.at(max(scheduler.now, member.paused_until) + self._latency() / 4, self._hear)
+
+    def _latency(self):
+        return 0.0001 + 0.002 * self._random() ** 3
+
+    async def _log(self, call, append, sent, missed):
+        world = self._world
+
+        async def log(server):
+            server.repair()
+            previous = server.head
+            receipt = await server.append(call, append)
+            changes = events.unpack_changes(append.payload)
+            facts = (append.mark, changes, previous, missed, server.demoted)
+            event = Event(self._member.index, sent, self._scheduler.stamp(), *facts)
+            world.history.events.append(event)
+            world.events_by_cursor[server.head] = event
+            if world.tracing:
+                world.say(f"redis logs {_show(server.log[-1])}")
+            return receipt
+
+        return await self._trip(call, "append", log)
+
+    async def _replace(self, call, entries):
+        def replace(server, some):
+            return server.replace({name: entries[name] for name in some})
+
+        names = list(entries)
+        try:
+            replies = await self._by_shard(call, "replace", names, names, replace)
+        except Busy:
+            return frozenset(names)
+        return frozenset(n for n, reply in zip(names, replies, strict=True) if reply is not True)
+
+    async def _by_shard(self, call, what, names, items, work):
+        """Odd keys are on the shard that does not hold the log."""
+        if self._world.tracing:
+            what += " " + " ".join(name.decode()[len(PREFIX) + 1 :] for name in names)
+        down = self._scheduler.now < self.server.shard_down_until
+        self.opened += self._shard_was_down and not down
+        self._shard_was_down = down
+        lost = [down and name[-1:] in b"13579" for name in names]
+        some = [item for item, gone in zip(items, lost, strict=True) if not gone]
+        replies = iter(await self._trip(call, what, lambda s: work(s, some)) if some else ())
+        return [Unavailable("the shard is dead") if gone else next(replies) for gone in lost]
+
+    async def _trip(self, call, what, work):
+        scheduler, world, random = self._scheduler, self._world, self._random
+        task, began, server = scheduler.task, scheduler.now, self.server
+        if task.doomed:
+            await suspend()
+        if call.left <= 0:
+            raise Busy("the call ran out of time")
+        boot, turn, budget = server.boot, task.turn, call.left
+        up, down = self._latency(), self._latency()
+        if self._connection != (server, boot) or random() < 0.01:  # Or the pool grows.
+            self._connection = (server, boot)
+            self.opened += 1
+        outcome = []
+
+        def land(answer=True):
+            if server.boot != boot or scheduler.now < server.down_until:
+                reply = Unavailable("the connection was reset")
+            else:
+                reply = drive(work(server))
+            if world.tracing and (what != "follow" or not answer):
+                late = "" if answer else " (no one waits for the reply)"
+                world.say(f"redis runs {self._member}'s {what}{late}: {_show(reply)}")
+            if answer:
+                outcome.append(reply)
+                scheduler.wake(task, turn, scheduler.now + down)
+
+        if began < self.slow:
+            up += call.timeout * 0.7 * random() ** 2
+            down += call.timeout * 0.7 * random() ** 2
+        if began < self.partition:
+            # TCP sends it again, and may get through afterwards.
+            up += self.partition - began + random() if random() < 0.3 else 1e9
+        elif began < self.lossy:
+            fate = random()
+            if fate < 0.1:
+                up = 1e9
+            elif fate < 0.2:
+                down = 1e9
+            elif fate < 0.3:
+                up += call.timeout * (1 + 2 * random())
+            elif fate < 0.5:
+                # The connection breaks, and the link sends the request again on a new one.
+                first = up + (call.timeout * random() if fate < 0.35 else 0)
+                scheduler.at(began + first, land, False)
+                world.history.troubles.append(Span(began, began + first))
+                up += down + self._latency()
+                self.opened += 1
+        up = max(up, server.frozen_until - began + up / 1e3)
+
+        if began < self.refuse:
+            outcome.append(Unavailable("the connection was refused"))
+            scheduler.wake(task, turn, began + min(down, budget))
+        elif up + down <= budget:
+            scheduler.at(began + up, land)
+        else:
+            if up < 1e6:
+                scheduler.at(began + up, land, False)
+            world.history.troubles.append(
+                Span(began, began + (up if budget < up < 1e6 else budget))
+            )
+            # What little time a call had left says nothing about Redis.
+            verdict = Unavailable if budget > call.timeout / 2 else Busy
+            outcome.append(verdict("Redis did not answer in time"))
+            scheduler.wake(task, turn, began + budget)
+        try:
+            waited = await suspend() - began
+        except BaseException:
+            self._connection = None
+            raise
+        call.left -= waited
+        if task.call:
+            task.call.waited += waited
+        if isinstance(outcome[0], Busy):
+            self._connection = None
+            if world.tracing:
+                world.say(f"{self._member}'s {what} fails: {outcome[0]}")
+            raise outcome[0]
+        return outcome[0]
+
+
+def _show(reply):
+    if isinstance(reply, list):
+        return ", ".join(map(_show, reply))
+    if not isinstance(reply, bytes):
+        return type(reply).__name__ if isinstance(reply, tuple) else repr(reply)
+    if event := events.unpack_event(reply):
+        changes = [
+            f"{change.kind.name} {change.namespace}{change.names}{' again' * bool(change.again)}"
+            for change in events.unpack_changes(event.payload)
+        ]
+        return f"{event.epoch[:2].hex()}/{event.position} {', '.join(changes)}"
+    if entry := record.unpack(reply):
+        kind = ("lease", f"value {entry.payload[-3:].hex()}", "absent")[entry.kind]
+        return f"{kind} of {entry.epoch[:2].hex()}/{entry.position}"
+    return repr(reply[:16])

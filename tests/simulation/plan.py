@@ -1,0 +1,101 @@
+"""The settings and the kinds of fault that a seed picks.
+
+Each seed leaves most kinds out, since a few at a time reach states that all at once would hide.
+"""
+
+from dataclasses import dataclass
+
+from tiered._engine.coherence import backlog, marks, outbox
+from tiered._shared import protocol
+
+FAULTS = (
+    *("lossy", "slow", "partition", "refuse", "deaf", "pause", "kill", "close", "join"),
+    *("freeze", "full", "flush", "evict", "evict_log", "restart", "failover", "dead_shard"),
+)
+# Limits that real traffic takes long to reach.
+SHRUNK = (
+    (protocol, "LOG_SPAN_BYTES", 400),
+    (protocol, "PAGE_EVENTS", 2),
+    (protocol, "MAX_TAG_FLOORS", 1),
+    (backlog, "MAX_TARGETS", 3),
+    (marks, "GENERATION", 3),
+    (outbox, "TARGETS_AN_EVENT", 2),
+)
+
+
+class OriginError(Exception):
+    pass
+
+
+@dataclass
+class Plan:
+    nodes: int
+    keys: int
+    window: float
+    timeout: float
+    recovery: float
+    duration: float
+    sharded: bool
+    # The ACL denies INFO, so only the log can show a rollback.
+    blind: bool
+    faults: list
+    shrunk: dict
+    spaces: dict
+    tagged: list
+    filtered: list
+
+
+def draw(chance):
+    def pick(*choices):
+        return choices[int(chance.random() * len(choices))]
+
+    window = pick(0.4, 1.0, 1.0, 2.0)
+    faults = chance.sample(FAULTS, pick(0, 1, 2, 2, 3, 3, 4, 6))
+    sharded = "dead_shard" in faults or chance.random() < 0.1
+    if sharded and "failover" in faults:
+        faults.remove("failover")
+    spaces = {name: _space(chance, window) for name in pick("a", "a", "ab")}
+    return Plan(
+        nodes=pick(2, 2, 3),
+        keys=pick(2, 3, 5),
+        window=window,
+        timeout=pick(0.2, 0.5, 0.5),
+        recovery=pick(0.0, window, 2 * window, 30.0),
+        duration=window * pick(2, 3, 5),
+        sharded=sharded,
+        blind=not sharded and chance.random() < 0.3,
+        faults=faults,
+        shrunk={name: small for _, name, small in SHRUNK if chance.random() < 0.15},
+        spaces=spaces,
+        tagged=[name for name in spaces if chance.random() < 0.5],
+        filtered=[name for name in spaces if chance.random() < 0.25],
+    )
+
+
+def _space(chance, window):
+    rare = {
+        "tiers": chance.choice(("local", "redis")),
+        "ttl": chance.choice((window / 2, 2 * window)),
+        "absent_ttl": chance.choice((0, window)),
+        "local_size": 2,
+        "local_ttl": window / 2,
+        "stale_ttl": chance.choice((0, window, None)),
+        "rebuild": "background",
+        "refresh_ahead": 0.5,
+        "stale_on": OriginError,
+        "invalidate_again_after": 0.3,
+        "max_load_time": 0.6,
+        "max_loads": chance.choice((1, 2)),
+        "load_rate": 8,
+        "outage_max_loads": 1,
+        "outage_refresh_rate": chance.choice((0, 2)),
+        "queue_timeout": 0.3,
+    }
+    settings = {name: value for name, value in rare.items() if chance.random() < 0.17}
+    if "rebuild" in settings or "refresh_ahead" in settings or "stale_on" in settings:
+        settings["ttl"] = rare["ttl"]
+        if settings.get("stale_ttl") == 0:
+            del settings["stale_ttl"]
+    elif chance.random() < 0.1:
+        settings["ttl"] = None
+    return settings
