@@ -42,7 +42,10 @@ async def load(request: Request, wants: list[Want]) -> None:
         answer_or_raise(request, wants, error)
         return
     if parcels and (request.transactions or running.used or transactions.OPEN.get()):
-        parcels = await _committed(request, parcels, running)
+        loaded, parcels = parcels, await _committed(request, parcels, running)
+        # Only this caller's view was unfit to share: those who wait for it can share another load.
+        kept = {want for want, _ in parcels}
+        request.end_flights([want for want, _ in loaded if want not in kept], Ending.RETRY)
     if parcels:
         await fill(request, parcels)
     request.end_flights(wants, Ending.PRIVATE)

@@ -78,14 +78,19 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
         return False
     if not space.enabled or space.bypassed:
         return await send(node, call, (target,))
-    ticket = queue(node, (target,), repeat=False)
+    with node.lock:
+        ticket = queue(node, (target,), repeat=False)
+        queued = node.history.tick
     lease = node.leases.new(space.settings.max_load_time)
     try:
         try:
             reachable = node.is_trusted() or await node.regain_trust(call)
             with node.lock:
                 # Otherwise a later invalidation has overtaken this write already.
-                if node.outbox.pending.get(target) is ticket:
+                if node.outbox.pending.get(target) is ticket and not (
+                    node.history.key_invalidated(space.name, want.text, queued)
+                    or node.history.tags_changed(parcel.tags, queued)
+                ):
                     want.flight = Flight(node.clock(), node.history.tick, threading.get_ident())
                     space.flights[want.text] = want.flight
                     floors = node.follower.floors
