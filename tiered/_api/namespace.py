@@ -9,6 +9,7 @@ from tiered._api.batch import BatchLoader, read_many, several, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
 from tiered._api.result import Result
+from tiered._base.call import Call
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._config.settings import NamespaceSettings
 from tiered._config.units import Duration, count, positive_seconds
@@ -179,21 +180,23 @@ class Namespace(NamespaceDecorator):
         tags: tuple[str, ...] = (),
         unless: Callable[[Any], object] | None = None,
         *,
-        fresh: bool = False,
+        refreshing: Call | None = None,
     ) -> Any:
         space = self._space
         if space.guard and space.rejects(text):
             return None
-        request = Request(space, space.node.call(runtime), loader)
-        request.tags, request.unless, request.fresh = tags, unless, fresh
+        request = Request(space, refreshing or space.node.call(runtime), loader)
+        request.tags, request.unless, request.fresh = tags, unless, refreshing is not None
         want = Want(text, alias, key)
         await read(request, [want])
         return want.value
 
     async def _refresh(self, runtime: Runtime, text: str, *how_to_load: Any) -> Any:
         # Whatever load answers now began after the invalidation, so no order of calls is wrong.
-        await self._invalidate(runtime, [text])
-        return await self._load(runtime, text, *how_to_load, fresh=True)
+        node = self._space.node
+        call = node.call(runtime)
+        await write.invalidate(node, call, [(Kind.KEY, self.name, text)])
+        return await self._load(runtime, text, *how_to_load, refreshing=call)
 
     async def _lookup(
         self, runtime: Runtime, key: Any, loader: Loader | None, fresh: bool

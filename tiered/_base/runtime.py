@@ -134,17 +134,32 @@ def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
     return loop.call_soon_threadsafe if loop else None
 
 
-_TASKS: set[asyncio.Task[None]] = set()
+_TASKS: dict[asyncio.AbstractEventLoop, set[asyncio.Task[None]]] = {}
 
 
 def spawn_task(flow: Callable[[], Coroutine[Any, Any, None]], context: Context) -> None:
     """Run a flow on this thread's loop, outliving the caller, which anyio has no call for."""
     if loop := asyncio._get_running_loop():
         task = loop.create_task(flow(), context=context)
-        _TASKS.add(task)  # The loop holds its tasks weakly.
-        task.add_done_callback(_TASKS.discard)
+        _TASKS.setdefault(loop, set()).add(task)  # The loop holds its tasks weakly.
+        task.add_done_callback(_forget_task)
     else:
         sys.modules["trio"].lowlevel.spawn_system_task(flow, context=context)
+
+
+def _forget_task(task: asyncio.Task[None]) -> None:
+    tasks = _TASKS[task.get_loop()]
+    tasks.remove(task)
+    if not tasks:
+        del _TASKS[task.get_loop()]
+
+
+def close_lost_tasks() -> None:
+    """Unwind the spawned flows whose loop was closed under them, so they free what they hold."""
+    for loop in tuple(_TASKS):
+        for task in _TASKS.pop(loop, ()) if loop.is_closed() else ():
+            with contextlib.suppress(Exception):  # Their loaders may still try to await.
+                task.get_coro().close()  # type: ignore[union-attr]
 
 
 def drive(flow: Coroutine[Any, Any, T]) -> T:

@@ -130,8 +130,10 @@ class Node:
     async def regain_trust(self, call: Call) -> bool:
         """Wait for one catch-up, unless the node is in an outage."""
         self.check_open()
+        self.start()
+        if not self.started:
+            await self.outbox.flush(call.runtime)  # There is no keeper to do it later.
         if self.breaker.down:
-            self.start()
             return False
         return await self.keeper.catch_up(call, self.is_trusted)
 
@@ -210,8 +212,14 @@ class Node:
                 if self.started or self.closed:
                     return
                 self.started = True
-            self.host.start("keeper", self.keeper.run)
-            self.host.start("listener", self.listener.run)
+            try:
+                self.host.start("keeper", self.keeper.run)
+            except RuntimeError as error:  # From Python 3.12 on, in an exit handler.
+                self.started = False
+                self.fail(Unavailable(str(error)))
+                return
+            with contextlib.suppress(RuntimeError):  # Heartbeats alone keep the promises.
+                self.host.start("listener", self.listener.run)
 
     async def close(self, runtime: Runtime) -> None:
         with self.lock:

@@ -72,6 +72,8 @@ class Space:
         self.flights: dict[str, Flight] = {}
         # The keys with a background reload under way or backing off, and until when at most.
         self.reloading: dict[str, float] = {}
+        # The keys whose reload ended with its event loop: the next caller loads them itself.
+        self.cut_short: dict[str, None] = {}
         self.limits = Limits(self.node, self.settings)
         self.pace = Pace(self.settings.outage_refresh_rate)
         self.counters = stats.Counters()
@@ -126,6 +128,8 @@ class Space:
 
     def keep(self, text: str, alias: Hashable, entry: Entry, tags: tuple[str, ...]) -> None:
         """Under the node's lock."""
+        if self.cut_short:
+            self.cut_short.pop(text, None)
         if self.local.max_entries:
             if tags:
                 entry.tags = self.node.tags.attach(tags)

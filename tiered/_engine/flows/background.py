@@ -8,10 +8,11 @@ import contextvars
 import threading
 from collections.abc import Awaitable, Callable
 
-from tiered._base.runtime import Runtime
+from tiered._base.runtime import Runtime, close_lost_tasks
 from tiered._engine import transactions
 from tiered._engine.flows.load import report_once
 from tiered._engine.flows.request import RUNNING, Request, Want
+from tiered._engine.space import Space
 
 # For a namespace. Past this a stale read starts no reload, and a later one will.
 MAX_RELOADING = 1024
@@ -21,6 +22,7 @@ Read = Callable[[Request, list[Want]], Awaitable[None]]
 
 
 def reload(origin: Request, due: list[Want], read: Read) -> None:
+    close_lost_tasks()
     space = origin.space
     node = space.node
     now = node.clock()
@@ -57,6 +59,7 @@ def reload(origin: Request, due: list[Want], read: Read) -> None:
         except BaseException as error:
             # Not even SystemExit may pass: it would end the caller's loop.
             if _is_interruption(error):
+                _note_cut_short(space, wants)
                 raise
             # Only the type: the text of a database's error may hold a password.
             message = f"a background reload raised {type(error).__name__}; the old value stands in"
@@ -83,6 +86,14 @@ async def _reload_in_turn(origin: Request, runtime: Runtime, wants: list[Want], 
                 await read(request, wants)
         finally:
             turns.leave(thread)
+
+
+def _note_cut_short(space: Space, wants: list[Want]) -> None:
+    """Where each call has a loop of its own, no reload would ever finish."""
+    with space.node.lock:
+        space.cut_short.update(dict.fromkeys(want.text for want in wants))
+        while len(space.cut_short) > space.settings.local_size:
+            del space.cut_short[next(iter(space.cut_short))]
 
 
 def _is_interruption(error: BaseException) -> bool:

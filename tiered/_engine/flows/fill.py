@@ -18,7 +18,7 @@ async def fill(request: Request, parcels: list[tuple[Want, Parcel]]) -> None:
     node = space.node
     now = node.clock()
     leased = [(want, parcel) for want, parcel in parcels if want.lease and parcel.ttl > 0]
-    fenced_off = set()
+    unkept = {want.text for want, parcel in parcels if parcel.ttl <= 0}
     if leased:
         swaps = [_swap(space, want, parcel, now) for want, parcel in leased]
         results = await node.leases.swap(request.call, swaps)
@@ -26,7 +26,7 @@ async def fill(request: Request, parcels: list[tuple[Want, Parcel]]) -> None:
             assert want.lease is not None
             want.lease.names.pop(swap.name, None)
             if result is False:
-                fenced_off.add(want.text)
+                unkept.add(want.text)
     with node.lock:
         for want, (_, held, thaw, size, ttl, tags) in parcels:
             flight, want.flight = want.flight, None
@@ -35,12 +35,8 @@ async def fill(request: Request, parcels: list[tuple[Want, Parcel]]) -> None:
             # A tag is known only now, and a caller may have joined after it was invalidated.
             if node.history.tags_changed(tags, flight.tick):
                 space.end_flight(want.text, flight, Ending.RETRY)
-            elif space.end_flight(want.text, flight, entry) and want.text not in fenced_off:
-                if ttl > 0:
-                    space.keep(want.text, want.alias, entry, tags)
-                else:
-                    # The origin has spoken since, so the old value may no longer stand in.
-                    space.local.drop(want.text)
+            elif space.end_flight(want.text, flight, entry) and want.text not in unkept:
+                space.keep(want.text, want.alias, entry, tags)
 
 
 def _swap(space: Space, want: Want, parcel: Parcel, now: float) -> Swap:

@@ -26,6 +26,10 @@ async def load(request: Request, wants: list[Want]) -> None:
         wants = [want for want in wants if want.source is None]
         if not wants:
             return
+        with space.node.lock:
+            for want in wants:
+                if want.flight:
+                    want.flight.queue()
         if not await limits.enter(runtime, cut_off=cut_off):
             request.end_flights(wants, Ending.HELD_BACK)
             await answer_held_back(request, wants)
@@ -56,6 +60,7 @@ def answer_or_raise(request: Request, wants: Sequence[Want], error: Exception) -
     space = request.space
     node = space.node
     excused = isinstance(error, space.settings.stale_on) or node.breaker.state(node.clock()) != "ok"
+    excused = excused or all(want.text in space.cut_short for want in wants)
     if not all(want.stand_in and (excused or want.cut_off) for want in wants):
         raise error
     for want in wants:
@@ -132,11 +137,23 @@ def _wrap(request: Request, wants: list[Want], values: list[Any]) -> list[tuple[
             except EncodeError as error:
                 space.counters.uncacheable += 1
                 report_once(space, "uncacheable", f"a loaded value was not cached: {error}")
+                _supersede(space, want)
             else:
-                unwanted = request.unless is not None and request.unless(value)
-                parcels.append((want, parcel._replace(ttl=0) if unwanted else parcel))
+                if parcel.ttl <= 0 or (request.unless is not None and request.unless(value)):
+                    parcel = parcel._replace(ttl=0)
+                    _supersede(space, want)
+                parcels.append((want, parcel))
         want.answer(value, "origin", stats.MISS, now)
     return parcels
+
+
+def _supersede(space: Space, want: Want) -> None:
+    """Nothing is stored, but the origin has spoken: the old value may no longer stand in."""
+    if want.lease:
+        want.lease.names[space.prefix + want.text.encode()] = False  # Its release deletes both.
+    with space.node.lock:
+        if space.local.peek(want.text) is want.seen:
+            space.local.drop(want.text)
 
 
 async def _committed(

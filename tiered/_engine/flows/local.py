@@ -50,7 +50,7 @@ def carries(request: Request, want: Want) -> bool:
 def serves_while_reloading(request: Request, want: Want) -> bool:
     """Logical expiry: answer with the expired value, and have it reloaded in the background."""
     detaches = request.space.settings.rebuild == "background" and request.loader is not None
-    if detaches and want.answer_stale():
+    if detaches and want.text not in request.space.cut_short and want.answer_stale():
         request.reload_later(want)
         return True
     return False

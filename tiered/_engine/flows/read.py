@@ -62,9 +62,10 @@ async def _read_together(request: Request, wants: list[Want]) -> list[Want]:
     """Lead a flight or join one for each key. Returns the wants that start over."""
     space = request.space
     again: list[Want] = []
-    if space.node.clock() < space.node.breaker.recovering_until:
-        # Most of these keep their stale value, so look before taking a lease.
-        carried = [want for want in wants if local.may_carry(request, want)]
+    if space.reloading or space.node.clock() < space.node.breaker.recovering_until:
+        # Most of these get an old value, so look before taking a lease or joining a reload.
+        reloading = () if request.reloading else space.reloading
+        carried = [w for w in wants if w.text in reloading or local.may_carry(request, w)]
         if carried:
             wants = list(filterfalse(set(carried).__contains__, wants))
             reading = await ask(request, carried, None)
@@ -115,6 +116,8 @@ async def _follow(request: Request, joined: list[tuple[Want, Flight]]) -> list[W
     space, runtime = request.space, request.call.runtime
     again, alone, held_back = [], [], []
     for want, flight in joined:
+        if flight.queued and flight.outcome is None and want.answer_stale():
+            continue
         # A blocking call cannot wait for a task of the loop that it is blocking.
         stuck = runtime.blocking and flight.thread == threading.get_ident()
         if flight.outcome is None and flight.signal and not stuck:

@@ -33,3 +33,12 @@ class Flight(msgspec.Struct, eq=False):
     signal: Signal | None = None
     outcome: Entry | Exception | Ending | None = None
     source: Source = "origin"
+    # Its leader has had to queue for the origin, which a waiter with a stale value need not.
+    queued: bool = False
+
+    def queue(self) -> None:
+        """Under the node's lock. Those who wait already start over, and so look again."""
+        self.queued = True
+        signal, self.signal = self.signal, None
+        if signal:
+            signal.fire()

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from typing import TYPE_CHECKING
 
-from tiered._base.runtime import Runtime, Signal
+from tiered._base.runtime import Runtime, Signal, close_lost_tasks
 from tiered._config.settings import NamespaceSettings
 
 if TYPE_CHECKING:
@@ -108,6 +108,7 @@ class Permits:
             with node.lock:
                 self._queue.append(waiter)
             while True:
+                close_lost_tasks()
                 with node.lock:
                     now = waiter.looked = node.clock()
                     pause = min(deadline - now, _STALLED / 2)

@@ -8,6 +8,7 @@ from typing import Any
 
 from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection
 from redis.exceptions import RedisError
+from redis.utils import get_lib_version
 
 from tiered._base.call import Call, Unavailable
 from tiered._base.runtime import BLOCKING, drive
@@ -35,6 +36,15 @@ EXPECTED_MODE = {"sentinels": b"sentinel", "cluster": b"cluster"}
 
 class Crowded(Unavailable):
     """There is no room for another connection. Those that are open still work."""
+
+
+def _import_ahead() -> None:
+    """What a first connection imports. A fork during an import leaves the child half a module."""
+    "localhost".encode("idna")
+    get_lib_version()
+
+
+_import_ahead()
 
 
 class Dialer:
