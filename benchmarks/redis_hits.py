@@ -13,8 +13,8 @@ from benchmarks.workload import COLD_KEYS, TTL, row
 from tiered import Namespace
 
 _NOTES = [
-    "Direct reads of six-field dicts. On default settings tiered also misses, fills and evicts in its local "
-    'tier on each read; with `tiers="redis"` it does the same job as the peers.',
+    "Direct reads of six-field dicts. On default settings tiered also misses, fills and evicts in "
+    'its local tier on each read; with `tiers="redis"` it does the same job as the peers.',
     peers.REDIS_NOTE,
 ]
 _BATCH = 100

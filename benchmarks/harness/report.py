@@ -51,6 +51,8 @@ def sentence(verdict: Verdict) -> str:
 
 def summary(figures: Iterable[Figure]) -> str:
     judged = [(f.title, v) for f in figures for v in f.verdicts() if v.binding]
+    if not judged:
+        return "These sections have no targets."
     unmet = [f"- {title}. {sentence(verdict)}" for title, verdict in judged if not verdict.met]
     return "\n".join([f"Targets met: {len(judged) - len(unmet)} of {len(judged)}.", "", *unmet])
 
