@@ -1,0 +1,63 @@
+"""Two nodes on one Redis, and a record of what the second one hears."""
+
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from support import eventually
+
+from tiered._engine.hooks import Observer
+from tiered._shared.events import Kind
+
+
+class Heard(Observer):
+    def __init__(self):
+        self.names = []
+
+    def changed(self, change, position):
+        if position is not None:
+            for name in change.names:
+                group = {Kind.TAG: "tag", Kind.ALL_TAGS: "tag"}.get(change.kind, change.namespace)
+                self.names.append(f"{group}:{name or '*'}")
+
+
+class Fleet:
+    """`here` writes. `there` is another node."""
+
+    def __init__(self, node, url, here_url=None, **settings):
+        self.here, self.there = node(here_url or url, **settings), node(url)
+        self.products = self.here.namespace("products")
+        self.slugs = self.here.namespace("slugs")
+        self.remote = self.there.namespace("products")
+        self._heard = Heard()
+        self.there._node.observe(self._heard)
+
+    def sent(self):
+        """What has been invalidated since the last call, as `namespace:key` and `tag:name`."""
+        eventually(lambda: not self.here.health().pending)
+        assert self.there.catch_up()
+        names, self._heard.names = self._heard.names, []
+        return set(names)
+
+    def stored(self, key):
+        """What Redis or the writing node holds, seen from outside any transaction."""
+        assert self.there.catch_up()
+        return elsewhere(lambda: self.remote.get(key) or self.products.get(key))
+
+
+def elsewhere(function, *arguments):
+    """Run on another thread, with no context variable of this one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.Context().run, function, *arguments).result(30)
+
+
+def in_background(function):
+    thread = threading.Thread(target=function, daemon=True)
+    thread.start()
+    return thread
+
+
+def wait_for_a_lock(postgres):
+    with postgres.connect(autocommit=True) as connection:
+        query = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+        eventually(lambda: connection.execute(query).fetchone()[0])

@@ -1,0 +1,40 @@
+"""What needs no database."""
+
+import importlib
+import sys
+
+import pytest
+
+from tiered.contrib._sql.statements import Effect, effect_of
+
+
+@pytest.mark.parametrize(
+    ("sql", "effect", "savepoint"),
+    [
+        (" (select 1) union (select 2)", Effect.READ, ""),
+        ("-- a\n/* b\n */ SELECT * FROM t FOR NO KEY UPDATE;", Effect.READ, ""),
+        ("WITH x AS (SELECT updated FROM t) SELECT * FROM x FOR UPDATE", Effect.READ, ""),
+        ("with x as (delete from t returning id) select * from x", Effect.WRITE, ""),
+        ("SELECT 1; UPDATE t SET a = 1", Effect.WRITE, ""),
+        ("EXPLAIN ANALYZE INSERT INTO t VALUES (1)", Effect.WRITE, ""),
+        ("CALL restock()", Effect.WRITE, ""),
+        ("", Effect.WRITE, ""),
+        ('SAVEPOINT "s1"', Effect.SAVEPOINT, '"s1"'),
+        ('ROLLBACK TO SAVEPOINT "s1"', Effect.ROLLBACK_TO, '"s1"'),
+        ("rollback work to s1;", Effect.ROLLBACK_TO, "s1"),
+        ("ROLLBACK WORK", Effect.WRITE, ""),
+        ("RELEASE SAVEPOINT s1", Effect.READ, ""),
+        ("BEGIN IMMEDIATE", Effect.BEGIN, ""),
+        ("commit", Effect.COMMIT, ""),
+    ],
+)
+def test_the_effect_of_a_statement(sql, effect, savepoint):
+    assert effect_of(sql) == (effect, savepoint)
+
+
+@pytest.mark.parametrize("extra", ["sqlalchemy", "django"])
+def test_a_missing_extra_says_how_to_install_it(extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.delitem(sys.modules, f"tiered.contrib.{extra}")
+    with pytest.raises(ImportError, match=rf"pip install 'tiered\[{extra}\]'"):
+        importlib.import_module(f"tiered.contrib.{extra}")

@@ -1,0 +1,1 @@
+"""What the SQLAlchemy and Django integrations share."""

@@ -1,0 +1,108 @@
+"""The rows that an UPDATE or DELETE is aimed at, and how to read them."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import (
+    BinaryExpression,
+    BindParameter,
+    BooleanClauseList,
+    Column,
+    Connection,
+    FromClause,
+    Table,
+    and_,
+    false,
+    or_,
+    select,
+    true,
+)
+
+from tiered.contrib._sql.rows import MAX_ROWS, batches
+from tiered.contrib._sql.rules import Row
+from tiered.contrib.sqlalchemy._running import OWN
+
+
+class Selection:
+    """Rows of one table: those with the `named` values, or those that a condition picks."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        table: Table,
+        named: Sequence[Row] | None,
+        where: Any = None,
+        parameters: Sequence[Row] = (),
+        options: Row | None = None,
+    ) -> None:
+        self._connection = connection
+        self.table = table
+        self.named = named
+        self._where = true() if where is None else where
+        self._parameters = parameters
+        self._options = {**(options or {}), **OWN}
+
+    def of(self, table: Table, named: Sequence[Row]) -> "Selection":
+        return Selection(self._connection, table, named, options=self._options)
+
+    def read(self, source: FromClause, columns: Iterable[Any]) -> list[Row]:
+        return [row for rows in self._read(source, columns, None) for row in rows]
+
+    def lock(
+        self, source: FromClause, columns: Iterable[Any], *, deleting: bool
+    ) -> list[Row] | None:
+        """None if they are too many."""
+        if self._connection.dialect.name == "sqlite":
+            # It has no row locks. Any write takes its one lock.
+            statement = self.table.delete().where(false())
+            self._connection.execute(statement, execution_options=self._options)
+        found: list[Row] = []
+        for rows in self._read(source, columns, {"of": self.table, "key_share": not deleting}):
+            found += rows
+            if len(found) > max(MAX_ROWS, len(self.named or self._parameters)):
+                return None
+        return found
+
+    def _read(
+        self, source: FromClause, wanted: Iterable[Any], lock: dict[str, Any] | None
+    ) -> Iterator[list[Row]]:
+        columns = list(dict.fromkeys([*self.table.primary_key, *wanted]))
+        query = select(*columns).select_from(source)
+        if lock is not None:
+            query = query.with_for_update(**lock).limit(MAX_ROWS + 1)
+        for where, parameters in self._conditions():
+            result = self._connection.execute(
+                query.where(where), parameters, execution_options=self._options
+            )
+            yield [dict(zip(columns, row, strict=True)) for row in result]
+
+    def _conditions(self) -> Iterator[tuple[Any, Row]]:
+        if self.named is None:
+            yield from ((self._where, each) for each in self._parameters)
+            return
+        for rows in batches(self.named):
+            first, *others = rows[0]
+            if others:
+                yield or_(*(and_(*(c == value for c, value in r.items())) for r in rows)), {}
+            else:
+                yield first.in_([row[first] for row in rows]), {}
+
+
+def named_by(where: Any, table: Table, parameters: Sequence[Row]) -> list[Row] | None:
+    """The values that a condition asks for, if it is nothing but `column = value` terms."""
+    conjunction = isinstance(where, BooleanClauseList) and where.operator is operator.and_
+    binds: dict[Any, BindParameter[Any]] = {}
+    for term in where.clauses if conjunction else [where]:
+        if not (isinstance(term, BinaryExpression) and term.operator is operator.eq):
+            return None
+        left, right = term.left, term.right
+        if not (isinstance(left, Column) and isinstance(right, BindParameter)):
+            return None
+        if not table.c.contains_column(left) or left in binds:
+            return None
+        binds[table.c[left.key]] = right
+    return [
+        {column: each.get(bind.key, bind.effective_value) for column, bind in binds.items()}
+        for each in parameters
+    ]

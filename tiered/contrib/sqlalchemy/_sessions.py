@@ -1,0 +1,207 @@
+"""Follows identity maps, which answer without SQL and may outlive their transactions."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import Connection, event
+from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction, scoped_session
+
+from tiered._engine import transactions
+from tiered._engine.node import Node
+from tiered._engine.transactions import Transaction
+from tiered._shared.events import Target
+from tiered.contrib._sql.unit import Unit, join_fleet, use
+from tiered.contrib.sqlalchemy._connections import WATCHERS
+from tiered.contrib.sqlalchemy._running import may_wait, run
+
+
+class Memory(Transaction):
+    """A session's objects, as a transaction that began when the oldest of them was read."""
+
+    def __init__(self, node: Node, session: Session) -> None:
+        self._session = weakref.ref(session)
+        self.unit: Unit | None = None
+        # Invalidations made since the session began, while it has no connection yet.
+        self.early: Unit | None = None
+        super().__init__(node, writing=False)
+
+    @property
+    def open(self) -> bool:
+        session = self._session()
+        if session is None or self._ended:
+            return False
+        return session.in_transaction() or len(session.identity_map) > 0
+
+    @open.setter
+    def open(self, value: bool) -> None:
+        self._ended = not value
+
+    @property
+    def writing(self) -> bool:
+        """Whether an object has changes that are not flushed."""
+        session = self._session()
+        return session is not None and not self._ended and not session._is_clean()
+
+    @writing.setter
+    def writing(self, value: bool) -> None:
+        """It follows from the session."""
+
+    def touch(self, targets: Iterable[Target]) -> bool:
+        session = self._session()
+        if session is None or not session.in_transaction():
+            return False
+        unit = self.unit if self.unit and self.unit.open else self.early
+        if unit is None:
+            unit = self.early = Unit(self.node, None)
+            self._if_dropped = weakref.finalize(session, unit.rolled_back)
+        unit.writing |= self.writing
+        return unit.touch(targets)
+
+    def attach(self, unit: Unit) -> None:
+        self.unit = unit
+        self.tick, self.began = min(self.tick, unit.tick), min(self.began, unit.began)
+        if early := self.early:
+            unit.touch(early.targets)
+            unit.writing |= early.writing
+            early.discard()
+            self._if_dropped.detach()
+            self.early = None
+
+    def transaction_ended(self) -> None:
+        if self.early:
+            self._if_dropped.detach()
+            self.early.rolled_back()
+        self.unit = self.early = None
+
+
+class _State:
+    def __init__(self) -> None:
+        self.memories: dict[Node, Memory] = {}
+        # The memories, and the transactions of the session's connections.
+        self.members: list[Transaction] = []
+        # An object that was still loaded at the last look, which saves the next one a search.
+        self.loaded: weakref.ref[InstanceState[Any]] | None = None
+
+    def use(self) -> None:
+        for member in self.members:
+            if member.open:
+                use(member)
+
+    def forget_if_expired(self, session: Session) -> None:
+        known = self.loaded and self.loaded()
+        if not (known and not known.expired and session.identity_map.contains_state(known)):
+            known = next((s for s in session.identity_map.all_states() if not s.expired), None)
+            self.loaded = weakref.ref(known) if known else None
+        if known is None:
+            for memory in self.memories.values():
+                memory.discard()
+            self.memories = {}
+        self.members = list(self.memories.values())
+
+
+_STATES: weakref.WeakKeyDictionary[Session, _State] = weakref.WeakKeyDictionary()
+# Which engine a session will use is not known when it begins. Replaced, never changed.
+_nodes: tuple[Node, ...] = ()
+
+
+def follow(node: Node) -> None:
+    global _nodes
+    _install()
+    _nodes = (*(each for each in _nodes if not each.closed), node)
+
+
+def unfollow(node: Node) -> None:
+    global _nodes
+    if node in _nodes:
+        at = _nodes.index(node)
+        _nodes = _nodes[:at] + _nodes[at + 1 :]
+
+
+@functools.cache
+def _install() -> None:
+    event.listen(Session, "after_transaction_create", _transaction_began)
+    event.listen(Session, "after_transaction_end", _transaction_ended)
+    event.listen(Session, "after_begin", _connected)
+    event.listen(Session, "before_attach", _attaching, raw=True)
+    transactions.FINDERS.append(_find)
+
+    # No event tells of an answer from the identity map. Subclasses are meant to override this.
+    look_up = Session._identity_lookup
+
+    @functools.wraps(look_up)
+    def identity_lookup(session: Session, *arguments: Any, **options: Any) -> Any:
+        _use(session)
+        return look_up(session, *arguments, **options)
+
+    Session._identity_lookup = identity_lookup  # type: ignore[method-assign,assignment]
+
+
+def _use(session: Session | None) -> None:
+    if session is not None and (state := _STATES.get(session)):
+        if not session.in_transaction():
+            state.forget_if_expired(session)
+        state.use()
+
+
+def _find(held: object) -> None:
+    # By type, since `isinstance` would wake a lazy object.
+    kind = type(held)
+    found: Any = held
+    if issubclass(kind, Session):
+        _use(found)
+    elif issubclass(kind, AsyncSession):
+        _use(found.sync_session)
+    elif issubclass(kind, scoped_session | async_scoped_session):
+        if found.registry.has():
+            _find(found.registry())
+    elif "_sa_class_manager" in vars(kind) and (state := getattr(held, "_sa_instance_state", None)):
+        _use(state.session)
+
+
+def _transaction_began(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and _nodes:
+        state = _STATES.get(session) or _STATES.setdefault(session, _State())
+        state.forget_if_expired(session)
+        for node in _nodes:
+            if node not in state.memories and not node.closed:
+                if may_wait():
+                    run(functools.partial(join_fleet, node))
+                memory = state.memories[node] = Memory(node, session)
+                if state.loaded:
+                    _age_unknown(memory)
+                state.members.append(memory)
+    _use(session)
+
+
+def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (state := _STATES.get(session)):
+        for memory in state.memories.values():
+            memory.transaction_ended()
+        state.forget_if_expired(session)
+
+
+def _connected(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
+    if transaction.parent is None and (state := _STATES.get(session)):
+        for watcher in WATCHERS.get(connection.dialect, ()):
+            if unit := watcher.unit(connection):
+                state.members.append(unit)
+                unit.companions = state.members
+                if memory := state.memories.get(watcher.node):
+                    memory.attach(unit)
+
+
+def _attaching(session: Session, instance: InstanceState[Any]) -> None:
+    if state := _STATES.get(session):
+        if instance.has_identity and not instance.expired:
+            # A detached object, which was read at any time by any session.
+            for memory in state.memories.values():
+                _age_unknown(memory)
+        state.use()
+
+
+def _age_unknown(memory: Memory) -> None:
+    memory.tick, memory.began = -1, -math.inf

@@ -1,0 +1,229 @@
+"""Follows one INSERT, UPDATE or DELETE: a flush's, a bulk call's or Core's, all alike."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from sqlalchemy import BindParameter, ClauseElement, Connection, FromClause, Table
+
+from tiered.contrib._sql.rows import MAX_ROWS, RowWrite
+from tiered.contrib._sql.rules import BoundRule, Row
+from tiered.contrib._sql.unit import Unit
+from tiered.contrib.sqlalchemy._models import Schema, acts, referred
+from tiered.contrib.sqlalchemy._selection import Selection, named_by
+
+# Stands for a value that only the database knows.
+_COMPUTED: Any = object()
+
+
+def dml_in(statement: Any) -> tuple[Any, Table] | None:
+    """The INSERT, UPDATE or DELETE that it is or wraps, and that one's table."""
+    statement = getattr(statement, "_resolved", statement)  # A lambda statement.
+    if not getattr(statement, "is_dml", False):
+        return None
+    statement = getattr(statement, "element", statement)  # select(...).from_statement(...)
+    table = statement.table._deannotate()
+    table = getattr(table, "element", table)  # An alias.
+    return (statement, table) if isinstance(table, Table) else None
+
+
+class Write:
+    def __init__(
+        self,
+        unit: Unit,
+        schema: Schema,
+        connection: Connection,
+        dml: tuple[Any, Table],
+        parameters: Sequence[Row],
+        options: Row,
+    ) -> None:
+        self._unit = unit
+        self._schema = schema
+        self._statement, self._table = dml
+        self._parameters = parameters
+        self._dialect = connection.dialect
+        where = None if self._statement.is_insert else self._statement.whereclause
+        named = named_by(where, self._table, parameters)
+        # A tenant's schema, say: the rows have to be read from where they are written.
+        kept = {name: options[name] for name in ("schema_translate_map",) if name in options}
+        self._rows = Selection(connection, self._table, named, where, parameters, kept)
+        self._own: list[RowWrite] = []
+        self._cascaded: list[RowWrite] = []
+        self._rekeyed: dict[Any, Any] = {}
+
+    def before(self, given: Any) -> Any:
+        """Returns the statement to run."""
+        statement, table = self._statement, self._table
+        if statement.is_insert:
+            return self._before_insert(given)
+        if statement._with_options or isinstance(getattr(statement.table, "element", 0), Table):
+            # Its condition alone would pick, and lock, other rows than the statement does.
+            self.widen("the statement has loader criteria or an alias")
+        elif statement.is_delete:
+            self._own = self._aim(self._rows, ())
+            self._cascade()
+        else:
+            values = self._values()
+            assigned = {*values, *(c for c in table.c if c.onupdate or c.server_onupdate)}
+            self._own = self._aim(self._rows, assigned)
+            self._rekeyed = {c: value for c, value in values.items() if c.primary_key}
+            for key in self._schema.referrers(table):
+                if acts(key.onupdate) and not assigned.isdisjoint(referred(key).values()):
+                    self._widen_from(key.table, "ON UPDATE of a foreign key changes its rows")
+        return given
+
+    def after(self, result: Any) -> None:
+        if self._statement.is_insert:
+            if self._own:
+                rows = self._new_rows(result)
+                for write in self._own:
+                    write.inserted(rows)
+            return
+        rekeyed = {c: None if value is _COMPUTED else value for c, value in self._rekeyed.items()}
+        for write in self._own:
+            write.after(result.context.rowcount, rekeyed)
+        for write in self._cascaded:
+            write.after(None)
+
+    def failed(self) -> None:
+        if len(self._parameters) > 1 and self._dialect.name != "postgresql":
+            # Elsewhere the transaction can go on, with the rows that were written until then.
+            self.widen("")
+
+    def widen(self, cause: str) -> None:
+        self._widen_from(self._table, cause)
+
+    def _before_insert(self, given: Any) -> Any:
+        statement = self._statement
+        clause = type(statement._post_values_clause).__name__
+        replaces = any("REPLACE" in str(prefix).upper() for prefix, _ in statement._prefixes)
+        if replaces or (statement._post_values_clause is not None and "DoNothing" not in clause):
+            self.widen("an upsert does not tell which rows it replaces")
+            return given
+        self._own = [write for write, _, _ in self._writes(self._table)]
+        generated = any(column.key not in self._parameters[0] for column in self._table.primary_key)
+        if (
+            self._own
+            and generated
+            and given is statement
+            and len(self._parameters) > 1
+            and statement._post_values_clause is None
+            and not (statement._returning or statement._return_defaults)
+            and self._dialect.insert_executemany_returning
+        ):
+            return statement.return_defaults(*self._table.primary_key, sort_by_parameter_order=True)
+        return given
+
+    def _new_rows(self, result: Any) -> list[Row]:
+        statement, table = self._statement, self._table
+        if statement.select is not None:
+            return [{}]
+        given: list[Row] = list(result.context.compiled_parameters)
+        if statement._multi_values:
+            given = [
+                row if isinstance(row, dict) else dict(zip(table.c.keys(), row, strict=False))
+                for values in statement._multi_values
+                for row in values
+            ]
+        rows = [
+            {c: value for c, value in self._by_column(row).items() if value is not _COMPUTED}
+            for row in given
+        ]
+        if not (statement._returning or statement._multi_values):
+            keys = result.inserted_primary_key_rows
+            for row, key in zip(rows, keys, strict=True) if len(keys) == len(rows) else ():
+                row.update(zip(table.primary_key, key or (), strict=False))
+        elif result.returns_rows and set(table.primary_key) <= set(_returned(statement)):
+            return self._peek(result)
+        return [
+            {c: v for c, v in row.items() if v is not None or not c.primary_key} for row in rows
+        ]
+
+    def _peek(self, result: Any) -> list[Row]:
+        """The keys in a RETURNING result, which stays whole for its caller."""
+        places = {
+            column: _returned(self._statement).index(column) for column in self._table.primary_key
+        }
+        rows = result.all()
+        result._rewind(rows)
+        return [{column: row[place] for column, place in places.items()} for row in rows]
+
+    def _values(self) -> dict[Any, Any]:
+        """What an UPDATE assigns, by column."""
+        statement = self._statement
+        inline = statement._values or dict(getattr(statement, "_ordered_values", None) or ())
+        values = self._by_column(inline) | self._by_column(self._parameters[0])
+        return dict.fromkeys(values, _COMPUTED) if len(self._parameters) > 1 else values
+
+    def _by_column(self, values: Row) -> dict[Any, Any]:
+        found = {}
+        for name, value in values.items():
+            column = self._table.c.get(name if isinstance(name, str) else name.key)
+            if column is not None:
+                if isinstance(value, BindParameter) and not value.required:
+                    value = value.effective_value
+                computed = isinstance(value, ClauseElement) or hasattr(value, "__clause_element__")
+                found[column] = _COMPUTED if computed else value
+        return found
+
+    def _writes(self, table: Table) -> Iterator[tuple[RowWrite, FromClause, list[Any]]]:
+        for source, rules in self._schema.rules.get(table, {}).items():
+            columns = _columns(rules)
+            find = partial(self._find, table, source, columns)
+            yield RowWrite(self._unit, rules, list(table.primary_key), find), source, columns
+
+    def _find(
+        self, table: Table, source: FromClause, columns: list[Any], named: Sequence[Row]
+    ) -> list[Row]:
+        return self._rows.of(table, named).read(source, columns)
+
+    def _aim(self, rows: Selection, assigned: Any) -> list[RowWrite]:
+        writes = []
+        for write, source, columns in self._writes(rows.table):
+            lock = partial(rows.lock, source, columns, deleting=not assigned)
+            write.before(rows.named, lock, assigned)
+            writes.append(write)
+        return writes
+
+    def _cascade(self) -> None:
+        """Follow ON DELETE actions, which the ORM does not see."""
+        doomed = [self._rows]
+        seen: set[tuple[Any, ...]] = set()
+        for rows in doomed:
+            keys = [key for key in self._schema.referrers(rows.table) if acts(key.ondelete)]
+            if not keys:
+                continue
+            columns = [column for key in keys for column in referred(key).values()]
+            parents = rows.lock(rows.table, columns, deleting=True)
+            if parents is None or len(seen) > max(MAX_ROWS, len(self._parameters)) * len(keys):
+                self.widen(f"one delete cascades over {MAX_ROWS:,} rows")
+                return
+            for key in keys:
+                pairs = referred(key)
+                fresh = {(key, *(row[to] for to in pairs.values())) for row in parents} - seen
+                seen |= fresh
+                named = [dict(zip(pairs, values, strict=True)) for _, *values in fresh]
+                if not named:
+                    continue
+                children = rows.of(key.table, named)
+                if str(key.ondelete).upper() == "CASCADE":
+                    self._aim(children, ())
+                    doomed.append(children)
+                else:
+                    self._cascaded += self._aim(children, set(pairs))
+
+    def _widen_from(self, table: Table, cause: str) -> None:
+        reached = [table]
+        for each in reached:
+            for write, _, _ in self._writes(each):
+                write.widen(cause)
+            if not self._statement.is_insert:
+                reached += {key.table for key in self._schema.referrers(each)}.difference(reached)
+
+
+def _columns(rules: Sequence[BoundRule]) -> list[Any]:
+    return [column for rule in rules for column in rule.columns]
+
+
+def _returned(statement: Any) -> list[Any]:
+    return list(statement._all_selected_columns) if statement._returning else []
