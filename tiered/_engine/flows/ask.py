@@ -164,6 +164,8 @@ def _sort(
             request.cut_off = want.cut_off = True
             reading.again.append(want)
         else:
+            # Slow or full: no outage, but every other caller may be on its way to the origin too.
+            request.cut_off = True
             reading.unasked.append(want)
 
 

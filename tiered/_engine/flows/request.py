@@ -90,7 +90,7 @@ class Request(msgspec.Struct, eq=False):
 
     # Whether the node knew of all invalidations older than the window when the call began.
     trusted: bool = True
-    # Whether any of its wants is.
+    # Redis failed it for some key, so its loads keep to the outage limits.
     cut_off: bool = False
     transactions: Sequence[Transaction] = ()
     # The keys to reload in the background once the call has its answers.
