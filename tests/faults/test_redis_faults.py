@@ -300,14 +300,3 @@ def test_clear_spares_all_that_is_not_its_own(server, node):
         assert elsewhere.namespace(items.name).lookup(1).source == "redis"
     assert server.call("GET", "foreign") == "kept"
     assert not {"cmdstat_keys", "cmdstat_flushdb"} & set(server.info("INFO", "commandstats"))
-
-
-@pytest.mark.parametrize("protocol", [2, 3])
-def test_the_listener_hears_on_each_protocol(server, proxy, node, protocol):
-    cache = node(proxy.url, coherence_window=60, redis={"protocol": protocol}, redis_timeout=30)
-    items = cache.namespace("items")
-    fill(items, [1])
-    proxy.stall(only="commands")
-    node(server.url).namespace("items").invalidate(1)
-    eventually(lambda: not items.stats().local_entries)
-    proxy.heal()

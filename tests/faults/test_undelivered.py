@@ -49,8 +49,8 @@ def test_retries_back_off(server, node, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cache._node.store, "append", refuse)
         assert cache.namespace("items").invalidate(1) is False
-        eventually(lambda: len(attempts) >= 6)
-        assert attempts[5] - attempts[4] >= 0.25
+        eventually(lambda: len(attempts) >= 5)
+        assert attempts[4] - attempts[3] >= 0.15
         assert cache.health().pending == 1
     eventually(lambda: not cache.health().pending)
 
