@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from tiered._base.call import Busy, Call, Unavailable
 from tiered._base.runtime import Runtime, Signal
 from tiered._engine.alerts import logger
+from tiered._shared.link.waiting import next_slice
 
 if TYPE_CHECKING:
     from tiered._engine.node import Node
@@ -64,10 +65,11 @@ class Keeper:
                 return False
             if self._sent < needed:
                 self.nudge()
-            began = node.clock()
-            woken = await call.runtime.wait(stepped, call.left)
-            # A busy loop wakes its tasks late, which is not time spent waiting for Redis.
-            call.left -= max(self._stepped_at - began, 0) if woken else call.left
+            # A busy loop wakes its tasks late, and a pause stops the heartbeat too. Neither is
+            # time spent waiting for Redis, so it costs one slice of the call's time at most.
+            began, longest = node.clock(), next_slice(call)
+            woken = await call.runtime.wait(stepped, longest)
+            call.left -= min(max(self._stepped_at - began, 0), longest) if woken else longest
 
     def release_waiters(self) -> None:
         stepped, self.stepped = self.stepped, Signal()

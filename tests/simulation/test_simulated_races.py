@@ -1,0 +1,160 @@
+"""Races that seeds have found, staged by hand, since a seed's history changes with the engine."""
+
+import pytest
+
+from tiered._base.call import Call
+from tiered._base.runtime import ASYNC
+from tiered._engine.transactions import Transaction
+
+from .plan import Plan
+from .world import World
+
+CALM = Plan(2, 1, 1.0, 0.5, 30.0, 0.0, False, False, [], {}, {"a": {}}, [], [])
+
+
+@pytest.fixture
+def world(request):
+    with World(getattr(request, "param", 0), False, CALM).running() as world:
+        yield world
+
+
+def begin(world, node, flow):
+    """Start a call. Its result appears in the list."""
+    results = []
+
+    async def run():
+        results.append(await flow)
+
+    world.scheduler.spawn(world.members[node], run())
+    return results
+
+
+def wait(world, seconds):
+    world.scheduler.advance(world.scheduler.now + seconds)
+
+
+def finish(world, node, flow):
+    results = begin(world, node, flow)
+    while not results:
+        wait(world, 0.001)
+    return results[0]
+
+
+def loader(world, value, seconds=0.0, runs=None):
+    async def load(key):
+        if runs is not None:
+            runs.append(value)
+        await world.scheduler.sleep(seconds)
+        return value
+
+    return load
+
+
+def spaces(world):
+    return [member.namespace("a") for member in world.members]
+
+
+@pytest.mark.parametrize("kind", ["clear", "tags"])
+def test_a_set_that_waits_for_trust_yields_to_a_later_invalidation(world, kind):
+    (here, there), member = spaces(world), world.members[0]
+    world.primary.frozen_until = 0.1
+    begin(world, 0, here.aset(1, "old", tags=["t"]))
+    wait(world, 0.01)
+    finish(world, 0, here.aclear() if kind == "clear" else member.cache.ainvalidate_tags("t"))
+    wait(world, 0.1)
+    assert finish(world, 0, here.aget(1)) is None
+    assert finish(world, 1, there.aget(1)) is None
+
+
+def test_a_nodes_first_set_is_stored(world):
+    here, there = spaces(world)
+    finish(world, 0, here.aset(1, "new"))
+    assert finish(world, 1, there.aget(1)) == "new"
+
+
+def test_callers_behind_a_load_from_an_old_snapshot_share_one_load(world):
+    (here, _), runs = spaces(world), []
+
+    async def in_a_snapshot():
+        transaction = Transaction(world.members[0].node, writing=False)
+        await world.scheduler.sleep(0.1)
+        await here.aget_or_load(1, loader(world, "old", 0.2))
+        transaction.discard()
+
+    begin(world, 0, in_a_snapshot())
+    wait(world, 0.02)
+    finish(world, 0, here.ainvalidate(1))
+    wait(world, 0.15)
+    readers = [
+        begin(world, 0, here.aget_or_load(1, loader(world, "new", 0.1, runs))) for _ in "abc"
+    ]
+    wait(world, 1)
+    assert readers == [["new"]] * 3
+    assert runs == ["new"]
+
+
+def test_a_slow_load_in_an_outage_is_stale_a_window_after_it_began(world):
+    here, there = spaces(world)
+    world.members[0].network.refuse = 60
+    begin(world, 0, here.aget_or_load(1, loader(world, "old", 2)))
+    wait(world, 0.1)
+    assert finish(world, 1, there.ainvalidate(1))
+    wait(world, 2)
+    found = finish(world, 0, here.alookup(1))
+    assert (found.value, found.stale) == ("old", True)
+    assert finish(world, 0, here.alookup(1, loader(world, "new"), fresh=True)).value == "new"
+
+
+def send_twice(world, monkeypatch, method, late):
+    """The first node's next such request breaks its connection, and its first copy lands late."""
+    network = world.members[0].network
+    real = getattr(network, method)
+
+    def twice(call, *arguments):
+        monkeypatch.setattr(network, method, real)
+        network.opened += 1
+        copy = Call(ASYNC, 0.5)
+        world.scheduler.at(
+            world.scheduler.now + late, lambda: begin(world, 0, real(copy, *arguments))
+        )
+        return real(call, *arguments)
+
+    monkeypatch.setattr(network, method, twice)
+
+
+def test_the_late_copy_of_a_claim_does_not_let_an_overtaken_load_fill(world, monkeypatch):
+    here, there = spaces(world)
+    send_twice(world, monkeypatch, "claim", late=0.1)
+    begin(world, 0, here.aget_or_load(1, loader(world, "old", 0.2)))
+    wait(world, 0.05)
+    assert finish(world, 1, there.ainvalidate(1))
+    wait(world, 0.3)
+    assert finish(world, 1, there.aget(1)) is None
+
+
+def test_late_copies_of_a_set_do_not_bring_its_value_back(world, monkeypatch):
+    here, there = spaces(world)
+    send_twice(world, monkeypatch, "append", late=0.1)
+    send_twice(world, monkeypatch, "swap", late=0.2)
+    finish(world, 0, here.aset(1, "old"))
+    assert finish(world, 1, there.aget(1)) == "old"
+    assert finish(world, 1, there.ainvalidate(1))
+    wait(world, 0.3)
+    assert finish(world, 1, there.aget(1)) is None
+
+
+# The seed decides which of the node's tasks runs first after the pause.
+@pytest.mark.parametrize("world", range(8), indirect=True)
+def test_a_pause_during_a_catch_up_is_not_held_against_redis(world):
+    (here, there), member = spaces(world), world.members[0]
+    begin(world, 0, here.aget_or_load(1, loader(world, "old", 10)))
+    wait(world, 0.1)
+    member.network.subscribed, member.paused_until = False, 2.0
+    assert finish(world, 1, there.ainvalidate(1))
+    finish(world, 1, there.aget_or_load(1, loader(world, "new")))
+    world.primary.frozen_until = 2.1
+    reader = begin(world, 0, here.aget_or_load(1, loader(world, "new")))
+    world.scheduler.advance(2.05)
+    member.paused_until = 4.0
+    wait(world, 20)
+    assert reader == ["new"]
