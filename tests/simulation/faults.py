@@ -24,7 +24,7 @@ class Faults:
             Span(now, until)
         )
         world.say(f"FAULT {kind} ({member}, until {until:.4f})")
-        if kind in ("lossy", "slow", "partition", "refuse", "deaf"):
+        if kind in ("lossy", "twice", "slow", "partition", "refuse", "deaf"):
             for each in world.living() if self._chance.random() < 0.3 else [member]:
                 setattr(each.network, kind, max(until, getattr(each.network, kind)))
         else:

@@ -17,7 +17,7 @@ class Network:
     opened = 0
     subscribed = False
     # Until when each fault lasts.
-    lossy = slow = partition = refuse = deaf = 0.0
+    lossy = twice = slow = partition = refuse = deaf = 0.0
 
     def __init__(self, world, member):
         self._world = world
@@ -194,13 +194,13 @@ class Network:
                 down = 1e9
             elif fate < 0.3:
                 up += call.timeout * (1 + 2 * random())
-            elif fate < 0.5:
-                # The connection breaks, and the link sends the request again on a new one.
-                first = up + (call.timeout * random() if fate < 0.35 else 0)
-                scheduler.at(began + first, land, False)
-                world.history.troubles.append(Span(began, began + first))
-                up += down + self._latency()
-                self.opened += 1
+        if began < self.twice and up < 1e6 and random() < 0.5:
+            # The connection breaks and the link sends again. A proxy may hold the first copy back.
+            first = up + (call.timeout * random() ** 3 if random() < 0.6 else 0)
+            scheduler.at(began + first, land, False)
+            world.history.troubles.append(Span(began, began + first))
+            up += down + self._latency()
+            self.opened += 1
         up = max(up, server.frozen_until - began + up / 1e3)
 
         if began < self.refuse:

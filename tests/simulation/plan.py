@@ -9,7 +9,7 @@ from tiered._engine.coherence import backlog, marks, outbox
 from tiered._shared import protocol
 
 FAULTS = (
-    *("lossy", "slow", "partition", "refuse", "deaf", "pause", "kill", "close", "join"),
+    *("lossy", "twice", "slow", "partition", "refuse", "deaf", "pause", "kill", "close", "join"),
     *("freeze", "full", "flush", "evict", "evict_log", "restart", "failover", "dead_shard"),
 )
 # Limits that real traffic takes long to reach.

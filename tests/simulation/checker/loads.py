@@ -61,7 +61,9 @@ def _needless(timeline, first, second):
     ):
         return False
     life = first.ttl * (1 - JITTER) * settings.get("refresh_ahead", 1)
-    if end >= earlier.end + life - 0.01 or timeline.troubled(start, end):
+    if end >= (
+        earlier.start if "refresh_ahead" in settings else earlier.end
+    ) + life - 0.01 or timeline.troubled(start, end):
         return False
     # A load before the node first heard from Redis is of no known epoch.
     return not any(start <= time <= end for time in timeline.history.lives[node].jumps[1:])
