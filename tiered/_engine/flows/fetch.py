@@ -21,7 +21,7 @@ async def lead(request: Request, wants: list[Want]) -> list[Want]:
     leases = space.node.leases
     again: list[Want] = []
     while wants:
-        lease = leases.new(space.settings.max_load_time)
+        lease, opened = leases.new(space.settings.max_load_time), space.node.store.opened
         try:
             reading = await ask(request, wants, lease)
             again += reading.again
@@ -32,6 +32,9 @@ async def lead(request: Request, wants: list[Want]) -> list[Want]:
                 mine += [want for want, _ in theirs]
                 theirs = []
             if mine:
+                if not await leases.secure(request.call, lease, opened):
+                    for want in mine:
+                        want.lease = None
                 leases.held.add(lease)
                 await load(request, mine)
         except Exception:

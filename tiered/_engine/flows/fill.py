@@ -31,7 +31,7 @@ async def fill(request: Request, parcels: list[tuple[Want, Parcel]]) -> None:
         for want, (_, held, thaw, size, ttl, tags) in parcels:
             flight, want.flight = want.flight, None
             assert flight is not None
-            entry = space.entry(held, thaw, size, now, now + ttl, now)
+            entry = space.entry(held, thaw, size, flight.began, now + ttl, now)
             # A tag is known only now, and a caller may have joined after it was invalidated.
             if node.history.tags_changed(tags, flight.tick):
                 space.end_flight(want.text, flight, Ending.RETRY)

@@ -101,12 +101,14 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
                 ticket.lease = record.pack_lease(
                     lease.stamp, lease.until, want.epoch, want.position
                 )
+            opened = node.store.opened
             delivered = reachable and await node.outbox.deliver(call, ticket)
         finally:
             node.outbox.settle(ticket)
         if want.flight:
+            leased = delivered and lease.names and await node.leases.secure(call, lease, opened)
             # Of two writes on this node, only the later one may fill, in whichever order they land.
-            if delivered and lease.names and space.flights.get(want.text) is want.flight:
+            if leased and space.flights.get(want.text) is want.flight:
                 want.lease = lease
             await fill(request, [(want, parcel)])
         return delivered

@@ -77,6 +77,30 @@ class Leases:
         self.leave([s for s, r in zip(swaps, results, strict=True) if isinstance(r, Busy)])
         return results
 
+    async def secure(self, call: Call, lease: Lease, opened: int) -> bool:
+        """Whether a fill may use the lease, which was placed after `store.opened` was read.
+
+        A command that was sent again on a new connection may have a first copy still under way,
+        which would put the stamp back after an invalidation. So that stamp makes way for another.
+        """
+        node = self._node
+        while lease.names and node.store.opened != opened:
+            opened, stamp = node.store.opened, self.new_stamp()
+            swaps = [Swap(name, lease.stamp, Action.PATCH, stamp) for name in lease.names]
+            releases, lease.stamp = lease.releases(), stamp
+            secured = False
+            try:
+                replies = await node.store.swap(call, swaps)
+                secured = not any(isinstance(reply, Busy) for reply in replies)
+            except Busy as error:
+                node.fail(error)
+            finally:
+                if not secured:
+                    self.leave(releases)
+            if not secured:
+                return False
+        return True
+
     def leave(self, swaps: Sequence[Swap], attempts: int = 1) -> None:
         if swaps and len(self._leftovers) < _MAX_LEFTOVERS:
             down = self._node.breaker.down
