@@ -1,5 +1,6 @@
 """A two-tier cache for services that run on many instances."""
 
+from tiered._api.bloom import BloomInfo
 from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._api.result import Result
@@ -14,6 +15,7 @@ from tiered._values.codecs import Codec, SignedPickle
 __all__ = [
     "Bloom",
     "BloomFilter",
+    "BloomInfo",
     "Cache",
     "CacheStats",
     "Codec",
