@@ -21,6 +21,8 @@ from tiered._rig.sandbox import Sandbox
 
 _GIVE_UP = 120.0
 """Seconds that a node may be late with an answer."""
+_WARM_A_KEY, _WARM_A_BYTE = 100e-6, 10e-9
+"""About how many seconds warming up takes, for each node."""
 
 
 class Run(NamedTuple):
@@ -52,9 +54,12 @@ class Conductor:
                 self._fleets[subject] = Fleet(briefs, resources)
             stage.shops = [fleet.shop for fleet in self._fleets.values()]
             self._gather()
-            self._tell(None)
-            self._gather()
-            stage.start = time.monotonic() + 0.05
+            # Entries that are to expire together need to know the start while they are loaded.
+            warming = plan.keys * plan.nodes * (_WARM_A_KEY + plan.value_size * _WARM_A_BYTE)
+            expected = time.monotonic() + (warming if scenario.expiry else 0)
+            self._tell(expected)
+            self._gather(warming * 10)
+            stage.start = max(time.monotonic() + 0.05, expected)
             self._tell(stage.start)
 
             self._phase = "before"

@@ -24,12 +24,14 @@ class Lifetimes:
     plan: Plan
     expiry: Expiry | None
     ttl: float | None
-    start: float = math.inf
+    start: float = 0.0
+    """While warming up, when the drill is expected to start."""
+    warming: bool = True
 
     def of(self, key: int) -> float:
         """The ttl for an entry that is stored now."""
         if self.expiry and key < self.expiry.keys:
-            elapsed = max(time.monotonic() - self.start, 0)
+            elapsed = min(time.monotonic() - self.start, 0 if self.warming else math.inf)
             length = self.plan.fault_ends - self.plan.fault_begins
             for share in self.expiry.moments:
                 left = self.plan.fault_begins + share * length - elapsed
@@ -39,7 +41,7 @@ class Lifetimes:
 
     def at_most(self, key: int) -> float:
         """No less than `of` gives for a load that ends now, however late its result is stored."""
-        return self.of(key) if self.start == math.inf else self.usual
+        return self.of(key) if self.warming else self.usual
 
     @property
     def usual(self) -> float:

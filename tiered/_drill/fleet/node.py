@@ -1,7 +1,7 @@
 """One node's process. It serves its share of the workload and records all that it sees.
 
-The conductor sends a Brief, then None (warm up), then the starting time. The node answers None,
-None and its History. It ends as soon as the conductor's end of the pipe closes.
+The conductor sends a Brief, the expected start (to warm up for), and the true start. The node
+answers None, None and its History. It ends as soon as the conductor does.
 """
 
 import gc
@@ -62,14 +62,15 @@ class Node:
         self._requests = list(schedule(brief.plan, brief.number, brief.surge))
         self._reading = threading.local()
 
-    def warm(self) -> None:
+    def warm(self, expected_start: float) -> None:
         """Read every key once, the hottest last, so that a small local tier keeps those."""
+        self._lifetimes.start = expected_start
         keys = range(self._brief.plan.keys)[::-1]
         for first in range(0, len(keys), _WARM_BATCH):
             self._subject.warm(list(keys[first : first + _WARM_BATCH]), self._load_for_free)
 
     def serve(self, start: float) -> None:
-        self._lifetimes.start = start
+        self._lifetimes.start, self._lifetimes.warming = start, False
         done = threading.Event()
         monitor = threading.Thread(target=self._monitor, args=[done], daemon=True)
         monitor.start()
@@ -182,8 +183,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
     node = Node(conductor.recv())
     conductor.send(None)
-    conductor.recv()
-    node.warm()
+    node.warm(conductor.recv())
     gc.freeze()  # A full collection of what the drill itself holds would count as latency.
     conductor.send(None)
     node.serve(conductor.recv())

@@ -62,7 +62,7 @@ class Figures:
             ended=ended - self._start,
             reads=len(reads),
             errors=sum(began <= at < until for at, _ in self._failures),
-            loads_per_second=len(loads) / (ended - began) if ended > began else 0,
+            loads_per_second=bisect_left(loads, ended) / (ended - began) if ended > began else 0,
             peak_loads_per_second=max(
                 (bisect_left(loads, at + 1) - index for index, at in enumerate(loads)), default=0
             ),

@@ -59,7 +59,7 @@ class Side(Struct, kw_only=True):
     total: Phase
     phases: list[Phase]
     recovery: float | None
-    """From the end of the fault until all was well. None: it never was."""
+    """From the end of the fault until all was well. None: the drill ended first."""
     errors: dict[str, int] = {}
     broken_promises: list[BrokenPromise] = []
     timeline: list[Point]

@@ -32,7 +32,7 @@ def share(part: float, whole: float = 1) -> str:
 
 
 def recovery(side: Side) -> str:
-    return "never" if side.recovery is None else duration(side.recovery)
+    return "not yet" if side.recovery is None else duration(side.recovery)
 
 
 def setting(name: str, value: Any) -> str:
@@ -86,7 +86,11 @@ def rows(drill: Drill) -> Iterator[tuple[str, str, list[Cell]]]:
 def aftermath(side: Side) -> str:
     """What the table leaves out."""
     total = side.total
-    parts = ["never recovered" if side.recovery is None else f"recovered in {recovery(side)}"]
+    parts = [
+        "had not recovered by the end"
+        if side.recovery is None
+        else f"recovered in {recovery(side)}"
+    ]
     if total.outdated_reads:
         parts.append(
             f"{share(total.outdated_reads, total.reads)} of answers were behind the database "
