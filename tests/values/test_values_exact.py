@@ -1,10 +1,11 @@
 """The default codec gives back the same value, isolated, or refuses it."""
 
+import enum
 import gc
 import subprocess
 import sys
 import tracemalloc
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from copy import deepcopy
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
@@ -185,8 +186,8 @@ class Zone(tzinfo):
         ({Text("hunter2"): 1}, r"value\[a key\] .*Text"),
         ({"hunter2@example.org": object()}, r"value\[\.\.\.\] .*object.*SignedPickle"),
         ((Line("hunter2", []),), r"value\[0\] .*Name Line in the return annotation or in type="),
-        ([Colour.RED], "Name Colour"),
-        (Point(1, 2), "Name Point"),
+        ([enum.Enum("Adhoc", "RED").RED], "Name Adhoc"),
+        (namedtuple("Adhoc", "x")(1), "Name Adhoc"),
         ([datetime(2020, 1, 1, tzinfo=Zone())], r"value\[0\]\.tzinfo .*ZoneInfo"),
         (ZoneInfo.no_cache("Europe/Paris"), r"ZoneInfo\(key\)"),
         (defaultdict(lambda: "hunter2"), r"dict\(\)"),
@@ -262,3 +263,9 @@ coder.unpack(coder.pack({"a": (1,)})[0])
 print(*{"pydantic", "pydantic_core", "attr", "attrs", "sqlalchemy", "django"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("odd", ["é", "\ud800"])
+def test_a_long_column_of_text_in_any_script(odd):
+    names = [f"имя {number}" for number in range(40)] + [odd]
+    check_round_trip([tuple(names), [{"name": name} for name in names]])

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 
-import pydantic
 import msgspec
+import pydantic
 import pytest
 from support import eventually
 from value_samples import (

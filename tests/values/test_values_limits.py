@@ -255,3 +255,9 @@ for codec, deep in (None, bytes(4) + b"\\x91" * 900_000), ("json", b"[" * 900_00
         print("unreadable")
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"unreadable"] * 2
+
+
+def test_too_many_containers_are_refused_before_any_is_visited(monkeypatch):
+    monkeypatch.delattr("tiered._values.exact.walk.Walk._members")
+    with pytest.raises(EncodeError, match="too large"):
+        coder_for().pack([(1, 2)] * 6_000_000)

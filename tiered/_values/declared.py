@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from tiered._values import classes
+from tiered._values.frames import enclosing_frames
 from tiered._values.refusal import Refusal, name_of
 
 UNDECLARED = bytes(8)
@@ -159,11 +160,26 @@ def _resolve(hint: Any, owner: type, known: dict[str, Any]) -> Any:
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     nested = {name: item for name, item in vars(owner).items() if isinstance(item, type)}
     parameters = {item.__name__: item for item in getattr(owner, "__type_params__", ())}
-    names = {**known, **module, **nested, **parameters, owner.__name__: owner}
+    names = {
+        **known,
+        **module,
+        **_neighbours(owner, module),
+        **nested,
+        **parameters,
+        owner.__name__: owner,
+    }
     holder = SimpleNamespace(__annotations__={"field": hint})
     with suppress(Exception):
         return typing.get_type_hints(holder, {}, names)["field"]
     return hint
+
+
+def _neighbours(cls: type, module: dict[str, Any]) -> dict[str, Any]:
+    """The classes that were defined beside a local class, while their function still runs."""
+    if "<locals>" not in cls.__qualname__:
+        return {}
+    frames = reversed(enclosing_frames(cls.__qualname__, module))
+    return {k: v for frame in frames for k, v in frame.f_locals.items() if isinstance(v, type)}
 
 
 def _fits(value: Any, hint: Any) -> bool:

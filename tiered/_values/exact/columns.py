@@ -1,17 +1,29 @@
 """Long lists of scalars or of like rows, checked a column at a time by loops that run in C."""
 
-from itertools import chain
+from itertools import chain, repeat
 from sys import getsizeof
 from types import NoneType
 from typing import Any
 
 from tiered._values.exact.copying import EACH_ITEM, FLAT_DICT, FLAT_LIST, Plan
-from tiered._values.limits import MAX_MEMORY, too_large
+from tiered._values.limits import MAX_BYTES, MAX_MEMORY, too_large
 from tiered._values.memory import dict_size
 
 WORTH_TRYING = 24
 STR_SIZE = getsizeof("")
 LEAST_INT, MOST_INT = -(1 << 63), (1 << 64) - 1
+_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+_LEAST_CONTAINER = getsizeof(())
+
+
+def _refuse_if_too_long(items: list[Any]) -> None:
+    """Spares a walk of millions of members that cannot fit, however small each is."""
+    room = MAX_MEMORY - 8 * len(items)
+    if room < 0 or (
+        _LEAST_CONTAINER * len(items) > room
+        and _LEAST_CONTAINER * sum(map(_CONTAINERS.__contains__, map(type, items))) > room
+    ):
+        raise too_large()
 
 
 def is_name(key: Any) -> bool:
@@ -21,8 +33,7 @@ def is_name(key: Any) -> bool:
 
 def survey(items: list[Any]) -> tuple[int, Plan] | None:
     """The members' memory and the list's plan, or None if they need a closer look."""
-    if 8 * len(items) > MAX_MEMORY:
-        raise too_large()
+    _refuse_if_too_long(items)
     is_table = type(items[0]) is dict
     size = _table(items) if is_table else _column(items)
     if size is None:
@@ -70,4 +81,11 @@ def _column(cells: list[Any]) -> int | None:
     if types == {str} and all(map(str.isascii, cells)):
         shells = STR_SIZE * len(cells) * sum([len(cell) > 1 for cell in sample]) // len(sample)
         return shells + sum(map(len, cells))
+    if types == {str} and sum(map(len, cells)) <= MAX_BYTES:
+        try:
+            "".join(cells).encode()
+        except UnicodeEncodeError:  # a lone surrogate
+            return None
+        # New strings, since these may have a UTF-8 form cached.
+        return sum(map(str.__sizeof__, map(str.__add__, cells, repeat(" "))))
     return None

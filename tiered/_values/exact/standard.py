@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
+from tiered._values.exact import undeclared
 from tiered._values.exact.kind import Copy, Kind, faithful_text
 from tiered._values.memory import dict_size
 from tiered._values.refusal import Refusal
@@ -237,4 +238,6 @@ KINDS = [
     _text(ipaddress.IPv4Interface, hidden=330),
     _text(ipaddress.IPv6Interface, hidden=370),
     _atom(msgspec.UnsetType, lambda _: None, lambda _: msgspec.UNSET),
+    undeclared.MEMBER,
+    undeclared.RECORD,
 ]

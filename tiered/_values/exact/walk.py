@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.msgpack import Encoder, Ext
 
 from tiered._values import classes
-from tiered._values.exact import columns
+from tiered._values.exact import columns, undeclared
 from tiered._values.exact.columns import LEAST_INT, MOST_INT, STR_SIZE, is_name
 from tiered._values.exact.copying import FLAT_DICT, FLAT_LIST, KIND, SHARE, Plan, container_plan
 from tiered._values.exact.kind import OVERFLOW, Kind
@@ -108,6 +108,8 @@ class Walk:
             surveyed = columns.survey(items)
             if surveyed is not None:
                 self.size += surveyed[0]
+                # A survey does not tell what text it saw.
+                self.ascii = False
                 return items, surveyed[1]
         respelled, mutable = self._members(enumerate(items), owner, trail, kind)
         if respelled:
@@ -203,6 +205,8 @@ class Walk:
     def _unlisted(self, cls: type) -> tuple[int, Kind]:
         if is_foreign_zone(cls):
             return self._kinds[ForeignZone]
+        if stand_in := undeclared.stand_in(cls):
+            return self._kinds[stand_in]
         name = name_of(cls)
         base = next((base for base in cls.__mro__ if base in self._kinds), None)
         base = base or next((base for base in (list, float, bytes) if issubclass(cls, base)), None)
