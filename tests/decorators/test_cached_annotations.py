@@ -197,3 +197,19 @@ def test_fastapi_takes_cached_routes_and_dependencies(cache, calls):
 
     asyncio.run(browse())
     assert calls == ["blocking", "awaited", "method"]
+
+
+def test_a_local_model_may_name_another(ns):
+    @dataclasses.dataclass
+    class Line:
+        count: int
+
+    @dataclasses.dataclass
+    class Basket:
+        lines: list[Line]
+
+    @ns.cached
+    def basket(id: int) -> Basket:
+        return Basket([Line(id)])
+
+    assert basket(2) == ns.get(2) == Basket([Line(2)])

@@ -445,3 +445,18 @@ def test_a_result_that_is_still_to_be_produced_is_an_error(cache):
         cache.cached(lambda id: coroutine(id))(1)
     with pytest.raises(TypeError, match="generator"):
         cache.cached(lambda id: generator(id))(1)
+
+
+def test_variadic_arguments_keep_their_types_on_a_local_hit(cache, calls):
+    @cache.cached
+    def spell(first, *rest, sorted=0, **named):
+        calls.append(first)
+        return repr((first, rest, sorted, named))
+
+    for _ in range(2):
+        for one in (1, True, 1.0, "1", (1,), (True,)):
+            assert spell(one) == repr((one, (), 0, {}))
+            assert spell(0, one) == repr((0, (one,), 0, {}))
+            assert spell(2, sorted=one) == repr((2, (), one, {}))
+            assert spell(0, x=one) == repr((0, (), 0, {"x": one}))
+    assert len(calls) == 24

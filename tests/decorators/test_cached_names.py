@@ -1,5 +1,7 @@
 """Two functions never share entries by accident: they are kept apart, or refused."""
 
+import collections
+import enum
 import functools
 import importlib
 import sys
@@ -176,3 +178,87 @@ def test_the_latest_annotation_wins_after_a_reload(cache, load_module):
 def test_a_name_used_twice_in_one_module_is_no_reload(load_module):
     with pytest.raises(ConfigError, match="would share entries with another _"):
         load_module("@cache.cached\ndef _(id): return 1\n@cache.cached\ndef _(id): return 2")
+
+
+def test_a_count_of_calls_is_no_part_of_a_closures_name(server):
+    count = 0
+
+    def build(cache):
+        @cache.cached
+        def counted(id):
+            nonlocal count
+            count += 1
+            return count
+
+        return counted
+
+    with Cache(server.url, redis_timeout=10) as one, Cache(server.url, redis_timeout=10) as late:
+        assert build(one)(7) == build(late)(7) == count == 1
+
+
+def test_an_equal_partial_may_be_decorated_again(ns):
+    ns.cached(functools.partial(active, 1))
+    assert ns.cached(functools.partial(active, 1))() == "active"
+    with pytest.raises(ConfigError, match="would share entries"):
+        ns.cached(functools.partial(active, 2))
+
+
+def test_a_module_with_functions_for_settings_can_be_reloaded(load_module):
+    source = """
+from tiered import Bloom
+rows = cache.namespace("rows", ttl=lambda row: {}, bloom=Bloom(lambda: [1], 10))
+"""
+    rows = load_module(source.format(5)).rows
+    assert load_module("\n" + source.format(5)).rows is rows
+    with pytest.raises(ConfigError, match="another ttl"):
+        load_module(source.format(6))
+
+
+def test_a_setting_that_captures_something_else_is_another_setting(cache):
+    def open_with(seconds):
+        return cache.namespace("rows", ttl=lambda row: seconds)
+
+    assert open_with(5.5) is open_with(float("5.5"))
+    with pytest.raises(ConfigError, match="another ttl"):
+        open_with(6)
+
+
+def test_keywords_end_a_key_as_pairs(ns):
+    search = ns.cached(lambda *words, **options: len(words))
+    assert search(1, 2) == ns.get((1, 2, ())) == 2
+    assert ns.get(search.key(1, page=2)) is None
+    for wrong in [(1, 2), (1, ("page", 2)), ()]:
+        with pytest.raises(TypeError, match="options as a tuple of pairs"):
+            ns.invalidate(wrong)
+
+
+def test_an_optional_scalar_is_no_tuple(ns):
+    @ns.cached
+    def page(number: int | None):
+        return number
+
+    with pytest.raises(TypeError, match="number itself"):
+        ns.invalidate((1, 2))
+
+
+def test_lambdas_made_in_a_loop_get_a_namespace_each(cache):
+    scaled = [cache.cached(lambda number, factor=factor: number * factor) for factor in (2, 3)]
+    assert [each(5) for each in scaled] == [10, 15]
+
+
+@pytest.mark.parametrize("argument", ["7", (1, 2), [1.5], None])
+def test_a_memoized_key_works_where_the_function_was_never_decorated(cache, calls, argument):
+    memoized = cache.cached(lambda given: calls.append(given), name="memo")
+    memoized(argument)
+    with Cache(cache.settings.url) as writer:
+        writer.namespace("memo").invalidate(memoized.key(argument))
+    cache.catch_up()
+    memoized(argument)
+    assert len(calls) == 2
+
+
+def test_classes_made_on_the_fly_under_one_name_stay_apart(cache):
+    spelled = cache.cached(lambda given: repr(given))
+    rows = [collections.namedtuple("Row", field)(1) for field in ("id", "age")]
+    members = [enum.Enum("Level", {"top": value}).top for value in (1, 2)]
+    assert list(map(spelled, rows + members)) == list(map(repr, rows + members))

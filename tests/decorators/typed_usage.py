@@ -8,6 +8,7 @@ from tiered import Cache
 
 cache = Cache("memory://")
 products = cache.namespace("products")
+Cache.from_config("tiered.toml", url="memory://", prefix="shop", recovery="5s")
 
 
 @products.cached

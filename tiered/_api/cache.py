@@ -11,6 +11,7 @@ from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._config.settings import (
     CacheOptions,
     CacheSettings,
+    ConfigOptions,
     NamespaceOptions,
     NamespaceSettings,
     redact_url,
@@ -49,7 +50,7 @@ class Cache(CacheDecorator):
         self._open(Config.from_code(url, {"prefix": prefix, **settings}))
 
     @classmethod
-    def from_config(cls, path: str | os.PathLike[str], **settings: Unpack[CacheOptions]) -> Self:
+    def from_config(cls, path: str | os.PathLike[str], **settings: Unpack[ConfigOptions]) -> Self:
         """Read a TOML file, then these settings, then the `TIERED_` environment variables."""
         cache = cls.__new__(cls)
         cache._open(Config.from_file(path, settings))

@@ -15,7 +15,7 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 from tiered._base.errors import ConfigError
 from tiered._bloom import sizing
@@ -24,6 +24,7 @@ from tiered._config.checks import Check, choice, function, optional
 from tiered._config.naming import name_of
 from tiered._config.units import Duration, count, flag, positive_seconds, seconds
 from tiered._config.urls import redact_url as redact_url
+from tiered._keys.functions import same
 
 Tiers = Literal["both", "local", "redis"]
 Rebuild = Literal["wait", "background"]
@@ -60,12 +61,23 @@ class _Settings:
         for name, setting in settings_of(type(self)).items():
             object.__setattr__(self, name, setting.check(getattr(self, name), owner + name))
 
+    def differences(self, other: Self) -> list[str]:
+        """The settings that differ. A lambda that is evaluated again is still the same."""
+        pairs = [(at, getattr(self, at), getattr(other, at)) for at in settings_of(type(self))]
+        return [at for at, old, new in pairs if old != new and not same(old, new, retyped=True)]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and not self.differences(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in describe(self).items())
         return f"{type(self).__name__}({listed})"
 
 
-@dataclass(frozen=True, slots=True, init=False, repr=False)
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
 class Bloom(_Settings):
     """Guards a namespace with a Bloom filter, so that keys which do not exist cost no load.
 
@@ -101,7 +113,7 @@ def _bloom(value: object, name: str) -> Bloom:
     return value
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class CacheSettings(_Settings):
     """The settings of one node."""
 
@@ -120,7 +132,7 @@ class CacheSettings(_Settings):
         self._normalise()
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class NamespaceSettings(_Settings):
     """The settings of one namespace."""
 
@@ -217,6 +229,13 @@ class CacheOptions(TypedDict, total=False):
     allow_drills: bool
     node_name: str | None
     on_event: Callable[[Any], object] | None
+
+
+class ConfigOptions(CacheOptions, total=False):
+    """What `Cache.from_config` takes."""
+
+    url: str
+    prefix: str
 
 
 class MemoOptions(TypedDict, total=False):

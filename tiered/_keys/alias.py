@@ -61,6 +61,16 @@ def alias_of(key: Any) -> Hashable | None:
     return None
 
 
+def probe_of(key: Any) -> Hashable | None:
+    """What finds the entry that `alias_of(key)` finds. It is not kept, so it may be large."""
+    if type(key) is not tuple:
+        return alias_of(key)
+    for item in key:
+        if type(item) is not int and type(item) is not str:
+            return _sequence_alias(key, _ROOM)[0]
+    return key
+
+
 def aliases_of(keys: list[Any]) -> list[Hashable | None]:
     """`alias_of` each key, with no Python call per key where all are ints or strings."""
     kinds = set(map(type, keys))

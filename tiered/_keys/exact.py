@@ -5,10 +5,10 @@ function can still invalidate it. Everything else is spelled `kind(items)`. No s
 bracket or comma, and a class's name holds a dot, so no two values share a text.
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
-import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +19,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
+from tiered._base.modules import loaded
 from tiered._keys.spelling import (
     DEEPEST,
     bytes_text,
@@ -73,7 +74,7 @@ class ExactKeys:
         if kind in (bytes, bytearray):
             return f"{kind.__name__}({bytes_text(value)})"
         if isinstance(value, Enum):
-            return member_text(value)
+            return self._member(value, depth)
         if isinstance(value, type):
             return f"type({self._class(value)})"
         if depth == DEEPEST:
@@ -98,17 +99,25 @@ class ExactKeys:
     def _each(self, values: Iterable[Any], depth: int) -> list[str]:
         return [self._text(value, depth) for value in values]
 
+    def _member(self, member: Enum, depth: int) -> str:
+        text = member_text(member)
+        if depth < DEEPEST and not _is_importable(type(member)):  # Others may have its name.
+            with contextlib.suppress(TypeError):
+                return _spell(text, [self._text(member._value_, depth + 1)])
+        return text
+
     def _class(self, kind: type) -> str:
         name = class_text(kind)
-        found: object = sys.modules.get(kind.__module__)
-        for part in kind.__qualname__.split("."):
-            found = getattr(found, part, None)
         if (
-            found is not kind
+            not _is_importable(kind)
             and self._local_classes.setdefault(name, weakref.ref(kind))() is not kind
         ):
             raise TypeError(f"two different classes are named {kind.__qualname__}")
         return name
+
+
+def _is_importable(kind: type) -> bool:
+    return loaded(kind.__module__, kind.__qualname__) is kind
 
 
 def _spell(kind: str, items: list[str]) -> str:
@@ -169,7 +178,7 @@ def _own_parts(kind: Any) -> _Parts:
         if issubclass(kind, base):
             return lambda value: (plain(value),)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return tuple
+        return lambda value: zip(kind._fields, value, strict=True)  # Drivers name every row Row.
     if kind.__eq__ is not object.__eq__:
         if hasattr(kind, "__struct_fields__"):
             return lambda value: [(name, getattr(value, name)) for name in kind.__struct_fields__]

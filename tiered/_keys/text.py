@@ -24,6 +24,12 @@ from tiered._keys.spelling import (
 )
 
 
+class ExactKey(str):
+    """What `.key(...)` gives under `@cache.cached`: finished text, since 1 and True are equal."""
+
+    __slots__ = ()
+
+
 def key_text(key: Any) -> str:
     """The end of the entry's Redis key. Raises TypeError for what is not a key."""
     kind = type(key)
@@ -37,7 +43,7 @@ def key_text(key: Any) -> str:
         and (key.isalnum() or not find_unsafe(key))
     ):
         return key  # type: ignore[no-any-return]
-    return shortened(_text(key, 0))
+    return str(key) if kind is ExactKey else shortened(_text(key, 0))
 
 
 def key_texts(keys: Iterable[Any]) -> list[str]:

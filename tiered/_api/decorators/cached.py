@@ -7,7 +7,6 @@ from types import FrameType
 from typing import Any
 
 from tiered._api.decorators import scopes
-from tiered._api.decorators.direct import ExactKey
 from tiered._api.decorators.methods import Installer
 from tiered._api.decorators.names import Origin, label_of
 from tiered._api.decorators.parameters import Options, Parameters, is_async, several
@@ -15,7 +14,8 @@ from tiered._api.decorators.tenancy import Tenancy
 from tiered._api.decorators.wrappers import wrap
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, drive
-from tiered._keys.text import alias_of, key_text
+from tiered._keys.alias import alias_of
+from tiered._keys.text import ExactKey, key_text
 from tiered._local.tier import MISS
 
 
@@ -123,10 +123,6 @@ class CachedFunction:
         if self._unresolved is not None:
             self._resolve()
             self._unresolved = None
-
-    @staticmethod
-    def pairs(keywords: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-        return tuple(sorted(keywords.items()))
 
     def text(self, key: Any) -> str:
         try:

@@ -13,15 +13,13 @@ from uuid import UUID
 
 from tiered._api.decorators.parameters import Parameters
 from tiered._keys.exact import ExactKeys
-from tiered._keys.text import key_text
+from tiered._keys.text import ExactKey, key_text
 
-_SCALARS = [form for kind in (int, str, bool, UUID, date) for form in (kind, kind.__name__)]
-
-
-class ExactKey(str):
-    """What `.key(...)` gives under `@cache.cached`: text, since 1 and True would be equal."""
-
-    __slots__ = ()
+_SCALARS = [
+    form
+    for kind in (int, str, bool, UUID, date)
+    for form in (kind, kind | None, kind.__name__, f"{kind.__name__} | None")
+]
 
 
 class Shape:
@@ -33,23 +31,31 @@ class Shape:
         self.names = [each.name for each in keyed]
         self.single = parameters.single
         self.scalar = self.single and keyed[0].annotation in _SCALARS
+        self.keywords = any(each.kind is each.VAR_KEYWORD for each in keyed)
         self.open_ended = any(each.kind is each.VAR_POSITIONAL for each in keyed)
 
     def check(self, key: object) -> None:
-        if not isinstance(key, tuple):
-            if self.single:
-                return
-        elif self.single:
-            if not self.scalar:
-                return
-        elif len(key) >= len(self.names) - 1 if self.open_ended else len(key) == len(self.names):
+        if self._fits(key):
             return
-        names = ", ".join(self.names)
+        names = ", ".join(self.names) + (" as a tuple of pairs" if self.keywords else "")
         wanted = f"{names} itself" if self.single else f"the tuple ({names})"
         given = f"a tuple of {len(key)}" if isinstance(key, tuple) else type(key).__qualname__
         raise TypeError(
             f"the keys of this namespace are the arguments of {self.label}: {wanted}, "
             f"not {given}. {self.label}.key(...) makes one"
+        )
+
+    def _fits(self, key: object) -> bool:
+        if not isinstance(key, tuple):
+            return self.single
+        if self.single:
+            return not self.scalar
+        spare = len(key) - len(self.names)
+        if spare < -1 if self.open_ended else spare:
+            return False
+        return not self.keywords or (
+            isinstance(key[-1], tuple)
+            and all(isinstance(pair, tuple) and len(pair) == 2 for pair in key[-1])
         )
 
 

@@ -1,7 +1,6 @@
 """What a function is called in every process, and whether two functions are one."""
 
 import ast
-import contextlib
 import functools
 import inspect
 import itertools
@@ -13,7 +12,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from tiered._base.errors import ConfigError
-from tiered._keys.exact import ExactKeys
+from tiered._keys.functions import bytecode, captured, constant_text, defaults, rebound, same
 from tiered._keys.spelling import module_name
 
 _serials = itertools.count()
@@ -52,37 +51,25 @@ def _marks(function: Any, seen: set[int]) -> list[Any]:
     code = inner.__code__
     marks: list[Any] = []
     if code.co_name == "<lambda>" or _is_interactive(inner):
-        marks.append(_lambda_source(code) or _bytecode(code))
+        marks.append(_lambda_source(code) or bytecode(code))
+    if code.co_name == "<lambda>":  # As in `lambda x, k=k:`, made in a loop.
+        marks += _constants(defaults(inner), seen)
     if "<locals>" in code.co_qualname:
-        marks += _constants(_captured(inner), seen)
+        variables = rebound(code)  # Such as a count of calls, which differs from node to node.
+        fixed = {name: value for name, value in captured(inner).items() if name not in variables}
+        marks += _constants(fixed, seen)
     return marks
 
 
-def _constants(captured: dict[str, Any], seen: set[int]) -> list[Any]:
+def _constants(values: dict[str, Any], seen: set[int]) -> list[Any]:
     """The captured values that any process can spell. The rest is scenery, as globals are."""
     marks: list[Any] = []
-    for name, value in captured.items():
+    for name, value in values.items():
         if isinstance(value, FunctionType | MethodType):
             marks.append((name, _full_name(value), _marks(value, seen)))
-        elif (text := _constant_text(value)) is not None:
+        elif (text := constant_text(value)) is not None:
             marks.append((name, text))
     return marks
-
-
-def _constant_text(value: object) -> str | None:
-    try:
-        hash(value)  # What can change, such as a list of calls made, is no constant.
-        return ExactKeys().text(value)
-    except TypeError:
-        return None
-
-
-def _captured(function: FunctionType) -> dict[str, Any]:
-    captured = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            captured[name] = cell.cell_contents
-    return captured
 
 
 def _is_interactive(function: FunctionType) -> bool:
@@ -115,14 +102,6 @@ def _lambda_source(code: CodeType) -> str | None:
     return ast.get_source_segment(source, found[-1]) if found else None
 
 
-def _bytecode(code: CodeType) -> list[Any]:
-    constants = [
-        _bytecode(each) if isinstance(each, CodeType) else _constant_text(each)
-        for each in code.co_consts
-    ]
-    return [code.co_code, code.co_names, code.co_varnames, constants]
-
-
 class Origin:
     """Where a decorated function came from, to know it when it is decorated again."""
 
@@ -134,7 +113,7 @@ class Origin:
         self.spec = self.scope.get("__spec__")  # A reload keeps the globals and replaces this.
 
     def repeats(self, earlier: "Origin") -> bool:
-        return _same(self.function, earlier.function, set())
+        return same(self.function, earlier.function)
 
     def reloads(self, earlier: "Origin") -> bool:
         new, old = self.inner, earlier.inner
@@ -145,28 +124,3 @@ class Origin:
         reloaded = self.scope is not earlier.scope or self.spec is not earlier.spec
         retyped = _is_interactive(new) and "<" not in new.__qualname__
         return (reloaded or retyped) and _full_name(new) == _full_name(old)
-
-
-def _same(one: Any, other: Any, seen: set[int]) -> bool:
-    """Whether they are one object, equal constants, or the same code around the same things."""
-    if one is other or id(one) in seen:
-        return True
-    if isinstance(one, MethodType) and isinstance(other, MethodType):
-        return one.__func__ is other.__func__ and _same(one.__self__, other.__self__, seen)
-    if not isinstance(one, FunctionType) or not isinstance(other, FunctionType):
-        text = None if isinstance(one, type) else _constant_text(one)
-        return text is not None and text == _constant_text(other)
-    seen.add(id(one))
-    return one.__code__ is other.__code__ and all(
-        _same(mine, theirs, seen)
-        for mine, theirs in zip(_surroundings(one), _surroundings(other), strict=True)
-    )
-
-
-def _surroundings(function: FunctionType) -> list[Any]:
-    captured = _captured(function)
-    return [
-        *map(captured.get, function.__code__.co_freevars),
-        *(function.__defaults__ or ()),
-        *(function.__kwdefaults__ or {}).values(),
-    ]

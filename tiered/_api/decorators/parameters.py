@@ -100,15 +100,24 @@ class Parameters:
         """Every argument, passed on as the function takes it."""
         return _passed(self.all)
 
-    def key(self, pairs: str) -> str:
-        """The key of a call. `pairs` names a function that turns `**kwargs` into one item."""
+    def key(self, sort: str) -> str:
+        """The key of a call. `sort` is a name for `sorted`, which no parameter hides."""
         if self.single:
             return self.keyed[0].name
-        forms = {
+        forms: dict[object, str] = {
             Parameter.VAR_POSITIONAL: "*{}",
-            Parameter.VAR_KEYWORD: "(" + pairs + "({0}) if {0} else ())",
+            Parameter.VAR_KEYWORD: "((*" + sort + "({0}.items()),) if {0} else ())",
         }
-        items = [forms.get(each.kind, "{}").format(each.name) for each in self.keyed]  # type: ignore[call-overload]
+        return self._tuple(forms)
+
+    def key_values(self) -> str:
+        """Every argument that is part of the key, in one flat tuple."""
+        if [each.kind for each in self.keyed] == [Parameter.VAR_POSITIONAL]:
+            return self.keyed[0].name
+        return self._tuple({Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "*{}.values()"})
+
+    def _tuple(self, forms: Mapping[object, str]) -> str:
+        items = [forms.get(each.kind, "{}").format(each.name) for each in self.keyed]
         return f"({''.join(f'{item}, ' for item in items)})"
 
     def named_items(self, key: Any) -> Iterator[tuple[str, Any]]:

@@ -10,21 +10,15 @@ from collections.abc import Callable
 from types import FrameType, SimpleNamespace, UnionType
 from typing import Any
 
+from tiered._values.frames import enclosing_frames
+
 
 def defining_frames(function: Callable[..., Any]) -> list[FrameType]:
     """The running scopes that enclose the function's definition, innermost first."""
     inner = inspect.unwrap(function)
     if not inspect.isfunction(inner):
         return []
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals is inner.__globals__ and inner.__code__.co_qualname.startswith(
-            frame.f_code.co_qualname + "."
-        ):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return enclosing_frames(inner.__code__.co_qualname, inner.__globals__)
 
 
 def is_class_body(frame: FrameType) -> bool:

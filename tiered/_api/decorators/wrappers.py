@@ -17,11 +17,11 @@ from tiered._keys import alias as aliases
 # `$` marks our own names, and becomes a prefix that no parameter has. The lines from `$entry` on
 # are `LocalTier.hit`, arranged for speed. The compiler drops `if not True`.
 _SOURCE = """\
-def $make($cached, $local, $type, $int, $str, $aliases):
+def $make($cached, $local, $type, $int, $str, $sorted, $aliases):
     {async_}def $call({parameters}):
         if not {condition}:
             return {await_}$cached.function({arguments})
-        {keep_key}
+        {prepare}
         $entry = $local.index.get({alias})
         if $entry is not None:
             $clock = $local.clock
@@ -53,6 +53,13 @@ def $make($cached, $local, $type, $int, $str, $aliases):
 
     return $call, $refresh, $invalidate, $key_of
 """
+# The key of a variadic call stands for itself if the arguments are all ints and strings.
+_PROBE = """
+        $probe = $key
+        for $item in {values}:
+            if $type($item) is not $int and $type($item) is not $str:
+                $probe = $aliases.alias_of($key)
+                break"""
 
 
 def _source(parameters: Parameters, options: Options, is_async: bool) -> str:
@@ -61,17 +68,20 @@ def _source(parameters: Parameters, options: Options, is_async: bool) -> str:
             return otherwise
         return f"$cached.options.{option}({parameters.arguments_for(option, hook)})"
 
-    key = call("key", parameters.key("$cached.pairs"))
+    key = call("key", parameters.key("$sorted"))
     if options.key:
         alias = _alias(Parameter("key", Parameter.POSITIONAL_ONLY), "$key")
     elif parameters.variadic:
-        alias = "$aliases.alias_of($key)"
+        alias = "$probe"
     elif parameters.single:
         alias = _alias(parameters.keyed[0], key)
     else:
         items = [_alias(each, each.name) for each in parameters.keyed]
         alias = f"({''.join(f'{item}, ' for item in items)})"
     kept = options.key or parameters.variadic
+    prepare = f"$key = {key}" if kept else ""
+    if parameters.variadic and not options.key:
+        prepare += _PROBE.format(values=parameters.key_values())
     return _SOURCE.format(
         async_="async " if is_async else "",
         await_="await " if is_async else "",
@@ -81,14 +91,14 @@ def _source(parameters: Parameters, options: Options, is_async: bool) -> str:
         condition=call("condition", "True"),
         tags=call("tags", "None"),
         key=key,
-        keep_key=f"$key = {key}" if kept else "",
+        prepare=prepare,
         kept_key="$key" if kept else key,
         alias=alias,
     )
 
 
 def _alias(parameter: Parameter, name: str) -> str:
-    """`alias_of(name)`, with the cases that the parameter makes likely spelled out."""
+    """`probe_of(name)`, with the cases that the parameter makes likely spelled out."""
     kinds = ("$str", "$int") if parameter.annotation in (str, "str") else ("$int", "$str")
     cases = ["{0} if " + " or ".join(f"$type({{0}}) is {kind}" for kind in kinds)]
     if parameter.default is None:
@@ -97,7 +107,7 @@ def _alias(parameter: Parameter, name: str) -> str:
         cases[:0] = "$aliases.FALSE if {0} is False", "$aliases.TRUE if {0} is True"
     elif parameter.annotation in (UUID, "UUID", "uuid.UUID"):
         cases.insert(0, "($aliases.UUID, {0}.int) if $type({0}) is $aliases.UUID")
-    return f"({' else '.join(cases)} else $aliases.alias_of({{0}}))".format(name)
+    return f"({' else '.join(cases)} else $aliases.probe_of({{0}}))".format(name)
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,7 +125,7 @@ def wrap(cached: Any, local: object, is_async: bool) -> Callable[..., Any]:
     made: dict[str, Any] = {}
     # Frameworks look up the names in string annotations in a function's globals.
     exec(_compiled(source), getattr(cached.function, "__globals__", {}), made)
-    call, *helpers = made[f"{prefix}make"](cached, local, type, int, str, aliases)
+    call, *helpers = made[f"{prefix}make"](cached, local, type, int, str, sorted, aliases)
     call.__name__ = call.__qualname__ = parameters.label
     functools.update_wrapper(call, cached.function)
     parameters.give_defaults(call)
