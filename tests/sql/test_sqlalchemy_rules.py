@@ -135,6 +135,17 @@ def test_a_returning_result_stays_whole_for_its_caller(session, fleet):
     assert fleet.sent() == NEW | {"products:5", "slugs:c"}
 
 
+@only_postgres
+def test_a_lambda_statement_is_read_with_this_calls_values(invalidator, fleet, engine):
+    def reprice(id):
+        return lambda_stmt(lambda: table.update().where(table.c.id == id).values(price=1))
+
+    for id in (1, 2):
+        with engine.begin() as connection:
+            connection.execute(reprice(id))
+        assert fleet.sent() == {f"products:{id}"}
+
+
 def test_upserts(session, fleet, engine, caplog):
     statement = (sqlite if engine.name == "sqlite" else postgresql).insert(table)
     session.execute(statement.on_conflict_do_nothing(), {"id": 3, "url_slug": "a"})

@@ -1,0 +1,118 @@
+"""Many writers and readers at once, large transactions, and forks."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alchemy_shop import Base, Product, async_twin
+from sqlalchemy import event, select, text, update
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from support import eventually
+
+from tiered.contrib.sqlalchemy import Invalidator
+
+SLUGS = ["kettle", "teapot", "mug"]
+
+
+def prices(session, slug):
+    query = select(Product).filter_by(slug=slug).order_by(Product.id)
+    return [product.price for product in session.scalars(query)]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres", "snapshot"], indirect=True)
+def test_the_cache_agrees_with_the_database_after_each_burst(fleet, engine):
+    def work(seed):
+        chance = random.Random(seed)
+        slugs = chance.choice([fleet.here, fleet.there]).namespace("slugs")
+        with Session(engine, expire_on_commit=False) as session:
+            for _ in range(4):
+                with contextlib.suppress(OperationalError):  # It could not be serialised.
+                    product = session.get(Product, chance.choice([1, 2]))
+                    if chance.random() < 0.4:
+                        product.slug, product.price = chance.choice(SLUGS), chance.randrange(10**6)
+                    slugs.get_or_load(chance.choice(SLUGS), lambda slug: prices(session, slug))
+                    chance.choice([session.commit, session.commit, session.rollback])()
+                    continue
+                session.rollback()
+
+    with Invalidator(fleet.here, engine) as one, Invalidator(fleet.there, engine):
+        one.track(Product, fleet.slugs, key="slug")
+        with ThreadPoolExecutor(4) as threads:
+            for burst in range(8):
+                list(threads.map(work, range(burst * 4, burst * 4 + 4)))
+                fleet.sent()
+                with Session(engine) as session:
+                    for cache in (fleet.here, fleet.there):
+                        cached = cache.namespace("slugs").get_many(SLUGS)
+                        assert cached == {slug: prices(session, slug) for slug in cached}
+
+
+@pytest.mark.parametrize("engine", ["postgres"], indirect=True)
+def test_a_large_flush_reads_its_rows_in_batches(invalidator, fleet, engine):
+    invalidator.track(Product, fleet.slugs, key="slug")
+    statements = []
+    event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
+    with Session(engine) as session:
+        products = [Product(slug=f"old{n}") for n in range(1000)]
+        session.add_all(products)
+        session.flush()
+        for n, product in enumerate(products):
+            product.slug = f"new{n}"
+        session.commit()
+    assert len(fleet.sent()) == 3000
+    assert sum(sql.startswith("SELECT") for sql in statements) == 3 * 4
+
+
+@pytest.mark.filterwarnings("ignore:The garbage collector")
+def test_a_dropped_async_session_holds_nothing_back(invalidator, fleet, engine):
+    twin = async_twin(engine)
+    invalidator.watch(twin)
+
+    async def main():
+        session = AsyncSession(twin)
+        await session.execute(update(Product).values(price=1))
+        driver = (await (await session.connection()).get_raw_connection()).driver_connection
+        assert not await fleet.products.ainvalidate(7)
+        del session
+        gc.collect()
+        assert await fleet.products.ainvalidate(8)
+        await driver.close()
+
+    asyncio.run(main())
+    assert fleet.sent() == {"products:7", "products:8"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("engine", ["postgres"], indirect=True)
+def test_a_forked_child_runs_a_relay_of_its_own(fleet, engine):
+    def stamps():
+        with engine.connect() as connection:
+            return connection.scalars(text("SELECT epoch FROM tiered_outbox")).all()
+
+    with Invalidator(fleet.here, engine, outbox=Base.metadata, relay_every="20ms") as invalidator:
+        invalidator.track(Product, fleet.products, key="id")
+        with engine.begin() as connection:
+            connection.execute(update(Product).values(price=1))
+        eventually(lambda: all(stamps()))
+        wait, release = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(release)
+                fleet.here.catch_up()
+                os.read(wait, 1)
+            finally:
+                os._exit(0)
+    try:
+        with engine.begin() as connection:
+            connection.execute(text("UPDATE tiered_outbox SET epoch = 'lost'"))
+        eventually(lambda: stamps() != ["lost"])
+    finally:
+        os.close(release)
+        os.close(wait)
+        os.waitpid(child, 0)
