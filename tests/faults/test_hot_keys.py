@@ -286,9 +286,9 @@ def test_a_read_in_a_transaction_starts_no_reload(server, node, expired):
     cache = node(server.url)
     items = expired(cache=cache)
     with cache.transaction():
-        items.get_or_load(1, lambda key: "uncommitted")
+        assert items.get_or_load(1, lambda key: "uncommitted") == "old"
     settle(items)
-    assert items.stats().loads <= 1 and items.get(1) is None
+    assert items.stats().loads == 0
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

@@ -78,6 +78,24 @@ def test_exit_delivers_what_is_pending_before_the_outage_is_seen_to_end(program,
     eventually(lambda: other.get(1) is None)
 
 
+def test_exit_waits_for_a_close_that_was_cancelled(proxy, program, other):
+    proxy.delay(0.05)
+    program(
+        """
+        import anyio
+        CACHE
+        cache._node.isolate("the heartbeat has not noticed yet")
+        items.invalidate(1)
+        async def main():
+            with anyio.move_on_after(0):
+                await cache.aclose()
+        anyio.run(main)
+        """,
+        proxy.url,
+    ).end()
+    eventually(lambda: other.get(1) is None, 3)
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_multiprocessing_worker_delivers_at_its_exit_too(program, other, method):
     """It ends with `os._exit`, which runs no `atexit` handler."""
