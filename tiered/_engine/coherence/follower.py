@@ -70,9 +70,10 @@ class Follower:
                     self._early[event.position] = event
         node.keeper.nudge()
 
-    def expect(self, mark: bytes) -> None:
+    def expect(self, mark: bytes, position: int) -> None:
         """Under the lock: Redis acknowledged this event in the current epoch."""
-        if not self.seen.exact(mark):
+        # A node that fell off the log meanwhile has jumped over it, and will never see it.
+        if position > self.floors.joined and not self.seen.exact(mark):
             self._owed[mark] = self._beats
 
     async def beat(self, call: Call) -> bool:

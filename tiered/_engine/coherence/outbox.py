@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from tiered._base.call import Busy, Call
 from tiered._base.runtime import Runtime, Signal
 from tiered._engine.coherence import backlog
+from tiered._engine.coherence.marks import History
 from tiered._shared import events
 from tiered._shared.events import EVERY_TAG, Kind, Target
 from tiered._shared.protocol import Append
@@ -36,7 +37,7 @@ _LONGEST_RETRY = 5.0
 class Ticket:
     """One call's invalidations."""
 
-    __slots__ = ("again", "delivered", "lease", "settled", "targets")
+    __slots__ = ("again", "delivered", "lease", "position", "settled", "targets")
 
     def __init__(self, targets: Sequence[Target], again: bytes = b"") -> None:
         self.targets = targets
@@ -44,6 +45,8 @@ class Ticket:
         # What a `set` leaves in the entry's place. Only its own attempt sends it.
         self.lease = b""
         self.delivered = False
+        # Of its event in the log, once that is acknowledged.
+        self.position = 0
         # Fires when its caller is done with it. What is pending then is the keeper's to send.
         self.settled = Signal()
 
@@ -61,6 +64,8 @@ class Outbox:
     def __init__(self, node: Node) -> None:
         self._node = node
         self.pending: OrderedDict[Target, Ticket] = OrderedDict()
+        # This node's own invalidations, whose order the log does not decide.
+        self.history = History()
         self._recent = backlog.Recent()
         self._repeats = backlog.Repeats()
         self._on_the_wire: _Batch | None = None
@@ -85,6 +90,7 @@ class Outbox:
                 for observer in node.observers:
                     observer.changed(change, None)
                 node.apply(change)
+                self.history.note(change.kind, change.namespace, change.names)
         return ticket
 
     def repeat(self, targets: Sequence[Target], delay: float) -> None:
@@ -296,7 +302,7 @@ class Outbox:
         with node.lock:
             if receipt.epoch == node.follower.floors.epoch:
                 self._note_floors(changes, receipt.position)
-                node.follower.expect(mark)
+                node.follower.expect(mark, receipt.position)
                 self._recent.add(backlog.Delivery(node.clock(), mark, receipt.position, changes))
             elif not last:
                 # Redis and this node disagree on the epoch, so this event may be on a server
@@ -304,6 +310,7 @@ class Outbox:
                 node.keeper.nudge()
                 return missed
             for target, ticket in items:
+                ticket.position = ticket.position or receipt.position
                 if self.pending.get(target) is ticket:
                     if target in missed:
                         self.pending.move_to_end(target)  # A dead shard holds up no other.

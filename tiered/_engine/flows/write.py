@@ -80,17 +80,24 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
         return await send(node, call, (target,))
     with node.lock:
         ticket = queue(node, (target,), repeat=False)
-        queued = node.history.tick
+        own = node.outbox.history
+        queued = own.tick
+
+    def overtaken() -> bool:
+        """By this node's later invalidation, in whichever order the two land.
+
+        Another node's may be older than this call, however late it is heard: the log orders those.
+        """
+        return own.key_invalidated(space.name, want.text, queued) or own.tags_changed(
+            parcel.tags, queued
+        )
+
     lease = node.leases.new(space.settings.max_load_time)
     try:
         try:
             reachable = node.is_trusted() or await node.regain_trust(call)
             with node.lock:
-                # Otherwise a later invalidation has overtaken this write already.
-                if node.outbox.pending.get(target) is ticket and not (
-                    node.history.key_invalidated(space.name, want.text, queued)
-                    or node.history.tags_changed(parcel.tags, queued)
-                ):
+                if node.outbox.pending.get(target) is ticket and not overtaken():
                     want.flight = Flight(node.clock(), node.history.tick, threading.get_ident())
                     space.flights[want.text] = want.flight
                     floors = node.follower.floors
@@ -107,9 +114,10 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
             node.outbox.settle(ticket)
         if want.flight:
             leased = delivered and lease.names and await node.leases.secure(call, lease, opened)
-            # Of two writes on this node, only the later one may fill, in whichever order they land.
-            if leased and space.flights.get(want.text) is want.flight:
+            if leased and not overtaken():
                 want.lease = lease
+                if want.epoch == node.follower.floors.epoch:
+                    want.position = max(want.position, ticket.position)
             await fill(request, [(want, parcel)])
         return delivered
     finally:
