@@ -176,6 +176,9 @@ def test_a_namespace_is_opened_once(join):
     assert cache.namespace("items") is cache.namespace("items", ttl=300) is items
     with pytest.raises(ConfigError, match="another ttl"):
         cache.namespace("items", ttl="6m")
+    cache.namespace("other", ttl=lambda value: 5, local_size=1)
+    with pytest.raises(ConfigError, match="another local_size:"):
+        cache.namespace("other", ttl=lambda value: 5, local_size=2)
 
 
 def test_a_closed_cache_says_so(join, caller):

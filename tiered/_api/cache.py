@@ -13,9 +13,7 @@ from tiered._config.settings import (
     CacheSettings,
     ConfigOptions,
     NamespaceOptions,
-    NamespaceSettings,
     redact_url,
-    settings_of,
 )
 from tiered._config.sources import Config
 from tiered._engine import lifetime, stats
@@ -90,12 +88,7 @@ class Cache(CacheDecorator):
                 self._node.add_space(made._space)
                 if made._space.guard:
                     self._node.observe(made._space.guard)
-        if settings and namespace.settings != wanted:
-            differing = [
-                setting
-                for setting in settings_of(NamespaceSettings)
-                if getattr(namespace.settings, setting) != getattr(wanted, setting)
-            ]
+        if settings and (differing := namespace.settings.differences(wanted)):
             raise ConfigError(
                 f"namespace {name!r} is already open with another {', '.join(differing)}: "
                 "give the same settings, or none"
