@@ -119,6 +119,22 @@ def test_closing_delivers_them_even_before_the_outage_is_seen_to_end(
     assert "undelivered" not in kinds(events)
 
 
+def test_closing_trades_what_it_has_no_time_for_for_a_clear(server, proxy, node, caplog):
+    cache, other = node(proxy.url, redis_timeout=1), node(server.url)
+    keys = range(30 * outbox.TARGETS_AN_EVENT)
+    fill(other.namespace("items"), [keys[0], keys[-1]])
+    fill(other.namespace("spared"), [1, 2])
+    cache._node.isolate("the heartbeat has not noticed yet")
+    cache.namespace("items").invalidate_many(keys)
+    cache.namespace("spared").invalidate(1)
+    proxy.delay(0.05, direction="replies")
+    cache.close()
+    assert "when the cache was closed" not in caplog.text
+    assert other.catch_up()
+    assert other.namespace("items").get_many([keys[0], keys[-1]]) == {}
+    assert other.namespace("spared").get_many([1, 2]) == {2: "old"}
+
+
 def test_closing_alerts_if_it_cannot(cut_off, events, caplog, caller):
     cut_off.namespace("items").invalidate(1)
     caller(cut_off.close)
