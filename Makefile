@@ -8,7 +8,7 @@ BIN = .venv-$@-$(VERSION)/bin
 # Where .ci/servers.py puts the servers that it takes from conda-forge.
 export PATH := $(CURDIR)/.venv-servers/redis/bin:$(CURDIR)/.venv-servers/postgres/bin:$(PATH)
 
-.PHONY: test drill bench matrix
+.PHONY: test drill bench matrix package
 .NOTPARALLEL:
 
 test: .venv-test-$(VERSION)/installed
@@ -29,6 +29,10 @@ bench: .venv-bench-$(VERSION)/installed
 
 matrix: .venv-matrix-$(VERSION)/installed
 	$(BIN)/python .ci/matrix.py -n 4 $(or $(ARGS),tests/contract tests/link)
+
+package: .venv-package-$(VERSION)/installed
+	@$(BIN)/python .ci/servers.py redis
+	$(BIN)/python .ci/package.py
 
 .venv-%-$(VERSION)/installed: pyproject.toml .ci/environment.py $(wildcard setup.py native/*.*)
 	@$(PYTHON) .ci/environment.py $* $(@D)
