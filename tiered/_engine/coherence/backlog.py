@@ -19,9 +19,9 @@ def wider(target: Target) -> Target:
     return (Kind.CLEAR, namespace, "") if namespace else EVERY_TAG if kind is Kind.TAG else target
 
 
-def collapse(targets: Collection[Target]) -> tuple[list[Target], set[Target]]:
-    """Which targets to trade for which wider ones, largest group first, to get well in bounds."""
-    excess = len(targets) - MAX_TARGETS // 2
+def collapse(targets: Collection[Target], keep: int) -> tuple[list[Target], set[Target]]:
+    """Which targets to trade for which wider ones, largest group first, to get down to `keep`."""
+    excess = len(targets) - keep
     chosen = set()
     for group, size in Counter(map(wider, targets)).most_common():
         if excess <= 0:

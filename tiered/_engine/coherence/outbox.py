@@ -183,13 +183,21 @@ class Outbox:
         """The last attempt of a node that closes or a process that ends, even in an outage."""
         node = self._node
         self.queue_repeats(everything=True)
-        if self.pending:
-            with node.lock:
-                items = list(self.pending.items())
-            try:
-                await self._send_all(node.call(runtime), items, last=True)
-            except Busy as error:
-                node.fail(error)
+        call = node.call(runtime)
+        with node.lock:
+            items = list(self.pending.items())
+        try:
+            while items and call.left > call.timeout / 2:
+                await self._send(call, items[:TARGETS_AN_EVENT], last=True)
+                del items[:TARGETS_AN_EVENT]
+            if items:
+                # There is time for about one more event, and a clear is better than a loss.
+                with node.lock:
+                    self._collapse(TARGETS_AN_EVENT // 2)
+                    items = list(self.pending.items())
+                await self._send_all(call, items, last=True)
+        except Busy as error:
+            node.fail(error)
 
     def queue_repeats(self, *, everything: bool = False) -> None:
         with self._node.lock:
@@ -250,15 +258,18 @@ class Outbox:
         if self._stuck_since is None:
             self._stuck_since = self._node.clock()
         if len(self.pending) > backlog.MAX_TARGETS:
-            # Not applied here: this node has applied each of them, and needs its other values.
-            narrow, wide = backlog.collapse(self.pending)
-            ticket = Ticket(tuple(wide))
-            ticket.settled.fire()
-            self.pending.update(dict.fromkeys(sorted(wide), ticket))
-            for target in narrow:
-                if target not in wide:
-                    del self.pending[target]
-            self._collapsed += len(narrow)
+            self._collapse(backlog.MAX_TARGETS // 2)
+
+    def _collapse(self, keep: int) -> None:
+        # Not applied here: this node has applied each of them, and needs its other values.
+        narrow, wide = backlog.collapse(self.pending, keep)
+        ticket = Ticket(tuple(wide))
+        ticket.settled.fire()
+        self.pending.update(dict.fromkeys(sorted(wide), ticket))
+        for target in narrow:
+            if target not in wide:
+                del self.pending[target]
+        self._collapsed += len(narrow)
 
     async def _attempt(self, call: Call, tickets: list[Ticket]) -> None:
         if self._node.breaker.down:
