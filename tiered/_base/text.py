@@ -1,6 +1,10 @@
-"""Users' text, made safe for a log line or a terminal."""
+"""Text for a log line or a terminal."""
 
 
 def printable(text: str) -> str:
     """The text with control characters spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tiered._base.text import counted as counted
 from tiered._base.text import printable
 from tiered._config.units import duration_text
 
@@ -58,10 +59,6 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def span(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 10 else duration_text(round(seconds))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def some(names: Sequence[str], most: int = 4) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
+from tiered._base.text import counted
 from tiered._drill.advice import Advisor
 from tiered._drill.fleet.conductor import Conductor
 from tiered._drill.judge.figures import Figures
@@ -57,8 +58,8 @@ def drill(
         notes=notes,
         evidence=run.evidence,
         setup=(
-            f"{words.some(plan.nodes, 'node')}, {plan.rate:,g} requests/s, "
-            f"{words.some(plan.keys, 'key')}, {words.share(plan.writes)} writes. The database "
+            f"{counted(plan.nodes, 'node')}, {plan.rate:,g} requests/s, "
+            f"{counted(plan.keys, 'key')}, {words.share(plan.writes)} writes. The database "
             f"takes {plan.origin_capacity:,g} loads/s, at {words.duration(plan.origin_latency)}."
         ),
         plan=structs.asdict(plan),

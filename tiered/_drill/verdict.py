@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tiered._base.text import counted
 from tiered._drill.plan import Thresholds
 from tiered._drill.report import words
 from tiered._drill.report.model import Check, Evidence, Side
@@ -17,7 +18,7 @@ def checks(side: Side, evidence: Sequence[Evidence], limits: Thresholds) -> Iter
 
     if total.wrong_reads is not None:
         broken = "; ".join(
-            f'"{each.name}" was broken {words.some(each.count, "time")}, first {each.examples[0]}'
+            f'"{each.name}" was broken {counted(each.count, "time")}, first {each.examples[0]}'
             for each in side.broken_promises
         )
         kept = f"no promise was broken in {words.count(total.reads)} reads"
@@ -26,7 +27,7 @@ def checks(side: Side, evidence: Sequence[Evidence], limits: Thresholds) -> Iter
     yield Check(
         "errors",
         total.errors <= limits.max_errors * total.reads,
-        f"{words.some(total.errors, 'error')} (limit {words.share(limits.max_errors)})",
+        f"{counted(total.errors, 'error')} (limit {words.share(limits.max_errors)})",
     )
     peak = total.peak_loads_per_second
     if (most := limits.max_origin_load) is not None:

@@ -11,6 +11,7 @@ from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.retry import Retry
 
+from tiered._base.text import counted
 from tiered._drill.fleet.shop import DatabaseError, Shop
 from tiered._drill.fleet.subjects import NAMESPACE, PREFIX
 from tiered._drill.fleet.workload import HOT_KEY
@@ -18,7 +19,6 @@ from tiered._drill.history import ABSENT, Cut, History
 from tiered._drill.judge.nodes import Span
 from tiered._drill.plan import Plan
 from tiered._drill.report.model import Evidence
-from tiered._drill.report.words import some
 from tiered._rig import ClusterGroup, Proxy, RedisServer, SentinelGroup
 
 _PROBE_TIMEOUT = 0.2
@@ -193,7 +193,7 @@ class Expire(Fault):
 
     def review(self, history: History, window: Span) -> None:
         expired = int(self.server.info()["expired_keys"])
-        self.prove(expired, f"Redis expired {some(expired, 'key')}")
+        self.prove(expired, f"Redis expired {counted(expired, 'key')}")
 
 
 class HotKey(Expire):

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from tiered._base.errors import TieredError
+from tiered._base.text import counted
 from tiered._drill.live import figures
 from tiered._drill.live.conductor import Conductor
 from tiered._drill.plan import Thresholds
@@ -80,7 +81,7 @@ def drill(
         advice=list(_advice(failed, namespaces, plan.seconds)),
         notes=notes,
         evidence=evidence,
-        setup=f"{len(chosen)} of {words.some(len(fleet), 'live node')}: {_names(chosen)}.",
+        setup=f"{len(chosen)} of {counted(len(fleet), 'live node')}: {_names(chosen)}.",
         plan=structs.asdict(plan) | {"names": [node.name for node in chosen]},
         settings={
             f"{name}.{setting}": own.get(setting)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tiered._base.text import counted
 from tiered._drill.report.model import Drill, Phase, Side
 
 UNKNOWN = "-"
@@ -18,10 +19,6 @@ def duration(seconds: float | None) -> str:
 
 def count(number: float | None) -> str:
     return UNKNOWN if number is None else f"{number:,.0f}"
-
-
-def some(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def share(part: float, whole: float = 1) -> str:
@@ -97,5 +94,5 @@ def aftermath(side: Side) -> str:
             f"within the bounds, by {duration(total.max_stale_age)} at most"
         )
     parts += [f"{count(times)} x {name}" for name, times in side.errors.items()]
-    parts += [f'broke "{each.name}" {some(each.count, "time")}' for each in side.broken_promises]
+    parts += [f'broke "{each.name}" {counted(each.count, "time")}' for each in side.broken_promises]
     return "; ".join(parts)
