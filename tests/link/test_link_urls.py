@@ -23,6 +23,8 @@ from tiered._shared.link.target import parse
         ("rediss://h?ssl_cert_reqs=CERT_NONE", [("h", 6379)], {"ssl_cert_reqs": "none"}),
         ("unix://:pw@/run/a@b.sock?db=1", [("/run/a@b.sock", 0)], {"db": 1, "password": "pw"}),
         ("redis+sentinel://a,b:1/main/4", [("a", 26379), ("b", 1)], {"db": 4}),
+        ("redis+sentinel://a,,b, /main", [("a", 26379), ("b", 26379)], {}),
+        ("redis+cluster://a:1,?require_full_coverage=false", [("a", 1)], {}),
         ("rediss+sentinel://a/main", [("a", 26379)], {"ssl": True}),
         ("rediss+cluster://[::1]:1, [::2]/0", [("::1", 1), ("::2", 6379)], {"ssl": True}),
     ],
@@ -82,6 +84,18 @@ def test_sentinels_get_the_tls_settings_but_not_the_servers_password():
     assert (options["ssl_ca_certs"], options["db"]) == ("ca", 0)
     assert not options.keys() & {"username", "password"}
     assert "secret" not in repr(target)
+
+
+def test_none_means_not_given_for_the_sentinels_too():
+    options = {"password": None, "sentinel_kwargs": {"password": None, "ssl": None}}
+    found = parse("rediss+sentinel://h/main", options).for_sentinels().options
+    assert found["ssl"] is True
+    assert "password" not in found
+
+
+def test_force_master_ip_replaces_the_announced_host():
+    target = parse("redis+sentinel://h/main", {"force_master_ip": "127.0.0.1"})
+    assert target.remap("primary", 7000) == ("127.0.0.1", 7000)
 
 
 @pytest.mark.parametrize("url", ["rediss://h", "redis+sentinel://h/main", "redis+cluster://h"])

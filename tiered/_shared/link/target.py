@@ -28,14 +28,17 @@ URL = re.compile(r"([^:/]*)://([^/?#]*)([^?#]*)\??([^#]*)(#.*)?", re.DOTALL)
 TLS = {name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")}
 SOCKET = {"socket_keepalive", "socket_keepalive_options", "socket_type"}
 LOGIN = {"username", "password", "credential_provider"}
-SENTINEL = {"sentinel_username", "sentinel_password", "sentinel_kwargs"}
+SENTINEL = {"sentinel_username", "sentinel_password", "sentinel_kwargs", "force_master_ip"}
 GENERAL = {"ssl", "db", "protocol", "client_name", "max_connections", "address_remap"}
-# Common in URLs that other clients share. tiered has its own deadline, retries and encoding.
+# Common in settings that other clients share. tiered has its own deadline, retries, encoding and
+# map of the slots.
 OVERRULED = {
     *("decode_responses", "encoding", "encoding_errors", "legacy_responses", "socket_read_size"),
     *("retry", "retry_on_error", "retry_on_timeout", "health_check_interval", "timeout"),
     *("socket_timeout", "socket_connect_timeout", "maint_notifications_config"),
     *("lib_name", "lib_version", "driver_info"),
+    *("cluster_error_retry_attempts", "reinitialize_steps", "require_full_coverage"),
+    "dynamic_startup_nodes",
 }
 KNOWN = TLS | SOCKET | LOGIN | SENTINEL | GENERAL | OVERRULED
 ESCAPE = "write / ? # and @ in a user name or password as %2F %3F %23 and %40"
@@ -51,6 +54,7 @@ class Target:
     def remap(self, host: str, port: int) -> Address:
         """Where to reach a server that a Sentinel or a Cluster announces."""
         remap: Callable[[Address], Address] | None = self.options.get("address_remap")
+        host = self.options.get("force_master_ip") or host
         if remap:
             host, port = remap((host, port))
         return host, int(port)
@@ -61,9 +65,11 @@ class Target:
         for name in ("username", "password"):
             if value := self.options.get(f"sentinel_{name}"):
                 options[name] = value
-        own = self.options.get("sentinel_kwargs", {})
-        if not isinstance(own, Mapping):
+        given = self.options.get("sentinel_kwargs", {})
+        if not isinstance(given, Mapping):
             raise ConfigError("redis: sentinel_kwargs must be a mapping")
+        own: dict[str, Any] = {}
+        merge(own, given)
         if not own.get("ssl", True):
             options = {k: v for k, v in options.items() if k not in TLS}
         return Target(
@@ -94,7 +100,9 @@ def parse(url: str, options: Mapping[str, Any]) -> Target:
         addresses = [(unquote(path), 0)]
     else:
         port = 26379 if kind == "sentinel" else 6379
-        addresses = list(dict.fromkeys(address(host, port) for host in hosts.split(",")))
+        # A stray comma must not add localhost, which may belong to another Cluster.
+        named = [host for host in hosts.split(",") if host.strip()] or [""]
+        addresses = list(dict.fromkeys(address(host, port) for host in named))
         path = path.strip("/")
         if kind == "sentinel":
             service, _, path = path.partition("/")
@@ -162,7 +170,7 @@ def checked(options: dict[str, Any]) -> dict[str, Any]:
         options[name] = number(name, options[name], least)
     if options["protocol"] > 3:
         raise ConfigError("redis: protocol must be 2 or 3")
-    for name in ("username", "password", "client_name"):
+    for name in ("username", "password", "client_name", "force_master_ip"):
         if not isinstance(options.get(name, ""), str | bytes):
             raise ConfigError(f"redis: {name} must be text")
     for name in ("ssl", "ssl_check_hostname", "socket_keepalive"):
