@@ -68,6 +68,7 @@ def test_when_the_sender_is_cancelled_the_others_send_again(proxy, link_to, back
 
     anyio.run(main, backend=backend)
     assert len(answers) == 49
+    assert link.resent
     eventually(lambda: proxy.open_connections == 1)
 
 

@@ -30,7 +30,7 @@ def test_replies_and_messages_are_raw_and_alike(server, link_to, parser, protoco
     )
     assert replies == [b"OK", [value, None], [-1, None, [b"", []]]]
     assert info.startswith(b"# Server")
-    assert isinstance(unknown, redis.exceptions.NoScriptError)
+    assert str(unknown).startswith("NOSCRIPT")
     assert isinstance(wrong, redis.ResponseError)
     assert str(wrong).startswith("WRONGTYPE")
 

@@ -41,7 +41,7 @@ class _Subscription:
 class MemoryStore:
     """Does under one lock what the Lua scripts do. Nodes share one by holding the same object."""
 
-    opened = 0
+    opened = resent = 0
 
     def __init__(
         self,

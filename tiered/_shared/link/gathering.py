@@ -42,6 +42,10 @@ class GatheringLink(ABC):
     def opened(self) -> int:
         return self.shared.opened
 
+    @property
+    def resent(self) -> int:
+        return self.shared.resent
+
     @abstractmethod
     def deliver(self, call: Call, commands: Sequence[Command]) -> Coroutine[Any, Any, list[Any]]:
         """`send`, for one caller and at least one command."""
@@ -76,6 +80,7 @@ class GatheringLink(ABC):
                 return batch.replies[start : start + len(commands)]
             if batch.error:
                 raise again(batch.error)
+            self.shared.resent += 1
 
     async def lead(
         self, call: Call, commands: Sequence[Command], place: object, *, native: bool

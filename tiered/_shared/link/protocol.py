@@ -32,6 +32,10 @@ class Link(Protocol):
         trusts it.
         """
 
+    @property
+    def resent(self) -> int:
+        """Grows before a command is sent again, whose first copy may still be on its way."""
+
     async def send(self, call: Call, commands: Sequence[Command]) -> list[Any]:
         """Pipeline the commands and return their raw replies in order.
 

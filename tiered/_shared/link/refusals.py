@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from redis.exceptions import NoScriptError, OutOfMemoryError, ResponseError
+from redis.exceptions import ResponseError
 
 from tiered._base.call import Unavailable
 from tiered._base.text import printable
 
-CLASSES = {"NOSCRIPT": NoScriptError, "OOM": OutOfMemoryError}
 OUT_OF_USE = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"}
 DENIED = (
     "NOAUTH",
@@ -15,11 +14,6 @@ DENIED = (
     "ERR The user executing the script",  # NOPERM inside a script, on Redis 7.0.
     "ERR ACL failure in script",  # The same from 7.2 on.
 )
-
-
-def refusal(text: str) -> ResponseError:
-    """An error reply. Unlike redis-py's, its text keeps the code at the front."""
-    return CLASSES.get(text.partition(" ")[0], ResponseError)(text)
 
 
 def quote(error: object) -> str:

@@ -27,6 +27,7 @@ class Shared:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.opened = 0
+        self.resent = 0
         self.heartbeat_thread = 0
 
 
@@ -85,6 +86,7 @@ class Server:
                     pool.discard(wire)
                     if not isinstance(error, BROKEN):
                         raise
+                    self.shared.resent += 1
                     if pool.closed:
                         raise Closed(f"{self.name} is no longer in use") from None
                     # An old connection may have been dropped long ago. A new one is evidence.
@@ -118,6 +120,7 @@ class Server:
         except BaseException as error:
             self.pool.discard(wire)
             if isinstance(error, Exception):
+                self.shared.resent += 1
                 return None
             raise
         return self.pool, wire

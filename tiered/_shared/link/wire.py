@@ -7,9 +7,10 @@ import weakref
 from time import monotonic
 from typing import Any
 
+from redis.exceptions import ResponseError
+
 from tiered._base.call import Busy, Call, Unavailable
 from tiered._shared.link import resp
-from tiered._shared.link.refusals import refusal
 from tiered._shared.link.resp import INCOMPLETE, Garbled
 from tiered._shared.link.waiting import charge, next_slice, out_of_time, poller, socket_ready
 
@@ -35,7 +36,7 @@ class Wire:
         self.refusals = refusals
 
         def refuse(text: str) -> Exception:
-            refusals.append(refusal(text))
+            refusals.append(ResponseError(text))  # Unlike in redis-py, the code stays in front.
             return refusals[-1]
 
         self.reader = resp.new_reader(refuse)

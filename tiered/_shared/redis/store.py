@@ -56,6 +56,10 @@ class RedisStore:
     def opened(self) -> int:
         return self.link.opened
 
+    @property
+    def resent(self) -> int:
+        return self.link.resent
+
     async def read(self, call: Call, names: Sequence[bytes]) -> list[Found]:
         if len(names) == 1:
             [reply] = await self.link.send(call, ((names[0], (b"MGET", names[0])),))
@@ -234,7 +238,7 @@ class RedisStore:
         unknown = [
             index
             for index, reply in enumerate(replies)
-            if isinstance(reply, Exception) and "No matching script" in str(reply)
+            if isinstance(reply, Exception) and str(reply).startswith("NOSCRIPT")
         ]
         if unknown:
             again = [commands[index] for index in unknown]
