@@ -14,7 +14,7 @@ from .server import PREFIX
 
 class Network:
     prefix = PREFIX.encode()
-    opened = 0
+    opened = resent = 0
     subscribed = False
     # Until when each fault lasts.
     lossy = twice = slow = partition = refuse = deaf = 0.0
@@ -201,6 +201,7 @@ class Network:
             world.history.troubles.append(Span(began, began + first))
             up += down + self._latency()
             self.opened += 1
+            self.resent += 1
         up = max(up, server.frozen_until - began + up / 1e3)
 
         if began < self.refuse:

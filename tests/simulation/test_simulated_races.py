@@ -9,7 +9,7 @@ from tiered._engine.transactions import Transaction
 from .plan import Plan
 from .world import World
 
-CALM = Plan(2, 1, 1.0, 0.5, 30.0, 0.0, False, False, [], {}, {"a": {}}, [], [])
+CALM = Plan(2, 1, 1.0, 0.5, 30.0, 0.0, 0, False, False, [], {}, {"a": {}}, [], [])
 
 
 @pytest.fixture
@@ -113,6 +113,7 @@ def send_twice(world, monkeypatch, method, late):
     def twice(call, *arguments):
         monkeypatch.setattr(network, method, real)
         network.opened += 1
+        network.resent += 1
         copy = Call(ASYNC, 0.5)
         world.scheduler.at(
             world.scheduler.now + late, lambda: begin(world, 0, real(copy, *arguments))

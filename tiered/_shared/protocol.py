@@ -94,6 +94,10 @@ class Store(Protocol):
     def opened(self) -> int:
         """Grows with each new connection."""
 
+    @property
+    def resent(self) -> int:
+        """Grows before a command is sent again, whose first copy may still be on its way."""
+
     async def read(self, call: Call, names: Sequence[bytes]) -> list[Found]: ...
 
     async def claim(self, call: Call, names: Sequence[bytes], lease: bytes) -> list[Found]:

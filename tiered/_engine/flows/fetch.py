@@ -21,7 +21,7 @@ async def lead(request: Request, wants: list[Want]) -> list[Want]:
     leases = space.node.leases
     again: list[Want] = []
     while wants:
-        lease, opened = leases.new(space.settings.max_load_time), space.node.store.opened
+        lease, resent = leases.new(space.settings.max_load_time), space.node.store.resent
         try:
             reading = await ask(request, wants, lease)
             again += reading.again
@@ -32,7 +32,7 @@ async def lead(request: Request, wants: list[Want]) -> list[Want]:
                 mine += [want for want, _ in theirs]
                 theirs = []
             if mine:
-                if not await leases.secure(request.call, lease, opened):
+                if not await leases.secure(request.call, lease, resent):
                     for want in mine:
                         want.lease = None
                 leases.held.add(lease)

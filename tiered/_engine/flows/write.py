@@ -108,12 +108,12 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
                 ticket.lease = record.pack_lease(
                     lease.stamp, lease.until, want.epoch, want.position
                 )
-            opened = node.store.opened
+            resent = node.store.resent
             delivered = reachable and await node.outbox.deliver(call, ticket)
         finally:
             node.outbox.settle(ticket)
         if want.flight:
-            leased = delivered and lease.names and await node.leases.secure(call, lease, opened)
+            leased = delivered and lease.names and await node.leases.secure(call, lease, resent)
             if leased and not overtaken():
                 want.lease = lease
                 if want.epoch == node.follower.floors.epoch:

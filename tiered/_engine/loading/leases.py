@@ -77,15 +77,15 @@ class Leases:
         self.leave([s for s, r in zip(swaps, results, strict=True) if isinstance(r, Busy)])
         return results
 
-    async def secure(self, call: Call, lease: Lease, opened: int) -> bool:
-        """Whether a fill may use the lease, which was placed after `store.opened` was read.
+    async def secure(self, call: Call, lease: Lease, resent: int) -> bool:
+        """Whether a fill may use the lease, which was placed after `store.resent` was read.
 
-        A command that was sent again on a new connection may have a first copy still under way,
+        A command that was sent again may have a first copy still under way,
         which would put the stamp back after an invalidation. So that stamp makes way for another.
         """
         node = self._node
-        while lease.names and node.store.opened != opened:
-            opened, stamp = node.store.opened, self.new_stamp()
+        while lease.names and node.store.resent != resent:
+            resent, stamp = node.store.resent, self.new_stamp()
             swaps = [Swap(name, lease.stamp, Action.PATCH, stamp) for name in lease.names]
             releases, lease.stamp = lease.releases(), stamp
             secured = False

@@ -27,15 +27,15 @@ class Rate:
     """A token bucket, kept as the time at which it will be full again."""
 
     def __init__(self, per_second: float) -> None:
-        self._cost = 1 / per_second if per_second else math.inf
-        self._credit = max(_BURST_SECONDS - self._cost, 0)
+        self.cost = 1 / per_second if per_second else math.inf
+        self._credit = max(_BURST_SECONDS - self.cost, 0)
         self.full_at = -math.inf if per_second else math.inf
 
     def ready_at(self) -> float:
         return self.full_at - self._credit
 
     def take(self, now: float) -> None:
-        self.full_at = max(self.full_at, now) + self._cost
+        self.full_at = max(self.full_at, now) + self.cost
 
 
 class Pace:
@@ -52,7 +52,10 @@ class Pace:
         if now < rate.ready_at() or not self._lock.acquire(blocking=False):
             return False
         try:
-            if now < rate.ready_at() or (repeat and self._last_was_repeat and now < rate.full_at):
+            ready = rate.ready_at()
+            # A slow rate has no burst, so a full bucket alone shows no unused turn.
+            unused = now >= max(rate.full_at, ready + rate.cost)
+            if now < ready or (repeat and self._last_was_repeat and not unused):
                 return False
             self._last_was_repeat = repeat
             rate.take(now)

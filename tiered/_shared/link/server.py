@@ -94,7 +94,6 @@ class Server:
                         raise Unavailable(f"lost {self.name}: {quote(error)}") from None
                     broke, begun = broke or monotonic(), None
                     self.drop_idle()
-                    self.shared.opened += 1  # Even if the second copy goes by another's connection.
             if wire.refusals:
                 wire.refusals.clear()
                 if failure := verdict(self.name, replies):
