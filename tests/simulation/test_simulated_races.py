@@ -159,3 +159,27 @@ def test_a_pause_during_a_catch_up_is_not_held_against_redis(world):
     member.paused_until = 4.0
     wait(world, 20)
     assert reader == ["new"]
+
+
+def test_the_latest_invalidation_is_sent_again_whichever_reply_came_last(world, monkeypatch):
+    (here, there), network = spaces(world), world.members[0].network
+    real = network.append
+
+    async def with_a_slow_reply(call, append):
+        monkeypatch.setattr(network, "append", real)
+        receipt = await real(call, append)
+        await world.scheduler.sleep(0.2)
+        return receipt
+
+    finish(world, 1, there.aget(1))
+    monkeypatch.setattr(network, "append", with_a_slow_reply)
+    begin(world, 0, here.ainvalidate(1))
+    wait(world, 0.05)
+    finish(world, 1, there.aget_or_load(1, loader(world, "old")))
+    other = world.members[1]
+    other.network.subscribed, other.paused_until = False, world.scheduler.now + 1
+    assert finish(world, 0, here.ainvalidate(1))
+    wait(world, 0.3)
+    world.primary.damaged = True
+    wait(world, 1.5)
+    assert finish(world, 1, there.aget(1)) is None

@@ -40,6 +40,7 @@ def changes_of(targets: Iterable[tuple[Target, bytes]]) -> list[Change]:
 
 
 class Delivery(NamedTuple):
+    # When it was sent. Replies may come in another order.
     time: float
     mark: bytes
     position: int
@@ -70,10 +71,12 @@ class Recent:
 
     def __iter__(self) -> Iterator[tuple[Target, bytes]]:
         """Each target with the mark that first carried it, newest first."""
-        for delivery in reversed(self.deliveries):
-            for change in delivery.changes:
-                for name in change.names:
-                    yield (change.kind, change.namespace, name), change.again or delivery.mark
+        sent = [(delivery, change) for delivery in self.deliveries for change in delivery.changes]
+        # What was itself sent again comes from an earlier epoch.
+        sent.sort(key=lambda pair: (not pair[1].again, pair[0].time))
+        for delivery, change in reversed(sent):
+            for name in change.names:
+                yield (change.kind, change.namespace, name), change.again or delivery.mark
         for target in self._overflow:
             yield target, b""
 

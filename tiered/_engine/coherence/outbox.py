@@ -306,7 +306,7 @@ class Outbox:
             else:
                 groups.append(events.group_of(kind, namespace))
         leases = {name: ticket.lease for name, (_, ticket) in names.items()}
-        mark = node.new_mark()
+        mark, sent = node.new_mark(), node.clock()
         append = Append(mark, events.pack_changes(changes), leases, groups, tags)
         receipt = await node.store.append(call, append)
         missed = {names[name][0] for name in receipt.missed}
@@ -314,7 +314,7 @@ class Outbox:
             if receipt.epoch == node.follower.floors.epoch:
                 self._note_floors(changes, receipt.position)
                 node.follower.expect(mark, receipt.position)
-                self._recent.add(backlog.Delivery(node.clock(), mark, receipt.position, changes))
+                self._recent.add(backlog.Delivery(sent, mark, receipt.position, changes))
             elif not last:
                 # Redis and this node disagree on the epoch, so this event may be on a server
                 # that no one follows. All stays pending until a heartbeat has settled that.
