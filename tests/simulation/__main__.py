@@ -1,4 +1,5 @@
 import argparse
+import gc
 import sys
 import time
 
@@ -35,6 +36,9 @@ def replay(seeds, without):
 
 
 def sweep(seeds, without):
+    # The default collector would take a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000)
     began, failed = time.process_time(), 0
     for seed in seeds:
         if violations := check(simulate(seed)):

@@ -35,6 +35,7 @@ class Plan:
     timeout: float
     recovery: float
     duration: float
+    bursts: int
     sharded: bool
     # The ACL denies INFO, so only the log can show a rollback.
     blind: bool
@@ -61,7 +62,8 @@ def draw(chance):
         window=window,
         timeout=pick(0.2, 0.5, 0.5),
         recovery=pick(0.0, window, 2 * window, 30.0),
-        duration=window * pick(2, 3, 5),
+        duration=window * pick(1.5, 2, 4),
+        bursts=pick(2, 2, 3, 5),
         sharded=sharded,
         blind=not sharded and chance.random() < 0.3,
         faults=faults,

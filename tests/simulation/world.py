@@ -108,7 +108,7 @@ class World:
                     at(time + 0.004 * chance.random() ** 2, self._begin, *target, "read")
 
         bursts = []
-        for _ in range(5):
+        for _ in range(plan.bursts):
             if not bursts or chance.random() < 0.6:
                 target = chance.choice(list(plan.spaces)), chance.randrange(plan.keys)
             moment = plan.duration * chance.random() * 0.9

@@ -113,12 +113,8 @@ class Answers:
 
     def _excused(self, call, answer):
         """Promise 2 is for nodes that can reach Redis, and gives way when the log was lost."""
-        if (
-            answer.stale is False
-            and answer.tier in ("local", "bloom")
-            and not self._of_snapshot(answer)
-        ):
-            return False  # The node vouched for it.
+        if self._vouched_for(answer):
+            return False
         if self._timeline.in_outage(call.node, call.start, call.end):
             return True
         if call.waited >= self._plan.timeout - 1e-3 and any(
@@ -132,8 +128,14 @@ class Answers:
             for time in self._history.lives[call.node].new_epochs
         )
 
-    def _of_snapshot(self, answer):
-        return answer.value is None or self._history.sources[answer.value].call.in_transaction
+    def _vouched_for(self, answer):
+        """An unmarked local answer is held to the window even in an outage."""
+        if answer.stale is not False or answer.tier not in ("local", "bloom"):
+            return False
+        # The node counts from the start of the load, and a snapshot is older than that.
+        if answer.value is None:
+            return answer.tier == "bloom"
+        return not self._history.sources[answer.value].call.in_transaction
 
     def _too_old(self, call, answer, source):
         load = source.load

@@ -65,7 +65,7 @@ def _needless(timeline, first, second):
         earlier.start if "refresh_ahead" in settings else earlier.end
     ) + life - 0.01 or timeline.troubled(start, end):
         return False
-    # A load before the node first heard from Redis is of no known epoch.
+    # Every node jumps once, to join the log.
     return not any(start <= time <= end for time in timeline.history.lives[node].jumps[1:])
 
 
