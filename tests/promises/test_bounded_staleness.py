@@ -7,8 +7,11 @@ import textwrap
 import time
 
 import pytest
-from harness import wait_for_state
+from deafness import deafen
+from harness import Caller, wait_for_state
 from support import eventually
+
+from tiered._shared.redis import scripts
 
 
 def test_pub_sub_brings_an_invalidation_without_a_heartbeat(server, node, caller, monkeypatch):
@@ -58,6 +61,25 @@ def test_a_read_waits_for_a_late_heartbeat(server, proxy, node, caller, origin):
     assert read.result(20) == "new"
 
 
+def test_trust_counts_from_when_the_heartbeat_was_sent(server, proxy, node, caller, origin):
+    writer, reader = node(server.url), node(proxy.url, coherence_window=0.1)
+    items = reader.namespace("items")
+    caller(items.get_or_load, 1, origin.load)
+    proxy.mute(only="subscribers")
+    late = proxy.hold_reply(to=scripts.FOLLOW)
+    late.wait()
+    origin.rows[1] = "new"
+    writer.namespace("items").invalidate(1)
+    time.sleep(0.1)
+    following = proxy.hold_request(scripts.FOLLOW)
+    late.release()
+    following.wait()
+    read = caller.start(items.get_or_load, 1, origin.load)
+    eventually(lambda: read.done() or reader._node.keeper.stepped.wakers)
+    following.release()
+    assert read.result(20) == "new"
+
+
 def test_a_node_that_reconnects_replays_and_keeps_the_rest(server, proxy, node, caller):
     writer, reader = node(server.url), node(proxy.url)
     items = reader.namespace("items")
@@ -86,6 +108,24 @@ def test_a_node_that_fell_off_the_log_refills_from_redis(server, proxy, node, ca
     eventually(reader.catch_up)
     assert caller(items.get_or_load, 1, origin.load) == "new"
     assert caller(items.lookup, 2, origin.load).source == "redis"
+
+
+def test_jumping_over_its_own_event_is_no_rollback(server, proxy, node):
+    cache = node(proxy.url)
+    items = cache.namespace("items")
+    items.set(1, "kept")
+    hear_again = deafen(cache)
+    receipt = proxy.hold_reply(to=b"tiered:items:2")
+    write = Caller().start(items.invalidate, 2)
+    receipt.wait()
+    node(server.url).namespace("items").invalidate(3)
+    server.call("XTRIM", "tiered::{tiered}log", "MAXLEN", 1)
+    hear_again()
+    assert cache.catch_up()
+    receipt.release()
+    assert write.result(20)
+    assert cache.catch_up()
+    assert (cache.health().state, items.lookup(1).source) == ("ok", "redis")
 
 
 PAUSED_NODE = textwrap.dedent(

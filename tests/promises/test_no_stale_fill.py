@@ -1,6 +1,8 @@
 """Promise 3: a load that began before an invalidation never answers a read after it."""
 
+import anyio
 import pytest
+from deafness import deafen
 from support import eventually
 
 from tiered._shared.redis import scripts
@@ -21,7 +23,7 @@ def test_a_node_that_has_not_heard_cannot_fill_redis(server, proxy, node, caller
     slow, writer = node(proxy.url), node(server.url)
     items = open_items(slow)
     items.get_or_load(0, str)  # So that Redis knows the script.
-    fill = proxy.hold_request(scripts.SWAP)
+    fill = proxy.hold_request(lambda request: scripts.SWAP in request and b"old" in request)
     early = caller.start(items.get_or_load, 1, origin.load)
     fill.wait()
     origin.rows[1] = "new"
@@ -48,6 +50,19 @@ def test_a_node_that_has_heard_does_not_keep_the_result(server, node, caller, or
     assert caller(items.get_or_load, 1, origin.load) == "new"
 
 
+def test_a_refused_fill_is_not_kept_by_a_node_that_has_not_heard(server, node, caller, origin):
+    slow, writer = node(server.url), node(server.url)
+    items = open_items(slow)
+    deafen(slow)
+    pause = origin.pause()
+    early = caller.start(items.get_or_load, 1, origin.load)
+    pause.wait()
+    assert writer.namespace("items").invalidate(1)
+    pause.release()
+    assert early.result(20) == "old"
+    assert caller(items.get, 1) is None
+
+
 def test_a_late_fill_does_not_replace_the_newer_value(server, node, caller, origin):
     slow, quick = (node(server.url).namespace("items") for _ in range(2))
     pause = origin.pause()
@@ -59,6 +74,34 @@ def test_a_late_fill_does_not_replace_the_newer_value(server, node, caller, orig
     pause.release()
     early.result(20)
     assert caller(node(server.url).namespace("items").get, 1) == "new"
+
+
+def test_the_late_claim_of_a_cancelled_pipeline_restores_no_lease(server, proxy, node):
+    cache, writer = node(proxy.url), node(server.url).namespace("items")
+    items, client = cache.namespace("items"), server.client()
+    deafen(cache)
+    pool = cache._node.store.link.server.pool
+    for _ in range(3):  # So that the second copy needs no new connection.
+        pool.release(wire := pool.dial(5))
+        pool.wires.add(wire)
+    assert cache.catch_up()
+    first_copy = proxy.hold_request(b"tiered:items:1")
+
+    def load(key):
+        assert writer.invalidate(1)
+        first_copy.release()
+        eventually(lambda: client.exists("tiered:items:1"))
+        return "old"
+
+    async def main():
+        async with anyio.create_task_group() as outer, anyio.create_task_group() as sender:
+            sender.start_soon(items.aget, 0)
+            outer.start_soon(items.aget_or_load, 1, load)
+            assert b"tiered:items:0" in await anyio.to_thread.run_sync(first_copy.wait)
+            sender.cancel_scope.cancel()
+
+    anyio.run(main)  # On asyncio, where the task that starts first is the sender.
+    assert writer.get(1) is None
 
 
 def test_a_delayed_set_cannot_land_after_a_later_invalidation(server, proxy, node, caller):

@@ -13,7 +13,7 @@ def warm(server, node):
 
     def make(**settings):
         cache = node(server.url)
-        items = cache.namespace("items", ttl=0.05, **settings)
+        items = cache.namespace("items", **{"ttl": 0.05} | settings)
         items.get_many(range(200), lambda keys: dict.fromkeys(keys, "old"))
         server.kill()
         wait_for_state(cache, "outage")
@@ -43,6 +43,15 @@ def test_no_call_fails_and_none_waits_once_the_outage_is_known(server, node, cal
     assert caller(cache.catch_up) is False
     del cache._node.store.append
     server.kill()
+
+
+def test_a_known_outage_costs_a_call_none_of_its_timeout(server, node, caller, origin):
+    cache = node(server.url, redis_timeout=3600)
+    items = cache.namespace("items")
+    server.kill()
+    wait_for_state(cache, "outage")
+    assert caller(items.get_or_load, 1, origin.load) == "old"
+    assert caller(items.invalidate, 1) is caller(cache.catch_up) is False
 
 
 def test_stale_values_stand_in_and_reloads_are_paced(warm, caller, origin):
@@ -76,17 +85,17 @@ def test_stale_ttl_limits_the_stand_in(warm, stale_ttl):
     assert items.get_or_load(1, lambda key: "new") == "new"
 
 
-def test_one_hot_key_does_not_take_every_reload(warm):
-    items = warm(outage_refresh_rate=100)
-    loads = []
-
-    def all_converged():
-        for _ in range(200):
-            items.get_or_load(0, lambda key: loads.append(key) or "new")
-        return all([items.get_or_load(key, lambda key: "new") == "new" for key in range(20)])  # noqa: C419
-
-    eventually(all_converged)
-    assert loads
+@pytest.mark.parametrize("rate", [2, 20])
+def test_one_hot_key_does_not_take_every_reload(warm, rate):
+    items = warm(ttl=1e-6, outage_refresh_rate=rate)
+    pace, loads = items._space.pace, []
+    allows = pace.allows
+    for tick in range(1, 200):  # Ten a turn, and the hot key always asks first.
+        pace.allows = lambda now, repeat, tick=tick: allows(tick / rate / 10, repeat=repeat)
+        for key in (0, tick):
+            items.get_or_load(key, lambda key: loads.append(key) or "new")
+    assert len(loads) >= 19
+    assert 0 < loads.count(0) <= len(loads) / 2 + 1
 
 
 def test_misses_stay_within_the_outage_limit(warm, caller, origin):

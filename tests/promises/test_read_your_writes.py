@@ -1,6 +1,7 @@
 """Promise 1: once an invalidation returns, no later read on that node gives the old value."""
 
 import pytest
+from deafness import deafen
 from harness import Caller, wait_for_state, wait_for_waiters
 
 WAYS = {
@@ -85,3 +86,40 @@ def test_not_as_a_stand_in_nor_from_redis_after_an_outage(proxy, node, caller, o
     while cache.health().pending or cache.health().state == "outage":
         assert items.get(1) != "old"
     assert caller(items.get_or_load, 1, origin.load) == "new"
+
+
+def test_not_from_redis_before_the_node_hears_its_own_event(server, node, caller, origin, write):
+    cache = node(server.url)
+    items = open_items(cache)
+    caller(items.get_or_load, 1, origin.load)
+    deafen(cache)
+    assert write(cache, items)
+    assert caller(items.get_or_load, 1, origin.load) == "new"
+
+
+def test_not_from_an_earlier_set_that_lands_later(proxy, node, origin, write):
+    cache = node(proxy.url)
+    items = open_items(cache)
+    hold = proxy.hold_request(b"tiered:items:1")
+    earlier = Caller().start(items.set, 1, "old")
+    hold.wait()
+    assert write(cache, items)
+    hold.release()
+    earlier.result(20)
+    assert items.get(1) in (None, "new")
+
+
+def test_a_set_outlasts_an_earlier_write_that_its_node_hears_late(server, proxy, node, write):
+    first, second = node(server.url), node(proxy.url)
+    items = open_items(second)
+    hear_again = deafen(second)
+    assert write(first, open_items(first))
+    hold = proxy.hold_reply(to=b"tiered:items:1")
+    later = Caller().start(items.set, 1, "newest")
+    hold.wait()
+    hear_again()
+    assert second.catch_up()
+    hold.release()
+    assert later.result(20)
+    assert first.catch_up()
+    assert items.get(1) == first.namespace("items").get(1) == "newest"
