@@ -235,6 +235,22 @@ def test_in_an_outage_each_node_loads_once(story):
     assert story.broken() == {4: 1}
 
 
+@pytest.mark.parametrize(("key", "broken"), [(0, {}), (1, {4: 1})])
+def test_a_dead_shard_excuses_two_loads_of_its_own_keys_only(story, key, broken):
+    story.history.cuts.append(Cut((0, 1), 10, 20, keys=frozenset([0])))
+    story.load(0, 15, key)
+    story.load(1, 15.1, key)
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize("key", [0, 1])
+def test_a_dead_shard_excuses_no_missed_invalidation(story, key):
+    story.history.cuts.append(Cut((0, 1), 10, 20, keys=frozenset([0])))
+    story.write(0, 12, key)
+    story.read(1, 15, key=key, stale=True)
+    assert story.broken() == {2: 1}
+
+
 def test_a_call_that_a_stall_kept_from_its_lease_may_load_alone(story):
     story.load(0, 5.4, took=0.3)
     story.history.loads.append(Load(1, 0, 5, 5.6, 5.7, 1, 300))

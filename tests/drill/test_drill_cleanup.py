@@ -35,15 +35,21 @@ def test_nothing_is_left_behind(victim, number, code, tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as drill:
         assert any("Redis frozen" in line for line in drill.stderr)
-        children = {pid: args for pid, (parent, args) in processes().items() if parent == drill.pid}
-        nodes = [pid for pid, args in children.items() if "fleet.node" in args]
+        running = processes()
+        children = {pid for pid, (parent, _) in running.items() if parent == drill.pid}
+        [forker] = (pid for pid in children if "fleet.node" in running[pid][1])
+        nodes = [pid for pid, (parent, _) in running.items() if parent == forker]
         assert len(nodes) == 2 and list(tmp_path.iterdir())
         if victim == "terminal":
             os.killpg(drill.pid, number)
         else:
-            os.kill(nodes[0] if victim == "node" else drill.pid, number)
+            # With its parent gone too, the other node must end by itself.
+            for pid in [forker, nodes[0]] if victim == "node" else [drill.pid]:
+                os.kill(pid, number)
         complaints = drill.stderr.read()
     assert drill.returncode == code
     assert "Traceback" not in complaints
     assert ("ended too early" in complaints) == (victim == "node")
-    eventually(lambda: not children.keys() & processes().keys() and not list(tmp_path.iterdir()))
+    eventually(
+        lambda: not {*children, *nodes} & processes().keys() and not list(tmp_path.iterdir())
+    )

@@ -1,11 +1,15 @@
 """Real drills, shortened."""
 
+import argparse
+import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from drilling import SHORT, failed, run, run_json
+from drilling import SHORT, run
 
+from tiered._cli.commands import drill as command
 from tiered._cli.main import main
 from tiered._drill.fleet import processes
 from tiered._drill.scenarios import SCENARIOS
@@ -19,28 +23,38 @@ CASES = {
     "mass-expiry": (["--keys", 600], None),
     "hot-key": (
         [],
-        lambda tiered, plain: tiered["loads_per_second"] * 3 < plain["loads_per_second"],
+        lambda tiered, plain: tiered.loads_per_second * 3 < plain.loads_per_second,
     ),
     "penetration": (
         [],
-        lambda tiered, plain: tiered["loads_per_second"] * 3 < plain["loads_per_second"],
+        lambda tiered, plain: tiered.loads_per_second * 3 < plain.loads_per_second,
     ),
-    "origin-down": (["--keys", 100], lambda tiered, plain: plain["errors"]),
-    "rollback": (["--writes", "20%"], lambda tiered, plain: plain["wrong_reads"]),
+    "origin-down": (["--keys", 100], lambda tiered, plain: plain.errors),
+    "rollback": (["--writes", "20%"], lambda tiered, plain: plain.wrong_reads),
     "write-race": (["--origin-latency", "150ms"], None),
 }
+# A drill mostly waits, so two run at a time, the long ones together.
+OTHERS = sorted(
+    (name for name in SCENARIOS if name != "redis-kill"),
+    key=lambda name: ("cluster" not in name, "--duration" not in CASES.get(name, [[]])[0]),
+)
+PAIRS = [OTHERS[first : first + 2] for first in range(0, len(OTHERS), 2)]
 
 
 def test_redis_kill_passes_with_a_plain_install(tmp_path):
     (tmp_path / "rich.py").write_text("raise ImportError")
     page = tmp_path / "report.html"
-    drill = run_json(
-        *("redis-kill", "--duration", 5, "--rate", 400, "--report", page),
+    result = run(
+        *("redis-kill", "--duration", 4, "--rate", 400, "--json", "--report", page),
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
     )
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert (report["version"], report["passed"]) == (1, True)
+    [drill] = report["drills"]
     tiered, plain = drill["tiered"], drill["baseline"]
     assert [phase["name"] for phase in tiered["phases"]] == ["before", "Redis dead", "after"]
-    assert tiered["total"]["reads"] == plain["total"]["reads"] > 1500
+    assert tiered["total"]["reads"] == plain["total"]["reads"] > 1400
     assert tiered["total"]["errors"] == tiered["total"]["wrong_reads"] == 0
     assert tiered["phases"][1]["stale_reads"] > 0
     assert tiered["phases"][1]["loads_per_second"] * 2 < plain["phases"][1]["loads_per_second"]
@@ -65,12 +79,19 @@ def test_redis_kill_fails_with_no_local_tier_and_never_uses_the_files_url(tmp_pa
     assert "hunter2" not in everything and "\x1b" not in everything
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "redis-kill"])
-def test_tiered_passes(name):
+def rehearse(name):
+    parser = argparse.ArgumentParser()
+    command.register(parser.add_subparsers())
     options, differs = CASES.get(name, ([], None))
-    drill = run_json(name, *SHORT, *options)
-    assert drill["evidence"] and not failed(drill)
-    assert not differs or differs(drill["tiered"]["total"], drill["baseline"]["total"])
+    [drill] = command._throwaway(parser.parse_args(["drill", name, *SHORT, *map(str, options)]))
+    assert drill.evidence and drill.passed, (name, drill.checks, drill.tiered.broken_promises)
+    assert not differs or differs(drill.tiered.total, drill.baseline.total), name
+
+
+@pytest.mark.parametrize("names", PAIRS, ids="+".join)
+def test_tiered_passes(names):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(rehearse, names))
 
 
 def test_a_cache_that_breaks_promises_fails(monkeypatch, capsys):

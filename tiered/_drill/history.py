@@ -89,6 +89,8 @@ class Cut(Struct, frozen=True):
     ended: float
     forgets: bool = False
     """Redis came out of it with less than it had acknowledged."""
+    keys: frozenset[int] | None = None
+    """Only the shard of these keys was gone, so the nodes still heard of every invalidation."""
 
 
 class History(Struct):

@@ -31,7 +31,7 @@ def checks(side: Side, evidence: Sequence[Evidence], limits: Thresholds) -> Iter
     )
     peak = total.peak_loads_per_second
     if (most := limits.max_origin_load) is not None:
-        finding = f"a peak of {words.count(peak)} database loads a second (limit {most:,g})"
+        finding = f"a peak of {counted(round(peak), 'database load')} a second (limit {most:,g})"
         yield Check("origin_load", peak <= most, finding)
     took = "no recovery" if side.recovery is None else f"recovery took {words.recovery(side)}"
     yield Check(

@@ -4,12 +4,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import NamedTuple
 
 from tiered._base.errors import TieredError
 from tiered._drill.fleet.faults import Stage
 from tiered._drill.fleet.node import Brief
-from tiered._drill.fleet.processes import Fleet
+from tiered._drill.fleet.processes import NodeProcess, start_nodes
+from tiered._drill.fleet.shop import Shop
 from tiered._drill.fleet.subjects import SUBJECTS
 from tiered._drill.history import History
 from tiered._drill.judge.nodes import Span
@@ -36,7 +38,8 @@ class Run(NamedTuple):
 class Conductor:
     def __init__(self, scenario: Scenario, plan: Plan, show: Callable[[Progress], None]) -> None:
         self._scenario, self._plan, self._show = scenario, plan, show
-        self._fleets: dict[str, Fleet] = {}
+        self._nodes: dict[str, list[NodeProcess]] = {}
+        self._shops: dict[str, Shop] = {}
         self._phase = "starting"
         self._counts: deque[tuple[float, dict[str, int]]] = deque(maxlen=20)
 
@@ -46,13 +49,20 @@ class Conductor:
         with ExitStack() as resources:
             self._stage = stage = Stage(plan, resources, self._report)
             self._report()
-            fault = scenario.fault(stage)
             home = resources.enter_context(closing(Sandbox())).directory
+            # First, so that they import while the servers start.
+            names = [f"{subject} node {n}" for subject in SUBJECTS for n in range(plan.nodes)]
+            nodes = iter(start_nodes(names, home / "nodes.log", resources))
+            fault = scenario.fault(stage)
             for subject in SUBJECTS:
+                (home / subject).mkdir()
+                self._shops[subject] = resources.enter_context(closing(Shop(home / subject, plan)))
+                self._shops[subject].stock()
+                self._nodes[subject] = list(islice(nodes, plan.nodes))
                 shared = (home / subject, plan, tuning, scenario.surge, scenario.expiry, patience)
-                briefs = [Brief(subject, n, url, *shared) for n, url in enumerate(fault.urls)]
-                self._fleets[subject] = Fleet(briefs, resources)
-            stage.shops = [fleet.shop for fleet in self._fleets.values()]
+                for number, node in enumerate(self._nodes[subject]):
+                    node.tell(Brief(subject, number, fault.urls[number], *shared))
+            stage.shops = list(self._shops.values())
             self._gather()
             # Entries that are to expire together need to know the start while they are loaded.
             warming = plan.keys * plan.nodes * (_WARM_A_KEY + plan.value_size * _WARM_A_BYTE)
@@ -73,7 +83,7 @@ class Conductor:
 
             histories = {}
             for subject, parts in self._gather(patience).items():
-                versions = self._fleets[subject].shop.versions()
+                versions = self._shops[subject].versions()
                 histories[subject] = History(
                     stage.start, versions=versions, cuts=fault.cuts, slowdowns=fault.slowdowns
                 )
@@ -84,8 +94,8 @@ class Conductor:
             return Run(histories, window, mended, fault.evidence)
 
     def _tell(self, message: object) -> None:
-        for fleet in self._fleets.values():
-            for node in fleet.nodes:
+        for nodes in self._nodes.values():
+            for node in nodes:
                 node.tell(message)
 
     def _gather(self, patience: float = 0) -> dict[str, list[History]]:
@@ -97,15 +107,15 @@ class Conductor:
                 raise TieredError(f"A node of the drill has hung for {_GIVE_UP:g} s")
 
         return {
-            subject: [node.answer(meanwhile) for node in fleet.nodes]
-            for subject, fleet in self._fleets.items()
+            subject: [node.answer(meanwhile) for node in nodes]
+            for subject, nodes in self._nodes.items()
         }
 
     def _report(self) -> None:
         now, start = time.monotonic(), self._stage.start
         rates = {}
         if start:
-            counts = {subject: fleet.shop.queries() for subject, fleet in self._fleets.items()}
+            counts = {subject: shop.queries() for subject, shop in self._shops.items()}
             then, earlier = self._counts[0] if self._counts else (start, counts)
             self._counts.append((now, counts))
             rates = {

@@ -80,12 +80,12 @@ class Fault:
         self.evidence.append(Evidence(what, bool(seen)))
 
     @contextmanager
-    def cutting(self, *only: int, forgets: bool = False) -> Iterator[None]:
-        began = time.monotonic()
+    def cutting(
+        self, *only: int, forgets: bool = False, keys: frozenset[int] | None = None
+    ) -> Iterator[None]:
+        began, nodes = time.monotonic(), only or tuple(range(self.plan.nodes))
         yield
-        self.cuts.append(
-            Cut(only or tuple(range(self.plan.nodes)), began, time.monotonic(), forgets)
-        )
+        self.cuts.append(Cut(nodes, began, time.monotonic(), forgets, keys))
 
 
 class Kill(Fault):
@@ -262,15 +262,26 @@ class Clustered(Fault):
 
 
 class ShardLoss(Clustered):
+    """The log lives on another shard, so the other keys have no excuse until this one returns."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._shard = self.cluster.shard_of(f"{PREFIX}:{NAMESPACE}:{HOT_KEY}")
+        self._keys = frozenset(
+            key
+            for key in range(self.plan.keys)
+            if key_slot(f"{PREFIX}:{NAMESPACE}:{key}".encode()) in self._shard.slots
+        )
+
     def strike(self) -> None:
-        shard = self.cluster.shard_of(f"{PREFIX}:{NAMESPACE}:{HOT_KEY}")
-        server = shard.primary
-        keys = server.call("DBSIZE")
-        with self.cutting(forgets=True):
-            shard.kill()
-            self.prove(keys and _ping(server.url) is None, f"a shard with {keys:,} keys was killed")
+        server = self._shard.primary
+        held = server.call("DBSIZE")
+        with self.cutting(keys=self._keys):
+            self._shard.kill()
+            self.prove(held and _ping(server.url) is None, f"a shard with {held:,} keys was killed")
             self.hold()
-            self.cluster.restart(shard)
+        with self.cutting(forgets=True):  # Its return begins a new epoch, for all keys.
+            self.cluster.restart(self._shard)
 
 
 class Reshard(Clustered):

@@ -7,15 +7,16 @@ answers None, None and its History. It ends as soon as the conductor does.
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 from tiered._base.errors import Overloaded
 from tiered._drill.fleet.lifetimes import Expiry, Lifetimes
@@ -172,15 +173,7 @@ def _failure(error: Exception) -> Failure:
     return Failure(type(error).__name__, str(error), isinstance(error, DatabaseError | Overloaded))
 
 
-def _end_with(conductor: Connection) -> None:
-    with suppress(EOFError, OSError):
-        conductor.recv()
-    os._exit(0)
-
-
-def main() -> None:
-    lifeline, conductor = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
-    threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
+def _run(conductor: Connection) -> None:
     node = Node(conductor.recv())
     conductor.send(None)
     node.warm(conductor.recv())
@@ -188,4 +181,40 @@ def main() -> None:
     conductor.send(None)
     node.serve(conductor.recv())
     conductor.send(node.history)
-    _end_with(lifeline)
+    conductor.poll(None)  # Its leaving must not disturb the nodes that still run.
+
+
+def main() -> None:
+    """Forks a node for each pipe, and ends them when the lifeline closes."""
+    lifeline, *pipes = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
+    nodes = []
+    try:
+        while pipes:
+            with pipes.pop() as pipe:
+                if pid := os.fork():
+                    nodes.append(pid)
+                else:
+                    _become_a_node(pipe, pipes, lifeline)
+        lifeline.poll(None)
+    finally:
+        for pid in nodes:
+            os.kill(pid, signal.SIGKILL)
+        for pid in nodes:
+            os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _become_a_node(pipe: Connection, others: list[Connection], lifeline: Connection) -> NoReturn:
+    def end_with_the_conductor() -> None:  # In case the parent is killed too.
+        lifeline.poll(None)
+        os._exit(0)
+
+    try:
+        threading.Thread(target=end_with_the_conductor, daemon=True).start()
+        for other in others:  # Or the conductor would not notice the death of their nodes.
+            other.close()
+        _run(pipe)
+    except Exception:
+        logging.exception("The node failed")
+    finally:
+        os._exit(1)

@@ -74,7 +74,8 @@ class Conduct:
             return True
         if not same_node and any(map(self._ran_out_of_time, (first, second))):
             return True
-        for span in self._nodes[first.node].cut_off + self._nodes[second.node].cut_off:
+        one, other = self._nodes[first.node], self._nodes[second.node]
+        for span in one.without_lease(first.key) + other.without_lease(first.key):
             # Even in an outage a node loads once. Only its start and its end, which may bring a
             # new epoch, void a flight, and the node's health shows either a little later.
             voids = [Span(edge, edge) for edge in span] if same_node else [span]

@@ -43,7 +43,9 @@ class Node:
                 ended = runs[index + 1][0].ended if index + 1 < len(runs) else math.inf
                 maybe_out.append(Span(began, ended))
         # A node's own word counts too: a starved Redis is as unreachable as one that we stopped.
-        self.cut_off = merged([*maybe_out, *(Span(cut.began, cut.ended) for cut in cuts)])
+        whole = [Span(cut.began, cut.ended) for cut in cuts if cut.keys is None]
+        self.cut_off = merged([*maybe_out, *whole])
+        self._shard_cuts = [cut for cut in cuts if cut.keys]
         self.losses = [
             next(span for span in self.cut_off if span.meets(cut.began, cut.ended))
             for cut in cuts
@@ -55,6 +57,11 @@ class Node:
             for one, other in pairwise(self.samples)
             if other.began - one.began > _STALL
         ]
+
+    def without_lease(self, key: int) -> list[Span]:
+        """When Redis could not be asked for this key."""
+        shards = (cut for cut in self._shard_cuts if key in (cut.keys or ()))
+        return [*self.cut_off, *(Span(cut.began, cut.ended) for cut in shards)]
 
     def delivery(self, write: Write) -> float:
         """By when Redis had this node's invalidation."""

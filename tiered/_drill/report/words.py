@@ -83,11 +83,8 @@ def rows(drill: Drill) -> Iterator[tuple[str, str, list[Cell]]]:
 def aftermath(side: Side) -> str:
     """What the table leaves out."""
     total = side.total
-    parts = [
-        "had not recovered by the end"
-        if side.recovery is None
-        else f"recovered in {recovery(side)}"
-    ]
+    took = f"recovered in {recovery(side)}" if side.recovery else "recovered at once"
+    parts = ["had not recovered by the end" if side.recovery is None else took]
     if total.outdated_reads:
         parts.append(
             f"{share(total.outdated_reads, total.reads)} of answers were behind the database "
