@@ -76,10 +76,11 @@ def _serve(pipe, url, path):
 
 
 class Remote:
-    """A guarded node in a fresh interpreter."""
+    """A guarded node in another interpreter, which has a hash seed of its own."""
 
     def __init__(self, url, table):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["pytest", "redis", "tiered"])
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, url, table.path), daemon=True)
         self.process.start()

@@ -4,6 +4,19 @@ import pytest
 from bloom_fleet import Remote, Table
 from harness import caller, node  # noqa: F401
 
+from tiered._engine.guard import upkeep
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(upkeep, "_POLL", 0.02)
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """For a test in which no other node has a filter to offer."""
+    monkeypatch.setattr(upkeep, "_GRACE", 0)
+
 
 @pytest.fixture
 def table(tmp_path):

@@ -1,6 +1,7 @@
 import asyncio
 import random
 import threading
+import time
 from uuid import UUID
 
 import anyio
@@ -86,7 +87,7 @@ def test_info(server, node, table):
     assert 0.3 < info.fill < 0.5 and 0 < info.estimated_error_rate < 0.01 and info.age < WAIT
 
 
-def test_only_a_read_starts_a_build(server, node, table):
+def test_only_a_read_starts_a_build(server, node, table, no_grace):
     cache = node(server.url)
     items = table.guarded(cache)
     items.invalidate(1)
@@ -141,9 +142,9 @@ def test_a_source_that_fails_half_way_installs_nothing(server, node, caplog):
 
 def test_a_failing_source_is_asked_less_and_less(node):
     calls = []
-    items = guarded(node("memory://"), lambda: calls.append(1) or 1 / 0)
-    assert not items.bloom.wait_ready(1)
-    assert 1 <= len(calls) <= 5
+    items = guarded(node("memory://"), lambda: calls.append(time.monotonic()) or 1 / 0)
+    eventually(lambda: not items.bloom.info().ready and len(calls) >= 4)
+    assert calls[3] - calls[2] >= 0.2
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_redis_forgets(server, proxy, node, table, remote, loss):
 
 @pytest.mark.parametrize("peer_lives", [True, False])
 @pytest.mark.parametrize("harm", ["evicted", "chunk evicted", "chunk damaged", "junk", "wrapped"])
-def test_an_unusable_snapshot(server, node, table, remote, monkeypatch, harm, peer_lives):
+def test_an_unusable_snapshot(server, node, table, remote, monkeypatch, request, harm, peer_lives):
     monkeypatch.setattr(snapshots, "CHUNK_BYTES", 10_000)
     cache = node(server.url)
     items = ready(table.guarded(cache))
@@ -201,6 +201,7 @@ def test_an_unusable_snapshot(server, node, table, remote, monkeypatch, harm, pe
     else:
         if not peer_lives:
             cache.close()
+            request.getfixturevalue("no_grace")
         assert rejected(ready(table.guarded(node(server.url))), [*OLD, 100]) == [ABSENT]
     assert table.scans == (1 if peer_lives else 2)
 
