@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import signal
 import subprocess
@@ -72,6 +73,22 @@ def test_status_names_the_settings_that_differ(make_node, tiered):
     ]
     assert "  products ttl\n    30m on a, c\n    5m on b\n" in tiered("status").out
     assert (tiered("status").status, tiered("status", "--check").status) == (0, 1)
+
+
+def test_status_compares_the_types_that_annotations_give(make_node, tiered):
+    spaces = {name: make_node(node_name=name).namespace("products") for name in "abc"}
+    eventually(lambda: tiered("status", "--json").json["namespaces"].get("products"))
+    for name, fields in (("a", [("id", int)]), ("b", [("id", int), ("price", int)])):
+
+        def product(id):
+            return None
+
+        product.__annotations__["return"] = dataclasses.make_dataclass("Product", fields)
+        spaces[name].cached(product)
+    [found] = eventually(lambda: tiered("status", "--json").json["differences"])
+    assert found["setting"] == "type"
+    assert sorted(each["nodes"] for each in found["values"]) == [["a"], ["b"]]
+    assert all("Product (fields " in each["value"] for each in found["values"])
 
 
 def test_status_shows_trouble_in_text_that_is_safe(make_node, tiered, operator):

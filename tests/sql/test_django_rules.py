@@ -1,9 +1,11 @@
 """Which keys and tags each kind of Django write invalidates."""
 
+from types import SimpleNamespace
+
 import pytest
 from django.core.management import call_command
-from django.db import connections, transaction
-from django.db.models import F, Value
+from django.db import connections, models, transaction
+from django.db.models import Exists, F, OuterRef, Value
 from django.db.models.functions import Concat
 from django.test.utils import CaptureQueriesContext
 from sql_fleet import elsewhere, in_background, wait_for_a_lock
@@ -180,3 +182,72 @@ def test_mistakes_are_named(tracker, fleet, shop):
 def test_the_migration_matches_the_model(databases, capsys):
     call_command("makemigrations", "tiered", check=True, dry_run=True)
     assert "No changes detected" in capsys.readouterr().out
+
+
+def test_a_part_of_a_composite_key_changes(tracker, fleet, shop):
+    tracker.track(shop.Stock, fleet.here.namespace("stock"), key=("shop", "item"))
+    shop.Stock.objects.create(shop="north", item=1)
+    fleet.sent()
+    shop.Stock.objects.filter(count=0).update(shop="south")
+    assert fleet.sent() == {"stock:(north,1)", "stock:(south,1)"}
+
+
+def test_a_save_that_returns_its_new_values_is_seen(tracker, fleet, shop):
+    """From Django 6.0 on, it takes a way of its own to the database."""
+    save(shop.Product, 1, price=F("price") + 1)
+    assert fleet.sent() == KETTLE
+
+
+def test_conditions_with_locks_and_subqueries(tracker, fleet, shop):
+    products = shop.Product.objects
+    locking = products.select_for_update(of=("self", "category")).select_related("category")
+    assert locking.filter(slug="kettle").update(price=1) == 1
+    assert fleet.sent() == KETTLE
+    assert products.filter(category__product__slug="teapot").update(price=1) == 1
+    assert fleet.sent() == TEAPOT
+    products.filter(Exists(shop.Category.objects.filter(id=OuterRef("category")))).update(price=2)
+    assert fleet.sent() == KETTLE | TEAPOT
+    products.filter(id__in=products.order_by("?")[:1]).update(price=3)
+    assert fleet.sent() == EVERYTHING
+
+
+@only_postgres
+def test_a_row_that_takes_anothers_place_while_an_update_waits_is_covered(
+    tracker, fleet, shop, postgres, databases
+):
+    kettles = shop.Product.objects.filter(slug="kettle")
+    with postgres.connect(databases["postgres"]["NAME"]) as other:
+        other.execute("UPDATE django_shop_product SET slug = (ARRAY['pot', 'kettle'])[id]")
+        writer = in_background(lambda: (kettles.update(price=1), connections.close_all()))
+        wait_for_a_lock(postgres)
+    writer.join()
+    assert shop.Product.objects.get(price=1).id == 2
+    assert fleet.sent() & {"products:2", "products:*"}
+
+
+@only_postgres
+def test_a_child_that_slips_in_ahead_of_its_parents_update_is_covered(
+    tracker, fleet, shop, postgres, databases
+):
+    tracker.track(shop.Book, fleet.here.namespace("isbn"), key="isbn")
+
+    def slip_in(execute, sql, *rest):
+        if sql.startswith("UPDATE"):
+            with postgres.connect(databases["postgres"]["NAME"]) as other:
+                other.execute("INSERT INTO django_shop_product (id, price) VALUES (3, 5)")
+                other.execute("INSERT INTO django_shop_book VALUES (3, '978')")
+        return execute(sql, *rest)
+
+    with connections["postgres"].execute_wrapper(slip_in):
+        shop.Product.objects.filter(price__lt=20).update(price=1)
+    assert "isbn:*" in fleet.sent()
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_an_on_delete_action_of_the_database_widens(tracker, fleet, shop, monkeypatch):
+    # As Django 6.1 has it. Earlier ones have no such action.
+    action = getattr(models, "DB_CASCADE", SimpleNamespace(operation="CASCADE"))
+    unused = shop.Category.objects.create(id=3)
+    monkeypatch.setattr(shop.Product.category.field.remote_field, "on_delete", action)
+    assert shop.Category.objects.filter(id=unused.id)._raw_delete("default") == 1
+    assert fleet.sent() == EVERYTHING

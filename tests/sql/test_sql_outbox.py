@@ -9,8 +9,9 @@ from pathlib import Path
 import alchemy_shop
 import pytest
 from django.db import DatabaseError, connections, transaction
+from django.test.utils import setup_test_environment, teardown_test_environment
 from sql_fleet import Fleet, in_background
-from sqlalchemy import text, update
+from sqlalchemy import create_engine, text, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 from support import eventually
@@ -284,3 +285,28 @@ def test_the_relay_outlives_its_connection(db, fleet, engine, postgres):
         engine.dispose()
         db.sql("UPDATE tiered_outbox SET epoch = 'lost'")
         eventually(lambda: stamps(db) != ["lost"])
+
+
+def rests(invalidator, monkeypatch):
+    """Whether the relay's thread passes its turn, twice, with no look at the database."""
+    office, turns = invalidator._relays[0]._database.func, []
+    monkeypatch.setattr(office, "rest", lambda _: turns.append("rest"))
+    monkeypatch.setattr(relay.Relay, "_round", lambda *_: turns.append("round"))
+    invalidator.cache.catch_up()
+    eventually(lambda: turns.count("rest") > 2)
+    return "round" not in turns
+
+
+@on("django-sqlite")
+def test_the_relay_keeps_out_of_a_django_test_run(db, fleet, monkeypatch):
+    setup_test_environment()
+    try:
+        with db.invalidator(fleet.here, "1ms") as invalidator:
+            assert rests(invalidator, monkeypatch)
+    finally:
+        teardown_test_environment()
+
+
+def test_the_relay_keeps_out_of_an_in_memory_database(fleet, monkeypatch):
+    with Alchemy(create_engine("sqlite://")).invalidator(fleet.here, "1ms") as invalidator:
+        assert rests(invalidator, monkeypatch)

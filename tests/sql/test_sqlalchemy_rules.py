@@ -1,9 +1,24 @@
 """Which keys and tags each kind of SQLAlchemy write invalidates."""
 
+import sys
+
 import pytest
 from alchemy_shop import Book, Category, Label, Product, Review, labelled, stock
 from sql_fleet import elsewhere, in_background, wait_for_a_lock
-from sqlalchemy import bindparam, delete, event, insert, lambda_stmt, select, text, update
+from sqlalchemy import (
+    Column,
+    ForeignKey,
+    MetaData,
+    Table,
+    bindparam,
+    delete,
+    event,
+    insert,
+    lambda_stmt,
+    select,
+    text,
+    update,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, with_loader_criteria
 
@@ -15,6 +30,7 @@ TEAPOT = {"products:2", "slugs:teapot", "tag:category:2"}
 NEW = {"products:3", "slugs:a", "products:4", "slugs:b"}
 EVERYTHING = {"products:*", "slugs:*", "tag:*"}
 only_postgres = pytest.mark.parametrize("engine", ["postgres"], indirect=True)
+only_sqlite = pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -109,6 +125,11 @@ WRITES = {
         execute(delete(Product).options(with_loader_criteria(Product, Product.id == 1))),
         EVERYTHING,
     ),
+    "a subquery with a limit": (
+        execute(delete(table).where(table.c.id.in_(select(table.c.id).limit(1)))),
+        EVERYTHING,
+    ),
+    "a key given as text": (lambda s: s.add(Product(id="07", slug="a")), {"products:7", "slugs:a"}),
     "raw SQL": (execute(text("UPDATE product SET price = 1")), set()),
 }
 
@@ -151,6 +172,9 @@ def test_upserts(session, fleet, engine, caplog):
     session.execute(statement.on_conflict_do_nothing(), {"id": 3, "url_slug": "a"})
     session.commit()
     assert fleet.sent() == {"products:3", "slugs:a"}
+    session.execute(statement.on_conflict_do_nothing(), {"id": 3, "url_slug": "b"})
+    session.commit()
+    assert not fleet.sent() & EVERYTHING
     upsert = statement.on_conflict_do_update(index_elements=["id"], set_={"url_slug": "x"})
     session.execute(upsert, {"id": 1})
     session.commit()
@@ -237,6 +261,68 @@ def test_joined_inheritance(session, invalidator, fleet):
     book.isbn = "979"
     session.commit()
     assert fleet.sent() == expected | {"isbn:979"}
+    change(1, price=2)(session)
+    session.execute(update(Product).where(Product.slug == "teapot").values(price=2))
+    session.commit()
+    assert fleet.sent() == KETTLE | TEAPOT
+    session.delete(book)
+    session.commit()
+    assert fleet.sent() == {"products:3", "slugs:tea", "isbn:979"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_bulk_statements_under_joined_inheritance(session, invalidator, fleet):
+    invalidator.track(Book, fleet.here.namespace("isbn"), key="isbn")
+    rows = [{"slug": "a", "isbn": "1"}, {"slug": "b", "isbn": "2"}]
+    books = session.scalars(insert(Book).returning(Book), rows)
+    assert sorted(book.isbn for book in books) == ["1", "2"]
+    session.commit()
+    assert fleet.sent() == NEW | {"isbn:1", "isbn:2"}
+    session.execute(update(Book), [{"id": 3, "slug": "c", "isbn": "3"}])
+    session.commit()
+    assert fleet.sent() == {"products:3", "slugs:a", "slugs:c", "isbn:1", "isbn:3"}
+
+
+def test_a_bulk_insert_keeps_its_count_and_is_not_split_into_rows(session, engine):
+    statements = []
+    event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
+    assert session.execute(table.insert(), [{"price": 1}] * 3).rowcount == 3
+    assert sum(sql.startswith("INSERT") for sql in statements) == 1
+
+
+@only_postgres
+def test_an_insert_that_does_nothing_invalidates_nothing(session, fleet):
+    session.execute(text("CREATE UNIQUE INDEX once ON product (url_slug)"))
+    session.execute(postgresql.insert(table).values(url_slug="kettle").on_conflict_do_nothing())
+    session.execute(text("DROP INDEX once"))
+    session.commit()
+    assert fleet.sent() == set()
+
+
+@only_sqlite
+def test_an_update_that_replaces_widens(session, fleet):
+    session.execute(table.update().prefix_with("OR REPLACE").where(table.c.id == 1).values(id=2))
+    session.commit()
+    assert fleet.sent() == EVERYTHING
+
+
+@only_sqlite
+def test_a_foreign_key_to_a_table_with_no_model_breaks_no_write(session, invalidator, fleet):
+    notes = Table("notes", MetaData(), Column("id", ForeignKey("other.id", ondelete="CASCADE")))
+    invalidator.track(notes, tags="notes")
+    change(1, price=11)(session)
+    session.commit()
+    assert fleet.sent() == KETTLE
+
+
+@only_sqlite
+def test_closed_invalidators_do_not_pile_up_on_an_engine(fleet, engine):
+    for _ in range(sys.getrecursionlimit()):
+        Invalidator(fleet.here, engine).close()
+    with Invalidator(fleet.here, engine) as last, engine.begin() as connection:
+        last.track(Product, fleet.products, key="id")
+        connection.execute(table.delete())
+    assert fleet.sent() == {"products:1", "products:2"}
 
 
 def test_a_rule_on_the_primary_key_costs_no_query(invalidator, engine):
@@ -289,7 +375,7 @@ def test_a_tenants_schema_is_read_where_it_is_written(session, fleet, engine):
     assert "slugs:theirs" in fleet.sent()
 
 
-@pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
+@only_sqlite
 def test_mistakes_are_named(invalidator, fleet, engine):
     track, products = invalidator.track, fleet.products
     for message, mistake in {

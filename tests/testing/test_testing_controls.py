@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tiered import testing
+from tiered import Bloom, testing
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -33,6 +33,18 @@ def test_reset_forgets_entries_stats_and_the_recovery(url, node):
     assert items.get(1) is None
     assert cached(1) == cached(1) == 1
     assert (items.stats().loads, items.stats().local_hits) == (1, 1)
+
+
+def test_after_a_reset_a_filter_waits_for_the_next_tests_rows(node):
+    cache, rows, built = node("memory://filter"), [1], threading.Event()
+    items = cache.namespace("items", bloom=Bloom(lambda: built.set() or list(rows), capacity=100))
+    assert items.bloom.wait_ready(20)
+    built.clear()
+    testing.reset(cache)
+    assert not built.wait(0.1)
+    rows.append(2)
+    assert items.bloom.wait_ready(20)
+    assert [items.lookup(key, str).source for key in (2, 3)] == ["origin", "bloom"]
 
 
 def test_advance_ages_both_tiers(url, node):
@@ -115,7 +127,6 @@ def test_a_cache_whose_server_is_gone_resets_and_moves_to_memory(server, node):
 
 
 def test_the_plugin(tmp_path, server):
-    server.kill()
     (tmp_path / "pytest.ini").write_text("[pytest]\ntiered_memory = true\n")
     source = f"""
         import pytest
@@ -123,6 +134,10 @@ def test_the_plugin(tmp_path, server):
 
         cache = Cache("{server.url}")
         items = cache.namespace("items")
+
+        @pytest.fixture(scope="session", autouse=True)
+        def seed():
+            items.set(1, "seed")
 
         @pytest.mark.parametrize("value", "ab")
         def test_each_starts_empty(value):
@@ -139,3 +154,4 @@ def test_the_plugin(tmp_path, server):
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "3 passed" in run.stdout, run.stdout
+    assert server.call("KEYS", "*") == []

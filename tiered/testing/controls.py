@@ -9,6 +9,7 @@ from tiered._api.cache import Cache
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, Signal, drive
 from tiered._config.units import Duration, seconds
 from tiered._engine.flows import write
+from tiered._engine.guard.guard import BloomGuard
 from tiered._engine.node import Node
 from tiered._shared.events import Kind
 from tiered._shared.memory import MemoryStore
@@ -71,6 +72,7 @@ def outage(cache: Cache) -> Iterator[None]:
 
 
 def reset_node(node: Node) -> None:
+    _rest_filters(node)
     node.outbox.queue_repeats(everything=True)
     targets = [(Kind.CLEAR, name, "") for name in node.spaces]
     if targets:
@@ -90,6 +92,16 @@ def move_to_memory(node: Node) -> None:
         node.listener.reconnect()
         _settle(node)
         reset_node(node)
+
+
+def _rest_filters(node: Node) -> None:
+    """Rebuilt at once, a filter would miss the rows that the next test is about to insert."""
+    deadline = time.monotonic() + node.settings.redis_timeout
+    for space in node.spaces.values():
+        if isinstance(guard := space.guard, BloomGuard):
+            guard._used, guard._unvisited = False, True
+            while guard.upkeep._running and not guard.upkeep.error and time.monotonic() < deadline:
+                time.sleep(_POLL)
 
 
 def _settle(node: Node) -> None:

@@ -14,6 +14,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("tiered_memory", "run every tiered cache on memory://, reset", "bool", False)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Ahead of all fixtures: one of a wider scope would write to the real Redis."""
+    if item.config.getini("tiered_memory"):
+        for node in live_nodes():
+            controls.move_to_memory(node)
+
+
 @pytest.fixture(autouse=True)
 def _tiered_settings(request: pytest.FixtureRequest) -> None:
     if request.config.getini("tiered_reset") or request.config.getini("tiered_memory"):

@@ -3,11 +3,13 @@
 import math
 import os
 import socket
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from tiered._base.call import Call
+from tiered._config.naming import name_of
 from tiered._config.settings import describe
 from tiered._engine.fleet import messages
 from tiered._engine.fleet.messages import Profile, Report
@@ -29,6 +31,16 @@ def nonzero(stats: Stats) -> dict[str, int | float]:
     return {name: value for name in Stats.__slots__ if (value := getattr(stats, name))}
 
 
+def _settings(space: Space) -> dict[str, Any]:
+    """With the type in force. A node that has none, as a mere writer, is not compared on it."""
+    settings, declared = describe(space.settings), space.coder._declared
+    del settings["type"]
+    if declared.hint is not Any:
+        fields = f" (fields {declared.fingerprint[:4].hex()})" if declared.models else ""
+        settings["type"] = name_of(declared.hint) + fields
+    return settings
+
+
 class Reporter:
     """One for each process. A failed attempt waits its turn like any other."""
 
@@ -39,7 +51,7 @@ class Reporter:
         self.name = node.settings.node_name or f"{self._host}:{self._pid}"
         self._last: Report | None = None
         self._looked_at = self._posted_at = self._profile_at = -math.inf
-        self._described: dict[str, Space] | None = None
+        self._described: list[object] | None = None
         self._profile = b""
         self._digest = self._posted_digest = ""
 
@@ -78,10 +90,12 @@ class Reporter:
 
     def _describe(self) -> None:
         spaces = self._node.spaces
-        if spaces is not self._described:
-            self._described = spaces
+        # Each namespace has its own, and gets a new one with a function's return annotation.
+        coders: list[object] = [space.coder for space in spaces.values()]
+        if coders != self._described:
+            self._described = coders
             cache = {name: getattr(self._node.settings, name) for name in _SHARED_SETTINGS}
-            namespaces = {name: describe(space.settings) for name, space in spaces.items()}
+            namespaces = {name: _settings(space) for name, space in spaces.items()}
             self._profile = messages.pack(Profile(cache, namespaces))
             self._digest = xxh3_128_hexdigest(self._profile)
 

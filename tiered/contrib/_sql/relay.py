@@ -65,6 +65,9 @@ class PostOffice(Protocol):
 
     def open(self) -> AbstractContextManager[Mailbox]: ...
 
+    def is_shut(self) -> bool:
+        """Whether the relay's thread must keep away for now."""
+
     def rest(self) -> None:
         """A round is over, or has failed."""
 
@@ -132,11 +135,13 @@ class Relay(Observer):
             while not self._stopping.wait(self._interval):
                 with self._surviving():
                     try:
-                        self._round(office, _GRACE * self._interval)
+                        if not office.is_shut():
+                            self._round(office, _GRACE * self._interval)
                     finally:
                         office.rest()
             with self._surviving():
-                self._stamp_own(office)
+                if not office.is_shut():
+                    self._stamp_own(office)
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:

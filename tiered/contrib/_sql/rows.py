@@ -5,6 +5,7 @@ read, and defaults and expressions are worked out by the server. So the old rows
 the lock that the write is about to take anyway, and the new ones after it.
 """
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import TypeVar
 from uuid import UUID
@@ -17,6 +18,8 @@ T = TypeVar("T")
 # For a statement that picks its rows by a condition. Past this, clearing is cheaper.
 MAX_ROWS = 10_000
 ROWS_A_QUERY = 250
+UPSERT = "an upsert does not tell which rows it replaces"
+LIMITED = "a subquery with a LIMIT may pick other rows each time it runs"
 
 
 def batches(items: Sequence[T], size: int = ROWS_A_QUERY) -> Iterator[Sequence[T]]:
@@ -40,6 +43,7 @@ class RowWrite:
         self._find = find
         self._needed = {column for rule in rules for column in rule.columns}
         self._old: list[Row] | None = None
+        self._expected = math.inf
         self._moves = False
         unit.declare(target for rule in rules if not rule.columns for target in rule.targets({}))
 
@@ -48,28 +52,33 @@ class RowWrite:
         named: Sequence[Row] | None,
         lock: Callable[[], list[Row] | None],
         assigned: Collection[Hashable] = (),
+        lock_all: Callable[[], list[Row] | None] | None = None,
     ) -> None:
         """Ahead of an update or delete.
 
         `named`: the values that its rows must have, if its condition says no more than that.
         `lock` reads and locks its rows, and gives None if they are too many.
+        `lock_all` is for a parent's table: it also gives the rows that are not of this model.
         """
         self._moves = not self._needed.isdisjoint(assigned)
         if not self._needed:
             return
         if named is not None and not self._moves and self._suffice(named):
             self._note(named)
-        elif (rows := lock()) is None:
+            return
+        by_key = named and all(column in named[0] for column in self._primary)
+        aimed_at = (named if by_key else lock_all()) if lock_all else ()
+        if aimed_at is None or (rows := lock()) is None:
             self.widen(f"one statement changes over {MAX_ROWS:,} rows")
         else:
-            self._old = rows
+            self._old, self._expected = rows, len(aimed_at or rows)
             self._note(rows)
 
     def after(self, count: int | None, rekeyed: Row | None = None) -> None:
         """After it. `rekeyed`: what it assigned to the primary key, with None for unknown."""
         if (old := self._old) is None:
             return
-        if count is not None and count > len(old):
+        if count is not None and count > self._expected:
             self.widen("another transaction added a row to those that one statement changes")
         elif self._moves and old:
             if rekeyed and any(value is None for value in rekeyed.values()):

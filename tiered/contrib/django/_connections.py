@@ -6,7 +6,7 @@ transactions and a commit that raises. So a few methods of the base backend are 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from django.db import transaction
@@ -21,7 +21,7 @@ from tiered.contrib._sql.rules import BoundRule
 from tiered.contrib._sql.statements import effect_of
 from tiered.contrib._sql.unit import Unit, join_fleet, use
 from tiered.contrib.django._outbox import post
-from tiered.contrib.django._writes import Write
+from tiered.contrib.django._writes import Write, reached_by_the_database
 
 
 class Watcher(Protocol):
@@ -78,6 +78,8 @@ def _install() -> None:
     _wrap(BaseDatabaseWrapper, "set_autocommit", _set_autocommit)
     for name in ("SQLInsertCompiler", "SQLUpdateCompiler", "SQLDeleteCompiler"):
         _wrap(getattr(compilers, name), "execute_sql", _write)
+    if hasattr(compilers.SQLUpdateCompiler, "execute_returning_sql"):  # From Django 6.0 on.
+        _wrap(compilers.SQLUpdateCompiler, "execute_returning_sql", _write_returning)
 
 
 def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -110,14 +112,12 @@ def _execute(execute: Any, cursor: Any, sql: Any, *rest: Any, **options: Any) ->
 
 def _write(execute: Any, compiler: Any, *arguments: Any, **options: Any) -> Any:
     connection, query = compiler.connection, compiler.query
-    concerned = [
-        (watcher, model, rules)
-        for watcher in _watching(connection.alias)
-        for model, rules in watcher._rules_for(query.model)
-    ]
+    concerned = _rules_for(connection, [query.model])
+    deleting = isinstance(compiler, compilers.SQLDeleteCompiler)
+    cascaded = _rules_for(connection, reached_by_the_database(query.model) if deleting else ())
     # An update with no values of its own only passes on to the parents' tables.
     passes_on = isinstance(compiler, compilers.SQLUpdateCompiler) and not query.values
-    if not concerned or passes_on:
+    if not (concerned or cascaded) or passes_on:
         return execute(compiler, *arguments, **options)
     with in_a_transaction(connection):
         writes = [
@@ -127,7 +127,29 @@ def _write(execute: Any, compiler: Any, *arguments: Any, **options: Any) -> Any:
         result = execute(compiler, *arguments, **options)
         for write in writes:
             write.after(result, getattr(compiler, "returning_fields", None))
+        for watcher, _, rules in cascaded if result else ():
+            cause = "the database's own ON DELETE action changes its rows"
+            unit_of(connection, watcher).declare(
+                target for each in rules for target in each.rule.widened(cause)
+            )
     return result
+
+
+def _write_returning(execute: Any, compiler: Any, returning_fields: Any) -> Any:
+    if returning_fields and compiler.connection.features.can_return_rows_from_update:
+        return _write(execute, compiler, returning_fields)
+    return execute(compiler, returning_fields)  # It calls `execute_sql`.
+
+
+def _rules_for(
+    connection: Any, models: Iterable[Any]
+) -> list[tuple[Watcher, Any, list[BoundRule]]]:
+    return [
+        (watcher, *found)
+        for model in models
+        for watcher in _watching(connection.alias)
+        for found in watcher._rules_for(model)
+    ]
 
 
 def _commit(commit: Any, connection: Any, *arguments: Any, **options: Any) -> None:

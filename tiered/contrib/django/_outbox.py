@@ -1,6 +1,7 @@
 """The relay's way to the outbox table."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -50,9 +51,16 @@ class Office:
                     cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
             yield self
 
+    def is_shut(self) -> bool:
+        # A test run forbids other threads, shares one SQLite among them, and drops its database.
+        state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+        return hasattr(state, "saved_data")
+
     def rest(self) -> None:
-        # As after a request. It also lets a test run drop its database.
-        connections[self._alias].close_if_unusable_or_obsolete()
+        if self.is_shut():
+            self.close()
+        else:
+            connections[self._alias].close_if_unusable_or_obsolete()  # As after a request.
 
     def close(self) -> None:
         if not self._borrowed:

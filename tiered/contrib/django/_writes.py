@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, Model, Q, QuerySet
 from django.db.models.constants import OnConflict
 from django.db.models.lookups import Exact, In
 from django.db.models.sql import InsertQuery, Query, UpdateQuery
 
-from tiered.contrib._sql.rows import MAX_ROWS, RowWrite, batches
+from tiered.contrib._sql.rows import LIMITED, MAX_ROWS, UPSERT, RowWrite, batches
 from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.unit import Unit
 
@@ -20,6 +20,17 @@ def shares_rows(one: Any, other: Any) -> bool:
     """Under multi-table inheritance, a row of a child is also one of each parent."""
     one, other = one._meta.concrete_model, other._meta.concrete_model
     return issubclass(one, other) or issubclass(other, one)
+
+
+def reached_by_the_database(model: Any) -> Iterator[Any]:
+    """The models whose rows a delete changes through `DB_CASCADE`, `DB_SET_NULL` and the like."""
+    doomed = [model._meta.concrete_model]
+    for each in doomed:
+        for relation in each._meta.get_fields(include_hidden=True):
+            if action := getattr(getattr(relation, "on_delete", None), "operation", None):
+                yield relation.related_model
+                if action == "CASCADE" and relation.related_model not in doomed:
+                    doomed.append(relation.related_model)
 
 
 class Write:
@@ -37,23 +48,26 @@ class Write:
             return
         assigned = {}
         if isinstance(query, UpdateQuery):
-            assigned = {field: _literal(value) for field, _, value in query.values}
-            self._rekeyed = self._by_name({f: v for f, v in assigned.items() if f.primary_key})
+            assigned = {field: _assigned(field, value) for field, _, value in query.values}
+            self._rekeyed = {k: v for k, v in self._by_name(assigned).items() if k in self._primary}
             assigned |= {field: None for field in model._meta.concrete_fields if field.generated}
         named = self._named()
-        self._write.before(
-            named, partial(self._lock, named, bool(assigned)), self._by_name(assigned)
-        )
+        if named is None and _is_limited(query.where):
+            self._write.widen(LIMITED)
+            return
+        lock = partial(self._lock, named, bool(assigned))
+        # A statement on a parent's table also changes rows that have no such child.
+        whole = issubclass(query.model._meta.concrete_model, model)
+        lock_all = None if whole else partial(self._lock, named, bool(assigned), children=False)
+        self._write.before(named, lock, self._by_name(assigned), lock_all)
 
     def after(self, result: Any, returning: Sequence[Any] | None) -> None:
         query = self._query
         if not isinstance(query, InsertQuery):
-            count = result if isinstance(result, int) else getattr(result, "rowcount", None)
-            # A statement on a parent's table also changes rows that have no such child.
-            whole = issubclass(query.model._meta.concrete_model, self._model)
-            self._write.after(count if whole else None, self._rekeyed)
+            count = len(result) if isinstance(result, list) else getattr(result, "rowcount", result)
+            self._write.after(count, self._rekeyed)
         elif query.on_conflict == OnConflict.UPDATE:
-            self._write.widen("an upsert does not tell which rows it replaces")
+            self._write.widen(UPSERT)
         else:
             rows = [
                 {field: getattr(each, field.attname) for field in query.fields if field}
@@ -97,22 +111,32 @@ class Write:
         # Not a manager's, which may hide rows.
         return QuerySet(self._model, using=self._connection.alias).order_by()
 
-    def _lock(self, named: list[Row] | None, updating: bool) -> list[Row] | None:
+    def _lock(
+        self, named: list[Row] | None, updating: bool, *, children: bool = True
+    ) -> list[Row] | None:
         features = self._connection.features
         if self._connection.vendor == "sqlite":
             # It has no row locks. Any write takes its one lock.
             table = self._connection.ops.quote_name(self._query.model._meta.db_table)
             with self._connection.cursor() as cursor:
                 cursor.execute(f"DELETE FROM {table} WHERE 0")
-        rows = self._rows().select_for_update(
-            no_key=updating and features.has_select_for_no_key_update
-        )
+        no_key = updating and features.has_select_for_no_key_update
+        rows = self._rows().select_for_update(no_key=no_key)
         if named is not None:
             return self._find([{name: row[name] for name in self._primary} for row in named], rows)
         query = self._query.chain(Query)
         query.clear_ordering(force=True)
+        query.select_for_update = False  # The caller's, which a write ignores.
         picked = QuerySet(query.model, query, self._connection.alias).values("pk")
-        found = list(rows.filter(pk__in=picked).values(*self._columns)[: MAX_ROWS + 1])
+        grouped = query.distinct or query.group_by is not None or query.where.contains_over_clause
+        if features.has_select_for_update_of and not grouped:
+            # Only a lock beside the condition has it checked again after a wait for the row.
+            if query.count_active_tables() <= 1:
+                picked = picked.select_for_update(no_key=no_key)
+            elif len(self._primary) == 1:  # Django cannot combine `of` with a composite key.
+                picked = picked.select_for_update(of=("self",), no_key=no_key)
+        wanted = rows.filter(pk__in=picked).values(*self._columns) if children else picked
+        found = list(wanted[: MAX_ROWS + 1])
         return found if len(found) <= MAX_ROWS else None
 
     def _find(self, keys: Sequence[Row], rows: Any = None) -> list[Row]:
@@ -126,6 +150,21 @@ class Write:
                 condition = Q(pk__in=[key[first] for key in some])
             found += rows.filter(condition).values(*self._columns)
         return found
+
+
+def _is_limited(node: Any) -> bool:
+    """Whether the condition holds a sliced subquery."""
+    if isinstance(node, Query):
+        return bool(node.is_sliced) or _is_limited(node.where)
+    if not hasattr(node, "get_source_expressions"):
+        return False
+    # `Exists` slices its own query, which changes no answer.
+    parts = [node.query.where] if isinstance(node, Exists) else node.get_source_expressions()
+    return any(map(_is_limited, parts))
+
+
+def _assigned(field: Any, value: Any) -> Any:
+    return value.prepare_database_save(field) if isinstance(value, Model) else _literal(value)
 
 
 def _literal(value: Any) -> Any:

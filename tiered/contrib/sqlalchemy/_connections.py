@@ -36,20 +36,21 @@ class ConnectionUnit(Unit):
 
 
 class Watcher:
-    def __init__(
-        self,
-        node: Node,
-        engine: Engine,
-        schema: Schema,
-        tracks_now: Callable[[], bool],
-        outbox: tuple[Table, Relay] | None,
-    ) -> None:
-        self.node = node
-        self._closed = False
-        self._schema = schema
-        self._tracks_now = tracks_now
-        self._table = outbox[0] if outbox else None
-        self._relay = outbox[1] if outbox else None
+    """Its listeners stay for good: it is not safe to remove one that another thread may call."""
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Watcher":
+        """A closed one is used again, or a test suite would pile up one for each test."""
+        hooked = _HOOKED.setdefault(engine.dialect, [])
+        for watcher in hooked:
+            if watcher._closed and not watcher._units:
+                return watcher
+        hooked.append(watcher := cls(engine))
+        return watcher
+
+    def __init__(self, engine: Engine) -> None:
+        self._closed = True
+        self._tracks_now: Callable[[], bool] = lambda: False
         # By the driver's connection, since that is what a transaction belongs to.
         self._units: dict[int, ConnectionUnit] = {}
         while proxied := getattr(engine, "_proxied", None):  # From `execution_options()`.
@@ -69,10 +70,23 @@ class Watcher:
             setattr(dialect, name, functools.partial(self._commit, getattr(dialect, name)))
         for name in ("do_rollback", "do_rollback_twophase", "do_close", "do_terminate"):
             setattr(dialect, name, functools.partial(self._roll_back, getattr(dialect, name)))
-        WATCHERS[dialect] = (*WATCHERS.get(dialect, ()), self)
+
+    def open(
+        self,
+        node: Node,
+        schema: Schema,
+        tracks_now: Callable[[], bool],
+        outbox: tuple[Table, Relay] | None,
+    ) -> None:
+        self.node = node
+        self._schema = schema
+        self._tracks_now = tracks_now
+        self._table = outbox[0] if outbox else None
+        self._relay = outbox[1] if outbox else None
+        self._closed = False
+        WATCHERS[self._dialect] = (*WATCHERS.get(self._dialect, ()), self)
 
     def close(self) -> None:
-        """The listeners stay: it is not safe to remove one while another thread may call it."""
         self._closed = True
         WATCHERS[self._dialect] = tuple(w for w in WATCHERS[self._dialect] if w is not self)
 
@@ -207,6 +221,7 @@ class Watcher:
 
 # By dialect, which an engine shares with its `execution_options()` copies and its async front.
 WATCHERS: weakref.WeakKeyDictionary[Any, tuple[Watcher, ...]] = weakref.WeakKeyDictionary()
+_HOOKED: weakref.WeakKeyDictionary[Any, list[Watcher]] = weakref.WeakKeyDictionary()
 
 
 def _key(connection: Any) -> int:

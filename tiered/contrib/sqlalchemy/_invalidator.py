@@ -58,8 +58,8 @@ class Invalidator(BaseInvalidator):
             if outbox and self._table is not None:
                 office = partial(Office, engine, self._table, self._node.settings.prefix)
                 post = self._table, self._add_relay(office)
-            watcher = Watcher(self._node, engine, self._schema, self._tracks_now, post)
-            self._watchers[engine.dialect] = watcher
+            watcher = self._watchers[engine.dialect] = Watcher.of(engine)
+            watcher.open(self._node, self._schema, self._tracks_now, post)
 
     def track(
         self,
@@ -117,4 +117,5 @@ class Invalidator(BaseInvalidator):
             _sessions.unfollow(self._node)
             for watcher in self._watchers.values():
                 watcher.close()
+            self._watchers.clear()
             super().close()

@@ -1,9 +1,11 @@
 """Ties the rules of a model to the tables whose statements concern it."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, ForeignKeyConstraint, FromClause, Table, inspect
+from sqlalchemy.exc import NoReferenceError
 from sqlalchemy.orm import Mapper, QueryableAttribute, RelationshipProperty
 
 from tiered._base.errors import ConfigError
@@ -76,9 +78,11 @@ class Schema:
             for child in reached:
                 for key in child.foreign_key_constraints:
                     if acts(key.ondelete) or acts(key.onupdate):
-                        found.setdefault(key.referred_table, []).append(key)
-                        if key.referred_table not in reached:
-                            reached.append(key.referred_table)
+                        # This program may have no model for the table that it refers to.
+                        with contextlib.suppress(NoReferenceError):
+                            found.setdefault(key.referred_table, []).append(key)
+                            if key.referred_table not in reached:
+                                reached.append(key.referred_table)
             self._referrers = found
         return self._referrers.get(table, [])
 

@@ -71,6 +71,12 @@ class Office:
         finally:
             self._call(connection.close)
 
+    def is_shut(self) -> bool:
+        """An in-memory SQLite is another connection's, and ends with the process anyway."""
+        url = self._engine.url
+        in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
+        return self._engine.name == "sqlite" and in_memory
+
     def rest(self) -> None:
         """The connection is back in its pool already."""
 

@@ -13,11 +13,14 @@ from sqlalchemy import (
     FromClause,
     Table,
     and_,
+    bindparam,
     false,
+    literal,
     or_,
     select,
     true,
 )
+from sqlalchemy.sql.visitors import iterate
 
 from tiered.contrib._sql.rows import MAX_ROWS, batches
 from tiered.contrib._sql.rules import Row
@@ -78,15 +81,23 @@ class Selection:
             yield [dict(zip(columns, row, strict=True)) for row in result]
 
     def _conditions(self) -> Iterator[tuple[Any, Row]]:
-        if self.named is None:
+        if self.named is None or len(self._parameters) == 1:
             yield from ((self._where, each) for each in self._parameters)
             return
+        # Bound as the column's type, as a write binds them: "7" may stand for an integer.
         for rows in batches(self.named):
             first, *others = rows[0]
             if others:
-                yield or_(*(and_(*(c == value for c, value in r.items())) for r in rows)), {}
+                terms = ([c == literal(v, c.type) for c, v in row.items()] for row in rows)
+                yield or_(*(and_(*each) for each in terms)), {}
             else:
-                yield first.in_([row[first] for row in rows]), {}
+                values = [row[first] for row in rows]
+                yield first.in_(bindparam(None, values, first.type, expanding=True)), {}
+
+
+def is_limited(where: Any) -> bool:
+    """Whether a subquery of the condition has a LIMIT or an OFFSET."""
+    return any(getattr(each, "_has_row_limiting_clause", False) for each in iterate(where))
 
 
 def named_by(where: Any, table: Table, parameters: Sequence[Row]) -> list[Row] | None:

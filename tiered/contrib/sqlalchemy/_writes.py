@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import BindParameter, ClauseElement, Connection, FromClause, Table
 
-from tiered.contrib._sql.rows import MAX_ROWS, RowWrite
+from tiered.contrib._sql.rows import LIMITED, MAX_ROWS, UPSERT, RowWrite
 from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.unit import Unit
 from tiered.contrib.sqlalchemy._models import Schema, acts, referred
-from tiered.contrib.sqlalchemy._selection import Selection, named_by
+from tiered.contrib.sqlalchemy._selection import Selection, is_limited, named_by
 
 # Stands for a value that only the database knows.
 _COMPUTED: Any = object()
@@ -22,7 +22,10 @@ def dml_in(statement: Any) -> tuple[Any, Table] | None:
     if not getattr(statement, "is_dml", False):
         return None
     statement = getattr(statement, "element", statement)  # select(...).from_statement(...)
-    table = statement.table._deannotate()
+    # Under joined inheritance, the ORM runs one bulk statement once for each table.
+    notes = statement._annotations
+    table = notes.get("_emit_insert_table", notes.get("_emit_update_table", statement.table))
+    table = table._deannotate()
     table = getattr(table, "element", table)  # An alias.
     return (statement, table) if isinstance(table, Table) else None
 
@@ -50,13 +53,19 @@ class Write:
         self._own: list[RowWrite] = []
         self._cascaded: list[RowWrite] = []
         self._rekeyed: dict[Any, Any] = {}
+        self._limited = named is None and is_limited(where)
+        self._asked_for_keys = False
 
     def before(self, given: Any) -> Any:
         """Returns the statement to run."""
         statement, table = self._statement, self._table
-        if statement.is_insert:
+        if _replaces(statement):
+            self.widen(UPSERT)
+        elif statement.is_insert:
             return self._before_insert(given)
-        if statement._with_options or isinstance(getattr(statement.table, "element", 0), Table):
+        elif self._limited:
+            self.widen(LIMITED)
+        elif statement._with_options or isinstance(getattr(statement.table, "element", 0), Table):
             # Its condition alone would pick, and lock, other rows than the statement does.
             self.widen("the statement has loader criteria or an alias")
         elif statement.is_delete:
@@ -78,6 +87,8 @@ class Write:
                 rows = self._new_rows(result)
                 for write in self._own:
                     write.inserted(rows)
+            if self._asked_for_keys:  # The count would be that of the last batch alone.
+                result.context._rowcount = len(self._parameters)
             return
         rekeyed = {c: None if value is _COMPUTED else value for c, value in self._rekeyed.items()}
         for write in self._own:
@@ -95,11 +106,6 @@ class Write:
 
     def _before_insert(self, given: Any) -> Any:
         statement = self._statement
-        clause = type(statement._post_values_clause).__name__
-        replaces = any("REPLACE" in str(prefix).upper() for prefix, _ in statement._prefixes)
-        if replaces or (statement._post_values_clause is not None and "DoNothing" not in clause):
-            self.widen("an upsert does not tell which rows it replaces")
-            return given
         self._own = [write for write, _, _ in self._writes(self._table)]
         generated = any(column.key not in self._parameters[0] for column in self._table.primary_key)
         if (
@@ -109,15 +115,22 @@ class Write:
             and len(self._parameters) > 1
             and statement._post_values_clause is None
             and not (statement._returning or statement._return_defaults)
+            and self._table.implicit_returning
             and self._dialect.insert_executemany_returning
         ):
-            return statement.return_defaults(*self._table.primary_key, sort_by_parameter_order=True)
+            self._asked_for_keys = True
+            # In no order: to keep that, SQLite would insert one row at a time.
+            return statement.return_defaults(*self._table.primary_key)
         return given
 
     def _new_rows(self, result: Any) -> list[Row]:
         statement, table = self._statement, self._table
         if statement.select is not None:
             return [{}]
+        if statement._returning and (keys := self._peek(result)) is not None:
+            return keys
+        if result.returned_defaults_rows == []:  # ON CONFLICT DO NOTHING did nothing.
+            return []
         given: list[Row] = list(result.context.compiled_parameters)
         if statement._multi_values:
             given = [
@@ -130,23 +143,25 @@ class Write:
             for row in given
         ]
         if not (statement._returning or statement._multi_values):
-            keys = result.inserted_primary_key_rows
-            for row, key in zip(rows, keys, strict=True) if len(keys) == len(rows) else ():
+            made = result.inserted_primary_key_rows
+            if len(result.returned_defaults_rows or ()) > 1 and not (
+                statement._sort_by_parameter_order
+            ):
+                rows = [{} for _ in made]  # Which key is whose is not known.
+            for row, key in zip(rows, made, strict=True) if len(made) == len(rows) else ():
                 row.update(zip(table.primary_key, key or (), strict=False))
-        elif result.returns_rows and set(table.primary_key) <= set(_returned(statement)):
-            return self._peek(result)
         return [
             {c: v for c, v in row.items() if v is not None or not c.primary_key} for row in rows
         ]
 
-    def _peek(self, result: Any) -> list[Row]:
-        """The keys in a RETURNING result, which stays whole for its caller."""
-        places = {
-            column: _returned(self._statement).index(column) for column in self._table.primary_key
-        }
+    def _peek(self, result: Any) -> list[Row] | None:
+        """The keys in a RETURNING result, if it has them. It stays whole for its caller."""
+        primary = self._table.primary_key
+        if not (primary and result.returns_rows and all(c in result.keys() for c in primary)):  # noqa: SIM118
+            return None
         rows = result.all()
         result._rewind(rows)
-        return [{column: row[place] for column, place in places.items()} for row in rows]
+        return [{column: row._mapping[column] for column in primary} for row in rows]
 
     def _values(self) -> dict[Any, Any]:
         """What an UPDATE assigns, by column."""
@@ -181,7 +196,8 @@ class Write:
         writes = []
         for write, source, columns in self._writes(rows.table):
             lock = partial(rows.lock, source, columns, deleting=not assigned)
-            write.before(rows.named, lock, assigned)
+            lock_all = partial(rows.lock, rows.table, (), deleting=not assigned)
+            write.before(rows.named, lock, assigned, None if source is rows.table else lock_all)
             writes.append(write)
         return writes
 
@@ -225,5 +241,8 @@ def _columns(rules: Sequence[BoundRule]) -> list[Any]:
     return [column for rule in rules for column in rule.columns]
 
 
-def _returned(statement: Any) -> list[Any]:
-    return list(statement._all_selected_columns) if statement._returning else []
+def _replaces(statement: Any) -> bool:
+    clause = getattr(statement, "_post_values_clause", None) if statement.is_insert else None
+    if clause is not None and "DoNothing" not in type(clause).__name__:
+        return True
+    return any("REPLACE" in str(prefix).upper() for prefix, _ in statement._prefixes)
