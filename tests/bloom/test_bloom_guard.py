@@ -189,6 +189,17 @@ def test_the_source_spells_keys_as_reads_do(node, given, asked):
     assert rejected(items, [*asked, -1]) == [-1]
 
 
+def test_rows_of_one_column_are_the_keys_of_a_function_of_one_argument(node):
+    items = guarded(node("memory://"), lambda: [(7,), (8,), 9])
+
+    @items.cached
+    def item(id: int):
+        return id
+
+    assert items.bloom.rebuild()
+    assert [item(id) for id in (6, 7, 8, 9)] == [None, 7, 8, 9]
+
+
 def test_a_function_with_a_namespace_of_its_own(node):
     @node("memory://").cached(bloom=Bloom(lambda: [1, "a", 2.5], 100, 1e-6))
     def echo(key):

@@ -104,11 +104,15 @@ class Source:
 
     def _spelled(self, batch: list[Any]) -> list[Any]:
         spell = self._space.key_text
-        first = batch[0]
-        spell(first)  # A decorated function's namespace refuses keys of another shape.
-        if isinstance(first, tuple) and len(first) == 1:
-            # Database rows of one column, most likely. Having both is right either way.
-            batch = batch + [row[0] for row in batch if isinstance(row, tuple) and len(row) == 1]
+        if _is_row(batch[0]):
+            # Database rows of one column, most likely. Where both shapes are keys, both go in.
+            bare = [row[0] if _is_row(row) else row for row in batch]
+            try:
+                spell(batch[0])
+                batch = batch + bare
+            except TypeError:
+                batch = bare
+        spell(batch[0])  # A decorated function's namespace refuses keys of another shape.
         try:
             usual = spell(1) == spell("1")  # `@cache.cached` has a spelling of its own.
         except TypeError:
@@ -118,6 +122,10 @@ class Source:
         if set(map(type, batch)) == {int} and max(map(abs, batch)) < SHORT_INT:
             return batch  # The filter writes the digits itself, much faster.
         return key_texts(batch)
+
+
+def _is_row(key: object) -> bool:
+    return isinstance(key, tuple) and len(key) == 1
 
 
 async def _batches(keys: Any) -> AsyncGenerator[list[Any], None]:
