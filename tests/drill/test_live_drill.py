@@ -28,7 +28,7 @@ def nodes(server):
         while not done.wait(0.02):
             for cache in caches:
                 for key in range(5):
-                    cache.namespace("products").get_or_load(key, str)
+                    cache.namespace("products", stale_ttl=600).get_or_load(key, str)
 
     with ExitStack() as stack, Operator(server.url, "tiered") as operator:
         caches = [
@@ -79,6 +79,7 @@ def test_ctrl_c_ends_it_early_and_still_reports(nodes, start, tmp_path):
     assert command.wait() == 1 and "stale" in failed(drill) <= {"stale", "recovery"}
     assert "outage_refresh_rate" in drill["advice"][0]
     assert drill["plan"]["names"] == [NAME] and drill["baseline"] is None
+    assert drill["settings"] == {"products.stale_ttl": 600}
     fault = drill["tiered"]["phases"][1]
     assert fault["reads"] >= fault["stale_reads"] > 0 == fault["errors"]
     assert "ended early" in drill["notes"][-1]

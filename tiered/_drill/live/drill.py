@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from tiered._base.errors import TieredError
 from tiered._base.text import counted
+from tiered._config.settings import NamespaceSettings
 from tiered._drill.live import figures
 from tiered._drill.live.conductor import Conductor
 from tiered._drill.plan import Thresholds
@@ -18,6 +19,7 @@ from tiered._engine.fleet.operator import Operator, choose
 
 _NAMES_SHOWN = 8
 _OUTAGE_SETTINGS = ("tiers", "stale_ttl", "outage_max_loads", "outage_refresh_rate")
+_DEFAULTS = NamespaceSettings()
 
 
 class LivePlan(Struct, frozen=True, kw_only=True):
@@ -87,6 +89,7 @@ def drill(
             f"{name}.{setting}": own.get(setting)
             for name, own in sorted(namespaces.items())
             for setting in _OUTAGE_SETTINGS
+            if own.get(setting) != getattr(_DEFAULTS, setting)
         },
         thresholds=structs.asdict(limits),
         tiered=side,
