@@ -120,9 +120,8 @@ class CachedFunction:
 
     def _settle_type(self) -> None:
         # A name that is still missing exists only for type checkers: values go as if undeclared.
-        if self._unresolved is not None:
-            self._resolve()
-            self._unresolved = None
+        self._resolve()
+        self._unresolved = None
 
     def text(self, key: Any) -> str:
         try:
@@ -162,9 +161,11 @@ class CachedFunction:
         return text, alias, space.local.hit(alias)
 
     def load(self, text: str, alias: Any, key: Any, loader: Callable[[], Any], tags: Any) -> Any:
-        self._settle_type()
+        if self._unresolved is not None:
+            self._settle_type()
+        texts = () if tags is None else self._tag_texts(tags)
         return self.namespace._load(
-            self.runtime, text, alias, key, loader, self._tag_texts(tags), self.options.unless
+            self.runtime, text, alias, key, loader, texts, self.options.unless
         )
 
     def refresh(self, key: Any, loader: Callable[[], Any], tags: Any) -> Any:

@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 
 TARGETS_AN_EVENT = 500
 ALERT_AFTER = 10.0
-# How long a batch waits for the one on the wire, and how long its riders wait for it.
+# How long a batch waits for the one on the wire.
 _GATHER = 0.02
-_RIDE = 0.1
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 5.0
 
@@ -37,7 +36,7 @@ _LONGEST_RETRY = 5.0
 class Ticket:
     """One call's invalidations."""
 
-    __slots__ = ("again", "delivered", "lease", "position", "settled", "targets")
+    __slots__ = ("again", "delivered", "lease", "position", "resent", "settled", "targets")
 
     def __init__(self, targets: Sequence[Target], again: bytes = b"") -> None:
         self.targets = targets
@@ -45,6 +44,8 @@ class Ticket:
         # What a `set` leaves in the entry's place. Only its own attempt sends it.
         self.lease = b""
         self.delivered = False
+        # A first copy of its lease may still be on its way.
+        self.resent = False
         # Of its event in the log, once that is acknowledged.
         self.position = 0
         # Fires when its caller is done with it. What is pending then is the keeper's to send.
@@ -128,9 +129,10 @@ class Outbox:
                 batch = self._forming = _Batch()
             batch.tickets.append(ticket)
         if not leads:
-            # The leader may be cancelled, or its loop stalled: sending twice does no harm.
-            await node.wait_for_redis(call, batch.done, _RIDE)
+            # The leader may be cancelled, or its loop stalled, so half the time is kept back.
+            await node.wait_for_redis(call, batch.done, call.left / 2)
             if not ticket.delivered:
+                ticket.resent = True
                 await self._attempt(call, [ticket])
             return ticket.delivered
         try:

@@ -113,6 +113,7 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
         finally:
             node.outbox.settle(ticket)
         if want.flight:
+            resent -= ticket.resent  # The outbox, too, may have sent it twice.
             leased = delivered and lease.names and await node.leases.secure(call, lease, resent)
             if leased and not overtaken():
                 want.lease = lease

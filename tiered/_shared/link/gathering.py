@@ -6,7 +6,8 @@ So nothing outlives the callers. If it is cancelled, the others send again.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from math import ceil
 from threading import get_ident
 from typing import Any
@@ -15,17 +16,17 @@ from tiered._base.call import Busy, Call
 from tiered._shared.link.protocol import Command
 from tiered._shared.link.server import Shared
 from tiered._shared.link.target import Target
-from tiered._shared.link.waiting import SLICES, again
+from tiered._shared.link.waiting import SLICES, again, wake
 
 
 class Batch:
-    __slots__ = ("commands", "done", "error", "left", "replies", "spent")
+    __slots__ = ("commands", "error", "left", "replies", "spent", "wakers")
 
     def __init__(self, call: Call, commands: Sequence[Command]) -> None:
         self.commands = list(commands)
         self.left = call.left
         self.spent = 0.0
-        self.done: Any = None  # An event, made by the first to join.
+        self.wakers: list[Callable[[], object]] = []
         self.replies: list[Any] | None = None
         self.error: Busy | None = None
 
@@ -72,9 +73,14 @@ class GatheringLink(ABC):
             batch.commands += commands
             if call.left < batch.left:
                 batch.left = call.left
-            if batch.done is None:
-                batch.done = library(native=loop is not None).Event()
-            await batch.done.wait()
+            if loop:  # A bare future costs half of an Event's wait.
+                woken = loop.create_future()
+                batch.wakers.append(partial(wake, woken))
+                await woken
+            else:
+                event = library(native=False).Event()
+                batch.wakers.append(event.set)
+                await event.wait()
             call.left -= batch.spent
             if batch.replies is not None:
                 return batch.replies[start : start + len(commands)]
@@ -103,11 +109,11 @@ class GatheringLink(ABC):
                 call.left -= batch.spent
             return batch.replies[: len(commands)]
         except GeneratorExit:  # The loop is gone, and nobody can be woken.
-            batch.done = None
+            batch.wakers.clear()
             raise
         finally:
-            if batch.done is not None:
-                batch.done.set()
+            for waker in batch.wakers:
+                waker()
 
     def after_fork(self) -> None:
         self.batches = {}
