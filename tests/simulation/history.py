@@ -137,6 +137,8 @@ class History:
         self.sources = []
         self.invalidations = []
         self.events = []
+        # By an event's mark: when its sender was done with it.
+        self.acknowledged = {}
         self.lives = []
         # For each namespace and key: the spans in which the origin did not have it.
         self.absences = {}

@@ -51,11 +51,14 @@ class Network:
         if caller := self._scheduler.task.call:
             targets = len(append.entries) + len(append.groups) + len(append.tags)
             caller.budgets += targets == outbox.TARGETS_AN_EVENT
-        if not self._world.plan.sharded:
-            return await self._log(call, append, sent, frozenset())
-        missed = await self._replace(call, dict.fromkeys(append.entries, b""))
-        receipt = await self._log(call, append._replace(entries={}), sent, missed)
-        return receipt._replace(missed=missed | await self._replace(call, append.entries))
+        if self._world.plan.sharded:
+            missed = await self._replace(call, dict.fromkeys(append.entries, b""))
+            receipt = await self._log(call, append._replace(entries={}), sent, missed)
+            receipt = receipt._replace(missed=missed | await self._replace(call, append.entries))
+        else:
+            receipt = await self._log(call, append, sent, frozenset())
+        self._world.history.acknowledged[append.mark] = self._scheduler.now
+        return receipt
 
     def follow(self, call, cursor, retire=b""):
         return self._trip(call, "follow", lambda server: server.follow(call, cursor, retire))

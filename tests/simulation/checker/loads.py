@@ -89,6 +89,8 @@ def _at_work(timeline, invalidation, start, end):
         return not invalidation.call.result
     events = timeline.mentions[invalidation]
     times = [time for event in events for time in (event.landed, *event.applied.values())]
+    # Until its node has the reply, reads there stay away from Redis and its leases.
+    times += [timeline.history.acknowledged.get(event.mark, 0.0) for event in events]
     return start <= max(invalidation.call.end, max(times, default=inf))
 
 
