@@ -17,6 +17,7 @@ test: .venv-test-$(VERSION)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+	@$(BIN)/python -m compileall -q tiered
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 4 $(ARGS)
 
 drill: .venv-drill-$(VERSION)/installed

@@ -159,7 +159,7 @@ def close_lost_tasks() -> None:
     for loop in tuple(_TASKS):
         for task in _TASKS.pop(loop, ()) if loop.is_closed() else ():
             with contextlib.suppress(Exception):  # Their loaders may still try to await.
-                task.get_coro().close()  # type: ignore[union-attr]
+                task.get_coro().close()
 
 
 def drive(flow: Coroutine[Any, Any, T]) -> T:
