@@ -127,7 +127,8 @@ class Write:
         query = self._query.chain(Query)
         query.clear_ordering(force=True)
         query.select_for_update = False  # The caller's, which a write ignores.
-        picked = QuerySet(query.model, query, self._connection.alias).values("pk")
+        primary = [field.attname for field in query.model._meta.pk_fields]
+        picked = QuerySet(query.model, query, self._connection.alias).values(*primary)
         grouped = query.distinct or query.group_by is not None or query.where.contains_over_clause
         if features.has_select_for_update_of and not grouped:
             # Only a lock beside the condition has it checked again after a wait for the row.
