@@ -47,6 +47,18 @@ def test_after_a_reset_a_filter_waits_for_the_next_tests_rows(node):
     assert [items.lookup(key, str).source for key in (2, 3)] == ["origin", "bloom"]
 
 
+def test_a_reset_does_not_start_a_build_over(node):
+    cache, began, go = node("memory://building"), threading.Event(), threading.Event()
+    bloom = Bloom(lambda: began.set() or (go.wait(20) and [1]), capacity=100)
+    items = cache.namespace("items", bloom=bloom)
+    assert not items.bloom.wait_ready(0)
+    assert began.wait(20)
+    began.clear()
+    threading.Timer(0.05, go.set).start()
+    testing.reset(cache)
+    assert not began.wait(0.2)
+
+
 def test_advance_ages_both_tiers(url, node):
     cache = node(url)
     both = cache.namespace("both", ttl="10m", jitter=0)

@@ -16,6 +16,8 @@ from tiered._shared.memory import MemoryStore
 
 _CAUSE = "tiered.testing.outage"
 _POLL = 0.002
+# For a Bloom build under way, which a clear would start over.
+_BUILD_PATIENCE = 3.0
 
 
 def reset(cache: Cache) -> None:
@@ -96,7 +98,7 @@ def move_to_memory(node: Node) -> None:
 
 def _rest_filters(node: Node) -> None:
     """Rebuilt at once, a filter would miss the rows that the next test is about to insert."""
-    deadline = time.monotonic() + node.settings.redis_timeout
+    deadline = time.monotonic() + _BUILD_PATIENCE
     for space in node.spaces.values():
         if isinstance(guard := space.guard, BloomGuard):
             guard._used, guard._unvisited = False, True
