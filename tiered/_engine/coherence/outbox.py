@@ -74,6 +74,7 @@ class Outbox:
         self._stuck_since: float | None = None
         self._retry_at = -math.inf
         self._backoff = _FIRST_RETRY
+        self._opened = 0
         self._alerted = False
         self._collapsed = 0
 
@@ -163,8 +164,11 @@ class Outbox:
         """The keeper sends for one heartbeat's time. Returns whether it had to stop early."""
         node = self._node
         began = node.clock()
+        # A new connection may be to the shard that was dead.
+        now |= node.store.opened != self._opened
         if self._stuck_since is None or (began < self._retry_at and not now):
             return False
+        self._opened = node.store.opened
         with node.lock:
             items = [item for item in self.pending.items() if item[1].settled.fired]
         self._backoff = min(self._backoff * 2, _LONGEST_RETRY)
