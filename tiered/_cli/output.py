@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tiered._base.text import counted as counted
 from tiered._base.text import printable
 from tiered._config.units import duration_text
 

@@ -4,10 +4,11 @@ import argparse
 from typing import Any
 
 from tiered._base.errors import TieredError
+from tiered._base.text import counted
 from tiered._cli import hints
 from tiered._cli.commands.invalidate import deliver
 from tiered._cli.on_call import Subparsers, add_command
-from tiered._cli.output import Output, counted, span
+from tiered._cli.output import Output, span
 from tiered._config.settings import NamespaceSettings
 from tiered._engine.fleet.operator import Operator
 from tiered._engine.guard.replica import CLEARS
