@@ -1,7 +1,7 @@
 from enum import Enum
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tiered import ConfigError
@@ -33,6 +33,8 @@ arguments = st.recursive(
     | st.tuples(arguments).map(ExactKeys().text)
     | arguments.map(ExactKeys().text)
 )
+@example(key_text(('"' + "\u2028" * 40,)))
+@example(key_text(("0" * 16 + '"' + "\u2028" * 40,)))
 def test_what_is_shown_is_safe_and_reads_back(text):
     assert shown(text).isprintable()
     assert readings(shown(text))[0] == text

@@ -13,6 +13,8 @@ from tiered._keys.text import key_text
 _HASH = r"(?:%[0-9A-F]?)?#[0-9a-f]{32}"
 _ATOM = r"<(?:|None|True|False|[^<]+\.[^<]+?)>"
 _ESCAPES = r"(?:%[0-9A-F]{2})+"
+# One character's escapes: those in front of a hash may be cut short, and the rest must still read.
+_ESCAPED_CHARACTER = r"%[0-7][0-9A-F]|%[C-F][0-9A-F](?:%[89AB][0-9A-F])*"
 
 
 def shown(text: str) -> str:
@@ -34,7 +36,7 @@ def readings(argument: str, *, string: bool = False) -> list[str]:
     plain = key_text(argument)
     if string:
         return [plain]
-    text = re.sub(_ESCAPES, _respelled, argument)
+    text = re.sub(_ESCAPED_CHARACTER, _respelled, argument)
     is_text = argument.isprintable() and shown(text) == argument and _is_spelled(text)
     texts = [text] if is_text else []
     if argument.startswith("(") and argument.endswith(")"):
