@@ -159,7 +159,8 @@ def close_lost_tasks() -> None:
     for loop in tuple(_TASKS):
         for task in _TASKS.pop(loop, ()) if loop.is_closed() else ():
             with contextlib.suppress(Exception):  # Their loaders may still try to await.
-                task.get_coro().close()
+                if flow := task.get_coro():  # An eager task that ended at once has none.
+                    flow.close()
 
 
 def drive(flow: Coroutine[Any, Any, T]) -> T:
