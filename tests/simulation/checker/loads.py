@@ -74,7 +74,11 @@ def _invalidations(timeline, source):
     if timeline.plan.shrunk.keys() & {"MAX_TARGETS", "GENERATION", "MAX_TAG_FLOORS"}:
         return timeline.history.invalidations
     # A reader's own tags count against what it finds, and a lease may yet turn out an absent.
-    tags = (*source.tags, DECLARED)
+    # A lease that sits beside an old value goes with that value's tags.
+    tags = {DECLARED}
+    for each in timeline.history.sources[: source.number + 1]:
+        if (each.call.space, each.key) == (source.call.space, source.key):
+            tags.update(each.tags)
     return timeline.covering(source.call.space, source.key, tags, absent=True, rejection=True)
 
 
