@@ -186,7 +186,8 @@ class Namespace(NamespaceDecorator):
         if space.guard and space.rejects(text):
             return None
         request = Request(space, refreshing or space.node.call(runtime), loader)
-        request.tags, request.unless, request.fresh = tags, unless, refreshing is not None
+        if tags or unless or refreshing:
+            request.tags, request.unless, request.fresh = tags, unless, refreshing is not None
         want = Want(text, alias, key)
         await read(request, [want])
         return want.value

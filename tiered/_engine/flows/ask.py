@@ -189,7 +189,11 @@ def _take(request: Request, want: Want, record: Record, tick: int, now: float) -
     else:
         value, held, thaw, size = space.coder.unpack(record.payload)
     offset = node.follower.clock_offset
-    entry = space.entry(held, thaw, size, record.born - offset, record.expires - offset, now)
+    born, expires = record.born - offset, record.expires - offset
+    if now < expires and request.loader is None and not space.local.max_entries:
+        want.answer(value, "redis", REDIS_HIT, born)  # Nothing keeps, shares or reloads it.
+        return True
+    entry = space.entry(held, thaw, size, born, expires, now)
     if now >= entry.fresh_until:
         if request.reloading:
             return False
@@ -203,17 +207,16 @@ def _take(request: Request, want: Want, record: Record, tick: int, now: float) -
         if request.loader:
             request.reload_later(want)
 
-    want.value, want.source, want.outcome, want.born = value, "redis", REDIS_HIT, entry.born
+    want.value, want.source, want.outcome, want.born = value, "redis", REDIS_HIT, born
     flight, history = want.flight, node.history
-    if flight or space.local.max_entries:
-        with node.lock:
-            quiet = history.tick == tick
-            current = quiet or not history.tags_changed(record.tags, tick)
-            if flight:
-                want.flight, flight.source = None, "redis"
-                current &= space.end_flight(want.text, flight, entry if current else Ending.RETRY)
-            elif not quiet:
-                current &= not history.key_changed(space.name, want.text, tick)
-            if current:
-                space.keep(want.text, want.alias, entry, record.tags)
+    with node.lock:
+        quiet = history.tick == tick
+        current = quiet or not history.tags_changed(record.tags, tick)
+        if flight:
+            want.flight, flight.source = None, "redis"
+            current &= space.end_flight(want.text, flight, entry if current else Ending.RETRY)
+        elif not quiet:
+            current &= not history.key_changed(space.name, want.text, tick)
+        if current:
+            space.keep(want.text, want.alias, entry, record.tags)
     return True

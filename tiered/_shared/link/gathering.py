@@ -1,7 +1,8 @@
 """What all links share: the sends of one loop turn go out as one pipeline.
 
 The first sender yields for a turn, then makes the round trip for all who joined, in its own task.
-So nothing outlives the callers. If it is cancelled, the others send again.
+So nothing outlives the callers. If it is cancelled, the others send again. A task that has had no
+company for a while does not yield first, until another send overlaps with its own.
 """
 
 import asyncio
@@ -17,6 +18,9 @@ from tiered._shared.link.protocol import Command
 from tiered._shared.link.server import Shared
 from tiered._shared.link.target import Target
 from tiered._shared.link.waiting import SLICES, again, wake
+
+# After so many batches of one sender.
+_ALONE_AFTER = 16
 
 
 class Batch:
@@ -38,6 +42,7 @@ class GatheringLink(ABC):
         self.database: int = target.options["db"]
         self.shared = Shared(target)
         self.batches: dict[object, Batch] = {}
+        self.lone_batches = 0
 
     @property
     def opened(self) -> int:
@@ -62,6 +67,12 @@ class GatheringLink(ABC):
     async def gather(self, call: Call, commands: Sequence[Command]) -> list[Any]:
         if not commands:
             return []
+        if self.lone_batches >= _ALONE_AFTER:
+            self.lone_batches = -1
+            replies = await self.deliver(call, commands)
+            if self.lone_batches < 0 and not self.batches:
+                self.lone_batches = _ALONE_AFTER
+            return replies
         loop = asyncio._get_running_loop()
         while True:
             # A batch has its poorest member's budget, so only like budgets travel together.
@@ -97,6 +108,7 @@ class GatheringLink(ABC):
                 await library(native=native).sleep(0)
             finally:
                 self.batches.pop(place, None)
+            self.lone_batches = 0 if batch.wakers else self.lone_batches + 1
             joint = Call(call.runtime, call.timeout)
             joint.left = batch.left
             try:
