@@ -27,7 +27,7 @@ class Table:
         return self
 
     def _run(self, sql, *rows):
-        with closing(sqlite3.connect(self.path, WAIT)) as database, database:
+        with closing(sqlite3.connect(self.path, timeout=WAIT)) as database, database:
             database.execute("pragma synchronous = off")
             if len(rows) > 1:
                 return database.executemany(sql, rows)

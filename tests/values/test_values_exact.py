@@ -225,9 +225,10 @@ def test_what_one_caller_uses_up_is_a_type_error(options):
         row(1) | {"at": datetime(2020, 1, 1), "cost": Decimal(1), "uuid": UUID(int=2**127)},
         list(map(row, range(200))),
         [tuple(row(number).values()) for number in range(100)],
-        {f"word {number}": number for number in range(1000)},
-        dict.fromkeys(range(1000), 1.5),
-        set(range(1000)),
+        # Python shares the ints up to 256, and from 3.15 those up to 1024.
+        {f"word {number}": number for number in range(2000, 3000)},
+        dict.fromkeys(range(2000, 3000), 1.5),
+        set(range(2000, 3000)),
         "a" * 10_000 + "🙂",
         ("文字" * 5000, b"x" * 5000),
         [Line(f"sku {number}", ["new"]) for number in range(50)],
