@@ -9,7 +9,7 @@ from harness import wait_for_state
 from support import eventually
 
 from tiered._base.call import Busy
-from tiered._engine.coherence import backlog, outbox
+from tiered._engine.coherence import backlog, retries, sender
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_too_many_tags_spare_the_untagged(server, proxy, node, cut_off, monkeypa
 
 
 def test_a_backlog_of_many_events_is_delivered_before_the_outage_ends(server, proxy, node, cut_off):
-    keys = range(4 * outbox.TARGETS_AN_EVENT)
+    keys = range(4 * sender.TARGETS_AN_EVENT)
     other = node(server.url)
     fill(other.namespace("items"), keys)
     cut_off.namespace("items").invalidate_many(keys[1:])
@@ -96,7 +96,7 @@ def test_a_backlog_of_many_events_is_delivered_before_the_outage_ends(server, pr
 def test_an_alert_when_they_stay_undelivered_once_for_each_time(
     proxy, cut_off, events, caplog, monkeypatch
 ):
-    monkeypatch.setattr(outbox, "ALERT_AFTER", 0.05)
+    monkeypatch.setattr(retries, "ALERT_AFTER", 0.05)
     for time_round in (1, 2):
         proxy.refuse()
         cut_off.namespace("items").invalidate_many([1, 2, 3])
@@ -121,7 +121,7 @@ def test_closing_delivers_them_even_before_the_outage_is_seen_to_end(
 
 def test_closing_trades_what_it_has_no_time_for_for_a_clear(server, proxy, node, caplog):
     cache, other = node(proxy.url, redis_timeout=1), node(server.url)
-    keys = range(30 * outbox.TARGETS_AN_EVENT)
+    keys = range(30 * sender.TARGETS_AN_EVENT)
     fill(other.namespace("items"), [keys[0], keys[-1]])
     fill(other.namespace("spared"), [1, 2])
     cache._node.isolate("the heartbeat has not noticed yet")

@@ -62,7 +62,7 @@ def test_not_from_redis_while_the_invalidation_is_undelivered(proxy, node, calle
     caller(items.get_or_load, 1, origin.load)
     # As when its caller is cancelled before it is sent: pending, and Redis in use.
     cache._node.outbox.deliver = never_delivered
-    cache._node.outbox.retry = never_delivered
+    cache._node.retries.retry = never_delivered
     assert write(cache, items) is False
     items._space.local.drop("1")
     assert caller(items.get_or_load, 1, origin.load) == "new"

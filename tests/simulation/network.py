@@ -4,7 +4,7 @@ from collections import deque
 
 from tiered._base.call import Busy, Unavailable
 from tiered._base.runtime import drive
-from tiered._engine.coherence import outbox
+from tiered._engine.coherence import sender
 from tiered._shared import events, record
 
 from .history import Event, Span
@@ -50,7 +50,7 @@ class Network:
         sent = self._scheduler.stamp()
         if caller := self._scheduler.task.call:
             targets = len(append.entries) + len(append.groups) + len(append.tags)
-            caller.budgets += targets == outbox.TARGETS_AN_EVENT
+            caller.budgets += targets == sender.TARGETS_AN_EVENT
         if self._world.plan.sharded:
             missed = await self._replace(call, dict.fromkeys(append.entries, b""))
             receipt = await self._log(call, append._replace(entries={}), sent, missed)

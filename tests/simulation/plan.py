@@ -5,7 +5,7 @@ Each seed leaves most kinds out, since a few at a time reach states that all at 
 
 from dataclasses import dataclass
 
-from tiered._engine.coherence import backlog, marks, outbox
+from tiered._engine.coherence import backlog, marks, sender
 from tiered._shared import protocol
 
 FAULTS = (
@@ -19,7 +19,7 @@ SHRUNK = (
     (protocol, "MAX_TAG_FLOORS", 1),
     (backlog, "MAX_TARGETS", 3),
     (marks, "GENERATION", 3),
-    (outbox, "TARGETS_AN_EVENT", 2),
+    (sender, "TARGETS_AN_EVENT", 2),
 )
 
 

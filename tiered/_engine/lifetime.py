@@ -106,13 +106,13 @@ def _deliver(node: Node, unresponsive: set[str]) -> None:
     if url in unresponsive:
         node.outbox.queue_repeats(everything=True)
     elif not node.closed:
-        drive(node.outbox.flush(BLOCKING))
+        drive(node.retries.flush(BLOCKING))
     elif node.started:  # Its `aclose` was cancelled, say, and the keeper is making the attempt.
         drive(BLOCKING.wait(node.keeper.stopped, 2 * timeout))
     if node.outbox.pending and time.monotonic() - began > timeout / 2:
         unresponsive.add(url)
     if not node.closed:
-        node.outbox.alert("were undelivered when the process ended")
+        node.retries.alert("were undelivered when the process ended")
 
 
 if hasattr(os, "register_at_fork"):

@@ -23,6 +23,7 @@ from tiered._engine.coherence.keeper import Keeper
 from tiered._engine.coherence.listener import Listener
 from tiered._engine.coherence.marks import History
 from tiered._engine.coherence.outbox import Outbox
+from tiered._engine.coherence.retries import Retries
 from tiered._engine.hooks import Observer
 from tiered._engine.host import Host
 from tiered._engine.loading.leases import Leases
@@ -49,6 +50,7 @@ class Node:
         self.alerts = Alerts(settings.on_event)
         self.follower = Follower(self)
         self.outbox = Outbox(self)
+        self.retries = Retries(self)
         # Until then, no invalidation older than `coherence_window` is unknown here.
         self.trusted_until = -math.inf
         # While set, the node acts as if Redis were unreachable, for this cause.
@@ -132,7 +134,7 @@ class Node:
         self.check_open()
         self.start()
         if not self.started:
-            await self.outbox.flush(call.runtime)  # There is no keeper to do it later.
+            await self.retries.flush(call.runtime)  # There is no keeper to do it later.
         if self.breaker.down:
             return False
         return await self.keeper.catch_up(call, self.is_trusted)
@@ -239,8 +241,8 @@ class Node:
         self.closed = True
         self.listener.stop()
         try:
-            await self.outbox.flush(runtime)
-            self.outbox.alert("were undelivered when the cache was closed")
+            await self.retries.flush(runtime)
+            self.retries.alert("were undelivered when the cache was closed")
             call = self.call(runtime)
             if not self.breaker.down:
                 with contextlib.suppress(Busy):

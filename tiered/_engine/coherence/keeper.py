@@ -140,7 +140,7 @@ class Keeper:
         if was_down:
             # The outage is over only when all that callers do works again.
             await node.leases.probe(node.call(runtime))
-            await node.outbox.retry(runtime, now=True)
+            await node.retries.retry(runtime, now=True)
         for observer in node.observers:
             await observer.before_trust(node.call(runtime))
         if node.trust(sent, end_outage=was_down):
@@ -157,7 +157,7 @@ class Keeper:
         if node.breaker.down:
             return False
         await node.leases.renew(node.call(runtime))
-        return await node.outbox.retry(runtime)
+        return await node.retries.retry(runtime)
 
     async def _tend(self, runtime: Runtime) -> None:
         node = self._node
@@ -165,7 +165,8 @@ class Keeper:
         if self._recovering and state == "ok":
             node.alerts.emit("recovered", logging.INFO, "the recovery is over")
         self._recovering = state != "ok"
-        node.outbox.tend()
+        node.outbox.prune_recent()
+        node.retries.tend()
         for space in node.spaces.values():
             space.local.sweep()
         for observer in node.observers:

@@ -209,10 +209,7 @@ class Relay(Observer):
         """Whether it was the server of that epoch that acknowledged the ticket."""
         node = self._node
         with node.lock:
-            pending = node.outbox.pending
-            return node.follower.floors.epoch == epoch and not any(
-                pending.get(target) is ticket for target in ticket.targets
-            )
+            return node.follower.floors.epoch == epoch and not node.outbox.owes(ticket)
 
     def _redis_time(self) -> float:
         return self._node.clock() + self._node.follower.clock_offset
