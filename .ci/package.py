@@ -34,7 +34,7 @@ def main():
     [wheel], [sdist] = dist.glob("*-cp311-abi3-*.whl"), dist.glob("*.tar.gz")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     example = re.findall(r"```python\n(.*?)```", readme, re.S)[0]
-    for requirement in (wheel, sdist, f"tiered @ git+{ROOT.as_uri()}"):
+    for requirement in (wheel, sdist, f"git+{ROOT.as_uri()}"):
         try_out(requirement, example)
     print("\nThe wheel, the sdist and the git URL all work.")
 
