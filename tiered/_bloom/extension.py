@@ -11,8 +11,17 @@ from uuid import UUID
 
 import xxhash
 
-from tiered._bloom import _native
 from tiered._keys.text import key_text
+
+try:
+    import tiered._bloom._native as _native
+except ModuleNotFoundError as error:
+    if error.name == "tiered._bloom._native":
+        error.add_note(
+            "This is tiered's source folder, where its C extension is not built. Run "
+            "`pip install -e .` in the clone, or start Python outside it to use an installed copy."
+        )
+    raise
 
 ffi, lib = _native.ffi, _native.lib
 
