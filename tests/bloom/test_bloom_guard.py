@@ -45,7 +45,7 @@ def test_a_million_absent_keys_stay_away_from_redis_and_the_origin(server, node)
 def test_a_rejection_costs_no_command_no_load_and_no_entry(server, node, table, caller):
     items = table.guarded(node(server.url))
     assert caller(items.bloom.wait_ready, WAIT)
-    eventually(lambda: not items._space.guard.upkeep._running)
+    eventually(lambda: not items._space.guard.upkeep.running)
     before = commands(server, "set", "get", "mget")
     assert caller(items.get, -1, "default") == "default"
     assert caller(items.get_or_load, -2, table.load) is None

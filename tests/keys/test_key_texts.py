@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tiered._keys.alias import alias_of
 from tiered._keys.exact import ExactKeys
-from tiered._keys.text import alias_of, key_text, key_texts, name_text
+from tiered._keys.text import key_text, key_texts, name_text
 
 
 class Order(enum.Enum):

@@ -13,9 +13,9 @@ from tiered._config.settings import (
     CacheSettings,
     ConfigOptions,
     NamespaceOptions,
-    redact_url,
 )
 from tiered._config.sources import Config
+from tiered._config.urls import redact_url
 from tiered._engine import lifetime, stats
 from tiered._engine.coherence.breaker import Health
 from tiered._engine.fleet.member import Member

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tiered._base.errors import TieredError
-from tiered._cli.output import Output, some
+from tiered._base.text import some
+from tiered._cli.output import Output
 from tiered._config.spelling import nearest
 from tiered._engine.fleet.messages import Report
 from tiered._engine.fleet.operator import Operator

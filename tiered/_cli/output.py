@@ -58,8 +58,3 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def span(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 10 else duration_text(round(seconds))
-
-
-def some(names: Sequence[str], most: int = 4) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

@@ -23,7 +23,6 @@ from tiered._config import checks, units, urls
 from tiered._config.checks import Check, choice, function, optional
 from tiered._config.naming import name_of
 from tiered._config.units import Duration, count, flag, positive_seconds, seconds
-from tiered._config.urls import redact_url as redact_url
 from tiered._keys.functions import same
 
 Tiers = Literal["both", "local", "redis"]
@@ -204,7 +203,7 @@ def describe(settings: _Settings) -> dict[str, Any]:
 def public(name: str, value: object) -> Any:
     """One normalised value as `describe` gives it."""
     if name == "url":
-        return redact_url(str(value))
+        return urls.redact_url(str(value))
     if name.startswith("redis."):
         # Which text is secret is redis-py's to say, and changes: only what cannot be is shown.
         harmless = isinstance(value, int | float | None) and "pass" not in name

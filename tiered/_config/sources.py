@@ -21,7 +21,6 @@ from tiered._config.settings import (
     conflicts,
     public,
 )
-from tiered._config.settings import describe as describe
 from tiered._config.spelling import nearest
 
 DEFAULT = "default"

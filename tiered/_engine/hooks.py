@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    """Joins by `node.observers`. Runs on the node's own threads, so never calls user code."""
+    """Joins by `node.observe`. It holds up the node's lock or heartbeat, so calls no user code."""
 
     def changed(self, change: Change, position: int | None) -> None:
         """Under the node's lock, before the change takes effect on the local tier.

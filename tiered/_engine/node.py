@@ -60,7 +60,9 @@ class Node:
         self.closed = False
         # No user can reach the cache any more: the node closes once it owes nothing.
         self.abandoned = False
+        # By namespace, or "" for all: the open transactions that have invalidated something there.
         self._gates: Counter[str] = Counter()
+        # This outage has been told as an error.
         self._misconfigured = False
         self._begin_process()
 
@@ -83,6 +85,10 @@ class Node:
         with self.lock:
             self.observers += (observer,)
 
+    def unobserve(self, observer: Observer) -> None:
+        with self.lock:
+            self.observers = tuple(each for each in self.observers if each is not observer)
+
     def entry_prefix(self, namespace: str) -> bytes:
         space = self.spaces.get(namespace)
         return (
@@ -92,7 +98,12 @@ class Node:
         )
 
     def new_mark(self) -> bytes:
+        """Sixteen bytes that no node has used before, and that name this one."""
         return self.id + next(self._marks).to_bytes(8)
+
+    def log_time(self) -> float:
+        """The log server's clock, by which all times in Redis go."""
+        return self.clock() + self.follower.clock_offset
 
     def call(self, runtime: Runtime) -> Call:
         return Call(runtime, self.settings.redis_timeout)

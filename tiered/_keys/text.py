@@ -11,7 +11,6 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-from tiered._keys.alias import alias_of as alias_of
 from tiered._keys.spelling import (
     DEEPEST,
     LONGEST,

@@ -11,7 +11,6 @@ import msgspec
 
 VERSION = 1
 EPOCH_BYTES = 8
-MARK_BYTES = 16
 # The channel also carries `W` and an entry's name when a wanted lease ends, and `N` for an epoch.
 WAKE = b"W"
 NEW_EPOCH = b"N"

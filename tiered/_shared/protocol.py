@@ -29,6 +29,9 @@ class Cursor(NamedTuple):
     mark: bytes
 
 
+NOWHERE = Cursor(b"", 0, b"")
+
+
 class Page(NamedTuple):
     head: Cursor
     # The log server's clock, in seconds.

@@ -28,7 +28,7 @@ class JsonFormat:
             raise Refusal(f'cannot be read from codec="json" ({error})', "the type") from None
         self._copy = copy
         self._encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
-        self._readers = {_PLAIN: _bounded(msgspec.json.decode), _TYPED: _bounded(typed.decode)}
+        self._readers = {_PLAIN: bounded(msgspec.json.decode), _TYPED: bounded(typed.decode)}
 
     def write(self, value: Any) -> Written:
         _least_length(value, 0, {})
@@ -47,7 +47,7 @@ class JsonFormat:
         return foreign.opener_for(self._readers[recipe], self._copy)
 
 
-def _bounded(decode: Thaw) -> Thaw:
+def bounded(decode: Thaw) -> Thaw:
     def read(text: bytes) -> Any:
         if len(text) > limits.HARMLESS:
             _inspect(text)

@@ -8,9 +8,9 @@ import msgspec
 from tiered._values import compression
 from tiered._values.coder import _FIXED, VERSION
 from tiered._values.exact import inspection, standard
-from tiered._values.exact.format import _SIZE, ExactFormat
+from tiered._values.exact.format import SIZE, ExactFormat
 from tiered._values.exact.kind import FIRST_MODEL, OVERFLOW
-from tiered._values.json_format import JsonFormat, _bounded
+from tiered._values.json_format import JsonFormat, bounded
 
 
 class Preview(NamedTuple):
@@ -43,7 +43,7 @@ def preview(payload: bytes) -> Preview:
         return Preview(codec)
 
 
-_json = _bounded(msgspec.json.decode)
+_json = bounded(msgspec.json.decode)
 
 
 def _exact(body: bytes) -> Any:
@@ -59,6 +59,6 @@ def _exact(body: bytes) -> Any:
             return parts
 
     read = msgspec.msgpack.Decoder(ext_hook=build).decode
-    data = body[_SIZE.size :]
+    data = body[SIZE.size :]
     inspection.inspect(data)
     return read(data)

@@ -101,8 +101,8 @@ def _rest_filters(node: Node) -> None:
     deadline = time.monotonic() + _BUILD_PATIENCE
     for space in node.spaces.values():
         if isinstance(guard := space.guard, BloomGuard):
-            guard._used, guard._unvisited = False, True
-            while guard.upkeep._running and not guard.upkeep.error and time.monotonic() < deadline:
+            guard.rest()
+            while guard.upkeep.running and not guard.upkeep.error and time.monotonic() < deadline:
                 time.sleep(_POLL)
 
 

@@ -3,10 +3,10 @@
 import argparse
 import time
 
-from tiered._base.text import counted
+from tiered._base.text import counted, some
 from tiered._cli import hints
 from tiered._cli.on_call import Subparsers, add_command
-from tiered._cli.output import Output, some
+from tiered._cli.output import Output
 from tiered._config import units
 from tiered._engine.fleet import reporter
 from tiered._engine.fleet.operator import Operator

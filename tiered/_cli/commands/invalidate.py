@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tiered._base.errors import ConfigError, TieredError
+from tiered._base.text import some
 from tiered._cli import hints, key_names
 from tiered._cli.on_call import Subparsers, add_command
-from tiered._cli.output import Output, some
+from tiered._cli.output import Output
 from tiered._engine.fleet.operator import Operator
 from tiered._shared.events import Kind, Target
 

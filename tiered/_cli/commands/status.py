@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from tiered._base.errors import ConfigError, TieredError
-from tiered._base.text import counted
+from tiered._base.text import counted, some
 from tiered._cli import hints
 from tiered._cli.on_call import Subparsers, add_command
-from tiered._cli.output import Output, some, span, table
+from tiered._cli.output import Output, span, table
 from tiered._config import units
 from tiered._config.layers import SETTINGS
 from tiered._engine.fleet.operator import Operator

@@ -14,10 +14,10 @@ from tiered._cli.on_call import Subparsers, add_command
 from tiered._cli.output import Output
 from tiered._config import units
 from tiered._engine.fleet import reporter
-from tiered._engine.fleet.operator import NOWHERE, Operator
+from tiered._engine.fleet.operator import Operator
 from tiered._shared import events
 from tiered._shared.events import Change, Kind
-from tiered._shared.protocol import Cursor
+from tiered._shared.protocol import NOWHERE, Cursor
 
 _POLL = 0.05
 _RETRY = 0.5

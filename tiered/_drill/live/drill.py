@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from tiered._base.errors import TieredError
-from tiered._base.text import counted
+from tiered._base.text import counted, some
 from tiered._config.settings import NamespaceSettings
 from tiered._drill.live import figures
 from tiered._drill.live.conductor import Conductor
@@ -97,8 +97,7 @@ def drill(
 
 
 def _names(nodes: Sequence[Report]) -> str:
-    more = len(nodes) - _NAMES_SHOWN
-    return ", ".join(node.name for node in nodes[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+    return some([node.name for node in nodes], _NAMES_SHOWN)
 
 
 def _advice(

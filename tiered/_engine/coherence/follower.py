@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from tiered._base.call import Call
 from tiered._engine.coherence.marks import Floors, Marks
 from tiered._shared import events
-from tiered._shared.protocol import Cursor, Page
+from tiered._shared.protocol import NOWHERE, Cursor, Page
 
 if TYPE_CHECKING:
     from tiered._engine.node import Node
@@ -31,7 +31,7 @@ _EARLY_EVENTS = 1024
 class Follower:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self.cursor = Cursor(b"", 0, b"")
+        self.cursor = NOWHERE
         self.floors = Floors(b"", 0, {})
         # The head of the log at the last heartbeat.
         self.head = 0
@@ -40,13 +40,17 @@ class Follower:
         self.clock_offset = 0.0
         # How far tests have moved the node's clock ahead.
         self.skew = 0.0
+        # The marks of the events that it has applied lately.
         self.seen = Marks()
         self._beats = 0
         # The marks that Redis acknowledged but the log has not shown yet, and during which beat.
         self._owed: dict[bytes, int] = {}
+        # By position, the events that were heard ahead of their turn.
         self._early: dict[int, events.Event] = {}
+        # The epochs that it has seen end, and the one that the next heartbeat is to end.
         self._ended: deque[bytes] = deque(maxlen=64)
         self._retire = b""
+        # Alerts that wait for the lock to be released.
         self._news: list[tuple[str, str]] = []
 
     def hear(self, message: bytes) -> None:
@@ -99,6 +103,7 @@ class Follower:
         return reached
 
     def _absorb(self, page: Page, asked: Cursor) -> bool:
+        """Under the lock. Like the three ways out below, returns whether it is at the head."""
         head = page.head
         self.head = head.position
         if head.epoch in self._ended:

@@ -1,6 +1,6 @@
 """The node's background loop: the heartbeat, and the chores that no caller waits for.
 
-Only this loop extends the node's trust and only it talks to Redis during an outage.
+Only this loop extends the node's trust, and only it ends an outage.
 """
 
 from __future__ import annotations
@@ -38,9 +38,11 @@ class Keeper:
         # Heartbeats are numbered when they are sent.
         self._sent = 0
         self._reached = 0
+        # Steps in a row that failed, and the pause between probes in an outage.
         self._late = 0
         self._pause = _FIRST_PROBE
         self._recovering = False
+        # An unexpected error has been logged.
         self._broken = False
         # How many of the store's connections were open before the last good heartbeat.
         self.checked = 0
@@ -50,7 +52,7 @@ class Keeper:
         if even_in_outage or not self._node.breaker.down:
             self._nudged.fire()
 
-    async def catch_up(self, call: Call, enough: Callable[[], bool] = bool) -> bool:
+    async def catch_up(self, call: Call, enough: Callable[[], bool] = lambda: False) -> bool:
         """Wait until a heartbeat sent after now reaches the head, or until `enough()`."""
         node = self._node
         needed = self._sent + 1
@@ -128,6 +130,7 @@ class Keeper:
         return self._pause * node.host.random.uniform(0.5, 1)
 
     async def _beat(self, runtime: Runtime) -> bool:
+        """Returns whether the node has reached the head of the log."""
         node = self._node
         if node.isolation is not None:
             raise Unavailable(node.isolation)

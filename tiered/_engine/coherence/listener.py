@@ -1,4 +1,7 @@
-"""The subscription that brings events within milliseconds. Nothing depends on it but speed."""
+"""The subscription that brings events within milliseconds.
+
+Heartbeats keep the promises without it. Only a server that refuses it for good makes an outage.
+"""
 
 from __future__ import annotations
 
@@ -42,12 +45,12 @@ class Listener:
             self.stopped.fire()
 
     def _listen(self, runtime: Runtime) -> bool:
+        """Until the subscription ends. False if there was none."""
         node = self._node
         try:
             subscription = node.store.subscribe(node.call(runtime))
         except Busy as error:
-            refused = isinstance(error, Unavailable) and error.misconfigured
-            self.refusal = error if isinstance(error, Unavailable) and refused else None
+            self.refusal = error if isinstance(error, Unavailable) and error.misconfigured else None
             return False
         self.refusal = None
         self._silent_beats = 0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from tiered._base.batches import batches
 from tiered._base.call import Busy, Call
 from tiered._engine.fleet.operator import Operator
 from tiered._shared import record
@@ -83,8 +84,8 @@ def walk(operator: Operator, namespace: str) -> Iterator[Finding]:
             new = set(names) - seen
             seen |= new
             texts = sorted(name[len(start) :].decode(errors="surrogateescape") for name in new)
-            for at in range(0, len(texts), _ENTRIES_A_READ):
-                findings = examine(operator, namespace, texts[at : at + _ENTRIES_A_READ])
+            for some in batches(texts, _ENTRIES_A_READ):
+                findings = examine(operator, namespace, some)
                 yield from (each for each in findings if each.state != "missing")
 
 

@@ -22,13 +22,12 @@ from tiered._engine.host import Host
 from tiered._engine.node import Node
 from tiered._shared.events import Target
 from tiered._shared.link.connect import connect
-from tiered._shared.protocol import Cursor, Page
+from tiered._shared.protocol import NOWHERE, Cursor, Page
 from tiered._shared.redis import browse
 from tiered._shared.redis.store import RedisStore
 
 T = TypeVar("T")
 
-NOWHERE = Cursor(b"", 0, b"")
 _ATTEMPTS = 20
 
 

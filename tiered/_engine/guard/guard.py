@@ -49,6 +49,7 @@ class BloomGuard(Guard):
         self.news = Signal()
         self.source = Source(self.space, self.settings.keys)
         self.upkeep = Upkeep(self)
+        # No caller has come by since the last heartbeat.
         self._unvisited = True
 
     def excludes(self, text: str) -> bool:
@@ -58,7 +59,10 @@ class BloomGuard(Guard):
         return bloom is not None and text not in bloom
 
     def visit(self, *, blocks: bool = False) -> None:
-        """On a user's thread, at most once a heartbeat for reads."""
+        """On a caller's thread: note its loop, and start what work is due.
+
+        Reads come by once a heartbeat at most. `blocks`: the caller will wait without awaiting.
+        """
         self._unvisited = False
         if loop := loop_scheduler():
             # A loop that is blocked waiting for the filter cannot also build it.
@@ -67,7 +71,12 @@ class BloomGuard(Guard):
         self.node.start()
         self.upkeep.start()
 
+    def rest(self) -> None:
+        """Start no work until the next visit, as if the filter had never been used."""
+        self._used, self._unvisited = False, True
+
     def tell(self) -> None:
+        """Have the waiters look again."""
         with self.node.lock:
             news, self.news = self.news, Signal()
         news.fire()

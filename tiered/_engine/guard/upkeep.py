@@ -49,7 +49,8 @@ class Upkeep:
         self.wanted_at = 0
         self.builds = 0
         self.error: str | None = None
-        self._running = False
+        self.running = False
+        # When this node asked the others for a snapshot, and the one that it could not load.
         self._asked_at: float | None = None
         self._unusable: Manifest | None = None
         self._pause = 0.0
@@ -59,18 +60,19 @@ class Upkeep:
         self._surveyed = ("", 0, False)
 
     def forgive(self) -> None:
+        """Let the next build begin without a pause."""
         self._pause = 0.0
 
     def start(self) -> None:
         node = self._node
         with node.lock:
-            if self._running or not self._has_work():
+            if self.running or not self._has_work():
                 return
-            self._running = True
+            self.running = True
         try:
             node.host.start("bloom", self._run)
         except RuntimeError:  # No thread is to be had; the next heartbeat tries again.
-            self._running = False
+            self.running = False
 
     def _has_work(self) -> bool:
         if self._node.closed:
@@ -85,10 +87,7 @@ class Upkeep:
         return self.age(build) >= (self._guard.settings.rebuild_every or math.inf)
 
     def age(self, build: Build) -> float:
-        return max(self._log_time() - build.ended, 0.0)
-
-    def _log_time(self) -> float:
-        return self._node.clock() + self._node.follower.clock_offset
+        return max(self._node.log_time() - build.ended, 0.0)
 
     def _saturated(self, replica: Replica) -> bool:
         bloom = replica.filter
@@ -110,7 +109,7 @@ class Upkeep:
                 if pause := await self._step_safely(runtime, orders):
                     await runtime.wait(news, pause)
         finally:
-            self._running = False
+            self.running = False
 
     async def _step_safely(self, runtime: Runtime, orders: list[Order]) -> float:
         guard, node = self._guard, self._node
@@ -247,7 +246,7 @@ class Upkeep:
                 draft.attach(bloom)
             keys = 0 if draft.void else await guard.source.scan(runtime, draft)
             if draft.void or keys <= capacity:
-                draft.build = Build(build.id, build.began, self._log_time(), keys)
+                draft.build = Build(build.id, build.began, node.log_time(), keys)
                 return draft
             message = f"{keys:,} keys pass the Bloom capacity of {capacity:,}: reading them again"
             node.alerts.emit("bloom_grown", logging.WARNING, message, guard.space.name)

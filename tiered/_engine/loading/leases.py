@@ -80,8 +80,8 @@ class Leases:
     async def secure(self, call: Call, lease: Lease, resent: int) -> bool:
         """Whether a fill may use the lease, which was placed after `store.resent` was read.
 
-        A command that was sent again may have a first copy still under way,
-        which would put the stamp back after an invalidation. So that stamp makes way for another.
+        A command that was sent again may have a first copy still under way, which would put the
+        stamp back after an invalidation. So that stamp makes way for another.
         """
         node = self._node
         while lease.names and node.store.resent != resent:
@@ -102,6 +102,7 @@ class Leases:
         return True
 
     def leave(self, swaps: Sequence[Swap], attempts: int = 1) -> None:
+        """Leave the swaps to the keeper."""
         if swaps and len(self._leftovers) < _MAX_LEFTOVERS:
             down = self._node.breaker.down
             with self._node.lock:
@@ -118,9 +119,9 @@ class Leases:
         self.leave(lease.releases(), attempts=2)
 
     async def renew(self, call: Call) -> None:
-        """The keeper's turn."""
+        """For the keeper: extend the leases of running loads, and send the leftovers."""
         node = self._node
-        now = node.clock() + node.follower.clock_offset
+        now = node.log_time()
         with node.lock:
             leftovers = self._leftovers
             self._leftovers = [(swap, left - 1) for swap, left in leftovers if left > 1]

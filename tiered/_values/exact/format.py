@@ -19,7 +19,7 @@ from tiered._values.format import LONGEST_RECIPE, Opener, Unpacked, Written
 from tiered._values.limits import HARMLESS, MAX_BYTES, MAX_MEMORY, too_large
 from tiered._values.refusal import Refusal, name_of
 
-_SIZE = struct.Struct(">I")
+SIZE = struct.Struct(">I")
 _NATIVE = (list, float, bytes, bool, NoneType)
 _NO_PLAN = encode(None)
 _MOST_OPENERS = 512
@@ -47,7 +47,7 @@ class ExactFormat:
     def write(self, value: Any) -> Written:
         walk = Walk(self._by_class, self._names)
         wire, plan = walk.visit(value, ())
-        body = _SIZE.pack(walk.size) + encode(wire)
+        body = SIZE.pack(walk.size) + encode(wire)
         if len(body) > MAX_BYTES:
             raise too_large()
         recipe = encode(plan)
@@ -67,7 +67,7 @@ class ExactFormat:
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
         plan = decode(recipe)
-        read, read_size = self._decode, _SIZE.unpack_from
+        read, read_size = self._decode, SIZE.unpack_from
         shared = plan == SHARE or not self._copy
         thaw = None if shared or plan is None else compile_plan(plan, self._kinds)
 

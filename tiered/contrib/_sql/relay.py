@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from tiered._base.batches import batches
 from tiered._base.call import Call
 from tiered._base.runtime import BLOCKING, drive
 from tiered._engine.coherence import backlog
@@ -96,8 +97,7 @@ class Relay(Observer):
 
     def address(self, targets: Sequence[Target]) -> list[Letter]:
         letters = []
-        for start in range(0, len(targets), TARGETS_A_LETTER):
-            some = targets[start : start + TARGETS_A_LETTER]
+        for some in batches(targets, TARGETS_A_LETTER):
             payload = events.pack_changes(backlog.changes_of((target, b"") for target in some))
             prefix = self._node.settings.prefix
             letters.append(Letter(uuid.uuid4().hex, VERSION, prefix, payload, time.time()))
@@ -118,9 +118,7 @@ class Relay(Observer):
         self._stopping.set()
 
     def stop(self, timeout: float) -> None:
-        node = self._node
-        with node.lock:
-            node.observers = tuple(each for each in node.observers if each is not self)
+        self._node.unobserve(self)
         self._stopping.set()
         if self._thread:
             self._thread.join(timeout)
@@ -171,8 +169,8 @@ class Relay(Observer):
                 if not epoch or (letters and not self._send(letters, epoch)):
                     break
                 if letters:
-                    mailbox.stamp([id for id, _ in letters], epoch.hex(), self._redis_time())
-                deleted = mailbox.delete(epoch.hex(), self._redis_time() - backlog.RECENT_SECONDS)
+                    mailbox.stamp([id for id, _ in letters], epoch.hex(), node.log_time())
+                deleted = mailbox.delete(epoch.hex(), node.log_time() - backlog.RECENT_SECONDS)
             relayed += len(letters)
             more = LETTERS_A_BATCH in (len(letters), deleted) and not self._stopping.is_set()
             self._stamp_own(office)
@@ -186,9 +184,9 @@ class Relay(Observer):
                 epoch, id = waiting.popleft()
                 by_epoch.setdefault(epoch, []).append(id)
         for epoch, ids in by_epoch.items():
-            for start in range(0, len(ids), LETTERS_A_BATCH):
+            for some in batches(ids, LETTERS_A_BATCH):
                 with office.open() as mailbox:
-                    mailbox.stamp(ids[start : start + LETTERS_A_BATCH], epoch, self._redis_time())
+                    mailbox.stamp(some, epoch, self._node.log_time())
 
     def _send(self, letters: list[tuple[str, bytes]], epoch: bytes) -> bool:
         node = self._node
@@ -210,6 +208,3 @@ class Relay(Observer):
         node = self._node
         with node.lock:
             return node.follower.floors.epoch == epoch and not node.outbox.owes(ticket)
-
-    def _redis_time(self) -> float:
-        return self._node.clock() + self._node.follower.clock_offset

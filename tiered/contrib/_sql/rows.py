@@ -6,24 +6,17 @@ the lock that the write is about to take anyway, and the new ones after it.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Hashable, Sequence
 from uuid import UUID
 
 from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.unit import Unit
-
-T = TypeVar("T")
 
 # For a statement that picks its rows by a condition. Past this, clearing is cheaper.
 MAX_ROWS = 10_000
 ROWS_A_QUERY = 250
 UPSERT = "an upsert does not tell which rows it replaces"
 LIMITED = "a subquery with a LIMIT may pick other rows each time it runs"
-
-
-def batches(items: Sequence[T], size: int = ROWS_A_QUERY) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 class RowWrite:

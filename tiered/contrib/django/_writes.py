@@ -11,7 +11,8 @@ from django.db.models.constants import OnConflict
 from django.db.models.lookups import Exact, In
 from django.db.models.sql import InsertQuery, Query, UpdateQuery
 
-from tiered.contrib._sql.rows import LIMITED, MAX_ROWS, UPSERT, RowWrite, batches
+from tiered._base.batches import batches
+from tiered.contrib._sql.rows import LIMITED, MAX_ROWS, ROWS_A_QUERY, UPSERT, RowWrite
 from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.unit import Unit
 
@@ -144,7 +145,7 @@ class Write:
         rows = self._rows() if rows is None else rows
         first, *others = self._primary
         found: list[Row] = []
-        for some in batches(keys):
+        for some in batches(keys, ROWS_A_QUERY):
             if others:
                 condition = functools.reduce(operator.or_, (Q(**key) for key in some))
             else:

@@ -22,7 +22,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql.visitors import iterate
 
-from tiered.contrib._sql.rows import MAX_ROWS, batches
+from tiered._base.batches import batches
+from tiered.contrib._sql.rows import MAX_ROWS, ROWS_A_QUERY
 from tiered.contrib._sql.rules import Row
 from tiered.contrib.sqlalchemy._running import OWN
 
@@ -85,7 +86,7 @@ class Selection:
             yield from ((self._where, each) for each in self._parameters)
             return
         # Bound as the column's type, as a write binds them: "7" may stand for an integer.
-        for rows in batches(self.named):
+        for rows in batches(self.named, ROWS_A_QUERY):
             first, *others = rows[0]
             if others:
                 terms = ([c == literal(v, c.type) for c, v in row.items()] for row in rows)
