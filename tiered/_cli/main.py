@@ -5,7 +5,6 @@ import importlib
 import io
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -14,7 +13,7 @@ from typing import NoReturn
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.text import printable
 from tiered._cli import commands
-from tiered._config.urls import redact_url
+from tiered._config.urls import redact_text
 
 LEADING_OPTIONS = ("--url", "--config", "--prefix", "--timeout", "--json")
 
@@ -22,10 +21,7 @@ LEADING_OPTIONS = ("--url", "--config", "--prefix", "--timeout", "--json")
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """argparse quotes the arguments that it refuses, and one may be a URL with a password."""
-        masked = re.sub(
-            r"[\w+.-]*://(.*@)?\S*", lambda url: redact_url(url[0]), message, flags=re.S
-        )
-        super().error(printable(masked))
+        super().error(printable(redact_text(message)))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -37,6 +37,12 @@ def redact_url(url: str) -> str:
     return head + url[at:end] + tail if 0 <= at < end else head
 
 
+def redact_text(text: str) -> str:
+    """Someone else's message, with the passwords of its URLs and connection strings masked."""
+    text = re.sub(r"[\w+.-]{0,30}://(.*@)?\S*", lambda url: redact_url(url[0]), text, flags=re.S)
+    return re.sub(r"(?is)(password|passwd|pwd)(\s?=).*", rf"\1\2{MASK}", text)
+
+
 def url(value: object, name: str) -> str:
     """A URL of a known scheme. The connection layer checks the rest of it."""
     if not isinstance(value, str | None):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from tiered._base.call import Busy
 from tiered._base.runtime import Runtime
 from tiered._bloom.filter import BloomFilter
+from tiered._config.urls import redact_text
 from tiered._engine.flows.write import notify
 from tiered._engine.guard.replica import WANTED, Build, Replica
 from tiered._engine.guard.snapshots import Manifest, Snapshots
@@ -125,7 +126,8 @@ class Upkeep:
         except Busy:
             self._settle(orders, False)
         except Exception as error:
-            self.error = f"{type(error).__name__}: {error}"
+            # A database's error may quote its URL.
+            self.error = redact_text(f"{type(error).__name__}: {error}")
             message = f"building the Bloom filter from keys() failed with {self.error}"
             node.alerts.emit("bloom_failed", logging.ERROR, message, guard.space.name)
             self._settle(orders, error)
