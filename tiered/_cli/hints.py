@@ -35,7 +35,7 @@ def look_around(operator: Operator, output: Output, namespace: str | None) -> li
 
 def look_before_writing(operator: Operator, output: Output, namespace: str | None) -> list[Report]:
     """Refuses a write that would reach no one, while another fleet is at hand."""
-    if not operator.run(browse.has_log, operator.store) and (others := _elsewhere(operator)):
+    if not operator.run(operator.store.has_log) and (others := _elsewhere(operator)):
         raise TieredError(f"no node has used the prefix {operator.settings.prefix!r}{others}")
     return look_around(operator, output, namespace)
 

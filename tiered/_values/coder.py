@@ -26,7 +26,7 @@ from tiered._values.refusal import Refusal, Unreadable, name_of
 __all__ = ["Coder", "Unreadable"]
 
 VERSION = 1
-_FIXED = 12
+FIXED_BYTES = 12
 _MOST_HEADERS = 512
 _USED_UP = (abc.Iterator, abc.AsyncIterator, abc.Coroutine)
 _ORDINARY = frozenset({dict, list, tuple, str, int, float, bytes, bool})
@@ -43,11 +43,11 @@ class Coder:
         # Imported here and below, not above, to keep `import tiered` quick.
         from tiered._values.declared import Declared
 
-        self._declared = Declared(type)
+        self.declared = Declared(type)
         self._shared = shared
-        self._ordinary = _ORDINARY.union(self._declared.models)  # spared the slower check
+        self._ordinary = _ORDINARY.union(self.declared.models)  # spared the slower check
         self._openers: dict[bytes, Opener] = {}
-        for cls in self._declared.outermost:
+        for cls in self.declared.outermost:
             if issubclass(cls, _USED_UP):
                 raise ConfigError(
                     f"{name_of(cls)} cannot be cached, since its first caller uses it up."
@@ -63,14 +63,14 @@ class Coder:
         if codec is None:
             from tiered._values.exact.format import ExactFormat
 
-            return ExactFormat(self._declared, copy=copy)
+            return ExactFormat(self.declared, copy=copy)
         from tiered._values.foreign import CodecFormat
         from tiered._values.json_format import JsonFormat
 
         if isinstance(codec, Codec) and not isinstance(codec, str):
             return CodecFormat(codec, copy=copy)
         if codec == "json":
-            return JsonFormat(self._declared, copy=copy)
+            return JsonFormat(self.declared, copy=copy)
         raise ConfigError(
             'codec must be "json", tiered.SignedPickle(secret), or an object with'
             " encode(value) -> bytes and decode(bytes) -> value."
@@ -101,9 +101,9 @@ class Coder:
         if not self._shared:
             return b"", held, thaw, size
         packed = compression.compress(body) if len(body) >= compression.WORTH_TRYING else None
-        start = bytes((VERSION, _FIXED + len(recipe), self._format.code, packed is not None))
+        start = bytes((VERSION, FIXED_BYTES + len(recipe), self._format.code, packed is not None))
         return (
-            b"".join((start, self._declared.fingerprint, recipe, packed or body)),
+            b"".join((start, self.declared.fingerprint, recipe, packed or body)),
             held,
             thaw,
             size,
@@ -124,15 +124,15 @@ class Coder:
 
     def _admit(self, header: bytes) -> Opener:
         """How to open the payloads that start with this header."""
-        if len(header) < _FIXED or header[0] != VERSION or header[3] > 1:
+        if len(header) < FIXED_BYTES or header[0] != VERSION or header[3] > 1:
             raise Unreadable("another format version")
         if self._format is None or header[2] != self._format.code:
             raise Unreadable("another codec")
-        declared = self._declared
-        same_type = header[4:_FIXED] == declared.fingerprint
+        declared = self.declared
+        same_type = header[4:FIXED_BYTES] == declared.fingerprint
         if not same_type and declared.models:
             raise Unreadable("another type")
-        open_body = self._format.opener(header[_FIXED:], same_type)
+        open_body = self._format.opener(header[FIXED_BYTES:], same_type)
         compressed = header[3]
         trusted = same_type or declared.hint is Any
 

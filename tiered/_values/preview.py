@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tiered._values import compression
-from tiered._values.coder import _FIXED, VERSION
+from tiered._values.coder import FIXED_BYTES, VERSION
 from tiered._values.exact import inspection, standard
 from tiered._values.exact.format import SIZE, ExactFormat
 from tiered._values.exact.kind import FIRST_MODEL, OVERFLOW
@@ -30,11 +30,11 @@ class Model:
 
 
 def preview(payload: bytes) -> Preview:
-    if len(payload) < _FIXED or payload[0] != VERSION:
+    if len(payload) < FIXED_BYTES or payload[0] != VERSION:
         return Preview("unknown")
     _, end, code, compressed = payload[:4]
     if code not in (ExactFormat.code, JsonFormat.code):
-        return Preview(payload[_FIXED:end].decode(errors="replace").strip("'"))
+        return Preview(payload[FIXED_BYTES:end].decode(errors="replace").strip("'"))
     codec, read = ("default", _exact) if code == ExactFormat.code else ("json", _json)
     try:
         body = payload[end:]

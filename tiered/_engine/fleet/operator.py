@@ -23,7 +23,6 @@ from tiered._engine.node import Node
 from tiered._shared.events import Target
 from tiered._shared.link.connect import connect
 from tiered._shared.protocol import NOWHERE, Cursor, Page
-from tiered._shared.redis import browse
 from tiered._shared.redis.store import RedisStore
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ class Operator:
 
     def page(self, cursor: Cursor = NOWHERE) -> Page | None:
         """The log. None if there is none under the prefix: a mere look must not create one."""
-        if not self.run(browse.has_log, self.store):
+        if not self.run(self.store.has_log):
             return None
         return self.run(self.store.read_log, cursor)
 

@@ -33,7 +33,7 @@ def nonzero(stats: Stats) -> dict[str, int | float]:
 
 def _settings(space: Space) -> dict[str, Any]:
     """With the type in force. A node that has none, as a mere writer, is not compared on it."""
-    settings, declared = describe(space.settings), space.coder._declared
+    settings, declared = describe(space.settings), space.coder.declared
     del settings["type"]
     if declared.hint is not Any:
         fields = f" (fields {declared.fingerprint[:4].hex()})" if declared.models else ""

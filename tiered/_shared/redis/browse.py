@@ -8,18 +8,11 @@ from tiered._shared.link.cluster import ClusterLink
 from tiered._shared.link.protocol import Argument, Link
 from tiered._shared.link.resp import pack
 from tiered._shared.link.server import Server
-from tiered._shared.redis.store import RedisStore
 
 _KEYS_A_SCAN = 1000
 
 # One primary of a Cluster, or None for the only one that other links have.
 Primary = Server | None
-
-
-async def has_log(call: Call, store: RedisStore) -> bool:
-    """Whether any node has used the prefix since Redis was last emptied."""
-    meta = store._log_keys[0]
-    return bool(await store._one(call, (meta, (b"EXISTS", meta))))
 
 
 async def time(call: Call, link: Link) -> float:

@@ -116,6 +116,11 @@ class RedisStore:
     async def read_log(self, call: Call, cursor: Cursor) -> Page:
         return await self._page(call, cursor, b"", b"")
 
+    async def has_log(self, call: Call) -> bool:
+        """Whether any node has used the prefix since Redis was last emptied. Creates nothing."""
+        meta = self._log_keys[0]
+        return bool(await self._one(call, (meta, (b"EXISTS", meta))))
+
     async def tag_floors(self, call: Call, epoch: bytes, tags: Sequence[str]) -> list[int] | None:
         keys = self._log_keys[::2]
         floors: list[int] = []
