@@ -138,7 +138,7 @@ def test_closing_trades_what_it_has_no_time_for_for_a_clear(server, proxy, node,
 def test_closing_alerts_if_it_cannot(cut_off, events, caplog, caller):
     cut_off.namespace("items").invalidate(1)
     caller(cut_off.close)
-    assert "1 invalidations were undelivered when the cache was closed" in caplog.text
+    assert "1 invalidation stayed undelivered when the cache was closed" in caplog.text
     eventually(lambda: "undelivered" in kinds(events))
 
 

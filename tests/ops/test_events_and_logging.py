@@ -107,7 +107,7 @@ def test_a_hook_may_use_the_cache(make_node, proxy):
 def test_the_manual_lists_every_kind_of_event():
     package = Path(tiered.__file__).parent
     source = "".join(file.read_text(encoding="utf-8") for file in package.rglob("*.py"))
-    emitted = r'(?:\.emit\(|report_once\([\w.]+,|_news\.append\(\()\s*"(\w+)"'
+    emitted = r'(?:\.emit\(|report_once\(|_news\.append\(\()\s*"(\w+)"'
     manual = (Path(__file__).parents[2] / "docs/observability.md").read_text(encoding="utf-8")
     kinds = set(re.findall(emitted, source))
     assert "outage" in kinds

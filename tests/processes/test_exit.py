@@ -3,7 +3,7 @@
 import pytest
 from support import eventually
 
-UNDELIVERED = "1 invalidations were undelivered when the"
+UNDELIVERED = "1 invalidation stayed undelivered when the"
 
 
 @pytest.fixture

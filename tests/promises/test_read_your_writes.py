@@ -123,3 +123,13 @@ def test_a_set_outlasts_an_earlier_write_that_its_node_hears_late(server, proxy,
     assert later.result(20)
     assert first.catch_up()
     assert items.get(1) == first.namespace("items").get(1) == "newest"
+
+
+def test_a_local_set_outlasts_an_earlier_write_that_its_node_has_not_heard(server, node):
+    first, second = node(server.url), node(server.url, coherence_window=3600)
+    items = second.namespace("items", tiers="local")
+    deafen(second)
+    assert first.namespace("items").invalidate(1)
+    assert items.set(1, "newest")
+    assert second.catch_up()
+    assert items.get(1) == "newest"

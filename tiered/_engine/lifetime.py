@@ -112,7 +112,7 @@ def _deliver(node: Node, unresponsive: set[str]) -> None:
     if node.outbox.pending and time.monotonic() - began > timeout / 2:
         unresponsive.add(url)
     if not node.closed:
-        node.retries.alert("were undelivered when the process ended")
+        node.retries.alert("when the process ended")
 
 
 if hasattr(os, "register_at_fork"):

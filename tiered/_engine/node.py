@@ -253,7 +253,7 @@ class Node:
         self.listener.stop()
         try:
             await self.retries.flush(runtime)
-            self.retries.alert("were undelivered when the cache was closed")
+            self.retries.alert("when the cache was closed")
             call = self.call(runtime)
             if not self.breaker.down:
                 with contextlib.suppress(Busy):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -188,6 +189,11 @@ class Space:
                 entry.doubted_until = node.breaker.stand_in_until(text) if carry else -math.inf
             elif not carry:
                 entry.doubted_until = -math.inf
+
+    def report_once(self, kind: str, message: str) -> None:
+        if kind not in self.reported:
+            self.reported.add(kind)
+            self.node.alerts.emit(kind, logging.WARNING, message, self.name)
 
     def stats(self) -> stats.Stats:
         counters, local = self.counters, self.local

@@ -18,6 +18,7 @@ ENTRY_OVERHEAD = 470
 TAG_OVERHEAD = 250
 # Bounds the time for which one eviction holds the lock.
 _SECOND_CHANCES = 128
+_MOST_LITTER = 20
 _FREED_A_SWEEP = 20_000
 
 
@@ -134,7 +135,8 @@ class LocalTier:
             litter += self._values.entries, self._values.lru
             self._values = _Shelf()
         if large or at_once:
-            self._litter = [] if at_once else litter
+            # Clears that outrun the sweep pay for the oldest, so that memory stays bounded.
+            self._litter = [] if at_once else (self._litter + litter)[-_MOST_LITTER:]
 
     def sweep(self) -> None:
         """Free some of what `clear` left. Needs no lock."""

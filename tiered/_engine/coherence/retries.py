@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tiered._base.call import Busy
 from tiered._base.runtime import Runtime
+from tiered._base.text import counted
 from tiered._engine.coherence import backlog, sender
 
 if TYPE_CHECKING:
@@ -93,9 +94,10 @@ class Retries:
             node.alerts.emit("outbox_overflow", logging.WARNING, message)
         if since is not None and node.clock() - since >= ALERT_AFTER and not self._alerted:
             self._alerted = True
-            self.alert(f"have been undelivered for {ALERT_AFTER:g} s")
+            self.alert(f"for {ALERT_AFTER:g} s")
 
-    def alert(self, what_happened: str) -> None:
+    def alert(self, when: str) -> None:
         if count := len(self._node.outbox.pending):
-            message = f"{count} invalidations {what_happened}: other nodes may serve old values"
+            message = f"{counted(count, 'invalidation')} stayed undelivered {when}"
+            message += ": other nodes may serve old values"
             self._node.alerts.emit("undelivered", logging.ERROR, message)

@@ -7,7 +7,6 @@ import msgspec
 from tiered._base.call import Busy, Unavailable
 from tiered._engine.coherence.marks import Floors
 from tiered._engine.flows import local
-from tiered._engine.flows.load import report_once
 from tiered._engine.flows.request import Request, Want
 from tiered._engine.loading.flights import Ending
 from tiered._engine.loading.leases import Lease
@@ -160,7 +159,7 @@ def _sort(
             if raw.misconfigured:
                 space.node.fail(raw)
             elif not space.node.breaker.down:
-                report_once(space, "shard_down", f"keys on one shard do without Redis: {raw}")
+                space.report_once("shard_down", f"keys on one shard do without Redis: {raw}")
             request.cut_off = want.cut_off = True
             reading.again.append(want)
         else:

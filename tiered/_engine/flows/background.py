@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 
 from tiered._base.runtime import Runtime, close_lost_tasks
 from tiered._engine import transactions
-from tiered._engine.flows.load import report_once
 from tiered._engine.flows.request import RUNNING, Request, Want
 from tiered._engine.space import Space
 
@@ -63,7 +62,7 @@ def reload(origin: Request, due: list[Want], read: Read) -> None:
                 raise
             # Only the type: the text of a database's error may hold a password.
             message = f"a background reload raised {type(error).__name__}; the old value stands in"
-            report_once(space, "reload_failed", message)
+            space.report_once("reload_failed", message)
         finally:
             finish(pause)
 

@@ -71,7 +71,7 @@ async def _take_leases(
     """Sort the misses: to load, leased by others, and to read again."""
     space, floors = request.space, reading.floors
     node = space.node
-    now = node.clock() + node.follower.clock_offset
+    now = node.log_time()
     mine, theirs = reading.unasked, []
     changed: list[Want] = []
     takers, swaps = [], []

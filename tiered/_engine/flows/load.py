@@ -1,7 +1,6 @@
 """The origin's part in a read: the limits, the loader, and what becomes of its result."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,18 +77,12 @@ async def answer_held_back(request: Request, wants: Sequence[Want]) -> None:
         f"a load waited {settings.queue_timeout:g} s for the origin limits "
         "(max_loads, load_rate, outage_max_loads)"
     )
-    report_once(space, "overloaded", message)
+    space.report_once("overloaded", message)
     if settings.fallback is None or request.no_fallback:
         raise Overloaded(f"namespace {space.name!r}: {message}")
     for want in wants:
         value = await request.call.runtime.run(settings.fallback, want.key)
         want.answer(value, "fallback", stats.MISS, space.node.clock())
-
-
-def report_once(space: Space, kind: str, message: str) -> None:
-    if kind not in space.reported:
-        space.reported.add(kind)
-        space.node.alerts.emit(kind, logging.WARNING, message, space.name)
 
 
 async def _run_loader(request: Request, wants: list[Want], running: Running) -> list[Any]:
@@ -122,7 +115,7 @@ async def _run_loader(request: Request, wants: list[Want], running: Running) -> 
         counters.load_seconds += took
         if took > space.settings.max_load_time:
             message = f"a load took {took:.1f} s, so others took over: raise max_load_time"
-            report_once(space, "slow_load", message)
+            space.report_once("slow_load", message)
 
 
 def _wrap(request: Request, wants: list[Want], values: list[Any]) -> list[tuple[Want, Parcel]]:
@@ -136,7 +129,7 @@ def _wrap(request: Request, wants: list[Want], values: list[Any]) -> list[tuple[
                 parcel = space.wrap(want.key, value, request.tags)
             except EncodeError as error:
                 space.counters.uncacheable += 1
-                report_once(space, "uncacheable", f"a loaded value was not cached: {error}")
+                space.report_once("uncacheable", f"a loaded value was not cached: {error}")
                 _supersede(space, want)
             else:
                 if parcel.ttl <= 0 or (request.unless is not None and request.unless(value)):

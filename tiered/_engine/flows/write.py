@@ -71,7 +71,7 @@ async def deliver(node: Node, call: Call, ticket: Ticket) -> bool:
 async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> bool:
     """An invalidation that leaves a lease, then a fill: so a value is never replayed or late."""
     node = space.node
-    request = Request(space, space.node.call(runtime), None)
+    request = Request(space, node.call(runtime), None)
     call = request.call
     target = (Kind.KEY, space.name, want.text)
     if _deferred(node, (target,)):
@@ -92,10 +92,13 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
             parcel.tags, queued
         )
 
-    lease = node.leases.new(space.settings.max_load_time)
+    lease = None
     try:
         try:
             reachable = node.is_trusted() or await node.regain_trust(call)
+            if reachable and not space.shared:
+                # With no copy in Redis, an earlier invalidation heard late would lose the value.
+                await node.keeper.catch_up(call)
             with node.lock:
                 if node.outbox.pending.get(target) is ticket and not overtaken():
                     want.flight = Flight(node.clock(), node.history.tick, threading.get_ident())
@@ -113,8 +116,9 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
         finally:
             node.outbox.settle(ticket)
         if want.flight:
-            resent -= ticket.resent  # The outbox, too, may have sent it twice.
-            leased = delivered and lease.names and await node.leases.secure(call, lease, resent)
+            if ticket.resent:  # By the outbox, which the store's count does not show.
+                resent = -1
+            leased = delivered and lease and await node.leases.secure(call, lease, resent)
             if leased and not overtaken():
                 want.lease = lease
                 if want.epoch == node.follower.floors.epoch:
@@ -123,7 +127,7 @@ async def write(space: Space, runtime: Runtime, want: Want, parcel: Parcel) -> b
         return delivered
     finally:
         request.end_flights((want,), Ending.RETRY)
-        if lease.names:
+        if lease:
             node.leases.abandon(lease)
 
 
