@@ -4,6 +4,7 @@ import ctypes
 import random
 import time
 from concurrent.futures import wait
+from threading import Timer
 
 import pytest
 from faulting import DEFAULTS, every_runtime, fill
@@ -59,20 +60,21 @@ def test_a_slow_loader_costs_none_of_the_deadline(server, node, caller, origin):
 
 
 def test_a_fill_that_ran_out_of_time_is_finished_in_the_background(server, proxy, node):
-    cache = node(proxy.url, redis_timeout=1, coherence_window=60)
+    cache = node(proxy.url, redis_timeout=2, coherence_window=60)
     items, other = cache.namespace("items"), node(server.url).namespace("items")
     items.get_or_load(0, str)
     fills = []
 
     def load(key):
-        proxy.heal()
         fills.append(proxy.hold_request(b"the value"))
         fills[0].drop()
         return "the value"
 
-    proxy.delay(0.6, direction="replies")
+    # Only the claim is slow: were all replies, a new connection's handshake would be too.
+    claim = proxy.hold_reply(to=b"tiered:items:1")
+    Timer(1.2, claim.release).start()
     assert items.get_or_load(1, load) == "the value"
-    assert fills[0].held
+    assert claim.held and fills[0].held
     eventually(lambda: other.get(1) == "the value")
     assert cache.health().state == "ok"
 
