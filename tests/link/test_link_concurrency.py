@@ -35,14 +35,13 @@ def test_the_sends_of_one_turn_share_a_round_trip(proxy, link_to, backend):
 
 
 def test_sends_gather_again_after_a_task_has_been_alone(proxy, link_to, backend):
-    link = link_to(proxy.url)
+    link = link_to(proxy.url, max_connections=1)  # A second one's handshake would count.
     for word in range(20):
         anyio.run(echoes, link, [word], backend=backend)
     for round_trips in (2, 1):
         before = proxy.round_trips
         anyio.run(echoes, link, range(200), backend=backend)
-        # A second connection may be opened beside the lone send.
-        assert round_trips <= proxy.round_trips - before <= 2 * round_trips - 1
+        assert proxy.round_trips == before + round_trips
 
 
 def test_threads_and_many_loops_share_a_small_pool(server, link_to, threads):
