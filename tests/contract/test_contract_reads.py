@@ -93,9 +93,10 @@ def test_absent_ttl_of_zero_caches_no_absents(pair):
 def test_jitter_only_shortens_and_spreads(join):
     items = join().namespace("items", ttl=100, jitter=0.2)
     items.get_many(range(200), lambda keys: dict.fromkeys(keys, 1))
-    lives = [entry.expires - entry.born for _, entry in items._space.local]
-    assert 80 <= min(lives) < 85
-    assert 95 < max(lives) <= 100
+    # A TTL starts when the load ends: after `born`, and before now.
+    entries, now = [entry for _, entry in items._space.local], items._space.node.clock()
+    assert 80 <= min(entry.expires - entry.born for entry in entries) < 85
+    assert 95 < max(entry.expires - now for entry in entries) <= 100
 
 
 def test_a_ttl_function_decides_by_value(pair):
