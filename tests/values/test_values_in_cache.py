@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
+from ipaddress import IPv6Address
 
 import msgspec
 import pydantic
@@ -54,6 +55,11 @@ def rewrite(server, name, **changes):
         client.set(name, record.pack(msgspec.structs.replace(entry, **changed)), keepttl=True)
 
 
+def copy_of(value):
+    # In early releases of Python 3.11, deepcopy drops an address's scope.
+    return IPv6Address(str(value)) if type(value) is IPv6Address else deepcopy(value)
+
+
 async def load_together(namespace, key, make, callers=3):
     async def loader(key):
         await asyncio.sleep(0)
@@ -83,7 +89,7 @@ def test_every_tier_gives_the_same_value_whatever_callers_do_to_theirs(node, val
 
     async def main():
         for key, value in enumerate(values):
-            loaded = await load_together(here, key, lambda value=value: deepcopy(value))
+            loaded = await load_together(here, key, lambda value=value: copy_of(value))
             assert loaded == [spelled(value)] * 3
 
     asyncio.run(main())
