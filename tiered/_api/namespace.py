@@ -203,11 +203,16 @@ class Namespace(NamespaceDecorator):
         self, runtime: Runtime, key: Any, loader: Loader | None, fresh: bool
     ) -> Result:
         space = self._space
+        alias = alias_of(key)
+        if (entry := space.local.index.get(alias)) and (
+            value := space.local.hit(alias)
+        ) is not MISS:
+            return Result(value, "local", False, max(space.node.clock() - entry.born, 0.0))
         request = Request(
             space, space.node.call(runtime), None if loader is None else partial(loader, key)
         )
         request.fresh = fresh
-        want = Want(space.key_text(key), alias_of(key), key)
+        want = Want(space.key_text(key), alias, key)
         await read(request, [want])
         age = max(space.node.clock() - want.born, 0.0)
         return Result(want.value, want.source, want.stale, age)

@@ -1,13 +1,13 @@
 """What `lookup` returns."""
 
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from tiered._engine.loading.flights import Source
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+class Result(msgspec.Struct, frozen=True):
     __module__ = "tiered"
 
     # None for a key that is absent, or that was not found.

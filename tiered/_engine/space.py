@@ -78,7 +78,7 @@ class Space:
         self.limits = Limits(self.node, self.settings)
         self.pace = Pace(self.settings.outage_refresh_rate)
         self.counters = stats.Counters()
-        self.local.hits = self.local.evictions = 0
+        self.local.hits, self.local.evictions = 0.0, 0
 
     def declare(self, annotation: Any) -> None:
         """Take a decorated function's return annotation as the type, unless one was given."""
@@ -199,7 +199,7 @@ class Space:
         counters, local = self.counters, self.local
         reads = counters.reads
         return stats.Stats(
-            local_hits=reads[stats.LOCAL_HIT] + local.hits,
+            local_hits=reads[stats.LOCAL_HIT] + int(local.hits),
             redis_hits=reads[stats.REDIS_HIT],
             stale_served=reads[stats.STALE_SERVED],
             bloom_rejections=reads[stats.BLOOM_REJECTION],

@@ -55,7 +55,8 @@ class LocalTier:
         self.index: dict[Hashable, Entry] = {}
         # The node's trust deadline, or earlier while hits need a closer look.
         self.open_until = -math.inf
-        self.hits = 0
+        # A float, exact to 2**53, because a new int would add a tenth to the cost of a hit.
+        self.hits = 0.0
         self.evictions = 0
         # Apart, so that a flood of absent keys cannot push real values out.
         self._values = _Shelf()
@@ -70,7 +71,7 @@ class LocalTier:
             fresh = now < entry.fresh_until and now < self.open_until
             if fresh and (entry.tags is None or not entry.gone()):
                 entry.used = True
-                self.hits += 1
+                self.hits += 1.0
                 return entry.value if entry.thaw is None else entry.thaw(entry.value)
         return MISS
 

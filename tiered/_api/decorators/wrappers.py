@@ -30,7 +30,7 @@ def $make($cached, $local, $type, $int, $str, $sorted, $aliases):
                 if $entry.tags is None or not $entry.gone():
                     if not $entry.used:
                         $entry.used = True
-                    $local.hits += 1
+                    $local.hits += 1.0
                     $thaw = $entry.thaw
                     return $entry.value if $thaw is None else $thaw($entry.value)
         $key = {kept_key}
