@@ -26,6 +26,7 @@ drill: .venv-drill-$(VERSION)/installed
 
 bench: .venv-bench-$(VERSION)/installed
 	@$(BIN)/python .ci/servers.py redis
+	@$(BIN)/python -m compileall -q tiered
 	$(BIN)/python -m benchmarks $(ARGS)
 
 matrix: .venv-matrix-$(VERSION)/installed
