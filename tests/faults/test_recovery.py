@@ -42,6 +42,21 @@ def test_the_callers_who_discover_the_outage_do_not_stampede(server, node, conne
     server.kill()
 
 
+def test_callers_who_run_out_of_time_before_any_verdict_do_not_stampede(server, node):
+    cache = node(server.url, redis={"max_connections": 1}, **DEFAULTS)
+    items = cache.namespace("items", ttl=0.05)
+    fill(items, KEYS)
+    time.sleep(0.05)
+    pool = cache._node.store.link.server.pool
+    wire = eventually(pool.take)  # As a caller that waits for a frozen Redis holds it.
+    with every_runtime() as callers:
+        began = time.monotonic()
+        pairs = zip(itertools.cycle(callers), KEYS)
+        calls = [caller.start(items.get_or_load, key, lambda key: "new") for caller, key in pairs]
+        assert 0 < [call.result(WAIT) for call in calls].count("new") <= allowed(began)
+    pool.release(wire)
+
+
 def lose_by_flush(server, cache):
     server.call("FLUSHALL")
 

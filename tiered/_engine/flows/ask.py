@@ -11,7 +11,7 @@ from tiered._engine.flows.request import Request, Want
 from tiered._engine.loading.flights import Ending
 from tiered._engine.loading.leases import Lease
 from tiered._engine.stats import REDIS_HIT
-from tiered._shared.protocol import Found
+from tiered._shared.protocol import Found, Full
 from tiered._shared.record import ABSENT, LEASE, VALUE, Record, pack_lease, unpack
 from tiered._values.coder import Unreadable
 
@@ -165,7 +165,9 @@ def _sort(
         else:
             # Slow or full: no outage, but every other caller may be on its way to the origin too.
             request.cut_off = True
-            reading.unasked.append(want)
+            # A call may run out of time a moment before another's verdict opens the breaker.
+            want.cut_off = want.stand_in is not None and not isinstance(raw, Full)
+            (reading.again if want.cut_off else reading.unasked).append(want)
 
 
 def _tagged_out(request: Request, want: Want, floors: Floors, record: Record) -> bool:
