@@ -1,6 +1,6 @@
 """Reads of many keys: from the caller's keys to wants, and from the answers to a dict."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import Any
 
@@ -9,23 +9,17 @@ from tiered._engine.flows.read import read
 from tiered._engine.flows.request import Request, Want
 from tiered._engine.space import Space
 from tiered._keys.alias import aliases_of
-from tiered._keys.text import key_text, key_texts
+from tiered._keys.text import each_key, key_text, key_texts
 from tiered._local.tier import MISS
 
 # Gets the missing keys, and returns a dict of those that exist.
 BatchLoader = Callable[[list[Any]], Any]
 
 
-def several(keys: Iterable[Any]) -> Iterator[Any]:
-    if isinstance(keys, str | bytes):
-        raise TypeError("expected several keys, not one text: put it in a list")
-    return iter(keys)
-
-
 def texts_of(space: Space, keys: Iterable[Any]) -> list[str]:
     if space.key_text is key_text:
-        return key_texts(several(keys))
-    return list(map(space.key_text, several(keys)))
+        return key_texts(each_key(keys))
+    return list(map(space.key_text, each_key(keys)))
 
 
 async def read_many(
@@ -36,7 +30,7 @@ async def read_many(
     *,
     warming: bool = False,
 ) -> dict[Any, Any]:
-    keys = _distinct(space, list(several(keys)))
+    keys = _distinct(space, list(each_key(keys)))
     aliases = aliases_of(keys)
     answers: dict[Any, Any] = {}
     if not space.local.index.keys().isdisjoint(aliases):

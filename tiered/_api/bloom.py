@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
-from tiered._bloom.filter import each
 from tiered._config.units import Duration, seconds
 from tiered._engine.guard.guard import BloomGuard
 from tiered._engine.guard.upkeep import Order
+from tiered._keys.text import each_key
 
 if TYPE_CHECKING:
     from tiered._api.namespace import Namespace
@@ -107,7 +107,7 @@ class BloomControl:
         return await self._until(runtime, lambda: guard.current is not None, limit)
 
     async def _add(self, runtime: Runtime, keys: Iterable[Any]) -> bool:
-        remaining, delivered = each(keys), True
+        remaining, delivered = each_key(keys), True
         while texts := list(map(self._space.key_text, islice(remaining, _BATCH))):
             delivered &= await self._namespace._invalidate(runtime, texts)
         return delivered

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tiered._api.batch import BatchLoader, read_many, several, texts_of
+from tiered._api.batch import BatchLoader, read_many, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
 from tiered._api.result import Result
@@ -19,6 +19,7 @@ from tiered._engine.flows.request import Request, Want
 from tiered._engine.space import OWN_TTL, Space, tag_texts
 from tiered._engine.stats import Stats
 from tiered._keys.alias import alias_of
+from tiered._keys.text import each_key
 from tiered._local.tier import MISS
 from tiered._shared.events import Kind
 
@@ -225,7 +226,7 @@ class Namespace(NamespaceDecorator):
         batch_size: int,
         progress: Progress | None,
     ) -> int:
-        size, remaining = count(batch_size, "batch_size"), several(keys)
+        size, remaining = count(batch_size, "batch_size"), each_key(keys)
         done = present = 0
         while batch := list(islice(remaining, size)):
             present += len(await read_many(self._space, runtime, batch, loader, warming=True))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from tiered._bloom import layout, sizing
 from tiered._bloom.extension import Keyed, ffi, hash_into, lib
+from tiered._keys.text import each_key
 
 BATCH = 32_768  # Hashes per call into C: they fit the CPU's cache, and the lock is held briefly.
 SAMPLE = 16_384  # Blocks that an estimate looks at.
@@ -32,7 +33,7 @@ class BloomFilter(Keyed):
 
     def update(self, keys: Iterable[object]) -> None:
         """Add keys, streamed. After an error, those that came before it are in the filter."""
-        iterator, hashes = each(keys), bytearray()
+        iterator, hashes = each_key(keys), bytearray()
         while True:
             try:
                 hash_into(hashes, iterator, BATCH)
@@ -44,7 +45,7 @@ class BloomFilter(Keyed):
 
     def contains_many(self, keys: Iterable[object]) -> list[bool]:
         """`key in self` for each key, in order."""
-        iterator, hashes = each(keys), bytearray()
+        iterator, hashes = each_key(keys), bytearray()
         answers: list[bool] = []
         while True:
             hash_into(hashes, iterator, BATCH)
@@ -99,12 +100,6 @@ class BloomFilter(Keyed):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(capacity={self.capacity}, error_rate={self.error_rate})"
-
-
-def each(keys: Iterable[object]) -> Iterator[object]:
-    if isinstance(keys, str | bytes | bytearray | memoryview):
-        raise TypeError(f"expected many keys, not one {type(keys).__name__}: put it in a list")
-    return iter(keys)
 
 
 def pieces(bloom: BloomFilter, size: int) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ every process. Whatever reads as the same string is one key: 7 and "7", a UUID o
 text, a member of a `str` or `int` enum and the value that it equals.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime
 from enum import Enum
 from typing import Any
@@ -43,6 +43,13 @@ def key_text(key: Any) -> str:
     ):
         return key  # type: ignore[no-any-return]
     return str(key) if kind is ExactKey else shortened(_text(key, 0))
+
+
+def each_key(keys: Iterable[Any]) -> Iterator[Any]:
+    """Refuses a lone text, whose letters would pass for keys."""
+    if isinstance(keys, str | bytes | bytearray | memoryview):
+        raise TypeError(f"expected several keys, not one {type(keys).__name__}: put it in a list")
+    return iter(keys)
 
 
 def key_texts(keys: Iterable[Any]) -> list[str]:

@@ -13,12 +13,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tiered._base.runtime import Runtime, Signal, spawn_task
-from tiered._bloom.filter import each
 from tiered._config.settings import KeySource
 from tiered._engine.guard.replica import Replica
 from tiered._engine.guard.turn import STALL
 from tiered._keys.spelling import SHORT_INT
-from tiered._keys.text import key_texts
+from tiered._keys.text import each_key, key_texts
 
 if TYPE_CHECKING:
     from tiered._engine.space import Space
@@ -143,7 +142,7 @@ async def _batches(keys: Any) -> AsyncGenerator[list[Any], None]:
         if batch:
             yield batch
         return
-    iterator = each(keys)
+    iterator = each_key(keys)
     try:
         while batch := list(islice(iterator, BATCH)):
             yield batch
