@@ -82,7 +82,9 @@ def test_a_dropped_async_session_holds_nothing_back(invalidator, fleet, engine):
         del session
         gc.collect()
         assert await fleet.products.ainvalidate(8)
-        await driver.close()
+        # SQLAlchemy has stopped aiosqlite's thread, which a second close could wait for in vain.
+        if engine.dialect.name != "sqlite":
+            await driver.close()
 
     asyncio.run(main())
     assert fleet.sent() == {"products:7", "products:8"}
