@@ -68,7 +68,7 @@ def test_redis_kill_passes_with_a_plain_install(tmp_path):
     if quiet:
         assert tiered["total"]["errors"] == 0
         assert tiered["phases"][1]["loads_per_second"] * 2 < plain["phases"][1]["loads_per_second"]
-    assert page.read_text(encoding="utf-8").count("<svg") == 4
+    assert page.read_text(encoding="utf-8").count("<svg") == 8
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import probe
 import pytest
+from chromium import find_chromium
+from playwright.sync_api import sync_playwright
 
 from tiered import Cache
 from tiered._tools.cli.main import main
@@ -72,3 +74,19 @@ def command(capsys):
 def tiered(command, server, quick_reports):
     """The command, pointed at the nodes of `make_node`."""
     return lambda *arguments: command("--url", server.url, "--prefix", "shop", *arguments)
+
+
+@pytest.fixture(params=[1280, 360], ids=["desktop", "phone"])
+def page(request):
+    """A browser's tab. A script error or a breach of the content policy fails the test."""
+    # Not for the session: Playwright leaves its event loop running on this thread.
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=find_chromium(), args=["--disable-gpu"]
+        )
+        page, errors = browser.new_page(viewport={"width": request.param, "height": 740}), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Policy" in message.text and errors.append(message.text))
+        yield page
+        browser.close()
+    assert errors == []

@@ -7,12 +7,14 @@ from html import escape
 from tiered._tools.drill.report import words
 from tiered._tools.drill.report.model import SOURCES, Drill, Point, Side
 
-_WIDTH, _LEFT, _RIGHT, _TOP = 880, 58, 14, 56
+# Scaled down to a phone, the text of a wide chart would be too small to read.
+WIDE, NARROW = 880, 330
+_LEFT, _RIGHT, _TOP = 58, 14, 56
 _INK, _RED = "#78828f", "#e5484d"
 _SIDES = {"tiered": "#1f8fe5", "plain Redis": "#e07b1a"}
 _SOURCES = {
     "local": ("local tier", "#1f8fe5"),
-    "stale": ("stale stand-in", "#8ecbf5"),
+    "stale": ("stale value", "#8ecbf5"),
     "redis": ("Redis", "#2fa88a"),
     "bloom": ("Bloom filter", "#9d7be0"),
     "origin": ("database", "#f0b13c"),
@@ -20,14 +22,14 @@ _SOURCES = {
 }
 
 
-def origin_load(drill: Drill) -> str:
+def origin_load(drill: Drill, width: int = WIDE) -> str:
     limit = drill.thresholds["max_origin_load"]
     rates = [point.loads_per_second for side in drill.sides.values() for point in side.timeline]
     highest = max([*rates, (limit or 0) * 1.1, 4])
     rough = 10 ** math.floor(math.log10(highest / 4))
     step = next(rough * each for each in (1, 2, 5, 10) if highest / (rough * each) <= 5)
     steps = math.ceil(highest / step)
-    chart = _Chart(drill, "Database loads a second", 210)
+    chart = _Chart(drill, "Database loads a second", width, 210)
     chart.levels([words.count(step * index) for index in range(steps + 1)])
     if limit:
         chart.limit(limit / (step * steps), f"limit: {limit:,g} a second")
@@ -37,14 +39,14 @@ def origin_load(drill: Drill) -> str:
     return chart.svg()
 
 
-def latency(drill: Drill) -> str | None:
+def latency(drill: Drill, width: int) -> str | None:
     """None if no latency was measured."""
     times = [point.p99 for side in drill.sides.values() for point in side.timeline if point.p99]
     if not times:
         return None
     low = min(math.floor(math.log10(min(times))), -3)
     high = max(math.ceil(math.log10(max(times))), -1)
-    chart = _Chart(drill, "Read latency, 99th percentile (log scale)", 170)
+    chart = _Chart(drill, "Read latency, p99 (log scale)", width, 170)
     powers = range(low, high + 1)
     chart.levels(
         [f"{10**each:g} s" if each >= 0 else f"{10.0 ** (each + 3):g} ms" for each in powers]
@@ -55,9 +57,9 @@ def latency(drill: Drill) -> str | None:
     return chart.svg()
 
 
-def serving_tier(drill: Drill, name: str) -> str:
+def serving_tier(drill: Drill, name: str, width: int) -> str:
     side = drill.sides[name]
-    chart = _Chart(drill, f"Who answered: {name}", 96)
+    chart = _Chart(drill, f"Who answered: {name}", width, 96)
     chart.levels(["0%", "50%", "100%"])
     chart.stack(side)
     return chart.svg()
@@ -66,10 +68,11 @@ def serving_tier(drill: Drill, name: str) -> str:
 class _Chart:
     """Time runs along the bottom, with the fault shaded. Heights are given from 0 to 1."""
 
-    def __init__(self, drill: Drill, title: str, height: int) -> None:
-        self._drill, self._title, self._height = drill, title, height
+    def __init__(self, drill: Drill, title: str, width: int, height: int) -> None:
+        self._drill, self._title, self._width, self._height = drill, title, width, height
         self._duration = drill.tiered.total.ended
         self._bottom = _TOP + height
+        self._end = self._bottom + 26
         self._parts = [_text(0, 16, title, 'font-size="15" font-weight="600"')]
         began, ended = self._x(drill.fault.began), self._x(drill.fault.ended)
         self._parts += [
@@ -83,9 +86,9 @@ class _Chart:
             ),
         ]
         steps = (0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, self._duration)
-        step = next(each for each in steps if self._duration / each <= 12)
+        step = next(each for each in steps if self._duration / each <= width // 64)
         for index in range(int(self._duration / step) + 1):
-            x = min(self._x(index * step), _WIDTH - 18)
+            x = min(self._x(index * step), width - 18)
             self._parts.append(
                 _text(x, self._bottom + 18, f"{index * step:g} s", 'text-anchor="middle"')
             )
@@ -94,14 +97,14 @@ class _Chart:
         for index, label in enumerate(labels):
             y = self._y(index / (len(labels) - 1))
             self._parts += [
-                _rule(y, f'stroke="currentColor" opacity="{0.2 if index else 0.6}"'),
+                self._rule(y, f'stroke="currentColor" opacity="{0.2 if index else 0.6}"'),
                 _text(_LEFT - 8, y + 4, label, 'text-anchor="end"'),
             ]
 
     def limit(self, level: float, label: str) -> None:
         y = self._y(level)
         self._parts += [
-            _rule(y, 'stroke="currentColor" stroke-width="1.5" stroke-dasharray="6 4"'),
+            self._rule(y, 'stroke="currentColor" stroke-width="1.5" stroke-dasharray="6 4"'),
             _text(_LEFT + 6, y - 6, label),
         ]
 
@@ -148,7 +151,7 @@ class _Chart:
         return "\n".join(
             [
                 f'<svg xmlns="http://www.w3.org/2000/svg" '
-                f'viewBox="0 0 {_WIDTH} {self._bottom + 26}" '
+                f'viewBox="0 0 {self._width} {self._end}" '
                 f'role="img" aria-label="{label}" color="{_INK}" fill="currentColor" '
                 'font-family="system-ui, -apple-system, Segoe UI, sans-serif" font-size="13">',
                 *self._parts,
@@ -157,7 +160,7 @@ class _Chart:
         )
 
     def _slices(self, side: Side) -> Iterator[tuple[float, float, Point]]:
-        width = (_WIDTH - _LEFT - _RIGHT) / max(len(side.timeline), 1)
+        width = (self._width - _LEFT - _RIGHT) / max(len(side.timeline), 1)
         return ((self._x(point.at) - width / 2, width, point) for point in side.timeline)
 
     def _tip(self, x: float, width: float, point: Point, text: str) -> None:
@@ -168,17 +171,23 @@ class _Chart:
         )
 
     def _legend(self, entries: Sequence[tuple[str, str]]) -> None:
-        x = float(_WIDTH - _RIGHT)
-        for label, colour in reversed(entries):
-            x -= 7 * len(label) + 18
+        """Below the chart, on as many lines as it needs."""
+        x = self._width
+        for label, colour in entries:
+            room = 7 * len(label) + 32
+            if x + room > self._width:
+                x, self._end = _LEFT, self._end + 20
             self._parts += [
-                f'<rect x="{x}" y="5" width="12" height="12" rx="3" fill="{colour}"/>',
-                _text(x + 18, 16, label),
+                f'<rect x="{x}" y="{self._end - 16}" width="12" height="12" fill="{colour}"/>',
+                _text(x + 18, self._end - 5, label),
             ]
-            x -= 14
+            x += room
+
+    def _rule(self, y: float, attributes: str) -> str:
+        return f'<path d="M{_LEFT} {y:.1f}H{self._width - _RIGHT}" {attributes}/>'
 
     def _x(self, seconds: float) -> float:
-        return _LEFT + seconds / self._duration * (_WIDTH - _LEFT - _RIGHT)
+        return _LEFT + seconds / self._duration * (self._width - _LEFT - _RIGHT)
 
     def _y(self, level: float) -> float:
         return self._bottom - level * self._height
@@ -186,7 +195,3 @@ class _Chart:
 
 def _text(x: float, y: float, text: str, attributes: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{escape(text)}</text>'
-
-
-def _rule(y: float, attributes: str) -> str:
-    return f'<path d="M{_LEFT} {y:.1f}H{_WIDTH - _RIGHT}" {attributes}/>'

@@ -9,7 +9,7 @@ SLICES = 56
 """The most points in a timeline."""
 
 SOURCES = ("local", "stale", "redis", "bloom", "origin", "error")
-"""How a read can end. "stale" is a stand-in from either tier."""
+"""How a read can end. "stale" is an old value from either tier."""
 
 Verdict = Literal["passed", "failed", "too busy"]
 

@@ -1,12 +1,12 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
 
 from tiered._base.text import printable
 from tiered._tools.drill.report import charts, words
-from tiered._tools.drill.report.model import Drill, Report, Side
+from tiered._tools.drill.report.model import Drill, Report
 
 
 class _Html(str):
@@ -16,20 +16,12 @@ class _Html(str):
 def _tag(name: str, *children: str | Iterable[str], **attributes: str) -> _Html:
     flat = [each for child in children for each in ([child] if isinstance(child, str) else child)]
     inner = "".join(each if isinstance(each, _Html) else escape(printable(each)) for each in flat)
-    listed = "".join(
-        f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items() if value
-    )
+    named = {key.rstrip("_").replace("_", "-"): value for key, value in attributes.items()}
+    listed = "".join(f' {key}="{escape(value)}"' for key, value in named.items() if value)
     return _Html(f"<{name}{listed}>{inner}</{name}>")
 
 
 _TONES = {"passed": "pass", "failed": "fail", "too busy": "busy"}
-_HEADLINES: dict[str, Callable[[Side], str]] = {
-    "Errors": lambda side: words.count(side.total.errors),
-    "Wrong reads": lambda side: words.count(side.total.wrong_reads),
-    "Peak database loads a second": lambda side: words.count(side.total.peak_loads_per_second),
-    "p99 during the fault": lambda side: words.duration(side.phases[1].p99),
-    "Time to recover": words.recovery,
-}
 
 
 def page(report: Report) -> str:
@@ -53,25 +45,22 @@ def _overview(drills: list[Drill]) -> _Html:
     def row(drill: Drill) -> _Html:
         link = _tag("a", drill.scenario, href=f"#{drill.scenario}")
         cells = (
-            _tag(
-                "td",
-                figure(drill.tiered),
-                _tag("small", figure(drill.baseline) if drill.baseline else ""),
-            )
-            for figure in _HEADLINES.values()
+            _tag("td", _figure(own), _tag("small", other), data_label=title)
+            for title, own, other in _headlines(drill)
         )
         return _tag("tr", _tag("th", link), _tag("th", _badge(drill)), cells)
 
     legend = _tag("p", "Below each of tiered's figures is that of plain Redis.", class_="quiet")
-    return _tag("section", _table(["Scenario", "Verdict", *_HEADLINES], map(row, drills)), legend)
+    titles = ["Scenario", "Verdict", *words.headlines(drills[0].tiered, drills[0])]
+    return _tag("section", _table(titles, map(row, drills)), legend)
 
 
 def _section(drill: Drill) -> _Html:
-    pictures = [
-        charts.origin_load(drill),
-        charts.latency(drill),
-        *(charts.serving_tier(drill, name) for name in drill.sides),
-    ]
+    cards = (
+        _tag("div", _tag("span", title), _figure(own), _tag("small", other))
+        for title, own, other in _headlines(drill, "plain Redis: ")
+        if own.text != words.UNKNOWN
+    )
     advice = _tag("aside", _tag("h3", "What to change"), _list(drill.advice))
     checks = (
         _tag("li", _tag("b", label), check.finding, class_=_TONES[verdict])
@@ -83,7 +72,10 @@ def _section(drill: Drill) -> _Html:
             "tr",
             _tag("th", phase),
             _tag("th", name),
-            (_tag("td", cell.text, class_="bad" if cell.alarming else "") for cell in cells),
+            (
+                _tag("td", cell.text, class_="bad" if cell.alarming else "", data_label=title)
+                for title, cell in zip(words.COLUMNS, cells, strict=True)
+            ),
             class_="" if phase else "baseline",
         )
         for phase, name, cells in words.rows(drill)
@@ -94,8 +86,10 @@ def _section(drill: Drill) -> _Html:
         _tag("p", drill.story, class_="story"),
         _tag("p", drill.setup, class_="quiet"),
         [advice] if drill.advice else [],
-        _tag("div", (_card(drill, *headline) for headline in _HEADLINES.items()), class_="cards"),
-        (_tag("figure", _Html(picture)) for picture in pictures if picture),
+        _tag("div", cards, class_="cards"),
+        _tag("p", words.STALE_AND_WRONG, class_="quiet"),
+        _charts(drill, charts.WIDE, "wide"),
+        _charts(drill, charts.NARROW, "narrow"),
         _tag("h3", "By phase"),
         _table(["Phase", "Cache", *words.COLUMNS], rows),
         _tag("h3", "Checks"),
@@ -106,11 +100,24 @@ def _section(drill: Drill) -> _Html:
     )
 
 
-def _card(drill: Drill, title: str, figure: Callable[[Side], str]) -> _Html:
-    if (own := figure(drill.tiered)) == words.UNKNOWN:
-        return _Html()
-    other = [_tag("small", f"plain Redis: {figure(drill.baseline)}")] if drill.baseline else []
-    return _tag("div", _tag("span", title), _tag("strong", own), other)
+def _headlines(drill: Drill, label: str = "") -> Iterator[tuple[str, words.Cell, str]]:
+    """Each title, with tiered's figure and that of plain Redis."""
+    others = words.headlines(drill.baseline, drill) if drill.baseline else {}
+    for title, own in words.headlines(drill.tiered, drill).items():
+        yield title, own, label + others[title].text if others else ""
+
+
+def _figure(cell: words.Cell) -> _Html:
+    return _tag("strong", cell.text, class_="bad" if cell.alarming else "")
+
+
+def _charts(drill: Drill, width: int, name: str) -> _Html:
+    pictures = [
+        charts.origin_load(drill, width),
+        charts.latency(drill, width),
+        *(charts.serving_tier(drill, side, width) for side in drill.sides),
+    ]
+    return _tag("div", (_tag("figure", _Html(each)) for each in pictures if each), class_=name)
 
 
 def _details(drill: Drill) -> _Html:

@@ -95,6 +95,7 @@ def _drill_lines(drill: Drill) -> Iterator[Line]:
         figures = [(cell.text, "bold red" if cell.alarming else plain) for cell in cells]
         rows.append([(phase, "bold"), (name, plain), *figures])
     yield from _aligned(rows)
+    yield from _wrapped("", words.STALE_AND_WRONG, "dim")
     yield []
     yield from _wrapped("Seen: ", f"{words.evidence(drill)}.")
     for name, side in drill.sides.items():

@@ -1,5 +1,6 @@
 """Figures as people read them, the same in the terminal and on the page."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,10 @@ from tiered._base.text import counted
 from tiered._tools.drill.report.model import Check, Drill, Phase, Side, Verdict
 
 UNKNOWN = "-"
+STALE_AND_WRONG = (
+    "A stale answer is an old value that the settings allow, as in an outage. "
+    "A wrong read is an answer that breaks a promise."
+)
 
 
 def duration(seconds: float | None) -> str:
@@ -70,6 +75,20 @@ class Cell(NamedTuple):
 def _loads(rate: float, drill: Drill) -> Cell:
     limit = drill.thresholds["max_origin_load"]
     return Cell(count(rate), limit is not None and rate > limit)
+
+
+def headlines(side: Side, drill: Drill) -> dict[str, Cell]:
+    """The main figures by title. One that is over its limit is alarming."""
+    total, limits, p99 = side.total, drill.thresholds, side.phases[1].p99
+    return {
+        "Errors": Cell(count(total.errors), total.errors > limits["max_errors"] * total.reads),
+        "Wrong reads": COLUMNS["wrong reads"](total, drill),
+        "Peak database loads a second": COLUMNS["peak"](total, drill),
+        "p99 during the fault": Cell(duration(p99), (p99 or 0) > (limits["max_p99"] or math.inf)),
+        "Time to recover": Cell(
+            recovery(side), side.recovery is None or side.recovery > limits["max_recovery"]
+        ),
+    }
 
 
 COLUMNS: dict[str, Callable[[Phase, Drill], Cell]] = {
