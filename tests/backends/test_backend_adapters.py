@@ -91,6 +91,35 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
+class Basket:
+    pass
+
+
+def test_an_entry_whose_class_has_moved_is_a_miss_and_stays_for_the_old_release(
+    backend, kind, monkeypatch
+):
+    cache = backend()
+    cache.set_many({"basket": Basket(), "plain": [1]})
+    with monkeypatch.context() as deploy:
+        deploy.delitem(globals(), "Basket")
+        assert cache.get("basket") is None
+        assert cache.get_many(["basket", "plain"]) == {"plain": [1]}
+        if kind == "django":
+            assert not cache.native.has_key("basket")
+        elif kind == "flask":
+            assert not cache.app.extensions["cache"][cache.native].has("basket")
+    assert type(cache.get("basket")) is Basket
+
+
+@only("django")
+def test_get_or_set_replaces_an_entry_that_no_longer_loads(backend, monkeypatch):
+    cache = backend().native
+    cache.set_many({"a": Basket(), "b": Basket()})
+    monkeypatch.delitem(globals(), "Basket")
+    assert cache.get_or_set("a", "new") == anyio.run(cache.aget_or_set, "b", "new") == "new"
+    assert cache.get_many("ab") == {"a": "new", "b": "new"}
+
+
 @pytest.mark.parametrize("kind", ["flask", "dogpile"])
 def test_with_no_secret_plain_data_is_shared_and_the_rest_asks_for_one(backend, tmp_path):
     a, b = backend(secrets=[None]), backend(secrets=[None])

@@ -218,7 +218,7 @@ def test_settings_cannot_change():
 
 def test_no_repr_holds_a_secret():
     options = {"password": "hunter2", "ssl_password": 31337, "sentinel_kwargs": {"a": "hunter2"}}
-    config = Config.from_code("redis://app:hunter2@host", {"redis": options})
+    config = Config.from_code("redis://app:hunter2@host", {"redis": options, "secret": "hunter2"})
     guarded = namespace(
         codec=KeyedCodec("hunter2"), fallback=functools.partial(lambda a, key: a, "hunter2")
     )
@@ -238,6 +238,7 @@ def test_no_repr_holds_a_secret():
         (b"redis://:hunter2@host", {}),
         ("memory://", {"redis": "password=hunter2"}),
         ("memory://", {"password": "hunter2"}),
+        ("memory://", {"secret": ["hunter2", ""]}),
         ("memory://", {"redis_timeout": "redis://:hunter2@host"}),
         ("memory://", {"redis_timeout": {"password": "hunter2"}}),
     ],

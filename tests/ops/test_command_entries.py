@@ -42,7 +42,7 @@ def test_inspect_shows_an_entry(make_node, tiered):
         ({"type": Product}, Product("kettle", Decimal("9.50")), "'kettle'"),
         ({"codec": "json"}, {"a": [1]}, "{'a': [1]}"),
         ({"ttl": None}, 10**5000, "too long to print"),
-        ({}, "compressed " * 10_000, "... (see --full)"),
+        ({"compress": True}, "compressed " * 10_000, "... (see --full)"),
     ],
     ids=["model", "json", "huge", "long"],
 )

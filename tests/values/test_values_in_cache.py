@@ -250,7 +250,7 @@ def test_bytes_planted_in_an_entry_are_a_counted_miss(node, server):
 
 def test_a_large_value_is_compressed_in_redis_and_weighed_in_full_locally(node, server):
     page = "<p>Hello</p>" * 100_000
-    node().namespace("pages").set(1, page)
+    node().namespace("pages", compress=True).set(1, page)
     there = node().namespace("pages")
     assert server.call("STRLEN", "shop:pages:1") < len(page) / 10
     assert there.get(1) == page

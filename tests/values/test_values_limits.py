@@ -124,7 +124,7 @@ def test_size_limit():
 
 @pytest.mark.parametrize("codec", [None, "json", SignedPickle("secret")])
 def test_large_values_are_compressed_where_it_pays(codec):
-    coder = coder_for(None, codec)
+    coder = coder_for(None, codec, compress=True)
     value = [{"name": f"product {number}", "in_stock": True} for number in range(5000)]
     payload = coder.pack(value)[0]
     assert len(payload) < 30_000
@@ -163,7 +163,7 @@ def test_another_format_version_is_unreadable():
 @pytest.mark.parametrize("codec", [None, "json", SignedPickle("secret")])
 def test_arbitrary_and_mutated_bytes_raise_only_unreadable(codec):
     chance = random.Random(1)
-    coder = coder_for(None if codec == "json" else Anything, codec)
+    coder = coder_for(None if codec == "json" else Anything, codec, compress=True)
     payloads = [chance.randbytes(length) for length in range(40)]
     for value in [*STANDARD, *MODELS, ["text"] * 10_000]:
         with suppress(EncodeError):

@@ -133,8 +133,8 @@ MODELS = [
 ]
 
 
-def coder_for(type=None, codec=None, copy=True, shared=True):
-    return Coder(type, codec, copy=copy, shared=shared)
+def coder_for(type=None, codec=None, copy=True, shared=True, **more):
+    return Coder(type, codec, copy=copy, shared=shared, **more)
 
 
 def members(value):

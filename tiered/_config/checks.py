@@ -99,6 +99,20 @@ def prefix(value: object, name: str) -> str:
     return text
 
 
+def secrets(value: object, name: str) -> tuple[bytes, ...]:
+    """One secret or several. Space around one is dropped, such as the line end of a file."""
+    given: Any = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str | bytes) and each.strip() for each in given):
+        raise ConfigError(
+            f"{name} must be text that is not empty, or a list of such texts. "
+            "`python -c 'import secrets; print(secrets.token_hex())'` makes one."
+        )
+    return tuple(
+        (each if isinstance(each, bytes) else each.encode(errors="surrogatepass")).strip()
+        for each in given
+    )
+
+
 def redis_options(value: object, name: str) -> dict[str, Any]:
     """A copy of the options. The connection layer checks what is in them."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):

@@ -164,6 +164,9 @@ class CacheOptions(TypedDict, total=False):
     recovery: Annotated[Duration, _setting("30s", seconds, "seconds")]
     enabled: Annotated[bool, _setting(True, flag)]
     redis: Annotated[Mapping[str, Any], _setting({}, checks.redis_options)]
+    secret: Annotated[
+        str | bytes | Sequence[str | bytes] | None, _setting(None, optional(checks.secrets))
+    ]
     total_local_bytes: Annotated[int | str, _setting("1GiB", units.size, "bytes")]
     allow_drills: Annotated[bool, _setting(False, flag)]
     node_name: Annotated[str | None, _setting(None, optional(checks.label))]
@@ -215,6 +218,7 @@ class MemoOptions(TypedDict, total=False):
     type: Annotated[Any, _setting(None, optional(checks.annotation))]
     codec: Annotated[Any, _setting(None, optional(checks.codec))]
     copy: Annotated[bool, _setting(True, flag)]
+    compress: Annotated[bool, _setting(False, flag)]
     bloom: Annotated[Bloom | None, _setting(None, optional(_bloom))]
 
 
@@ -310,6 +314,8 @@ def public(name: str, value: object) -> Any:
     """One normalised value as `describe` gives it."""
     if name == "url":
         return urls.redact_url(str(value))
+    if name == "secret":
+        return urls.MASK if value else None
     if name.startswith("redis."):
         # Which text is secret is redis-py's to say, and changes: only what cannot be is shown.
         harmless = isinstance(value, int | float | None) and "pass" not in name

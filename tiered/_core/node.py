@@ -80,9 +80,8 @@ class Node:
         entries = 0 if settings.tiers == "redis" else settings.local_size
         local = self.spaces.new_tier(entries, settings.local_bytes)
         prefix, chance = self.remote.entry_prefix(name), self.host.random
-        return Space(
-            name, prefix, settings, local, self.alerts, chance, enabled=self.settings.enabled
-        )
+        enabled, secrets = self.settings.enabled, self.settings.secret or ()
+        return Space(name, prefix, settings, local, self.alerts, chance, secrets, enabled=enabled)
 
     def add_space(self, space: Space) -> bool:
         """False if one of that name is there already."""

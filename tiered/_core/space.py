@@ -48,6 +48,11 @@ class Parcel(msgspec.Struct, gc=False):
     ttl: float
     tags: tuple[str, ...]
 
+    @property
+    def local_only(self) -> bool:
+        """Whether the value must stay out of Redis, as a pickle that cannot be signed does."""
+        return bool(self.kind & 1) and not self.payload
+
     def last(self, ttl: float | None) -> None:
         """Take the ttl that a call gave its load. An absent never lasts longer than its own."""
         given = math.inf if ttl is None else ttl
@@ -74,6 +79,7 @@ class Space:
         local: LocalTier,
         alerts: Alerts,
         chance: Random,
+        secrets: tuple[bytes, ...],
         *,
         enabled: bool,
     ) -> None:
@@ -83,6 +89,7 @@ class Space:
         self.local = local
         self._alerts = alerts
         self._chance = chance
+        self._secrets = secrets
         self.shared: bool = settings.tiers != "local"
         self.stale_ttl: float = math.inf if settings.stale_ttl is None else settings.stale_ttl
         # No entry that got its ttl from the namespace outlives this, whoever wrote it.
@@ -279,7 +286,18 @@ class Space:
         )
 
     def _coder(self, annotation: Any) -> Coder:
-        return Coder(annotation, self.settings.codec, copy=self.settings.copy, shared=self.shared)
+        settings = self.settings
+        return Coder(
+            annotation,
+            settings.codec,
+            copy=settings.copy,
+            shared=self.shared,
+            secrets=self._secrets,
+            compress=settings.compress,
+            on_local_only=None
+            if settings.tiers == "redis"
+            else lambda message: self.report_once("private", message),
+        )
 
 
 class Update(msgspec.Struct, eq=False):

@@ -51,12 +51,23 @@ _WAYS_OUT = (
 class Coder:
     """One namespace's way with values. Safe to use from many threads."""
 
-    def __init__(self, type: Any, codec: Codec | str | None, *, copy: bool, shared: bool) -> None:
+    def __init__(
+        self,
+        type: Any,
+        codec: Codec | str | None,
+        *,
+        copy: bool,
+        shared: bool,
+        secrets: tuple[bytes, ...] = (),
+        compress: bool = False,
+        on_local_only: abc.Callable[[str], None] | None = None,
+    ) -> None:
         # Imported here and below, not above, to keep `import tiered` quick.
         from tiered._values.declared import Declared
 
         self.declared = Declared(type)
         self._shared = shared
+        self._compress = compress
         self._never_encoded = codec is None and copy and not shared
         self._ordinary = _ORDINARY.union(self.declared.models)  # spared the slower check
         self._openers: dict[bytes, Opener] = {}
@@ -131,7 +142,7 @@ class Coder:
             ) from None
         if not self._shared:
             return b"", held, thaw, size
-        packed = compression.compress(body) if len(body) >= compression.WORTH_TRYING else None
+        packed = compression.compress(body) if self._compress else None
         start = bytes((VERSION, FIXED_BYTES + len(recipe), self._format.code, packed is not None))
         return (
             b"".join((start, self.declared.fingerprint, recipe, packed or body)),

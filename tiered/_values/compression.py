@@ -5,12 +5,14 @@ import zlib
 from tiered._values.limits import MAX_BYTES
 from tiered._values.refusal import Unreadable
 
-WORTH_TRYING = 32 << 10
+_WORTH_TRYING = 32 << 10
 _SAMPLE = 4 << 10
 
 
 def compress(body: bytes) -> bytes | None:
     """The compressed body, or None unless it saves two thirds. A sample tells early."""
+    if len(body) < _WORTH_TRYING:
+        return None
     middle = len(body) // 2
     if len(zlib.compress(body[middle : middle + _SAMPLE], 1)) > _SAMPLE * 0.4:
         return None

@@ -5,7 +5,8 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +19,7 @@ from tiered._base.errors import ConfigError, Unreachable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.units import flag, seconds
 from tiered.contrib._backends.nodes import OPTIONS, open_values
+from tiered.contrib._backends.sealing import MISSING, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
 from tiered.contrib._backends.values import KeyValues
 
@@ -48,8 +50,9 @@ class CacheBackend(BytesBackend):
         options = {name: given[name] for name in given.keys() & OPTIONS}
         secrets = [secret] if isinstance(secret, str | bytes) else list(filter(None, secret))
         self._values = open_values(url, options, "dogpile", secrets)
+        self.deserializer = partial(_load, pickle.loads if secrets else _UNSIGNED.loads)
         if not secrets:
-            self.serializer, self.deserializer = _UNSIGNED.dumps, _load_unsigned
+            self.serializer = _UNSIGNED.dumps
         # The node, for `consistent()`, `health()`, `stats()` and metrics.
         self.tiered = self._values.cache
 
@@ -82,11 +85,10 @@ class CacheBackend(BytesBackend):
         return self._distributed
 
 
-def _load_unsigned(data: bytes) -> Any:
-    try:
-        return _UNSIGNED.loads(data)
-    except pickle.UnpicklingError as error:
-        raise CantDeserializeException from error  # A miss.
+def _load(loads: Callable[[bytes], Any], data: bytes) -> Any:
+    if (value := thaw(data, MISSING, loads)) is MISSING:
+        raise CantDeserializeException  # A miss.
+    return value
 
 
 class _Mutex(CacheMutex):

@@ -22,7 +22,7 @@ from tiered._base.errors import ConfigError
 from tiered._base.runtime import BLOCKING, drive
 from tiered.contrib._backends import requests
 from tiered.contrib._backends.nodes import open_values
-from tiered.contrib._backends.sealing import Frozen, freeze, thaw
+from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
 from tiered.contrib._backends.values import KeyValues, session_key
 
@@ -92,7 +92,7 @@ class CacheBackend(BaseCache):
         return [self._thaw(found.get(each)) for each in made]
 
     def has(self, key: str) -> bool:
-        return drive(self._values.get(BLOCKING, self._key(key))) is not None
+        return self._thaw(drive(self._values.get(BLOCKING, self._key(key))), MISSING) is not MISSING
 
     def set(self, key: str, value: Any, timeout: Any = None) -> bool:
         return bool(self.set_many({key: value}, timeout))
@@ -135,15 +135,8 @@ class CacheBackend(BaseCache):
     def _freeze(self, value: Any) -> Frozen:
         return freeze(value) if self._secrets else freeze(value, _UNSIGNED.dumps)
 
-    def _thaw(self, frozen: Frozen | None) -> Any:
-        if type(frozen) is not bytes:
-            return frozen
-        if self._secrets:
-            return thaw(frozen)
-        try:
-            return _UNSIGNED.loads(frozen)
-        except pickle.UnpicklingError:
-            return None
+    def _thaw(self, frozen: Frozen | None, default: Any = None) -> Any:
+        return thaw(frozen, default, pickle.loads if self._secrets else _UNSIGNED.loads)
 
     def _ttl(self, timeout: Any) -> float | None:
         seconds = self._normalize_timeout(timeout)

@@ -71,7 +71,11 @@ class Filler:
         for index, some in enumerate(batches(texts, _FILLED_AT_ONCE)):
             swaps = {}
             for text in some:
-                if (name := space.prefix + text.encode()) in lease.names:
+                if (name := space.prefix + text.encode()) not in lease.names:
+                    continue
+                if parcels[text].local_only:  # The lease's release deletes the old value too.
+                    lease.names[name], landed[text] = False, True
+                else:
                     put = space.put(parcels[text], lease.epoch, lease.position, born)
                     swaps[text] = Swap(name, lease.stamp, Action.PUT, *put, 0, True)
             if index:

@@ -11,9 +11,9 @@ from tiered._store.link.target import KNOWN as REDIS_OPTIONS
 from tiered.contrib._backends.sealing import Sealed
 from tiered.contrib._backends.values import KeyValues
 
-_CACHE = settings_of(CacheSettings).keys() - {"url"}
+_CACHE = settings_of(CacheSettings).keys() - {"url", "secret"}
 # The other namespace settings are about loaders, types and ttls, which the framework sees to.
-_NAMESPACE = {"local_size", "local_bytes", "local_ttl", "stale_ttl"}
+_NAMESPACE = {"local_size", "local_bytes", "local_ttl", "stale_ttl", "compress"}
 OPTIONS = _CACHE | _NAMESPACE | REDIS_OPTIONS
 # django-redis's, whose nearest spelling would mislead: `socket_timeout`, for one, has no effect.
 _ADVICE = {
@@ -24,7 +24,8 @@ _ADVICE = {
     "SENTINELS": "Name them in a redis+sentinel:// URL.",
     "IGNORE_EXCEPTIONS": "Remove it: tiered rides out an outage.",
     "SERIALIZER": "Remove it: values are pickled.",
-    "COMPRESSOR": "Remove it: large values are compressed.",
+    "COMPRESSOR": "Use 'compress': True.",
+    "secret": "Remove it: the backend signs with SECRET_KEY.",
 }
 
 _OPEN: list[tuple[object, Cache, Sealed]] = []
@@ -43,7 +44,7 @@ def open_values(
     identity = (url, dict(options), list(secrets))
     while not (found := _find(identity)):
         # Threads that come at once may each add one. All use the first, and the rest never start.
-        _OPEN.append((identity, _cache(url, options), Sealed(secrets or [b""])))
+        _OPEN.append((identity, _cache(url, options, secrets), Sealed(secrets or [b""])))
     _, cache, codec = found
     settings: Any = {"stale_ttl": None, **{at: options[at] for at in _NAMESPACE & options.keys()}}
     namespace = cache._namespaces.get(name) or cache.namespace(name, codec=codec, **settings)
@@ -54,7 +55,7 @@ def _find(identity: object) -> tuple[object, Cache, Sealed] | None:
     return next((e for e in _OPEN if e[0] == identity and not e[1]._node.health.closed), None)
 
 
-def _cache(url: str, options: Mapping[str, Any]) -> Cache:
+def _cache(url: str, options: Mapping[str, Any], secrets: Sequence[str | bytes]) -> Cache:
     for unknown in sorted(options.keys() - OPTIONS):
         hint = f"Did you mean {match!r}? " if (match := nearest(unknown, OPTIONS)) else ""
         if unknown in _ADVICE:
@@ -66,4 +67,6 @@ def _cache(url: str, options: Mapping[str, Any]) -> Cache:
     settings = {at: options[at] for at in _CACHE & options.keys()}
     if given := {at: options[at] for at in REDIS_OPTIONS & options.keys()}:
         settings["redis"] = {**given, **settings.get("redis", {})}
-    return Cache(url, **settings)
+    # For the namespaces that a program opens on the backend's node. Django's may be lazy text.
+    texts = [each if isinstance(each, bytes) else str(each) for each in secrets]
+    return Cache(url, secret=[each for each in texts if each.strip()], **settings)

@@ -9,7 +9,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from tiered._base.interrupts import reraise_interrupt
+
 Frozen = int | str | bytes
+# A default for `thaw` that no value can be.
+MISSING: Any = object()
 
 PROTOCOL = 5  # Fixed, so that nodes on different Pythons read each other.
 _SIGNATURE_BYTES = 32
@@ -20,8 +24,18 @@ def freeze(value: Any, dumps: Callable[[Any], bytes] = _dumps) -> Frozen:
     return value if type(value) is int or type(value) is str else dumps(value)
 
 
-def thaw(frozen: Frozen) -> Any:
-    return pickle.loads(frozen) if type(frozen) is bytes else frozen
+def thaw(frozen: Frozen | None, default: Any, loads: Callable[[bytes], Any] = pickle.loads) -> Any:
+    """`default` for a miss, and for a pickle that no longer loads, as when its class has moved.
+
+    Such an entry stays in Redis: during a deploy, the other release may still need it.
+    """
+    if type(frozen) is not bytes:
+        return default if frozen is None else frozen
+    try:
+        return loads(frozen)
+    except Exception as error:
+        reraise_interrupt(error)
+        return default
 
 
 class Sealed:

@@ -1,6 +1,5 @@
 """The backend for `CACHES`."""
 
-import pickle
 import re
 from collections.abc import Coroutine, Iterable, Mapping
 from functools import cached_property, lru_cache
@@ -19,7 +18,7 @@ from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._core.consistency import BLOCK, Block, open_blocks
 from tiered.contrib._backends import requests
 from tiered.contrib._backends.nodes import open_values
-from tiered.contrib._backends.sealing import freeze, thaw
+from tiered.contrib._backends.sealing import MISSING, freeze, thaw
 from tiered.contrib._backends.values import KeyValues, is_session, session_key
 
 Version = int | None
@@ -64,16 +63,26 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     def get(self, key: Any, default: Any = None, version: Version = None) -> Any:
         made = self._key(key, version)
         frozen = self._values.at_hand(made)
-        if frozen is None and (frozen := drive(self._in().get(BLOCKING, made))) is None:
-            return default
-        return pickle.loads(frozen) if type(frozen) is bytes else frozen
+        return thaw(drive(self._in().get(BLOCKING, made)) if frozen is None else frozen, default)
 
     async def aget(self, key: Any, default: Any = None, version: Version = None) -> Any:
         made = self._key(key, version)
         frozen = self._values.at_hand(made)
-        if frozen is None and (frozen := await self._in().get(ASYNC, made)) is None:
-            return default
-        return pickle.loads(frozen) if type(frozen) is bytes else frozen
+        return thaw(await self._in().get(ASYNC, made) if frozen is None else frozen, default)
+
+    def get_or_set(
+        self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
+    ) -> Any:
+        if (value := self.get(key, MISSING, version)) is not MISSING:
+            return value
+        return drive(self._set_default(BLOCKING, key, default, timeout, version))
+
+    async def aget_or_set(
+        self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
+    ) -> Any:
+        if (value := await self.aget(key, MISSING, version)) is not MISSING:
+            return value
+        return await self._set_default(ASYNC, key, default, timeout, version)
 
     def get_many(self, keys: Iterable[Any], version: Version = None) -> dict[Any, Any]:
         return drive(self._get_many(BLOCKING, keys, version))
@@ -181,11 +190,25 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     ) -> dict[Any, Any]:
         made = self._made(keys, version)
         found = await self._in().get_many(runtime, made)
-        return {key: thaw(found[each]) for each, key in made.items() if each in found}
+        values = ((key, thaw(found.get(each), MISSING)) for each, key in made.items())
+        return {key: value for key, value in values if value is not MISSING}
 
     async def _has_key(self, runtime: Runtime, key: Any, version: Version) -> bool:
         made = self._key(key, version)
-        return await self._in().get(runtime, made) is not None
+        return thaw(await self._in().get(runtime, made), MISSING) is not MISSING
+
+    async def _set_default(
+        self, runtime: Runtime, key: Any, default: Any, timeout: Any, version: Version
+    ) -> Any:
+        """As Django's `get_or_set` after a miss, but it replaces an entry that no longer loads."""
+        default = default() if callable(default) else default
+        await self._add(runtime, key, default, timeout, version)
+        frozen = await self._in().get(runtime, self._key(key, version))
+        if (value := thaw(frozen, MISSING)) is not MISSING:
+            return value
+        if frozen is not None:
+            await self._set_many(runtime, {key: default}, timeout, version)
+        return default
 
     def _set_many(
         self, runtime: Runtime, data: Mapping[Any, Any], timeout: Any, version: Version
