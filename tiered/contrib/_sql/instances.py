@@ -1,21 +1,15 @@
 """A model's instance that a loader is given: it was read before the load, maybe long before."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from tiered._core import loads
-from tiered._core.loads import Load
-from tiered._core.node import Node
-from tiered._core.targets import ANY_TAG
-from tiered._core.transactions import Transaction, held_by
 from tiered._store.events import Target
+from tiered.contrib._sql.core import Load, Node, Transaction
 from tiered.contrib._sql.reads import note_rows
 from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.tables import Table
-from tiered.contrib._sql.unit import Bystander
 
 # Of the instances that one leads to, so many are looked at. The others count as their tables.
 MOST_RELATED = 200
@@ -51,26 +45,10 @@ def note_instances(load: Load, instances: Iterable[Instance]) -> None:
         note_rows(load, each.table, None if each.primary is None else [each.primary])
 
 
-class _Look(Bystander):
-    """Stays with a load, as one of the transactions that it has used."""
-
-    def __init__(self, node: Node, at: object) -> None:
-        super().__init__(node)
-        self.discard()
-        self.at, self.began = at, math.inf
-
-
-def is_first_look(node: Node, load: Load, at: object) -> bool:
-    if any(type(each) is _Look and each.at is at for each in tuple(load.used)):
-        return False
-    load.used.add(_Look(node, at))
-    return True
-
-
 def given_to(load: Load, is_row: Callable[[object], bool]) -> list[Any]:
     """The instances that its loader holds: by themselves, as attributes, or in collections."""
     found: list[Any] = []
-    waiting = list(held_by(load.function))
+    waiting = list(load.held())
     for last in (False, False, True):
         held, waiting = waiting, []
         for each in held:
@@ -98,40 +76,19 @@ def _parts_of(held: Any, is_row: Callable[[object], bool]) -> Iterable[Any]:
 
 def check_age(node: Node, load: Load, instances: Callable[[], Iterable[Instance]]) -> None:
     """Neither this load nor those around it may store what they make of an outdated instance."""
-    given = _Given(node, instances)
-    for each in (load, *loads.running()):
-        each.used.add(given)
+    load.veto_if(lambda: any(_is_outdated(node, each) for each in instances()))
 
 
-class _Given(Bystander):
-    """A load's instances, as a transaction too old to store from if one of their rows changed."""
-
-    def __init__(self, node: Node, instances: Callable[[], Iterable[Instance]]) -> None:
-        self._instances = instances
-        super().__init__(node)
-        self.discard()
-        self.began = -math.inf
-
-    @property
-    def tick(self) -> int:
-        return -1 if any(map(self._is_outdated, self._instances())) else self.spaces.history.tick
-
-    @tick.setter
-    def tick(self, value: int) -> None:
-        """It follows from the instances."""
-
-    def _is_outdated(self, instance: Instance) -> bool:
-        history, age = self.spaces.history, instance.age
-        if age == UNKNOWN or (age and age.transaction and age.transaction.writing):
-            return True
-        since = age.tick if age else 0
-        changed = history.key_changed if age else history.key_invalidated
-        return any(
-            changed(namespace, name, since)
-            if namespace
-            else history.tags_changed((name or ANY_TAG,), since)
-            for _, namespace, name in _targets_of(instance)
-        )
+def _is_outdated(node: Node, instance: Instance) -> bool:
+    age = instance.age
+    if age == UNKNOWN or (age and age.transaction and age.transaction.writing):
+        return True
+    if age and node.lost_since(age.tick):
+        return True
+    tags = [
+        f"{{{space}}}{name}" if space else name or "{}" for _, space, name in _targets_of(instance)
+    ]
+    return node.tags_changed(tags, age.tick if age else 0)
 
 
 def _targets_of(instance: Instance) -> Iterator[Target]:

@@ -2,14 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration, positive_seconds
-from tiered._core.loads import Load
+from tiered.contrib._sql.core import Load, Node
 from tiered.contrib._sql.recent import RecentTags
 from tiered.contrib._sql.relay import TABLE, Database, Relay
 from tiered.contrib._sql.rules import BoundRule, Rule, StoredRule, following_rules
@@ -29,10 +29,11 @@ class BaseInvalidator(ABC):
         if not isinstance(cache, Cache):
             raise ConfigError(f"Invalidator takes a Cache first, not a {type(cache).__name__}")
         self.cache = cache
-        self._node = cache._node
+        self._node = Node(cache)
         self._interval = positive_seconds(relay_every, "relay_every")
+        self._undo: list[Callable[[], None]] = []
         self._relays: list[Relay] = []
-        self._tables = Tables(RecentTags(self._node.spaces))
+        self._tables = Tables(RecentTags(self._node))
 
     def describe(self, name: str, *, reads: Any = (), writes: Any = ()) -> None:
         """Say which tables a view, a stored routine or a table's triggers read and write.
@@ -59,7 +60,7 @@ class BaseInvalidator(ABC):
 
     def relay(self) -> int:
         """Send what waits in the outbox now, and block. Returns the number of outbox rows sent."""
-        self._node.health.check_open()
+        self._node.check_open()
         return sum(relay.run_once() for relay in self._outboxes())
 
     def install_triggers(self) -> None:
@@ -83,11 +84,8 @@ class BaseInvalidator(ABC):
 
     def close(self) -> None:
         """Stop watching and relaying. Transactions under way still send their invalidations."""
-        spaces = self._node.spaces
-        with spaces.lock:
-            spaces.variers = tuple(each for each in spaces.variers if each != self._context)
-            spaces.before_load = tuple(each for each in spaces.before_load if each != self._look_at)
-        self._node.unobserve(self._tables.recent)
+        while self._undo:
+            self._undo.pop()()
         self._tables.recent.stop()
         for relay in self._relays:
             relay.stop()
@@ -149,10 +147,8 @@ class BaseInvalidator(ABC):
                 relay.look_for_truncations(office)
 
     def _watch_reads(self) -> None:
-        self._node.observe(self._tables.recent)
-        with self._node.spaces.lock:
-            self._node.spaces.variers += (self._context,)
-            self._node.spaces.before_load += (self._look_at,)
+        self._undo.append(self._node.add_worker(self._tables.recent))
+        self._undo.append(self._node.watch_reads(self._context, self._look_at))
 
     def _names(self, given: Any) -> Iterable[str]:
         for each in given if isinstance(given, list | tuple | set) else [given]:

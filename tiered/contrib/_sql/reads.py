@@ -8,13 +8,10 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
-from tiered._core import context, inputs, loads
-from tiered._core.loads import Load
-from tiered._core.node import Node
-from tiered._core.targets import ANY_TAG, input_tag
 from tiered._keys.text import key_text
 from tiered._store.events import EVERY_TAG
 from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.core import Load, Node
 from tiered.contrib._sql.rules import StoredRule
 from tiered.contrib._sql.schema.columns import row_tag, rows_tag, table_tag
 from tiered.contrib._sql.schema.hidden import ANY_TABLE
@@ -23,6 +20,7 @@ from tiered.contrib._sql.text.parsing import RETURNING, ROW_VERBS, parse
 from tiered.contrib._sql.text.statement import Pins, Read, values_of
 from tiered.contrib._sql.text.steps import Step
 
+ANY_TAG = "{}"
 _MOST_ROWS = 10_000
 # Not INSERT and the like: a loader that logs its work in a table does not depend on that table.
 _READING = {"SELECT", "WITH", "VALUES", "TABLE", "DECLARE", "COPY", "CALL", "EXECUTE"}
@@ -33,9 +31,11 @@ _IN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{6})?(?:\+00:00)?(?!
 
 
 def current_load(node: Node) -> Load | None:
-    if loads.LOADING.get() is None:
-        return None
-    return next((load for load in loads.running() if load.spaces is node.spaces), None)
+    return next(iter(node.loads()), None)
+
+
+def input_tag(namespace: str, text: str) -> str:
+    return f"{{{namespace}}}{text}"
 
 
 def note_reads(
@@ -54,7 +54,7 @@ def note_reads(
                 hidden = {ANY_TABLE}
             defined = behind.definitions(named | step.calls | hidden - {ANY_TABLE})
             if defined and any(table.following for table in tracked.values()):
-                inputs.add(load, map(table_tag, defined))
+                load.depends_on(map(table_tag, defined))
             reads += map(Read, tracked if ANY_TABLE in hidden else hidden)
             for name, pins in reads:
                 if table := tracked.get(name):
@@ -79,7 +79,7 @@ def note_rows(load: Load, table: Table, rows: Iterable[Sequence[Any]] | None) ->
             if primary and all(column.kind for column in primary):
                 tags = [rows_tag(name), *(row_tag(primary, row) for row in rows)]
     if table.following:
-        inputs.add(load, tags, table_tag(name))
+        load.depends_on(tags, table_tag(name))
 
 
 def _note_read(load: Load, channel: Channel, table: Table, pins: Pins, given: Any) -> None:
@@ -87,32 +87,32 @@ def _note_read(load: Load, channel: Channel, table: Table, pins: Pins, given: An
         note_rows(load, table, _pinned([column.name for column in primary], pins, given))
     # A load that follows the table needs none of its rules.
     for each in () if table.following else table.rules:
-        concerned = each.rule.wide == EVERY_TAG or each.rule.wide[1] == load.space.name
+        concerned = each.rule.wide == EVERY_TAG or each.rule.wide[1] == load.namespace
         if concerned and (rows := _pinned(each.columns, pins, given)):
             _note_rule(load, channel, each, rows)
 
 
 def _note_rule(load: Load, channel: Channel, stored: StoredRule, rows: list[Any]) -> None:
     """The database finds a row by "07", by "KIM" or by a time in any zone. Its rule does not."""
-    rule, name = stored.rule, load.space.name
+    rule, name = stored.rule, load.namespace
     any_key = input_tag(name, "")
-    own = {context.plain(text) for text in load.texts}
+    own = load.keys()
     if channel.is_loose(rule):
         tags = [tag for row in rows for _, _, tag in rule.spelled(row)]
-        inputs.add(load, tags)
+        load.depends_on(tags)
     of_tags = rule.wide == EVERY_TAG
     if any(column.zoned for column in rule.columns):
         if of_tags or not all(map(_IN_UTC.search, own)):
-            inputs.add(load, [ANY_TAG if of_tags else any_key])
+            load.depends_on([ANY_TAG if of_tags else any_key])
         return
     for row in rows:
         texts = [text for *_, text in stored.foreseen(dict(zip(stored.columns, row, strict=True)))]
         if of_tags:
-            inputs.add(load, texts)
+            load.depends_on(texts)
         elif not texts and any(map(_has_odd_number, own)):
-            inputs.add(load, [any_key])
+            load.depends_on([any_key])
         elif own.isdisjoint(texts):
-            inputs.add(load, [input_tag(name, key) for key in texts])
+            load.depends_on([input_tag(name, key) for key in texts])
 
 
 def _has_odd_number(text: str) -> bool:

@@ -13,41 +13,37 @@ invalidation comes later than that, it ends the list by itself.
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from itertools import repeat
 
-from tiered._core.hooks import Observer
-from tiered._core.spaces import Spaces
-from tiered._store.events import Change, Kind, Target
+from tiered._store.events import Kind, Target
+from tiered.contrib._sql.core import Node, Worker
 
 _REMEMBERED = 10_000
 # No tag has this text, so only what ends every tag ends it.
 _UNUSED = "%"
 
 
-class RecentTags(Observer):
-    def __init__(self, spaces: Spaces) -> None:
-        self._spaces = spaces
+class RecentTags(Worker):
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._heard: deque[tuple[int, str]] = deque(maxlen=_REMEMBERED)
         # It has missed nothing from this tick on.
-        self.whole_from: float = spaces.history.tick
+        self.whole_from: float = node.tick
 
-    def changed(self, change: Change, position: int | None) -> None:
-        if change.kind is Kind.TAG:
-            self._heard.extend(zip(repeat(self._spaces.history.tick), change.names))
-
-    def rejoined(self) -> None:
-        self.whole_from = max(self.whole_from, self._spaces.history.tick)
+    def heard(self, tags: Sequence[str]) -> None:
+        self._heard.extend(zip(repeat(self._node.tick), tags))
 
     def stop(self) -> None:
         self.whole_from = math.inf
 
     def since(self, tick: int) -> list[Target] | None:
         """None if they may be any."""
-        history, heard = self._spaces.history, self._heard
-        with self._spaces.lock:
-            forgotten = len(heard) == _REMEMBERED and heard[0][0] >= tick
-            if forgotten or tick < self.whole_from or history.tags_changed([_UNUSED], tick):
-                return None
-            # The node's own come back from the log, which makes them no newer.
-            names = {name for at, name in heard if at >= tick}
-            return [(Kind.TAG, "", name) for name in names if history.tags_changed([name], tick)]
+        node, heard = self._node, self._heard.copy()
+        forgotten = len(heard) == _REMEMBERED and heard[0][0] >= tick
+        lost = tick < self.whole_from or node.lost_since(tick)
+        if forgotten or lost or node.tags_changed([_UNUSED], tick):
+            return None
+        # The node's own come back from the log, which makes them no newer.
+        names = {name for at, name in heard if at >= tick}
+        return [(Kind.TAG, "", name) for name in names if node.tags_changed([name], tick)]

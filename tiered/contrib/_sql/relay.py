@@ -22,14 +22,9 @@ from typing import NamedTuple
 
 from tiered._base import threads
 from tiered._base.batches import batches
-from tiered._base.budget import Budget
-from tiered._base.runtime import BLOCKING, drive
-from tiered._core.coherence import backlog
-from tiered._core.coherence.outbox import Ticket
-from tiered._core.hooks import Observer
-from tiered._core.node import Node
-from tiered._store import events
 from tiered._store.events import EVERY_TAG, Kind, Target
+from tiered.contrib._sql import core
+from tiered.contrib._sql.core import Node, Worker
 from tiered.contrib._sql.link import Link
 from tiered.contrib._sql.schema.catalog import Catalog
 from tiered.contrib._sql.tables import Tables
@@ -43,6 +38,7 @@ LETTERS_A_BATCH = 100
 _GRACE = 2
 _LAST_ROUND = 5.0
 _CLAIMED = "-"
+_MOST_UNSTAMPED = 100_000
 
 
 class Letter(NamedTuple):
@@ -101,7 +97,7 @@ class PostOffice(Link):
 Database = Callable[[], PostOffice]
 
 
-class Relay(Observer):
+class Relay(Worker):
     """Runs on a thread of its own for as long as the node's own threads do."""
 
     def __init__(self, node: Node, database: Database, tables: Tables, interval: float) -> None:
@@ -113,39 +109,37 @@ class Relay(Observer):
         self._interval = interval
         self._failing = False
         self.after_fork()
-        node.observe(self)
+        self._leave = node.add_worker(self)
 
     def after_fork(self) -> None:
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._at_exit: Finalize[None] | None = None
         # One that drops out of here is merely sent again.
-        self._acknowledged: deque[tuple[str, str]] = deque(maxlen=backlog.MAX_TARGETS)
+        self._acknowledged: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSTAMPED)
 
     def address(self, targets: Sequence[Target]) -> list[Letter]:
         letters = []
         for some in batches(targets, TARGETS_A_LETTER):
-            payload = events.pack_changes(backlog.changes_of((target, b"") for target in some))
-            prefix = self._node.settings.prefix
-            letters.append(Letter(uuid.uuid4().hex, VERSION, prefix, payload, time.time()))
+            id = uuid.uuid4().hex
+            letters.append(Letter(id, VERSION, self._node.prefix, core.pack(some), time.time()))
         return letters
 
-    def acknowledged(self, letters: Iterable[Letter], ticket: Ticket, epoch: bytes) -> None:
-        if self._holds(ticket, epoch):
-            self._acknowledged.extend((epoch.hex(), letter.id) for letter in letters)
-            # Unlike `atexit`, this also runs in the workers of `multiprocessing`.
-            self._at_exit = self._at_exit or Finalize(None, self.stop, exitpriority=0)
+    def acknowledged(self, letters: Iterable[Letter], epoch: str) -> None:
+        self._acknowledged.extend((epoch, letter.id) for letter in letters)
+        # Unlike `atexit`, this also runs in the workers of `multiprocessing`.
+        self._at_exit = self._at_exit or Finalize(None, self.stop, exitpriority=0)
 
-    async def tend(self, budget: Budget) -> None:
+    def tend(self) -> None:
         if self._thread is None and not self._stopping.is_set():
             self._thread = threads.start("relay", self._run)
 
-    async def close(self, budget: Budget) -> None:
+    def closing(self) -> None:
         self._stopping.set()
 
     def stop(self) -> None:
         """Stamps the rows that this process has sent, or others would send them again."""
-        self._node.unobserve(self)
+        self._leave()
         self._stopping.set()
         if self._at_exit:
             self._at_exit.cancel()
@@ -185,13 +179,13 @@ class Relay(Observer):
         try:
             yield
         except Exception as error:
-            if not (self._failing or self._node.health.closed):
+            if not (self._failing or self._node.closed):
                 # Only the type: the text of a database's error may hold a password.
                 message = (
                     f"the outbox relay failed with {type(error).__name__}, and keeps trying: "
                     f"is the database up, and has it the table {TABLE}?"
                 )
-                self._node.alerts.emit("relay_failed", logging.ERROR, message)
+                self._node.emit("relay_failed", logging.ERROR, message)
             self._failing = True
         else:
             self._failing = False
@@ -205,15 +199,15 @@ class Relay(Observer):
                 self.look_for_truncations(office)
         relayed, more = 0, True
         # Each batch needs an epoch that Redis has just confirmed.
-        while more and drive(node.pulse.catch_up(node.remote.budget(BLOCKING))):
-            epoch, now = node.log.floors.epoch, time.time()
+        while more and (epoch := node.confirmed_epoch()):
+            now = time.time()
             with office.open():
-                letters = office.unsent(epoch.hex(), (now - grace, now + grace))
-                if not epoch or (letters and not self._send(office, letters, epoch)):
+                letters = office.unsent(epoch, (now - grace, now + grace))
+                if letters and not self._send(office, letters, epoch):
                     break
                 if letters:
-                    office.stamp([id for id, _, _ in letters], epoch.hex(), node.clock.log_time())
-                deleted = office.delete(epoch.hex(), node.clock.log_time() - backlog.RECENT_SECONDS)
+                    office.stamp([id for id, _, _ in letters], epoch, node.redis_time())
+                deleted = office.delete(epoch, node.settled_before())
             relayed += len(letters)
             more = LETTERS_A_BATCH in (len(letters), deleted) and not self._stopping.is_set()
             self._stamp_own(office)
@@ -229,7 +223,7 @@ class Relay(Observer):
         for epoch, ids in by_epoch.items():
             for some in batches(ids, LETTERS_A_BATCH):
                 with office.open():
-                    office.stamp(some, epoch, self._node.clock.log_time())
+                    office.stamp(some, epoch, self._node.redis_time())
 
     def _addresses(self, office: PostOffice) -> list[str]:
         return [notes.address_of(office.prefix, name) for name in self._tables.tracked]
@@ -243,11 +237,9 @@ class Relay(Observer):
                     raise
                 self._sees_truncations = False
                 message = "a TRUNCATE by another program goes unseen without the PROCESS privilege"
-                self._node.alerts.emit("relay_failed", logging.WARNING, message)
+                self._node.emit("relay_failed", logging.WARNING, message)
 
-    def _send(
-        self, office: PostOffice, letters: list[tuple[str, str, bytes]], epoch: bytes
-    ) -> bool:
+    def _send(self, office: PostOffice, letters: list[tuple[str, str, bytes]], epoch: str) -> bool:
         node = self._node
         targets: list[Target] = []
         by_table: dict[str, list[bytes]] = {}
@@ -261,22 +253,11 @@ class Relay(Observer):
         for name, payloads in by_table.items():
             facts = self._catalog.of(office, name)
             targets += notes.targets_of(self._tables.tracked[name], facts, payloads)
-        if not targets:
-            return True
-        ticket = node.writer.queue(list(dict.fromkeys(targets)))
-        delivered = drive(node.writer.deliver(node.remote.budget(BLOCKING), ticket))
-        return delivered and self._holds(ticket, epoch)
+        return not targets or node.send(list(dict.fromkeys(targets)), epoch)
 
     def _targets(self, payload: bytes) -> list[Target]:
-        changes = events.unpack_changes(payload)
-        if changes is not None:
-            return [(each.kind, each.namespace, name) for each in changes for name in each.names]
+        if (targets := core.unpack(payload)) is not None:
+            return targets
         message = f"a row of {TABLE} cannot be read, so this node's namespaces are cleared"
-        self._node.alerts.emit("relay_failed", logging.ERROR, message)
-        return [EVERY_TAG, *((Kind.CLEAR, name, "") for name in list(self._node.readers))]
-
-    def _holds(self, ticket: Ticket, epoch: bytes) -> bool:
-        """Whether it was the server of that epoch that acknowledged the ticket."""
-        node = self._node
-        with node.spaces.lock:
-            return node.log.floors.epoch == epoch and not node.outbox.owes(ticket)
+        self._node.emit("relay_failed", logging.ERROR, message)
+        return [EVERY_TAG, *((Kind.CLEAR, name, "") for name in self._node.namespaces())]

@@ -9,9 +9,8 @@ from typing import Any
 from tiered._api.decorators.parameters import several
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
-from tiered._core.node import Node
-from tiered._core.space import tag_texts
 from tiered._store.events import EVERY_TAG, Kind, Target
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.schema.columns import Column, row_tag, rows_tag, table_tag
 
 # A row's values by column. What stands for a column is up to the integration.
@@ -84,7 +83,7 @@ class Rule:
             self._reported.add(level)
             what = f"all of namespace {self.wide[1]!r}" if self.wide[1] else "every tagged entry"
             message = f"a write to {self._label} invalidates {what}: {cause}"
-            self._node.alerts.emit("wide_invalidation", level, message)
+            self._node.emit("wide_invalidation", level, message)
 
 
 class BoundRule:
@@ -168,10 +167,9 @@ def _key_rule(
             f"track takes a namespace after the model, not a {type(namespace).__name__}: "
             "pass what cache.namespace(name) returns"
         )
-    space = namespace._space
-    if namespace._node is not node:
-        raise ConfigError(f"namespace {space.name!r} belongs to another cache")
-    wide = (Kind.CLEAR, space.name, "")
+    if not node.owns(namespace):
+        raise ConfigError(f"namespace {namespace.name!r} belongs to another cache")
+    wide = (Kind.CLEAR, namespace.name, "")
     if key is None:
         return Rule(node, label, columns, (), lambda: [wide], wide)
     if callable(key):
@@ -189,7 +187,7 @@ def _key_rule(
         keys = _keys(function(*values))
         if zoned:  # The driver gives times in the zone of the writer's session.
             keys += _keys(function(*map(_in_utc, values)))
-        return [(Kind.KEY, space.name, space.key_text(each)) for each in keys]
+        return [node.key_target(namespace, each) for each in keys]
 
     return Rule(node, label, columns, names, make, wide)
 
@@ -205,7 +203,7 @@ def _in_utc(value: Any) -> Any:
 def _tag_rule(node: Node, label: str, columns: Mapping[str, Column], tags: Tags) -> Rule:
     def targets(given: Any) -> list[Target]:
         tags = given if isinstance(given, tuple) else list(several(given))
-        return [] if given is None else [(Kind.TAG, "", tag) for tag in tag_texts(tags)]
+        return [] if given is None else node.tag_targets(tags)
 
     if not callable(tags):
         fixed = targets(tags)

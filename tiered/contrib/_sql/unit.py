@@ -5,16 +5,11 @@ land. A rollback to a savepoint drops those since then. Under AUTOCOMMIT they go
 statement. Users' own calls act at once before the first write, and go again at the commit.
 """
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 
 from tiered._base.runtime import Runtime
-from tiered._core import loads
-from tiered._core.coherence.outbox import Ticket
-from tiered._core.node import Node
-from tiered._core.space import Update
-from tiered._core.transactions import Transaction
 from tiered._store.events import EVERY_TAG, Target
+from tiered.contrib._sql.core import Node, Transaction, Update
 from tiered.contrib._sql.relay import Letter, Relay
 from tiered.contrib._sql.text.steps import Effect, Step
 
@@ -22,24 +17,13 @@ from tiered.contrib._sql.text.steps import Effect, Step
 IN_DOUBT_REPEATS = (1.0, 5.0, 30.0)
 
 
-def use(transaction: Transaction) -> None:
-    """The current thread or task reads from it, and so does each loader that it is inside."""
-    transaction.enter()
-    for load in loads.running():
-        load.used.add(transaction)
-
-
 async def join_fleet(node: Node, runtime: Runtime) -> None:
-    """What was read before a node first heard from Redis can never be vouched for."""
-    if not node.log.cursor.epoch and not node.health.closed:
-        await node.pulse.regain_trust(node.remote.budget(runtime))
+    if not node.has_joined:
+        await node.join(runtime)
 
 
 class Bystander(Transaction):
     """It has a say in reads, and holds no write back."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.spaces, writing=False)
 
     def touch(self, targets: Iterable[Target]) -> bool:
         return False
@@ -50,8 +34,7 @@ class Bystander(Transaction):
 
 class Unit(Transaction):
     def __init__(self, node: Node, relay: Relay | None, *, autocommit: bool = False) -> None:
-        super().__init__(node.spaces, writing=False)
-        self.node = node
+        super().__init__(node)
         self._relay = relay
         # The driver commits each statement, and no BEGIN has been sent by hand.
         self.autocommit = autocommit
@@ -73,7 +56,7 @@ class Unit(Transaction):
 
     def touch(self, targets: Iterable[Target]) -> bool:
         targets = dict.fromkeys(targets)
-        with self.node.spaces.lock:
+        with self.lock:
             self._asked.update(targets)
             return super().touch(targets)
 
@@ -108,39 +91,29 @@ class Unit(Transaction):
     def may_have_committed(self) -> None:
         """A statement failed that commits what came before it. The transaction may also go on."""
         self.touch([*self._declared, *self.staged])
-        if (targets := self._owed()) and not self.node.health.closed:
-            self._hand_over(self.node.writer.queue(targets))
+        self.node.send_soon(self.owed())
 
     def letters(self) -> list[Letter]:
         """The outbox rows to insert just before the commit."""
         if self._relay is None or not self.writing or self._letters:
             return []
-        self._letters = self._relay.address(self._owed())
+        self._letters = self._relay.address(self.owed())
         return self._letters
 
     async def committed(self, runtime: Runtime) -> None:
-        node = self.node
         # All that a loader can have seen here is now true.
         self.writing &= self._partly_undone
-        if self._later and not node.health.closed:
+        if self._later and not self.node.closed:
             await self._declare_the_rest(runtime)
-        epoch = node.log.floors.epoch
-        ticket = self._end()
-        if ticket and self.autocommit and self.commits_late:
-            self._repeat(ticket)
-        if (
-            ticket
-            and await node.writer.deliver(node.remote.budget(runtime), ticket)
-            and self._relay
-        ):
-            self._relay.acknowledged(self._letters, ticket, epoch)
+        late = self.owed() if self.autocommit and self.commits_late else []
+        if (epoch := await self.deliver(runtime)) and self._relay:
+            self._relay.acknowledged(self._letters, epoch)
+        self.node.send_soon(late, IN_DOUBT_REPEATS)
 
     def in_doubt(self) -> None:
         """The commit raised, and may have happened. Waits for nothing: the task may be ending."""
         self.touch(list(self.staged))  # Whether they hold is not known.
-        if ticket := self._end():
-            self._repeat(ticket)
-            self._hand_over(ticket)
+        self.hand_over(IN_DOUBT_REPEATS)
 
     def rolled_back(self) -> None:
         self._declared.clear()
@@ -148,12 +121,11 @@ class Unit(Transaction):
         self.staged.clear()
         if not self.writing:
             self._asked.clear()  # They did not wait.
-        if ticket := self._end():
-            self._hand_over(ticket)
+        self.hand_over()
 
     async def _declare_the_rest(self, runtime: Runtime) -> None:
         try:
-            heard = await self.node.pulse.catch_up(self.node.remote.budget(runtime))
+            heard = await self.node.catch_up(runtime)
         except BaseException:
             self.in_doubt()
             raise
@@ -162,27 +134,7 @@ class Unit(Transaction):
             self._declared.update(dict.fromkeys([EVERY_TAG] if tags is None else tags))
         self._later = []
 
-    def _repeat(self, ticket: Ticket) -> None:
-        for delay in IN_DOUBT_REPEATS:
-            self.node.outbox.repeat(ticket.targets, delay)
-
-    def _owed(self) -> list[Target]:
-        with self.node.spaces.lock:
+    def owed(self) -> list[Target]:
+        with self.lock:
             unknown = [EVERY_TAG] if self._later else []
             return list(self._declared | self._asked | dict.fromkeys([*self.staged, *unknown]))
-
-    def _end(self) -> Ticket | None:
-        node = self.node
-        with node.spaces.lock:
-            targets = self._owed() if self.open else []
-            self.discard()
-            if not node.health.closed:
-                return node.writer.queue(targets, self.updates()) if targets else None
-        if targets:
-            message = f"{len(targets)} invalidations were not sent: the cache is closed"
-            node.alerts.emit("undelivered", logging.ERROR, message)
-        return None
-
-    def _hand_over(self, ticket: Ticket) -> None:
-        self.node.pulse.start()
-        self.node.outbox.settle(ticket)

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 from django.db import transaction
 
 from tiered._base.runtime import BLOCKING, drive
-from tiered._core.node import Node
 from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.relay import Letter, Relay
 from tiered.contrib._sql.rules import BoundRule
 from tiered.contrib._sql.schema.catalog import Catalog
 from tiered.contrib._sql.tables import Table, Tables
-from tiered.contrib._sql.unit import Unit, join_fleet, use
+from tiered.contrib._sql.unit import Unit, join_fleet
 from tiered.contrib.django._link import DjangoLink
 from tiered.contrib.django._outbox import insert
 
@@ -40,7 +40,7 @@ WATCHERS: dict[str, tuple[Watcher, ...]] = {}
 
 
 def watching(alias: str) -> list[Watcher]:
-    return [each for each in WATCHERS.get(alias, ()) if not each._node.health.closed]
+    return [each for each in WATCHERS.get(alias, ()) if not each._node.closed]
 
 
 class DjangoChannel(DjangoLink, Channel):
@@ -57,7 +57,7 @@ class DjangoChannel(DjangoLink, Channel):
             drive(join_fleet(watcher._node, BLOCKING))
             relay = watcher._relay_for(connection.alias)
             self.open[watcher] = Unit(watcher._node, relay, autocommit=connection.get_autocommit())
-        use(self.open[watcher])
+        self.open[watcher].use()
         return self.open[watcher]
 
     def take_unit(self) -> Unit | None:

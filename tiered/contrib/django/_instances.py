@@ -39,7 +39,7 @@ _READINGS: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary(
 def dated(iterate: Any, iterable: Any) -> Iterator[Any]:
     """Around the loop in which a queryset makes its instances."""
     watchers = {watcher for each in WATCHERS.values() for watcher in each}
-    ages = {each: Age(each._node.spaces.history.tick) for each in watchers if each._tables.tracked}
+    ages = {each: Age(each._node.tick) for each in watchers if each._tables.tracked}
     # Asking the router which one it will use could change its answer.
     for connection in connections.all(initialized_only=True) if ages else ():
         for watcher, unit in units_of(connection).items():

@@ -14,7 +14,7 @@ from tiered._api.decorators.parameters import several
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered._core.loads import Load
+from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.instances import check_age, given_to, note_instances
 from tiered.contrib._sql.invalidator import BaseInvalidator, announce, check_rows
 from tiered.contrib._sql.relay import Relay
@@ -62,8 +62,7 @@ class Invalidator(BaseInvalidator):
         self._watch_reads()
         class_prepared.connect(self._adopt)
         self._relay_of = {
-            alias: self._add_relay(partial(Office, alias, self._node.settings.prefix))
-            for alias in posting
+            alias: self._add_relay(partial(Office, alias, self._node.prefix)) for alias in posting
         }
         for alias in self._aliases:
             _connections.watch(alias, self)

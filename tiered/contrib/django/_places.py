@@ -13,9 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.db.models import Model
 
 from tiered._base.runtime import BLOCKING
-from tiered._core import loads
-from tiered._core.node import Node
-from tiered._core.transactions import Transaction
+from tiered.contrib._sql.core import Node
 
 # An async view has a connection object of its own, which knows nothing of its request's tenant.
 _UNKNOWN = "?"
@@ -56,7 +54,7 @@ class Places:
         reads = self._reads.get(namespace)
         if reads is None or not (reads.tenanted or _routes()):
             return None
-        if loads.LOADING.get() is not None:  # The outer value is made of this one.
+        if self._node.loads():  # The outer value is made of this one.
             self.note(reads.models, reads.tenanted)
         found = [reads.digest] if reads.digest else []
         for model in reads.models if _routes() else ():
@@ -84,27 +82,19 @@ class Places:
         """The loads that the caller is inside read these models, or on these connections."""
         models = frozenset(models if _routes() else ())
         tenanted = self._tenanted.intersection(aliases)
-        for load in loads.running() if models or tenanted else ():
-            if load.spaces is not self._node.spaces:
-                continue
-            space = load.space
-            reads = self._reads.get(space.name, _Reads())
+        for load in self._node.loads() if models or tenanted else ():
+            reads = self._reads.get(load.namespace, _Reads())
             if not (models <= reads.models and tenanted <= reads.tenanted):
                 reads = _Reads(reads.models | models, reads.tenanted | tenanted)
                 names = sorted(
                     [*(each._meta.label_lower for each in reads.models), *reads.tenanted]
                 )
                 reads = reads._replace(digest=xxhash.xxh3_64_hexdigest(" ".join(names).encode()))
-                with load.spaces.lock:
-                    self._reads[space.name] = reads
-                    space.begin_varying()
-            text = next(iter(load.texts), "")
-            blind = not space.settings.vary_by and any(f"{a}.{_UNKNOWN}" in text for a in tenanted)
-            if blind or reads.digest not in text:
-                # As if it were uncommitted: not stored, and not shared with those who wait for it.
-                private = Transaction(load.spaces, writing=True)
-                private.discard()
-                load.used.add(private)
+                self._reads[load.namespace] = reads
+                self._node.begin_varying(load.namespace)
+            unknown = any(load.varies_by(f"{alias}.{_UNKNOWN}") for alias in tenanted)
+            if (unknown and not load.settings.vary_by) or not load.varies_by(reads.digest):
+                load.veto("another database")
 
     def _database_of(self, model: Any) -> str:
         alias: str = router.db_for_write(model)

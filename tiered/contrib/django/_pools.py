@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tiered._core.node import Node
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.unit import Bystander
 
 

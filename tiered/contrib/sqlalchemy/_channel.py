@@ -4,9 +4,8 @@ from typing import Any, Protocol
 
 from sqlalchemy import Connection, Dialect, QueuePool, String, Table, bindparam, func
 
-from tiered._core.node import Node
-from tiered._core.transactions import Transaction
 from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.core import Node, Transaction
 from tiered.contrib._sql.execution import Execution
 from tiered.contrib._sql.link import Link, rows_of
 from tiered.contrib._sql.relay import Letter, Relay

@@ -13,14 +13,14 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Table, event
 from sqlalchemy.engine.interfaces import ExecuteStyle
 
-from tiered._core.node import Node
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.execution import Execution
 from tiered.contrib._sql.reads import current_load, note_reads
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Catalog
 from tiered.contrib._sql.tables import Tables
 from tiered.contrib._sql.text.steps import steps_of
-from tiered.contrib._sql.unit import join_fleet, use
+from tiered.contrib._sql.unit import join_fleet
 from tiered.contrib.sqlalchemy._channel import AlchemyChannel, ConnectionUnit
 from tiered.contrib.sqlalchemy._models import Schema
 from tiered.contrib.sqlalchemy._running import run
@@ -97,12 +97,12 @@ class Watcher:
             self._units[key] = unit
         for each in (unit, *unit.companions):
             if each.open:
-                use(each)
+                each.use()
         return unit
 
     def unit_if_watched(self, connection: Connection) -> ConnectionUnit | None:
         """A transaction under way is followed to its end, though the watcher has closed."""
-        over = self._closed or self.node.health.closed
+        over = self._closed or self.node.closed
         return None if over and _key(connection) not in self._units else self.unit(connection)
 
     def take_unit(self, connection: Any) -> ConnectionUnit | None:

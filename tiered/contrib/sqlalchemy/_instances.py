@@ -8,7 +8,7 @@ from sqlalchemy import Table
 from sqlalchemy.orm import MANYTOONE, InstanceState
 from sqlalchemy.sql.util import find_tables
 
-from tiered._core.node import Node
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
 from tiered.contrib._sql.tables import Tables
 from tiered.contrib.sqlalchemy._models import Schema

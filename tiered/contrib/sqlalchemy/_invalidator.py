@@ -12,8 +12,8 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered._core.loads import Load
 from tiered.contrib._sql import tables
+from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.instances import Instance, check_age, given_to, note_instances
 from tiered.contrib._sql.invalidator import BaseInvalidator, announce, check_rows
 from tiered.contrib._sql.rules import BoundRule, Key, StoredRule, Tags, make_rules
@@ -51,7 +51,7 @@ class Invalidator(BaseInvalidator):
         self._closed = False
         for engine in engines:
             self.watch(engine)
-        self._usual = usual_place(self._node, engines[0] if engines else None)
+        self._usual = usual_place(cache, engines[0] if engines else None)
         self._watch_reads()
         _sessions.follow(self._node, self._instances)
 
@@ -64,7 +64,7 @@ class Invalidator(BaseInvalidator):
         if engine.dialect not in self._watchers:
             post = None
             if outbox and self._table is not None:
-                office = partial(Office, engine, self._table, self._node.settings.prefix)
+                office = partial(Office, engine, self._table, self._node.prefix)
                 post = self._table, self._add_relay(office)
             watcher = self._watchers[engine.dialect] = Watcher.of(engine)
             watcher.open(self._node, self._schema, self._tables, self._tracks_now, post)

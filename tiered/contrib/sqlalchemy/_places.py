@@ -11,17 +11,15 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from tiered._core.node import Node
-
 # An object with more attributes is no repository or service that keeps a session.
 _MOST_ATTRIBUTES = 32
 _STATE = "_sa_instance_state"
 _DATABASES: weakref.WeakKeyDictionary[Engine, str] = weakref.WeakKeyDictionary()
 # By node: the place of the first engine that an `Invalidator` was made with.
-_USUAL: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_USUAL: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
-def usual_place(node: Node, engine: Engine | AsyncEngine | None) -> str | None:
+def usual_place(node: object, engine: Engine | AsyncEngine | None) -> str | None:
     """Its entries have the plain keys, which `get` and `set` use."""
     if engine is not None:
         _USUAL.setdefault(node, place_of([engine], None) or "")

@@ -1,7 +1,6 @@
 """Follows identity maps, which answer without SQL and may outlive their transactions."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,15 +15,11 @@ from sqlalchemy.orm import (
     scoped_session,
 )
 
-from tiered._core import transactions
-from tiered._core.loads import Load
-from tiered._core.node import Node
-from tiered._core.space import Update
-from tiered._core.transactions import Transaction
 from tiered._store.events import Target
-from tiered.contrib._sql.instances import Age, Instance, is_first_look, note_instances
+from tiered.contrib._sql.core import Load, Node, Transaction, Update, find_transactions_with
+from tiered.contrib._sql.instances import Age, Instance, note_instances
 from tiered.contrib._sql.reads import current_load
-from tiered.contrib._sql.unit import Unit, join_fleet, use
+from tiered.contrib._sql.unit import Unit, join_fleet
 from tiered.contrib.sqlalchemy._connections import WATCHERS
 from tiered.contrib.sqlalchemy._instances import AGES, states_in
 from tiered.contrib.sqlalchemy._running import may_wait, run
@@ -38,8 +33,7 @@ class Memory(Transaction):
         self.unit: Unit | None = None
         # Invalidations made since the session began, while it has no connection yet.
         self.early: Unit | None = None
-        self.node = node
-        super().__init__(node.spaces, writing=False)
+        super().__init__(node)
 
     @property
     def open(self) -> bool:
@@ -83,7 +77,7 @@ class Memory(Transaction):
 
     def attach(self, unit: Unit) -> None:
         self.unit = unit
-        self.tick, self.began = min(self.tick, unit.tick), min(self.began, unit.began)
+        self.is_as_old_as(unit)
         if early := self.early:
             unit.touch(early.targets)
             unit.writing |= early.writing
@@ -113,7 +107,7 @@ class _State:
     def use(self) -> None:
         for member in self.members:
             if member.open:
-                use(member)
+                member.use()
 
     def units(self) -> list[Unit]:
         early = [memory.early for memory in self.memories.values()]
@@ -141,7 +135,7 @@ _followers: dict[Rows, Node] = {}
 def follow(node: Node, rows: Rows) -> None:
     global _followers
     _install()
-    _followers = {k: v for k, v in _followers.items() if not v.health.closed} | {rows: node}
+    _followers = {k: v for k, v in _followers.items() if not v.closed} | {rows: node}
 
 
 def unfollow(rows: Rows) -> None:
@@ -159,7 +153,7 @@ def _install() -> None:
     event.listen(Session, "before_attach", _attaching, raw=True)
     event.listen(Session, "persistent_to_detached", _detached, raw=True)
     event.listen(Session, "do_orm_execute", _executing)
-    transactions.FINDERS.append(_find)
+    find_transactions_with(_find)
 
     # No event tells of an answer from the identity map. Subclasses are meant to override this.
     look_up = Session._identity_lookup
@@ -180,7 +174,7 @@ def _executing(execution: ORMExecuteState) -> None:
     """A query may return objects whose relationships were loaded before the load began."""
     session = execution.session
     for rows, node in _followers.items():
-        if (load := current_load(node)) and is_first_look(node, load, session):
+        if (load := current_load(node)) and load.is_first_look_at(session):
             note_instances(load, rows(session.identity_map.all_states(), False))
 
 
@@ -193,7 +187,7 @@ def give(load: Load, session: Session | None) -> None:
     """The load, which has not begun, gets objects of this session."""
     _use(session)
     if session is not None and (state := _STATES.get(session)):
-        load.used.update(member for member in state.members if member.open)
+        load.uses(member for member in state.members if member.open)
 
 
 def _use(session: Session | None) -> None:
@@ -223,12 +217,12 @@ def _transaction_began(session: Session, transaction: SessionTransaction) -> Non
         state = _STATES.get(session) or _STATES.setdefault(session, _State())
         state.forget_if_expired(session)
         for node in _followers.values():
-            if node not in state.memories and not node.health.closed:
+            if node not in state.memories and not node.closed:
                 if may_wait():
                     run(functools.partial(join_fleet, node))
                 memory = state.memories[node] = Memory(node, session)
                 if state.loaded:
-                    _age_unknown(memory)
+                    memory.is_as_old_as(None)
                 state.members.append(memory)
     elif transaction.nested and (known := _STATES.get(session)):
         known.savepoints[transaction] = {unit: dict(unit.staged) for unit in known.units()}
@@ -272,9 +266,5 @@ def _attaching(session: Session, instance: InstanceState[Any]) -> None:
         if instance.has_identity and not instance.expired:
             # A detached object, which was read at any time by any session.
             for memory in state.memories.values():
-                _age_unknown(memory)
+                memory.is_as_old_as(None)
         state.use()
-
-
-def _age_unknown(memory: Memory) -> None:
-    memory.tick, memory.began = -1, -math.inf

@@ -1,0 +1,346 @@
+"""All that the SQL integrations need of the cache's internals. No other file reaches for them."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from tiered._api.cache import Cache
+from tiered._api.namespace import Namespace
+from tiered._base.budget import Budget
+from tiered._base.runtime import BLOCKING, Runtime, drive
+from tiered._core import inputs, loads, transactions
+from tiered._core.coherence import backlog
+from tiered._core.hooks import Observer
+from tiered._core.space import Update, tag_texts
+from tiered._store import events
+from tiered._store.events import Change, Kind, Target
+
+__all__ = ["Load", "Node", "Transaction", "Update", "Worker"]
+
+# Gets a namespace's name and the objects that the loader holds. Returns what the call's entry
+# varies by: "" for the usual context, or None if the namespace has nothing to vary by.
+Context = Callable[[str, list[object]], str | None]
+
+
+class Node:
+    """The node of one `Cache`."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._node = cache._node
+        self._spaces = cache._node.spaces
+        self.prefix = cache.settings.prefix
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and other._node is self._node
+
+    def __hash__(self) -> int:
+        return id(self._node)
+
+    @property
+    def closed(self) -> bool:
+        return self._node.health.closed
+
+    def check_open(self) -> None:
+        self._node.health.check_open()
+
+    def emit(self, kind: str, level: int, message: str) -> None:
+        self._node.alerts.emit(kind, level, message)
+
+    # Keys and tags
+
+    def owns(self, namespace: Namespace) -> bool:
+        return namespace._node is self._node
+
+    def key_target(self, namespace: Namespace, key: Any) -> Target:
+        return Kind.KEY, namespace.name, namespace._space.key_text(key)
+
+    def tag_targets(self, tags: Iterable[Any]) -> list[Target]:
+        return [(Kind.TAG, "", tag) for tag in tag_texts(tags)]
+
+    def namespaces(self) -> list[str]:
+        return list(self._node.readers)
+
+    # Reads
+
+    @property
+    def tick(self) -> int:
+        """Rises with each invalidation that the node applies."""
+        return self._spaces.history.tick
+
+    def tags_changed(self, tags: Iterable[str], since: int) -> bool:
+        return self._spaces.history.tags_changed(tags, since)
+
+    def lost_since(self, tick: int) -> bool:
+        """Whether the node has lost its place in the log since then."""
+        return self._spaces.history.key_changed("", "%", tick)
+
+    async def catch_up(self, runtime: Runtime) -> bool:
+        return await self._node.pulse.catch_up(self._node.remote.budget(runtime))
+
+    def loads(self) -> list["Load"]:
+        """This node's loads that the caller is inside, innermost first."""
+        if loads.LOADING.get() is None:
+            return []
+        return [Load(self, each) for each in loads.running() if each.spaces is self._spaces]
+
+    def watch_reads(
+        self, context: Context, before_load: Callable[["Load"], None]
+    ) -> Callable[[], None]:
+        """Returns the function that undoes it."""
+        spaces = self._spaces
+
+        def look_at(load: loads.Load) -> None:
+            before_load(Load(self, load))
+
+        def undo() -> None:
+            with spaces.lock:
+                spaces.variers = tuple(each for each in spaces.variers if each is not context)
+                spaces.before_load = tuple(e for e in spaces.before_load if e is not look_at)
+
+        with spaces.lock:
+            spaces.variers += (context,)
+            spaces.before_load += (look_at,)
+        return undo
+
+    def begin_varying(self, namespace: str) -> None:
+        """From now on its local hits ask for the context too."""
+        with self._spaces.lock:
+            if (space := self._spaces.get(namespace)) and not space.varies:
+                space.begin_varying()
+
+    def open_transactions(self) -> list[Any]:
+        """Those that the current thread or task is inside."""
+        return transactions.open_on(self._spaces)
+
+    @property
+    def has_joined(self) -> bool:
+        """What was read before the node first heard from Redis cannot be stored."""
+        return bool(self._node.log.cursor.epoch) or self.closed
+
+    async def join(self, runtime: Runtime) -> None:
+        await self._node.pulse.regain_trust(self._node.remote.budget(runtime))
+
+    # Writes
+
+    def send_soon(self, targets: Sequence[Target], again_after: Iterable[float] = ()) -> None:
+        """Apply them here at once, and leave Redis to the heartbeat."""
+        if targets and not self.closed:
+            self._hand_over(self._node.writer.queue(targets), again_after)
+
+    def _hand_over(self, ticket: Any, again_after: Iterable[float]) -> None:
+        for delay in again_after:
+            self._node.outbox.repeat(ticket.targets, delay)
+        self._node.pulse.start()
+        self._node.outbox.settle(ticket)
+
+    async def _deliver(self, runtime: Runtime, ticket: Any, epoch: bytes) -> bool:
+        """Whether the server of that epoch has acknowledged the ticket."""
+        node = self._node
+        if not await node.writer.deliver(node.remote.budget(runtime), ticket):
+            return False
+        with self._spaces.lock:
+            return node.log.floors.epoch == epoch and not node.outbox.owes(ticket)
+
+    # The outbox's relay
+
+    def add_worker(self, worker: "Worker") -> Callable[[], None]:
+        """Returns the function that undoes it."""
+        observer = _Observer(worker)
+        self._node.observe(observer)
+        return lambda: self._node.unobserve(observer)
+
+    def confirmed_epoch(self) -> str:
+        """Ask Redis. Empty if it does not answer."""
+        node = self._node
+        reached = drive(node.pulse.catch_up(node.remote.budget(BLOCKING)))
+        return node.log.floors.epoch.hex() if reached else ""
+
+    def send(self, targets: Sequence[Target], epoch: str) -> bool:
+        """Whether the server of that epoch has acknowledged them."""
+        ticket = self._node.writer.queue(targets)
+        return drive(self._deliver(BLOCKING, ticket, bytes.fromhex(epoch)))
+
+    def redis_time(self) -> float:
+        return self._node.clock.log_time()
+
+    def settled_before(self) -> float:
+        """What Redis acknowledged before this time on its clock, no failover takes back."""
+        return self.redis_time() - backlog.RECENT_SECONDS
+
+
+def pack(targets: Iterable[Target]) -> bytes:
+    """The payload of an outbox row of version 1."""
+    return events.pack_changes(backlog.changes_of((target, b"") for target in targets))
+
+
+def unpack(payload: bytes) -> list[Target] | None:
+    if (changes := events.unpack_changes(payload)) is None:
+        return None
+    return [(each.kind, each.namespace, name) for each in changes for name in each.names]
+
+
+class Worker:
+    """Lives as long as the node's own threads do. No call may block."""
+
+    def heard(self, tags: Sequence[str]) -> None:
+        """Tags of one change from the log. Under the node's lock."""
+
+    def tend(self) -> None:
+        """After each heartbeat, failed ones too."""
+
+    def closing(self) -> None:
+        """The node is closing."""
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the parent's threads."""
+
+
+class _Observer(Observer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def changed(self, change: Change, position: int | None) -> None:
+        if change.kind is Kind.TAG and position is not None:
+            self._worker.heard(change.names)
+
+    async def tend(self, budget: Budget) -> None:
+        self._worker.tend()
+
+    async def close(self, budget: Budget) -> None:
+        self._worker.closing()
+
+    def after_fork(self) -> None:
+        self._worker.after_fork()
+
+
+class Load:
+    """One call of a loader."""
+
+    __slots__ = ("_load", "_node")
+
+    def __init__(self, node: Node, load: loads.Load) -> None:
+        self._node = node
+        self._load = load
+
+    @property
+    def namespace(self) -> str:
+        return self._load.space.name
+
+    @property
+    def settings(self) -> Any:
+        return self._load.space.settings
+
+    def keys(self) -> set[str]:
+        return {text.partition("%@")[0] for text in self._load.texts}
+
+    def held(self) -> Iterator[object]:
+        """The loader's arguments and closure."""
+        return transactions.held_by(self._load.function)
+
+    def varies_by(self, word: str) -> bool:
+        """Whether the `Context` gave this word of letters and digits when the call began."""
+        return word in next(iter(self._load.texts), "").partition("%@")[2]
+
+    def depends_on(self, tags: Iterable[str], group: str | None = None) -> None:
+        """`group` is invalidated whenever one of the tags is, and stands for too many of them."""
+        inputs.add(self._load, tags, group)
+
+    def read_as_of(self, tick: int) -> None:
+        """What it read may be as old as this tick, so it is not stored if that has changed."""
+        self._note(lambda: tick)
+
+    def veto(self, reason: str) -> None:
+        """Its value is neither stored nor given to the callers that wait for it."""
+        self._note(lambda: -1).writing = True
+
+    def veto_if(self, outdated: Callable[[], bool]) -> None:
+        """Asks when the loader has ended, and the node has caught up with the log."""
+        self._note(lambda: -1 if outdated() else self._node.tick)
+
+    def uses(self, used: Iterable["Transaction"]) -> None:
+        self._load.used.update(used)
+
+    def is_first_look_at(self, subject: object) -> bool:
+        if any(type(each) is _Note and each.subject is subject for each in tuple(self._load.used)):
+            return False
+        note = self._note(lambda: self._node.tick)
+        note.subject, note.began = subject, math.inf
+        return True
+
+    def _note(self, tick: Callable[[], int]) -> "_Note":
+        note = _Note(self._node, tick)
+        load: loads.Load | None = self._load
+        while load:  # The values around it are made of this one.
+            load.used.add(note)
+            load = load.outer
+        return note
+
+
+class _Note(transactions.Transaction):
+    """The core knows what a load has read only as transactions. This one holds nothing back."""
+
+    def __init__(self, node: Node, tick: Callable[[], int]) -> None:
+        self.spaces, self._tick = node._spaces, tick
+        self.writing, self.open, self.began = False, False, -math.inf
+        self.subject: object = None
+
+    @property
+    def tick(self) -> int:  # type: ignore[override]
+        return self._tick()
+
+
+class Transaction(transactions.Transaction):
+    """Making one enters it. Callers' own invalidations and sets reach it by `touch` and `stage`.
+
+    While it is `writing` those wait for its end, and no load that has used it is stored. Before
+    that, a load is stored unless what it read was invalidated after `tick`.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        super().__init__(node._spaces, writing=False)
+        self.lock = node._spaces.lock
+
+    def use(self) -> None:
+        """The current thread or task reads from it, and so does each loader that it is inside."""
+        self.enter()
+        if loads.LOADING.get() is not None:
+            for load in loads.running():
+                load.used.add(self)
+
+    def is_as_old_as(self, other: "Transaction | None") -> None:
+        """With None, its age is not known."""
+        tick, began = (other.tick, other.began) if other else (-1, -math.inf)
+        self.tick, self.began = min(self.tick, tick), min(self.began, began)
+
+    def owed(self) -> Collection[Target]:
+        """What its end invalidates."""
+        return ()
+
+    async def deliver(self, runtime: Runtime) -> str:
+        """End it. Returns the epoch in which Redis acknowledged all that it owed, or ""."""
+        epoch = self.node._node.log.floors.epoch
+        ticket = self._end()
+        return epoch.hex() if ticket and await self.node._deliver(runtime, ticket, epoch) else ""
+
+    def hand_over(self, again_after: Iterable[float] = ()) -> None:
+        """End it without waiting for Redis."""
+        if ticket := self._end():
+            self.node._hand_over(ticket, again_after)
+
+    def _end(self) -> Any:
+        with self.lock:
+            targets = list(self.owed()) if self.open else []
+            self.discard()
+            if not self.node.closed:
+                return self.node._node.writer.queue(targets, self.updates()) if targets else None
+        if targets:
+            message = f"{len(targets)} invalidations were not sent: the cache is closed"
+            self.node.emit("undelivered", logging.ERROR, message)
+        return None
+
+
+def find_transactions_with(find: Callable[[object], None]) -> None:
+    """`find` gets each object that a loader holds, and enters the transactions behind it."""
+    transactions.FINDERS.append(find)
