@@ -70,8 +70,8 @@ class Site:
             return await self.view(request, number)
         return Response(str(number), self.status, self.headers)
 
-    async def request(self, method, url=URL, content=None, **headers):
-        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    async def request(self, method, url=URL, content=None, headers=(), **more):
+        headers = dict(headers) | {name.replace("_", "-"): value for name, value in more.items()}
         async with client_of(self.app) as client:
             return await client.request(method, url, content=content, headers=headers)
 

@@ -18,7 +18,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from support import eventually
 
 from tiered._keys.text import key_text
-from tiered.contrib.asgi import HttpCache
+from tiered.contrib.asgi import Consistent, HttpCache
 from tiered.contrib.sqlalchemy import Invalidator
 
 
@@ -137,6 +137,19 @@ async def test_redis_keeps_a_page_for_its_lifetime_and_no_header_of_the_request(
         names = redis.keys("*shop.test*")
         assert [0 < redis.ttl(name) <= 60 for name in names] == [True, True]
         assert not any("secret" in repr((name, redis.dump(name))) for name in names)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_consistent", [True, False])
+async def test_consistent_shows_a_request_the_writes_before_it(server, node, is_consistent):
+    cache = node(server.url, coherence_window=60)
+    site, elsewhere = Site(cache.namespace("pages")), node(server.url).namespace("pages")
+    if is_consistent:
+        site.app = Consistent(site.app, cache=cache)
+    assert [await site.text(), await site.text()] == ["1", "1"]
+    probe.deafen_unless_asked(cache)
+    elsewhere.invalidate(URL)
+    assert await site.text() == ("2" if is_consistent else "1")
 
 
 def test_under_uvicorn(server, node):

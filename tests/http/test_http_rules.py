@@ -27,6 +27,11 @@ def control(value, **more):
     [
         {},
         {"last-modified": LONG_AGO, "etag": '"a"'},
+        {"expires": "Thu, 18 Aug 2050 02:01:18 AEST"},
+        {"expires": "Thu, 18 Aug 2050 02:01:18 +0000"},
+        {"expires": "Thu, 18 Aug 50 02:01:18 GMT"},
+        {"expires": "Thu, 31 Feb 2050 02:01:18 GMT"},
+        {"expires": "Thu, 18 Aug 2050 02:01:18 GMT, " + LONG_AGO},
         control("public"),
         control("max-age=0"),
         control("max-age=-5"),
@@ -67,12 +72,26 @@ async def test_a_second_cache_control_line_counts(site):
 
 
 @pytest.mark.parametrize(
-    ("status", "renders"), [(301, 1), (404, 1), (206, 2), (304, 2), (401, 2), (403, 2), (500, 2)]
+    ("status", "renders"), [(301, 1), (303, 1), (404, 1), (206, 2), (304, 2), (403, 2), (429, 2)]
 )
 async def test_only_some_statuses_are_stored(site, status, renders):
     site.status = status
     assert [(await site.get()).status_code for _ in range(2)] == [status] * 2
     assert site.renders == renders
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_an_error_is_stored_briefly_and_for_equal_requests_only(site, node, status):
+    site.status = status
+    assert [await site.text(accept=each) for each in ("bad", "bad", "good")] == ["1", "1", "2"]
+    node.advance(11)
+    assert await site.text(accept="bad") == "3"
+
+
+@pytest.mark.parametrize(("status", "renders"), [(200, 1), (299, 2)])
+async def test_must_understand_replaces_no_store(site, status, renders):
+    site.status, site.headers = status, control("max-age=60, no-store, must-understand")
+    assert [await site.text(), await site.text()] == ["1", str(renders)]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +103,14 @@ async def test_only_some_statuses_are_stored(site, status, renders):
         (control("max-age=60", expires=LONG_AGO), 60),
         (control("max-age=100", age="40, 3"), 60),
         (control("max-age=" + "9" * 5000), 300),
+        ({"expires": "Thursday, 18-Aug-50 02:01:18 GMT"}, 300),
+        ({"expires": "Thu Aug  8 02:01:18 2050"}, 300),
+        (
+            lambda: (
+                control("public") | {"last-modified": formatdate(time.time() - 600, usegmt=True)}
+            ),
+            60,
+        ),
         (lambda: {"expires": formatdate(time.time() + 60, usegmt=True)}, 60),
         (lambda: control("max-age=100", date=formatdate(time.time() - 40, usegmt=True)), 60),
     ],
@@ -110,7 +137,7 @@ async def test_a_hit_has_the_stored_headers_and_its_age(site, node):
     "headers",
     [
         {"authorization": "Bearer a"},
-        {"range": "bytes=0-1"},
+        {"range": "bytes=0-0", "if_range": '"a"'},
         {"if_match": '"a"'},
         {"if_unmodified_since": LONG_AGO},
         {"cache_control": "no-store"},
@@ -236,6 +263,11 @@ async def test_vary_gives_each_its_own_page_and_the_url_ends_them_all(site):
     assert [await site.text(**each) for each in callers] == ["6", "7", "8", "9", "10"]
 
 
+async def test_letter_case_and_spaces_in_a_language_make_no_variant(site):
+    site.headers = PUBLIC | {"vary": "accept-language"}
+    assert [await site.text(accept_language=x) for x in ("en, de", "EN,de", "de,en")] == list("112")
+
+
 async def test_a_variant_may_vary_by_more_than_the_first_page(site):
     async def view(request, number):
         vary = "x-language" if request.headers["x-language"] == "en" else "x-language, x-theme"
@@ -272,11 +304,59 @@ async def test_conditional_requests(site, headers, status):
 
 
 async def test_a_page_without_an_etag_gets_one_from_its_body(site):
-    await site.get()
     tag = (await site.get()).headers["etag"]
     assert (await site.get(if_none_match=tag)).status_code == 304
     site.pages.clear()
+    site.renders = 0
+    again = await site.get(if_none_match=tag)  # The same body, rendered anew.
+    assert (again.status_code, again.content, await site.text()) == (304, b"", "1")
+    site.pages.clear()
     assert [await site.text(if_none_match=tag) for _ in range(2)] == ["2", "2"]
+
+
+async def test_so_does_one_that_is_sent_in_parts(site):
+    async def view(request, number):
+        return StreamingResponse(iter(["a", "b"]), headers=PUBLIC | {"content-length": "2"})
+
+    site.view = view
+    tag = (await site.get()).headers["etag"]
+    assert ((await site.get(if_none_match=tag)).status_code, site.renders) == (304, 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "part", "content_range"),
+    [
+        ("bytes=0-1", "01", "bytes 0-1/10"),
+        ("bytes=7-", "789", "bytes 7-9/10"),
+        ("bytes=8-99", "89", "bytes 8-9/10"),
+        ("bytes=-2", "89", "bytes 8-9/10"),
+        ("bytes=-99", "0123456789", "bytes 0-9/10"),
+        *[
+            (each, "whole", None)
+            for each in ("bytes=10-", "bytes=3-2", "bytes=-0", "bytes=0-1,3-4")
+        ],
+    ],
+)
+async def test_a_stored_page_answers_one_range(site, asked, part, content_range):
+    async def view(request, number):
+        return Response("0123456789" if number == 2 else "whole", headers=PUBLIC)
+
+    site.view = view
+    assert [await site.text(range=asked), await site.text()] == ["whole", "0123456789"]
+    got = await site.get(range=asked)
+    assert (got.text, got.headers.get("content-range")) == (part, content_range)
+    assert got.headers["content-length"] == str(len(part))
+
+
+async def test_it_says_once_why_it_stores_nothing(site, caplog):
+    caplog.set_level("INFO", "tiered")
+    for site.headers in {}, {}, PUBLIC, PUBLIC:
+        await site.get(f"/{len(site.headers)}?password=hunter2")
+    await site.get("/a%1Bb", authorization="Bearer a")
+    assert [(each.levelname, each.message[:53]) for each in caplog.records] == [
+        ("WARNING", "HttpCache: /0 was not stored: it has no s-maxage, max"),
+        ("INFO", "HttpCache: /a\\x1bb was not stored: the request has au"),
+    ]
 
 
 async def test_only_a_200_becomes_a_304(site):
@@ -388,7 +468,7 @@ async def test_other_settings_apply(cache, settings, renders):
 _PIECES = [b"Sun,", b"06", b"Nov", b"1994", b"08:49", b":", b".", b"-", b"+", b"GMT", b" ", b","]
 _PIECES += [b"max-age", b"=", b'"', b"\\", b"W/", b"\xb2", b"\xff", b"//[", b"9" * 5000]
 _NAMES = [b"cache-control", b"date", b"expires", b"age", b"vary", b"etag", b"last-modified"]
-_NAMES += [b"if-none-match", b"if-modified-since", b"host", b"forwarded", b"location"]
+_NAMES += [b"if-none-match", b"if-modified-since", b"host", b"forwarded", b"location", b"range"]
 _HEADERS = st.lists(
     st.tuples(st.sampled_from(_NAMES), st.lists(st.sampled_from(_PIECES)).map(b"".join))
 )

@@ -65,7 +65,7 @@ async def test_after_an_error_or_a_304_one_waiter_renders_for_the_rest(site, sta
     async def view(request, number):
         if number == 1 and status is None:
             raise ValueError("the first caller's")
-        return Response(str(number), status if number == 1 else 200, PUBLIC)
+        return Response(str(number), *((status, {}) if number == 1 else (200, PUBLIC)))
 
     site.view = view
     first, *others = await site.stampede([{}] * 10)

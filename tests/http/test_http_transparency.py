@@ -16,11 +16,11 @@ from tiered.contrib.asgi import HttpCache
 
 pytestmark = [pytest.mark.anyio, on_both_loops]
 
-STORABLE = (b"cache-control", b"max-age=60")
+STORABLE = [(b"cache-control", b"max-age=60"), (b"etag", b'"a"')]
 
 
 def start(length=None, **more):
-    headers = [STORABLE] + ([] if length is None else [(b"content-length", b"%d" % length)])
+    headers = STORABLE + ([] if length is None else [(b"content-length", b"%d" % length)])
     return {"type": "http.response.start", "status": 200, "headers": headers, **more}
 
 
@@ -65,12 +65,12 @@ async def test_each_message_goes_out_at_once_and_only_whole_pages_stay(pages, me
 
 async def test_headers_may_be_iterators(pages):
     async def app(scope, receive, send):
-        await send(start() | {"headers": iter([STORABLE, *scope["headers"]])})
+        await send(start() | {"headers": iter([*STORABLE, *scope["headers"]])})
         await send(body(b""))
 
     scope = scope_of() | {"headers": iter([(b"host", b"a")])}
     first, _ = await call(HttpCache(app, namespace=pages), scope)
-    assert list(first["headers"]) == [STORABLE, (b"host", b"a")]
+    assert list(first["headers"]) == [*STORABLE, (b"host", b"a")]
 
 
 @pytest.mark.parametrize("kind", ["websocket", "lifespan"])
@@ -98,9 +98,12 @@ async def test_the_application_runs_in_the_servers_task_and_context(site):
 
 
 @pytest.mark.parametrize("sends", range(4))
-async def test_an_exception_comes_out_as_it_was_raised(pages, sends):
-    error, sent = ValueError(), []
-    messages = [start(4), body(b"12", True), body(b"34")][:sends]
+@pytest.mark.parametrize("has_etag", [True, False])
+async def test_an_exception_comes_out_as_it_was_raised(pages, sends, has_etag):
+    error, sent, first = ValueError(), [], start(4)
+    if not has_etag:
+        del first["headers"][1]
+    messages = [first, body(b"12", True), body(b"34")][:sends]
 
     async def app(scope, receive, send):
         for message in messages:

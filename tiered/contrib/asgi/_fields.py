@@ -3,7 +3,7 @@
 import calendar
 import re
 from collections.abc import Iterable
-from email.utils import parsedate_tz
+from email.utils import parsedate_to_datetime
 
 Headers = tuple[tuple[bytes, bytes], ...]
 # By lower-case name, with repeated lines joined.
@@ -12,6 +12,14 @@ Fields = dict[bytes, bytes]
 _DIRECTIVE = re.compile(rb'([^\s,;="]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,;]*)))?')
 _ENTITY_TAG = re.compile(rb'"[^"]*"|[^\s,"]+')
 _LARGEST_NUMBER = 2**31
+# The three forms of RFC 9110 §5.6.7. `email.utils` alone takes many more, and any unknown zone.
+_DATE = re.compile(
+    rb"[a-z]{3}, \d\d [a-z]{3} \d{4} \d\d:\d\d:\d\d GMT"
+    rb"|[a-z]{3,6}day, \d\d-[a-z]{3}-\d\d \d\d:\d\d:\d\d GMT"
+    rb"|[a-z]{3} [a-z]{3} [ \d]\d \d\d:\d\d:\d\d \d{4}",
+    re.IGNORECASE,
+)
+_BYTE_RANGE = re.compile(rb"bytes=(\d{0,18})-(\d{0,18})", re.IGNORECASE)
 
 
 def fields_of(headers: Iterable[tuple[bytes, bytes]]) -> Fields:
@@ -43,12 +51,21 @@ def number_in(value: bytes) -> int:
 
 
 def time_in(value: bytes) -> int | None:
-    """A date as Unix time."""
-    try:
-        parts = parsedate_tz(value.decode("latin-1"))
-        return None if parts is None or parts[9] else calendar.timegm(parts[:6])
-    except (ValueError, OverflowError):
+    """An HTTP date as Unix time, or None for anything else."""
+    if not _DATE.fullmatch(value.strip()):
         return None
+    try:
+        return calendar.timegm(parsedate_to_datetime(value.decode()).timetuple())
+    except ValueError:
+        return None
+
+
+def bytes_in(value: bytes, size: int) -> range:
+    """What a Range asks of a body. Empty unless it is one range, and the body has some of it."""
+    first, last = found.groups() if (found := _BYTE_RANGE.fullmatch(value)) else (b"", b"")
+    if first:
+        return range(size)[int(first) : int(last or size) + 1]
+    return range(size)[max(size - int(last or 0), 0) :]
 
 
 def entity_tags_in(value: bytes) -> list[bytes]:

@@ -1,47 +1,42 @@
-"""Copies a response on its way to the client, and holds none of it back."""
+"""Copies a response on its way to the client."""
 
-from collections.abc import Awaitable, Callable, MutableMapping
+import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
+from xxhash import xxh3_128_hexdigest
 
 from tiered.contrib.asgi._fields import Fields, Headers, fields_of, number_in
-from tiered.contrib.asgi._rules import Page, Request, Terms, page_of, terms_of
-
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-Application = Callable[[Scope, Receive, Send], Awaitable[None]]
+from tiered.contrib.asgi._protocol import Message, Receive, Scope, Send, headers_of
+from tiered.contrib.asgi._request import HttpRequest
+from tiered.contrib.asgi._rules import Page, Terms, page_of, terms_of, validators_of, without_body
 
 # A server takes so many bytes without waiting for its client, who gets so long to take more.
 _BUFFERED = 32 << 10
 _SLOW_CLIENT = 0.5
 
 
-def headers_of(start: Message) -> Headers:
-    """They may be an iterator, which reading uses up, so the message gets a list."""
-    headers = start["headers"] = list(start.get("headers", ()))
-    return tuple((bytes(name), bytes(value)) for name, value in headers)
-
-
 class Recording:
-    """Calls `decided` once: with the page, or None as soon as there will be none, and with whether
-    the next response is likely to be the same in that.
+    """Calls `decided` once: with the page, or with the reason as soon as there will be none, and
+    with whether the next response is likely to be the same in that.
 
     A page is decided on after its last byte has been passed on. Only by then has outer middleware
     added its cookies and its Vary, which it does to the very message that it was given.
+
+    No part of the body is held back. The headers of a 200 that may be stored wait for the first
+    part if they lack an ETag, or if the client may only need a 304.
     """
 
     def __init__(
         self,
-        request: Request,
+        request: HttpRequest,
         scope: Scope,
         receive: Receive,
         send: Send,
         max_body: int,
         clock: Callable[[], float],
-        decided: Callable[[Page | None, bool], Awaitable[None]],
+        decided: Callable[[Page | str, bool], Awaitable[None]],
     ) -> None:
         self._request = request
         self._scope, self._receive, self._send = scope, receive, send
@@ -53,6 +48,7 @@ class Recording:
         # Whether its client behaves as the next one will.
         self._is_ordinary = True
         self._start: Message = {}
+        self._holds_start = self._sent_304 = False
         self._status = 0
         self._headers: Headers = ()
         self._terms: Terms | None = None
@@ -60,6 +56,9 @@ class Recording:
         self._body = bytearray()
         # From the page's last byte on.
         self._stored: anyio.Event | None = None
+
+    def has_responded(self) -> bool:
+        return bool(self._start) and not self._holds_start
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -72,45 +71,87 @@ class Recording:
         return message
 
     async def send(self, message: Message) -> None:
+        reason = None
         if not self._open:
             pass
         elif message["type"] == "http.response.start":
-            if not self._starts_a_page(message):
-                await self._decide(None)
+            reason = self._begin(message)
+            if self._holds_start:
+                return None
         elif message["type"] == "http.response.body":
-            chunk, more = message.get("body", b""), message.get("more_body", False)
-            if not self._adds_to_a_page(chunk, more):
-                await self._decide(None)
-            elif len(self._body) == self._length or not more:
-                last = self._send_and_store if len(self._body) <= _BUFFERED else self._send_large
-                return await last(message)
+            more = message.get("more_body", False)
+            if (reason := self._add(message.get("body", b""), more)) is None:
+                is_whole = len(self._body) == self._length or not more
+                if self._holds_start:
+                    self._validate(is_whole)
+                if is_whole:
+                    small = len(self._body) <= _BUFFERED
+                    return await (self._send_and_store if small else self._send_large)(message)
         elif self._status:  # An extension that sends a file, say.
-            await self._decide(None)
-        return await self._send(message)
+            reason = f"it uses {message['type']}"
+        if reason:
+            await self._decide(reason)
+        return await self._pass_on(message)
 
-    def _starts_a_page(self, start: Message) -> bool:
+    async def release(self) -> None:
+        """Send the headers, if they are being held."""
+        if self._holds_start:
+            self._holds_start = False
+            await self._send(self._start)
+
+    async def _pass_on(self, message: Message) -> None:
+        await self.release()
+        await self._send({**message, "body": b""} if self._sent_304 else message)
+
+    def _begin(self, start: Message) -> str | None:
+        """Returns why the response will not be stored, as `_add` does."""
         self._start, self._status, self._headers = start, int(start["status"]), headers_of(start)
         fields = fields_of(self._headers)
         if start.get("trailers") or b"event-stream" in fields.get(b"content-type", b""):
-            return False
+            return "it is streamed"
+        terms = terms_of(self._request, self._status, fields, self._clock())
+        if isinstance(terms, str):
+            return terms
         if b"content-length" in fields:
             self._length = number_in(fields[b"content-length"])
-        self._terms = terms_of(self._request, self._status, fields, self._clock())
-        return self._terms is not None and (self._length or 0) <= self._max_body
+            if self._length > self._max_body:
+                return "it is larger than max_body"
+        self._terms = terms
+        if self._status == 200:
+            self._holds_start = b"etag" not in fields or self._request.is_conditional()
+        return None
 
-    def _adds_to_a_page(self, chunk: bytes, more: bool) -> bool:
+    def _add(self, chunk: bytes, more: bool) -> str | None:
         size, length = len(self._body) + len(chunk), self._length
-        broken = length is not None and (size > length or (size < length and not more))
-        streams = more and length is None
-        if broken or streams or size > self._max_body or not self._is_ordinary:
-            return False
+        if length is not None and (size > length or (size < length and not more)):
+            return "its body does not match its Content-Length"
+        if more and length is None:
+            return "it is streamed, with no Content-Length"
+        if size > self._max_body:
+            return "it is larger than max_body"
+        if not self._is_ordinary:
+            return "its client has left, or has sent a body"
         self._body += chunk
-        return True
+        return None
+
+    def _validate(self, is_whole: bool) -> None:
+        """Give the held headers an ETag, and make them a 304 if the client has this page."""
+        if b"etag" not in fields_of(self._headers):
+            # A hash outlasts the next render. It is weak, since outer middleware may compress.
+            tag = xxh3_128_hexdigest(self._body) if is_whole else secrets.token_hex(16)
+            self._headers += ((b"etag", b'W/"%b"' % tag.encode()),)
+            self._start["headers"].append(self._headers[-1])
+        request = self._request
+        if request.is_conditional() and request.already_has(
+            *validators_of(fields_of(self._headers))
+        ):
+            self._start = {**self._start, "status": 304, "headers": without_body(self._headers)}
+            self._sent_304 = True
 
     async def _send_and_store(self, message: Message) -> None:
         self._stored = anyio.Event()
         try:
-            await self._send(message)
+            await self._pass_on(message)
             if self._open and self._terms:
                 response = self._status, self._headers, bytes(self._body)
                 await self._decide(page_of(self._request, self._terms, *response, self._as_sent()))
@@ -124,7 +165,7 @@ class Recording:
             await anyio.sleep(_SLOW_CLIENT)
             if self._open:
                 self._is_ordinary = False
-                await self._decide(None)
+                await self._decide("its client was slow to read it")
 
         failure = None
         async with anyio.create_task_group() as group:
@@ -138,8 +179,12 @@ class Recording:
             raise failure
 
     def _as_sent(self) -> Fields:
-        """The headers outside. A session's count by its use, since its middleware may be given a
-        copy of the message. One that keeps no track has been read, and is saved unless empty."""
+        """The headers after outer middleware.
+
+        Session middleware may be given a copy of the message, so its headers are inferred from the
+        session's use. A session that does not track its use counts as read, and as saved unless it
+        is empty.
+        """
         headers = list(self._start["headers"])
         session: Any = self._scope.get("session") if self._has_outer_session else None
         if issubclass(type(session), dict):  # Some lazy sessions raise at `isinstance`.
@@ -149,7 +194,7 @@ class Recording:
                 headers.append((b"set-cookie", b""))
         return fields_of(headers)
 
-    async def _decide(self, page: Page | None) -> None:
+    async def _decide(self, page: Page | str) -> None:
         self._open, self._body = False, bytearray()
         typical = self._is_ordinary and self._status != 304 and self._status < 500
         await self._decided(page, typical)

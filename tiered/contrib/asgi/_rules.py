@@ -1,18 +1,16 @@
 """What a shared cache may store and reuse. No state and no I/O; sections are those of RFC 9111."""
 
-import hashlib
-import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
+from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import quote, urljoin, urlsplit
 
-from msgspec import Struct, msgpack
-from xxhash import xxh3_128_hexdigest
+from msgspec import Struct
 
 from tiered.contrib.asgi._fields import (
     Fields,
     Headers,
+    bytes_in,
     directives_of,
     entity_tags_in,
     fields_of,
@@ -20,46 +18,37 @@ from tiered.contrib.asgi._fields import (
     number_in,
     time_in,
 )
+from tiered.contrib.asgi._identity import Names
+from tiered.contrib.asgi._request import HttpRequest
 
-# Those that RFC 9110 makes cacheable, without 206, and the two temporary redirects.
-_STATUSES = frozenset({200, 203, 204, 300, 301, 302, 307, 308, 404, 405, 410, 414, 501})
-_FORBIDDING = frozenset({b"no-store", b"no-cache", b"private"})
-_FOR_THE_APPLICATION = frozenset(
-    {b"authorization", b"proxy-authorization", b"range", b"if-match", b"if-unmodified-since"}
-    | {b"upgrade", b"transfer-encoding"}
+_KNOWN_STATUSES = frozenset(HTTPStatus)
+# Parts of a response, and verdicts on one client or one attempt.
+_NEVER_STORED = frozenset(
+    {206, 226, 304, 401, 402, 403, 407, 408, 412, 416, 417, 421, 425, 426, 428, 429, 431, 511}
 )
+# These errors are facts about the URL. Any other may soon pass, or be the fault of one request.
+_LASTING_ERRORS = frozenset({404, 405, 410, 414, 501})
+_LONGEST_ERROR = 10
+# The share of the time since Last-Modified for which a page with no lifetime is fresh (§4.2.2).
+_HEURISTIC_SHARE = 0.1
+_NEVER_STALE = frozenset({b"no-cache", b"must-revalidate", b"proxy-revalidate"})
 # §3.1, and Age, which each answer gets anew.
 _NOT_STORED = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
     | {b"proxy-authenticate", b"proxy-authentication-info", b"proxy-authorization", b"age"}
 )
-# What describes a body. The others stay: CORS applies to a 304 too.
-_NOT_IN_A_304 = frozenset(
+# What describes a body. The others go into a 304: CORS applies to it too.
+_OF_THE_BODY = frozenset(
     {b"content-type", b"content-length", b"content-encoding", b"content-language"}
     | {b"content-disposition", b"content-digest"}
 )
-# The names of headers that tell who is asking, other than Authorization.
-_is_credential = re.compile(
-    rb"cookie|auth|key|token|jwt|secret|passw|session|account|tenant|(?<!fetch-)user(?!-agent)"
-).search
-# Applications take their URL and their CORS headers from these, and often leave them out of Vary.
-_ALWAYS_VARIED = (
-    b"host",
-    b"origin",
-    b"x-forwarded-host",
-    b"x-forwarded-port",
-    b"x-forwarded-prefix",
-    b"x-forwarded-proto",
-    b"x-forwarded-scheme",
-)
-_FORWARDED_ADDRESS = re.compile(rb"(?:host|proto)=[^;,]*", re.IGNORECASE)
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_CONDITION_FOR = {b"etag": b"if-none-match", b"last-modified": b"if-modified-since"}
 
 
 class Page(Struct, array_like=True, gc=False, tag=1):
-    """A stored response. The tag is its format's version."""
+    """A stored response. The tag is its format's version, and new fields go last."""
 
-    vary: tuple[bytes, ...]
+    vary: Names
     # Of the request that it was rendered for.
     selector: str
     # Whether it says that it is for a shared cache.
@@ -67,168 +56,178 @@ class Page(Struct, array_like=True, gc=False, tag=1):
     # When its age was zero, on the fleet's clock, and the age at which it is stale.
     born: float
     lifetime: float
-    # For conditional requests. The time is Unix time.
+    # For clients' conditional requests. The time is Unix time.
     entity_tag: bytes
     modified: int
     status: int
     headers: Headers
     body: bytes
+    # The headers that ask the application whether the page has changed.
+    conditions: Headers = ()
+    # The seconds of stale-while-revalidate and stale-if-error (RFC 5861).
+    while_revalidating: int = 0
+    if_error: int = 0
 
 
 class Terms(NamedTuple):
-    """On which a response may be stored."""
+    """On which a response may be stored. The fields are those of `Page`."""
 
-    vary: tuple[bytes, ...]
+    vary: Names
     is_public: bool
     born: float
     lifetime: float
+    conditions: Headers
+    while_revalidating: int
+    if_error: int
 
 
-def _origin(scheme: str, host: str) -> str:
-    return f"{scheme}://{host.lower().removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"
+def _why_it_is_personal(status: int, response: Fields, directives: Fields) -> str | None:
+    if b"set-cookie" in response:
+        return "it sets a cookie"
+    if b"*" in names_in(response.get(b"vary", b"")):
+        return "it says Vary: *"
+    if b"private" in directives:
+        return "it says private"
+    if b"must-understand" in directives:  # This replaces no-store (§5.2.2.3).
+        return None if status in _KNOWN_STATUSES else "it says must-understand"
+    return "it says no-store" if b"no-store" in directives else None
 
 
-class Request:
-    """As it arrived: the application may change its scope."""
-
-    __slots__ = ("_target", "directives", "fields", "method", "origin", "url")
-
-    def __init__(self, scope: Mapping[str, Any]) -> None:
-        self.method: str = scope["method"]
-        self.fields = fields = fields_of(scope["headers"])
-        self.directives = directives_of(fields) if b"cache-control" in fields else {}
-        host = fields.get(b"host", b"").decode("latin-1")
-        host = host or "{}:{}".format(*scope.get("server") or ("", ""))
-        self.origin = _origin(scope.get("scheme", "http"), host)
-        path = scope["path"].encode(errors="surrogatepass")
-        raw_path, query = scope.get("raw_path") or quote(path).encode(), scope.get("query_string")
-        rest = (b"%b?%b" % (raw_path, query) if query else raw_path).decode("latin-1")
-        root = scope.get("root_path", "")
-        if root and not f"{scope['path']}/".startswith(f"{root.rstrip('/')}/"):
-            rest = quote(root.rstrip("/")) + rest  # A proxy has taken it off.
-        self.url = self.origin + rest
-        # Two requests can spell one URL, and outer middleware may have rewritten the path.
-        self._target = self.origin, root, path, raw_path, query
-
-    def selector(self, vary: tuple[bytes, ...]) -> str:
-        """Equal for the requests that one response can answer (§4.1).
-
-        Clients choose its input, so the hash is one that they cannot make collide.
-        """
-        get = self.fields.get
-        forwarded = get(b"forwarded")
-        address = forwarded and _FORWARDED_ADDRESS.findall(forwarded)
-        chosen = self._target, address, vary, list(map(get, _ALWAYS_VARIED + vary))
-        return hashlib.blake2b(msgpack.encode(chosen), digest_size=16).hexdigest()
-
-    def is_for_the_application(self) -> bool:
-        """Whether it is neither answered from the cache nor stored."""
-        fields = self.fields
-        return (
-            not _FOR_THE_APPLICATION.isdisjoint(fields)
-            or fields.get(b"content-length", b"0") != b"0"
-            or not _FORBIDDING.isdisjoint(self.directives)
-            or (not self.directives and b"no-cache" in fields.get(b"pragma", b""))
-        )
-
-    def has_credentials(self, besides: tuple[bytes, ...] = ()) -> bool:
-        """A bare max-age is often meant for the browser, on a page that was made for its user."""
-        return any(name not in besides for name in filter(_is_credential, self.fields))
-
-    def accepts(self, page: Page, age: float) -> bool:
-        """§5.2.1, for a page that its selector matches."""
-        if not page.is_public and self.has_credentials(page.vary):
-            return False
-        if not (wishes := self.directives):
-            return True
-        if b"max-age" in wishes and age >= number_in(wishes[b"max-age"]):
-            return False
-        return page.lifetime - age >= number_in(wishes.get(b"min-fresh", b""))
-
-    def already_has(self, page: Page) -> bool:
-        """§4.3.2."""
-        if page.status != 200:
-            return False
-        if (tags := self.fields.get(b"if-none-match")) is not None:
-            return tags.strip() == b"*" or page.entity_tag in entity_tags_in(tags)
-        since = self.fields.get(b"if-modified-since")
-        return since is not None and page.modified <= (time_in(since) or -1)
-
-    def changed_urls(self, response: Fields) -> Iterator[str]:
-        """What an unsafe request invalidates (§4.4)."""
-        yield self.url
-        for name in response.keys() & {b"location", b"content-location"}:
-            try:
-                url = urlsplit(urljoin(self.url, response[name].decode("latin-1")))
-            except ValueError:
-                continue
-            if _origin(url.scheme, url.netloc) == self.origin:
-                yield self.origin + (url.path or "/") + (f"?{url.query}" if url.query else "")
+def _lifetime_of(response: Fields, directives: Fields, date: float) -> float | None:
+    """§4.2.1."""
+    if b"no-cache" in directives:
+        return 0
+    if (given := directives.get(b"s-maxage", directives.get(b"max-age"))) is not None:
+        return number_in(given)
+    if b"expires" in response:
+        return (time_in(response[b"expires"]) or date) - date
+    if b"public" in directives and (modified := time_in(response.get(b"last-modified", b""))):
+        return (date - modified) * _HEURISTIC_SHARE
+    return None
 
 
-def _vary_of(response: Fields, directives: Fields) -> set[bytes] | None:
-    """None if the response is for one request alone."""
-    vary = names_in(response.get(b"vary", b""))
-    alone = b"set-cookie" in response or b"*" in vary or not _FORBIDDING.isdisjoint(directives)
-    return None if alone else vary
-
-
-def terms_of(request: Request, status: int, response: Fields, now: float) -> Terms | None:
-    """None if the response may not be stored (§3), or is stale already (§4.2)."""
+def terms_of(request: HttpRequest, status: int, response: Fields, now: float) -> Terms | str:
+    """Or the reason why the response may not be stored (§3)."""
     directives = directives_of(response)
-    if status not in _STATUSES or (names := _vary_of(response, directives)) is None:
-        return None
-    vary, is_public = tuple(sorted(names)), b"public" in directives or b"s-maxage" in directives
-    if not is_public and request.has_credentials(vary):
-        return None
+    if status in _NEVER_STORED:
+        return f"its status is {status}"
+    if reason := _why_it_is_personal(status, response, directives):
+        return reason
     wall_time = time.time()
     date = time_in(response.get(b"date", b"")) or wall_time
-    lifetime: float
-    if (given := directives.get(b"s-maxage", directives.get(b"max-age"))) is not None:
-        lifetime = number_in(given)
-    else:
-        lifetime = (time_in(response.get(b"expires", b"")) or date) - date
+    if (lifetime := _lifetime_of(response, directives, date)) is None:
+        return (
+            "it has no s-maxage, max-age or Expires (middleware that sets one must be added "
+            "before HttpCache, so that it runs inside)"
+        )
+    vary = names_in(response.get(b"vary", b""))
+    is_public = b"public" in directives or b"s-maxage" in directives
+    if not is_public and request.has_credentials(tuple(vary)):
+        return "the request has a cookie or a credential, and the page says neither public nor Vary"
+    conditions = tuple((ask, response[of]) for of, ask in _CONDITION_FOR.items() if of in response)
+    if status >= 400 and status not in _LASTING_ERRORS:
+        # Only an equal request gets the error, or one bad header would break the page for all.
+        vary.update(request.kinds.stable)
+        lifetime, directives = min(lifetime, _LONGEST_ERROR), {}
+    if not _NEVER_STALE.isdisjoint(directives):
+        directives = {}
+    while_revalidating = number_in(directives.get(b"stale-while-revalidate", b""))
+    if_error = number_in(directives.get(b"stale-if-error", b""))
     age = max(wall_time - date, number_in(response.get(b"age", b"").partition(b",")[0].strip()))
-    return Terms(vary, is_public, now - age, lifetime) if age < lifetime else None
+    if age >= lifetime + while_revalidating and not (status == 200 and b"etag" in response):
+        return "it is stale from the start, by no-cache, max-age, Age or an invalid or past Expires"
+    conditions = conditions if status == 200 else ()
+    return Terms(
+        tuple(sorted(vary)),
+        is_public,
+        now - age,
+        lifetime,
+        conditions,
+        while_revalidating,
+        if_error,
+    )
+
+
+def validators_of(response: Fields) -> tuple[bytes, int]:
+    """The entity tag and the time of modification."""
+    # Without a date of its own it counts as modified in the next second, or a copy from earlier
+    # in this one would pass for it.
+    modified = time_in(response.get(b"last-modified", b"")) or int(time.time()) + 1
+    return b"".join(entity_tags_in(response.get(b"etag", b""))), modified
 
 
 def page_of(
-    request: Request, terms: Terms, status: int, headers: Headers, body: bytes, sent: Fields
-) -> Page | None:
+    request: HttpRequest, terms: Terms, status: int, headers: Headers, body: bytes, sent: Fields
+) -> Page | str:
     """`sent` is what outer middleware made of the headers, which can only narrow the terms."""
-    if (outer := _vary_of(sent, directives_of(sent))) is None:
-        return None
-    fields, vary = fields_of(headers), terms.vary
+    fields, directives = fields_of(headers), directives_of(sent)
+    if reason := _why_it_is_personal(status, sent, directives):
+        return f"{reason}, once outer middleware has seen it"
+    if b"no-cache" in directives and terms.lifetime > 0:
+        return "outer middleware says no-cache"
     dropped = _NOT_STORED | names_in(fields.get(b"connection", b""))
     headers = tuple(header for header in headers if header[0].lower() not in dropped)
     # Compression and CORS are applied to each hit anew. A session is not read by one, so caches
     # further out have to be told by the page.
+    vary, outer = terms.vary, names_in(sent.get(b"vary", b""))
     if more := sorted(outer.difference(vary, (b"accept-encoding", b"origin"))):
         vary, headers = (*vary, *more), (*headers, (b"vary", b", ".join(more)))
-    if status == 200 and b"etag" not in fields:
-        # Weak, since outer middleware may compress the body.
-        fields[b"etag"] = b'W/"%b"' % xxh3_128_hexdigest(body).encode()
-        headers += ((b"etag", fields[b"etag"]),)
-    # Without a date of its own it counts as modified in the next second, or a copy from earlier
-    # in this one would pass for it.
-    modified = time_in(fields.get(b"last-modified", b"")) or int(time.time()) + 1
+    entity_tag, modified = validators_of(fields)
     return Page(
-        vary,
-        request.selector(vary),
-        terms.is_public,
-        terms.born,
-        terms.lifetime,
-        b"".join(entity_tags_in(fields.get(b"etag", b""))),
-        modified,
-        status,
-        headers,
-        body,
+        **terms._replace(vary=vary)._asdict(),
+        selector=request.selector(vary, terms.is_public),
+        entity_tag=entity_tag,
+        modified=modified,
+        status=status,
+        headers=headers,
+        body=body,
     )
 
 
-def answer(request: Request, page: Page, age: float) -> tuple[int, list[Any], bytes]:
+def revalidated(page: Page, not_modified: Headers) -> Headers:
+    """The page's headers, updated by those of the application's 304 (§3.2)."""
+    news = [(name, value) for name, value in not_modified if name.lower() not in _OF_THE_BODY]
+    replaced = {b"date", *fields_of(news)}
+    if b"if-none-match" not in dict(page.conditions):
+        replaced.add(b"etag")  # It is the cache's own, and means nothing to the application.
+    return (*(header for header in page.headers if header[0].lower() not in replaced), *news)
+
+
+def without_body(headers: Iterable[tuple[bytes, bytes]]) -> list[Any]:
+    """The headers for a 304."""
+    return [header for header in headers if header[0].lower() not in _OF_THE_BODY]
+
+
+def suits(request: HttpRequest, page: Page, age: float) -> bool:
+    """Whether a page that the selector matches may answer (§5.2.1)."""
+    if not page.is_public and request.has_credentials(page.vary):
+        return False
+    if b"range" in request.fields and not _part_of(request, page):
+        return False
+    if not (wishes := request.directives):
+        return True
+    if b"max-age" in wishes and age >= min(number_in(wishes[b"max-age"]), page.lifetime):
+        return False
+    return b"min-fresh" not in wishes or page.lifetime - age >= number_in(wishes[b"min-fresh"])
+
+
+def _part_of(request: HttpRequest, page: Page) -> range:
+    """Empty for what is left to the application."""
+    refused = fields_of(page.headers).get(b"accept-ranges", b"bytes") != b"bytes"
+    if refused or page.status != 200 or request.method != "GET":
+        return range(0)
+    return bytes_in(request.fields[b"range"], len(page.body))
+
+
+def answer(request: HttpRequest, page: Page, age: float) -> tuple[int, list[Any], bytes]:
     """The status, headers and body. The list is the caller's own: outer middleware changes it."""
     headers = [*page.headers, (b"age", b"%d" % age)]
-    if request.already_has(page):
-        return 304, [h for h in headers if h[0].lower() not in _NOT_IN_A_304], b""
+    if page.status == 200 and request.already_has(page.entity_tag, page.modified):
+        return 304, without_body(headers), b""
+    if b"range" in request.fields:
+        part = _part_of(request, page)
+        headers = [h for h in headers if h[0].lower() not in (b"content-length", b"content-digest")]
+        headers.append((b"content-length", b"%d" % len(part)))
+        headers.append((b"content-range", b"bytes %d-%d/%d" % (part[0], part[-1], len(page.body))))
+        return 206, headers, page.body[part.start : part.stop]
     return page.status, headers, b"" if request.method == "HEAD" else page.body

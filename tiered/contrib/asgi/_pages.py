@@ -1,24 +1,27 @@
-"""A render as a load: all that the middleware needs of the engine beyond the public calls.
+"""Stored pages: all that the middleware needs of the engine beyond the public calls.
 
-A load ends when its loader returns, but an application goes on after its response, with a stream
-or with background tasks. Nor may it move to another task, or outer middleware would lose its
-context variables. So the loader only pauses the read. The caller then runs the application from
-its own frame, inside the load, and resumes the read with the page when that is complete.
+A render is a load. A load ends when its loader returns, but an application goes on after its
+response, with a stream or with background tasks. Nor may it move to another task, or outer
+middleware would lose its context variables. So the loader only pauses the read. The caller then
+runs the application inside the load, and resumes the read with the page when that is complete.
 """
 
+import math
 import types
-from collections.abc import Coroutine, Generator
-from typing import Any, Self
+from collections.abc import Coroutine, Generator, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
 from msgspec import msgpack, structs
 
 from tiered import ConfigError, Namespace, SignedPickle
 from tiered._base.runtime import ASYNC
 from tiered._config.settings import NamespaceSettings
-from tiered._core import loads
+from tiered._core import context, inputs, loads
 from tiered._core.local.tier import MISS
-from tiered._core.reading.freshness import UNEXPIRED
+from tiered._core.reading.freshness import ANY, UNEXPIRED, Verdict, judge
 from tiered._core.reading.request import Request
+from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
 from tiered.contrib.asgi._rules import Page
 
@@ -28,8 +31,25 @@ _USABLE_SETTINGS = frozenset(
     | {"local_size", "local_bytes", "local_ttl", "invalidate_again_after", "max_load_time"}
     | {"max_loads", "load_rate", "outage_max_loads", "outage_refresh_rate", "queue_timeout"}
 )
-_PAUSE = object()
+_PAUSE, _FAILED = object(), object()
+# For a page that is stale from the start: it is only kept as an expired copy.
+_SHORTEST_TTL = 0.001
 _read_head = msgpack.Decoder(Page).decode
+
+
+class RenderFailed(Exception):
+    """The render that a read waited for ended in an error, and the expired copy was kept."""
+
+
+class Expired(NamedTuple):
+    """This node's copy of a page that has expired, but has not been invalidated."""
+
+    page: Page
+    # The ends of stale-while-revalidate and stale-if-error, on the fleet's clock.
+    while_revalidating_until: float
+    if_error_until: float
+    # The tags of what its render read.
+    inputs: tuple[str, ...]
 
 
 def _packed(page: Page) -> tuple[bytes, bytes]:
@@ -45,7 +65,9 @@ def _unpacked(value: tuple[bytes, bytes]) -> Page:
 
 @types.coroutine
 def _pause() -> Generator[object, Any, Any]:
-    return (yield _PAUSE)
+    if (value := (yield _PAUSE)) is _FAILED:
+        raise RenderFailed
+    return value
 
 
 @types.coroutine
@@ -91,7 +113,41 @@ class Pages:
     def at_hand(self, key: Any) -> Page | None:
         """From the local tier."""
         value = self._space.local.hit(alias_of(key))
-        return None if value is MISS else _unpacked(value)
+        return None if value is MISS else self.if_fresh(value)
+
+    def if_fresh(self, value: tuple[bytes, bytes]) -> Page | None:
+        page = _unpacked(value)
+        return page if self.now() < page.born + page.lifetime else None
+
+    def age_of(self, page: Page) -> float:
+        return max(self.now() - page.born, 0)
+
+    def expired(self, key: Any) -> Expired | None:
+        """None too if the copy can be neither revalidated nor served stale."""
+        space, node = self._space, self.namespace._node
+        text = space.key_text(key) + context.suffix_for(space, node.spaces, None)
+        entry, now = space.local.peek(text), node.clock.now()
+        if entry is None or entry.value is None or entry.gone() or not space.in_use:
+            return None
+        trusted = node.health.is_trusted()
+        if judge(text, entry, node.health, trusted, ANY, space.stale_ttl, now) is Verdict.MISS:
+            return None
+        page = _unpacked(entry.copy())
+        if entry.generation is not space.local.generation:  # It may have missed an invalidation.
+            page.conditions = ()
+        if not (page.conditions or page.while_revalidating or page.if_error):
+            return None
+        since = min(entry.expires + node.clock.offset, page.born + page.lifetime)
+        ends = [since + s if s else -math.inf for s in (page.while_revalidating, page.if_error)]
+        return Expired(page, ends[0], ends[1], entry.tags.names if entry.tags else ())
+
+    def tag_of(self, key: Any) -> str:
+        """It is invalidated with the key."""
+        return input_tag(self._space.name, self._space.key_text(key))
+
+    def depend_on(self, tags: Iterable[str]) -> None:
+        """Give inputs to the render that the caller is inside."""
+        inputs.note(self.namespace._node.spaces, tags)
 
     def are_rendering(self) -> bool:
         """Whether the caller is inside a render, which must not wait for itself."""
@@ -106,7 +162,7 @@ class Read:
         self.must_render = False
         namespace = pages.namespace
         text, loader = namespace._space.key_text(key), _pause if may_render else None
-        # An outage excuses a page that may have missed its invalidation, never an expired one.
+        # In an outage a page that may have missed its invalidation is served, but no expired one.
         self._request = Request(
             ASYNC,
             namespace._timeout,
@@ -132,12 +188,19 @@ class Read:
         """None also if the render that it waited for left no page."""
         value = await _until_paused(self._flow)
         self.must_render = value is _PAUSE
-        return None if value is None or self.must_render else _unpacked(value)
+        return None if value is None or self.must_render else self._pages.if_fresh(value)
 
     async def finish(self, page: Page | None) -> None:
         """End the load: store the page, and give it to those who wait."""
         if self.must_render:
             self.must_render = False
-            left = page.born + page.lifetime - self._pages.now() if page else 0
+            left = max(page.born + page.lifetime - self._pages.now(), _SHORTEST_TTL) if page else 0
             self._request.ttl = min(left, self._pages.namespace._space.longest_ttl)
             await _until_paused(self._flow, _packed(page) if page else None)
+
+    async def fail(self) -> None:
+        """End the load, and keep the expired copy. Those who wait get `RenderFailed`."""
+        if self.must_render:
+            self.must_render = False
+            with suppress(RenderFailed):
+                await _until_paused(self._flow, _FAILED)
