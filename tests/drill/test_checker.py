@@ -21,8 +21,8 @@ from tiered._tools.drill.history import (
 )
 from tiered._tools.drill.judge.figures import Figures, excused_loads
 from tiered._tools.drill.judge.machine import overload
-from tiered._tools.drill.judge.nodes import Span
 from tiered._tools.drill.judge.promises import Bounds
+from tiered._tools.drill.judge.spans import Span
 
 BOUNDS = Bounds(coherence_window=1, redis_timeout=0.5, recovery=30, stale_ttl=3600)
 END = 60

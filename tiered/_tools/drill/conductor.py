@@ -14,7 +14,7 @@ from tiered._tools.drill.fleet.processes import NodeProcess, start_nodes
 from tiered._tools.drill.fleet.shop import Shop
 from tiered._tools.drill.fleet.subjects import SUBJECTS
 from tiered._tools.drill.history import History
-from tiered._tools.drill.judge.nodes import Span
+from tiered._tools.drill.judge.spans import Span
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence, Progress
 from tiered._tools.drill.scenarios import Scenario

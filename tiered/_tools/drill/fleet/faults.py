@@ -16,7 +16,7 @@ from tiered._tools.drill.fleet.shop import DatabaseError, Shop
 from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX
 from tiered._tools.drill.fleet.workload import HOT_KEY
 from tiered._tools.drill.history import ABSENT, Cut, History
-from tiered._tools.drill.judge.nodes import Span
+from tiered._tools.drill.judge.spans import Span
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence
 from tiered._tools.rig import ClusterGroup, Proxy, RedisServer, SentinelGroup

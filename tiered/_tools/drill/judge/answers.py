@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tiered._tools.drill.history import ABSENT, History, Read, Write
-from tiered._tools.drill.judge.nodes import Node, grouped
+from tiered._tools.drill.judge.nodes import Node
 from tiered._tools.drill.judge.promises import SLACK, Bounds, Breach
+from tiered._tools.drill.judge.spans import grouped
 
 
 class Answer(NamedTuple):

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from tiered._tools.drill.history import History, Read
 from tiered._tools.drill.judge.answers import Answer, Answers
 from tiered._tools.drill.judge.conduct import Conduct
-from tiered._tools.drill.judge.nodes import Span, grouped, merged, nodes_of
+from tiered._tools.drill.judge.nodes import nodes_of
 from tiered._tools.drill.judge.promises import PROMISES, Bounds, Breach
+from tiered._tools.drill.judge.spans import Span, grouped, merged
 from tiered._tools.drill.report.model import SLICES, BrokenPromise, Phase, Point, Side
 
 _EXAMPLES = 3

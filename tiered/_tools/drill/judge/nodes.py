@@ -2,29 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
 from itertools import groupby, pairwise
-from typing import NamedTuple, TypeVar
 
 from tiered._tools.drill.history import Cut, History, Sample, Write
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
+from tiered._tools.drill.judge.spans import Span, grouped, merged
 
 _STALL = 0.1
 """Nodes sample their health far more often than this, unless the machine keeps them from it."""
-
-
-class Span(NamedTuple):
-    began: float
-    ended: float
-
-    def meets(self, began: float, ended: float) -> bool:
-        return self.began <= ended and began <= self.ended
-
-    def overlap(self, began: float, ended: float) -> float:
-        return max(min(self.ended, ended) - max(self.began, began), 0)
 
 
 class Node:
@@ -91,20 +75,3 @@ def nodes_of(history: History) -> dict[int, Node]:
         number: Node(samples, [cut for cut in history.cuts if number in cut.nodes])
         for number, samples in grouped(history.samples, lambda sample: sample.node).items()
     }
-
-
-def merged(spans: Iterable[Span]) -> list[Span]:
-    result: list[Span] = []
-    for span in sorted(spans):
-        if result and span.began <= result[-1].ended:
-            result[-1] = Span(result[-1].began, max(result[-1].ended, span.ended))
-        else:
-            result.append(span)
-    return result
-
-
-def grouped(items: Iterable[T], by: Callable[[T], K]) -> defaultdict[K, list[T]]:
-    groups: defaultdict[K, list[T]] = defaultdict(list)
-    for item in items:
-        groups[by(item)].append(item)
-    return groups
