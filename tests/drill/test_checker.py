@@ -22,7 +22,8 @@ from tiered._tools.drill.history import (
 from tiered._tools.drill.judge.figures import Figures, excused_loads
 from tiered._tools.drill.judge.machine import overload
 from tiered._tools.drill.judge.promises import Bounds
-from tiered._tools.drill.judge.spans import Span
+from tiered._tools.drill.linearizability import Call
+from tiered._tools.drill.spans import Span
 
 BOUNDS = Bounds(coherence_window=1, redis_timeout=0.5, recovery=30, stale_ttl=3600)
 END = 60
@@ -404,13 +405,38 @@ def test_signs_of_a_busy_machine(story, stalls, late, get, sign):
     assert [sign in each for each in signs] == [True] if sign else not signs
 
 
+@pytest.mark.parametrize(
+    ("at", "took", "broken"),
+    [(5, 0.01, {12: 1}), (5, 0.5, {}), (15, 0.01, {}), (25, 0.01, {12: 1})],
+)
+def test_a_session_may_be_missed_only_while_redis_does_not_answer(story, at, took, broken):
+    story.cut(10, 20)
+    story.history.stored += [
+        Call("set", "session", 1, 1.1, 0, "ann", answer=True),
+        Call("get", "session", at, at + took, 1),
+    ]
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(("at", "broken"), [(20.5, {}), (21.5, {12: 1})])
+def test_a_queued_logout_holds_a_window_after_the_outage(story, at, broken):
+    story.cut(10, 20)
+    story.history.stored += [
+        Call("set", "session", 1, 1.1, 0, "ann", answer=True),
+        Call("delete", "session", 12, 12.1, 0, answer=False),
+        Call("get", "session", at, at + 0.01, 1, answer="ann"),
+    ]
+    assert story.broken() == broken
+
+
 def test_the_checker_imports_nothing_of_the_cache():
     drill = Path(judge.__file__).parents[1]
+    shared = ["history", "linearizability", "spans", "report/model"]
     imported = {
         getattr(node, "module", None) or node.names[0].name
-        for path in [*drill.glob("judge/*.py"), drill / "history.py", drill / "report/model.py"]
+        for path in [*drill.glob("judge/*.py"), *(drill / f"{name}.py" for name in shared)]
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Import | ast.ImportFrom)
     }
     ours = {name for name in imported if name.startswith("tiered") and ".judge" not in name}
-    assert ours == {"tiered._tools.drill.history", "tiered._tools.drill.report.model"}
+    assert ours == {f"tiered._tools.drill.{name.replace('/', '.')}" for name in shared}

@@ -28,7 +28,7 @@ from tiered._tools.drill.report.model import (
 from tiered._tools.drill.report.page import page
 from tiered._tools.drill.scenarios import SCENARIOS
 from tiered._tools.drill.tuning import Tuning
-from tiered._tools.drill.verdict import against_plain, checks, machine, survival
+from tiered._tools.drill.verdict import against_plain, checks, machine
 
 NASTY = '<script>alert("x")</script> & [bold] \x1b[2J'
 PHASE = Phase(
@@ -122,10 +122,6 @@ def test_a_percentile_may_be_one_load_slower():
     assert not all(check.passed for check in against_plain(slow, SIDE))
 
 
-def test_every_stored_value_must_survive():
-    assert [survival(each).passed for each in ([True], [True, False], [])] == [True, False, False]
-
-
 @pytest.mark.parametrize(("also", "verdict"), [("errors", "too busy"), ("promises", "failed")])
 def test_a_busy_machine_excuses_all_but_a_broken_promise(also, verdict, capsys):
     drill = replace(DRILL, checks=[Check(also, False, "found"), machine(["it stalled"])])
@@ -165,7 +161,7 @@ def test_the_json_of_the_first_release_is_still_the_format():
         ("maintenance", {"local_size": 50}, "origin_load", 'outage_max_loads = 1: "auto"'),
         ("maintenance", {"outage_max_loads": 1}, "plain_latency", 'outage_max_loads = "auto"'),
         ("maintenance", {}, "plain_loads", "No setting explains"),
-        ("maintenance", {}, "stored", "a fault in tiered"),
+        ("maintenance", {}, "stored", "proved nothing"),
         ("flush", {"load_rate": 1}, "plain_errors", "Raise load_rate"),
         ("flush", {"refresh_ahead": 0.1}, "plain_loads", "Raise refresh_ahead"),
         ("flush", {}, "machine", "when it is quieter"),

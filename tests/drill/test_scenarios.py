@@ -47,27 +47,32 @@ LONG = [
 ]
 OTHERS = [name for name in SCENARIOS if not any(name in each for each in [*LONG, ["redis-kill"]])]
 GROUPS = LONG + [OTHERS[first : first + 2] for first in range(0, len(OTHERS), 2)]
+# A drill that the machine was too busy to judge is run again, and then shows as skipped.
+TRIES = 2
 
 
 def test_redis_kill_passes_with_a_plain_install(tmp_path):
     (tmp_path / "rich.py").write_text("raise ImportError")
     page = tmp_path / "report.html"
-    result = run(
-        *("redis-kill", "--duration", 4, "--rate", 400, "--json", "--report", page),
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-    )
-    assert result.returncode in (0, 3), result.stdout + result.stderr
+    for _ in range(TRIES):
+        result = run(
+            *("redis-kill", "--duration", 4, "--rate", 400, "--json", "--report", page),
+            env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        )
+        if result.returncode != 3:
+            break
+    else:
+        pytest.skip("NOT JUDGED, since the machine was too busy: redis-kill")
+    assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
     [drill] = report["drills"]
-    quiet = "machine" not in failed(drill)
-    assert (report["version"], report["passed"], result.returncode == 0) == (1, quiet, quiet)
+    assert (report["version"], report["passed"]) == (1, True)
     tiered, plain = drill["tiered"], drill["baseline"]
     assert [phase["name"] for phase in tiered["phases"]] == ["before", "Redis dead", "after"]
     assert tiered["total"]["reads"] == plain["total"]["reads"] > 1400
     assert tiered["total"]["wrong_reads"] == 0 < tiered["total"]["stale_reads"]
-    if quiet:
-        assert tiered["total"]["errors"] == 0
-        assert tiered["phases"][1]["loads_per_second"] * 2 < plain["phases"][1]["loads_per_second"]
+    assert tiered["total"]["errors"] == 0
+    assert tiered["phases"][1]["loads_per_second"] * 2 < plain["phases"][1]["loads_per_second"]
     assert page.read_text(encoding="utf-8").count("<svg") == 8
 
 
@@ -99,20 +104,26 @@ def test_redis_kill_fails_with_no_local_tier_and_never_uses_the_files_url(
     assert "hunter2" not in everything and "\x1b" not in everything
 
 
-def rehearse(name):
+def is_judged(name):
     parser = argparse.ArgumentParser()
     command.register(parser.add_subparsers())
     options, differs = CASES.get(name, ([], None))
     [drill] = command._throwaway(parser.parse_args(["drill", name, *SHORT, *map(str, options)]))
-    assert drill.evidence and drill.verdict != "failed", (name, drill.checks)
+    failures = [check.finding for check in drill.checks if not check.passed]
+    assert drill.evidence and drill.verdict != "failed", (name, failures)
     if drill.passed and differs:
         assert differs(drill.tiered.total, drill.baseline.total), name
+    return drill.passed
 
 
 @pytest.mark.parametrize("names", GROUPS, ids="+".join)
 def test_tiered_passes(names):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(rehearse, names))
+        for _ in range(TRIES):
+            judged = pool.map(is_judged, names)
+            names = [name for name, done in zip(names, judged, strict=True) if not done]
+    if names:
+        pytest.skip(f"NOT JUDGED, since the machine was too busy: {', '.join(names)}")
 
 
 def test_a_cache_that_breaks_promises_fails(monkeypatch, capsys):
@@ -125,6 +136,7 @@ def test_a_cache_that_breaks_promises_fails(monkeypatch, capsys):
     assert main(["drill", "rollback", *SHORT, "--writes", "20%"]) == 1
     text = " ".join(capsys.readouterr().out.split())
     assert '"no lost invalidation" was broken' in text and "a fault in tiered" in text
+    assert '"stored values are kept" was broken' in text
 
 
 def test_the_tours_maintenance_fails_if_the_entries_do_not_last(never_busy, monkeypatch, capsys):

@@ -35,14 +35,9 @@ class Advisor:
                 "The figures describe this machine, not the cache. Run the drill when it is "
                 "quieter, or lower --nodes, or --rate and --origin-capacity together."
             ]
-        if "fault" in failed:
+        if "fault" in failed or ("stored" in failed and not advice):
             advice.append(
                 "The drill proved nothing. Give it a longer --duration or a higher --rate."
-            )
-        if "stored" in failed:
-            advice.append(
-                "Values stored by set must survive while a node is there to witness the event: "
-                "this is a fault in tiered. Please report it, with the output of --json."
             )
         if any(name.startswith("plain_") for name in failed):
             advice += list(self._for_parity(loads="plain_loads" in failed)) or [

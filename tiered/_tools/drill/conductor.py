@@ -14,17 +14,15 @@ from tiered._tools.drill.fleet.processes import NodeProcess, start_nodes
 from tiered._tools.drill.fleet.shop import Shop
 from tiered._tools.drill.fleet.subjects import SUBJECTS
 from tiered._tools.drill.history import History
-from tiered._tools.drill.judge.spans import Span
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence, Progress
 from tiered._tools.drill.scenarios import Scenario
+from tiered._tools.drill.spans import Span
 from tiered._tools.drill.tuning import Tuning
 from tiered._tools.rig.sandbox import Sandbox
 
 _GIVE_UP = 120.0
 """Seconds that a node may be late with an answer."""
-_SESSIONS = 50
-"""For each node."""
 _WARM_A_KEY, _WARM_A_BYTE = 100e-6, 10e-9
 """About how many seconds warming up takes, for each node."""
 
@@ -56,7 +54,6 @@ class Conductor:
             names = [f"{subject} node {n}" for subject in SUBJECTS for n in range(plan.nodes)]
             nodes = iter(start_nodes(names, home / "nodes.log", resources))
             fault = scenario.fault(stage)
-            sessions = _SESSIONS if scenario.routine else 0
             for subject in SUBJECTS:
                 (home / subject).mkdir()
                 self._shops[subject] = resources.enter_context(closing(Shop(home / subject, plan)))
@@ -64,7 +61,7 @@ class Conductor:
                 self._nodes[subject] = list(islice(nodes, plan.nodes))
                 shared = (home / subject, plan, tuning, scenario.surge, scenario.expiry, patience)
                 for number, node in enumerate(self._nodes[subject]):
-                    node.tell(Brief(subject, number, fault.urls[number], *shared, sessions))
+                    node.tell(Brief(subject, number, fault.urls[number], *shared))
             stage.shops = list(self._shops.values())
             self._gather()
             # Entries that are to expire together need to know the start while they are loaded.
@@ -88,7 +85,11 @@ class Conductor:
             for subject, parts in self._gather(patience).items():
                 versions = self._shops[subject].versions()
                 histories[subject] = History(
-                    stage.start, versions=versions, cuts=fault.cuts, slowdowns=fault.slowdowns
+                    stage.start,
+                    versions=versions,
+                    cuts=fault.cuts,
+                    slowdowns=fault.slowdowns,
+                    setbacks=fault.setbacks,
                 )
                 for part in parts:
                     histories[subject].absorb(part)

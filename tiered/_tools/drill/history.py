@@ -4,6 +4,8 @@ import zlib
 
 from msgspec import Struct
 
+from tiered._tools.drill.linearizability import Call
+
 ABSENT = 0
 """The version of a row that does not exist."""
 
@@ -109,8 +111,10 @@ class History(Struct):
     """From when to when the drill delayed Redis's answers."""
     lags: list[float] = []
     """How long after it fell due each request was sent. No wait for a free thread is in that."""
-    sessions: list[bool] = []
-    """For each value that was stored with no loader behind it, whether it lasted to the end."""
+    stored: list[Call] = []
+    """The calls on sessions, the lock and the counter."""
+    setbacks: list[Call] = []
+    """What the drill made Redis do to those: its snapshots, rollbacks and losses."""
 
     def absorb(self, other: "History") -> None:
         self.reads += other.reads
@@ -118,4 +122,4 @@ class History(Struct):
         self.loads += other.loads
         self.samples += other.samples
         self.lags += other.lags
-        self.sessions += other.sessions
+        self.stored += other.stored

@@ -15,7 +15,7 @@ from tiered._tools.drill.report import words
 from tiered._tools.drill.report.model import Drill, Progress
 from tiered._tools.drill.scenarios import Scenario
 from tiered._tools.drill.tuning import Tuning
-from tiered._tools.drill.verdict import against_plain, checks, machine, survival
+from tiered._tools.drill.verdict import against_plain, checks, machine, stored_values
 
 _LEAST_PATIENCE = 10.0
 
@@ -30,19 +30,18 @@ def drill(
     if limits.max_origin_load is None:
         limits = structs.replace(limits, max_origin_load=plan.origin_capacity)
     run = Conductor(scenario, plan, show).run(tuning, max(limits.max_recovery, _LEAST_PATIENCE))
-    tiered, baseline = (
-        Figures(run.histories[subject], tuning.bounds(plan), promised=subject == "tiered").side(
-            plan.duration, scenario.phase, run.window, run.mended
-        )
+    own, plain = (
+        Figures(run.histories[subject], tuning.bounds(plan), promised=subject == "tiered")
         for subject in ("tiered", "baseline")
+    )
+    tiered, baseline = (
+        each.side(plan.duration, scenario.phase, run.window, run.mended) for each in (own, plain)
     )
     history, notes = run.histories["tiered"], list(tuning.notes)
     nodes = nodes_of(history).values()
     if noticed := sum(bool(node.surely_out) for node in nodes):
         notes.append(f"{noticed} of {plan.nodes} nodes reported an outage.")
-    found = list(checks(tiered, run.evidence, limits))
-    if scenario.routine:
-        found.append(survival(history.sessions))
+    found = [*checks(tiered, run.evidence, limits), stored_values(own.stored, plain.stored)]
     if not tuning.bounds(plan).shares_loads:
         notes.append('With tiers = "local" nodes share no values, so plain Redis is no yardstick.')
     else:

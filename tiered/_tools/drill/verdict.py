@@ -10,6 +10,7 @@ more errors, and a namespace with `tiers="local"`.
 from collections.abc import Iterator, Sequence
 
 from tiered._base.text import counted
+from tiered._tools.drill.judge.stored import StoredValues
 from tiered._tools.drill.plan import Thresholds
 from tiered._tools.drill.report import words
 from tiered._tools.drill.report.model import Check, Evidence, Side
@@ -93,9 +94,13 @@ def against_plain(
     yield Check("plain_latency", not slower, finding)
 
 
-def survival(sessions: Sequence[bool]) -> Check:
-    finding = f"{sum(sessions):,} of {len(sessions):,} values stored by set survived"
-    return Check("stored", bool(sessions) and all(sessions), finding)
+def stored_values(tiered: StoredValues, plain: StoredValues) -> Check:
+    own, other = (
+        f"{counted(len(each.breaches), 'key')} wrong in {counted(each.answered, 'call')}"
+        for each in (tiered, plain)
+    )
+    finding = f"sessions, a lock and a counter: {own}, beside plain Redis's {other}"
+    return Check("stored", tiered.answered > 0 and not tiered.breaches, finding)
 
 
 def machine(overload: Sequence[str]) -> Check:

@@ -13,15 +13,19 @@ from redis.retry import Retry
 
 from tiered._base.text import counted
 from tiered._tools.drill.fleet.shop import DatabaseError, Shop
-from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX
+from tiered._tools.drill.fleet.stored_calls import COUNTER, LOCK, SESSIONS
+from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX, STORED
 from tiered._tools.drill.fleet.workload import HOT_KEY
 from tiered._tools.drill.history import ABSENT, Cut, History
-from tiered._tools.drill.judge.spans import Span
+from tiered._tools.drill.linearizability import Call, Kind
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence
+from tiered._tools.drill.spans import Span
 from tiered._tools.rig import ClusterGroup, Proxy, RedisServer, SentinelGroup
 
 _PROBE_TIMEOUT = 0.2
+_REPLICA_LAG = 1.0
+"""The most, in seconds."""
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Fault:
         self.stage, self.plan = stage, stage.plan
         self.cuts: list[Cut] = []
         self.slowdowns: list[tuple[float, float]] = []
+        self.setbacks: list[Call] = []
         self.evidence: list[Evidence] = []
         self.urls = [self.build()] * self.plan.nodes
 
@@ -91,11 +96,18 @@ class Fault:
         yield
         self.cuts.append(Cut(nodes, began, time.monotonic(), forgets, keys, witnessed))
 
+    @contextmanager
+    def causing(self, kind: Kind, *keys: str, since: float | None = None) -> Iterator[None]:
+        """Tells the checker of stored values what happens meanwhile, to these keys or to all."""
+        began = since or time.monotonic()
+        yield
+        self.setbacks += [Call(kind, key, began, time.monotonic()) for key in keys or [None]]
+
 
 class Kill(Fault):
     def strike(self) -> None:
         self.server.call("SET", "marker", 1)
-        with self.cutting(forgets=True):
+        with self.cutting(forgets=True), self.causing("loss"):
             self.server.kill()
             self.prove(_ping(self.server.url) is None, "Redis was killed and refused connections")
             self.hold()
@@ -165,7 +177,7 @@ class SubscriberDrop(Proxied):
 
 class Flush(Fault):
     def strike(self) -> None:
-        with self.cutting(forgets=True), self.server.client() as client:
+        with self.cutting(forgets=True), self.causing("loss"), self.server.client() as client:
             before, _, after = client.pipeline().dbsize().flushall().dbsize().execute()
         self.prove(before and not after, f"FLUSHALL removed {before:,} keys")
         self.hold()
@@ -174,13 +186,14 @@ class Flush(Fault):
 class Rollback(Fault):
     def prepare(self) -> None:
         self.server.call("SET", "marker", "old")
-        self._snapshot, self._taken = self.server.snapshot(), time.monotonic()
+        with self.causing("snapshot"):
+            self._snapshot, self._taken = self.server.snapshot(), time.monotonic()
         # However late a busy machine took it, there must be time for writes to forget.
         self.stage.until(self._taken - self.stage.start + self.plan.fault_begins * 0.7)
 
     def strike(self) -> None:
         self.server.call("SET", "marker", "new")
-        with self.cutting(forgets=True, witnessed=True):
+        with self.cutting(forgets=True, witnessed=True), self.causing("rollback"):
             self.server.restart(self._snapshot)
         age = self.cuts[0].began - self._taken
         undone = self.server.call("GET", "marker") == "old"
@@ -249,8 +262,9 @@ class SentinelFailover(Fault):
         return self.group.url
 
     def strike(self) -> None:
-        with self.cutting(forgets=True, witnessed=True):
-            old = self.group.kill_primary()
+        with self.cutting(forgets=True, witnessed=True), self.causing("rollback"):
+            with self.causing("snapshot", since=time.monotonic() - _REPLICA_LAG):
+                old = self.group.kill_primary()
             new = self.group.wait_for_failover(old)
         took = self.cuts[0].ended - self.cuts[0].began
         promoted = _ping(old.url) is None and new.call("ROLE")[0] == "master"
@@ -271,16 +285,16 @@ class ShardLoss(Clustered):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self._shard = self.cluster.shard_of(f"{PREFIX}:{NAMESPACE}:{HOT_KEY}")
-        self._keys = frozenset(
-            key
-            for key in range(self.plan.keys)
-            if key_slot(f"{PREFIX}:{NAMESPACE}:{key}".encode()) in self._shard.slots
-        )
+        self._keys = frozenset(key for key in range(self.plan.keys) if self._holds(NAMESPACE, key))
+
+    def _holds(self, namespace: str, key: object) -> bool:
+        return key_slot(f"{PREFIX}:{namespace}:{key}".encode()) in self._shard.slots
 
     def strike(self) -> None:
         server = self._shard.primary
         held = server.call("DBSIZE")
-        with self.cutting(keys=self._keys):
+        lost = [key for key in (*SESSIONS, LOCK, COUNTER) if self._holds(STORED, key)]
+        with self.cutting(keys=self._keys), self.causing("loss", *lost):
             self._shard.kill()
             self.prove(held and _ping(server.url) is None, f"a shard with {held:,} keys was killed")
             self.hold()

@@ -8,7 +8,7 @@ import redis
 
 from tiered._tools.drill.fleet.faults import Fault
 from tiered._tools.drill.history import History
-from tiered._tools.drill.judge.spans import Span
+from tiered._tools.drill.spans import Span
 from tiered._tools.rig.replication import replicable_server, wait_for_copy
 from tiered._tools.rig.waiting import PATIENCE, wait_until
 

@@ -21,6 +21,7 @@ from typing import NoReturn
 from tiered._base.errors import Overloaded
 from tiered._tools.drill.fleet.lifetimes import Expiry, Lifetimes
 from tiered._tools.drill.fleet.shop import DatabaseError, Product, Shop
+from tiered._tools.drill.fleet.stored_calls import StoredCalls
 from tiered._tools.drill.fleet.subjects import SUBJECTS
 from tiered._tools.drill.fleet.workload import Request, Surge, schedule
 from tiered._tools.drill.history import ABSENT, Failure, History, Load, Read, Sample, Write, digest
@@ -30,7 +31,6 @@ from tiered._tools.drill.tuning import Tuning
 _THREADS = 512
 _SAMPLE_EVERY = 0.02
 _WARM_BATCH = 1000
-_SESSION_TRIES = 3
 _BACKLOG = 10.0
 """A request that finds no thread for this long has failed: its user has left."""
 
@@ -47,8 +47,6 @@ class Brief:
     expiry: Expiry | None
     patience: float
     """How long after the workload to wait for the node to recover."""
-    sessions: int
-    """How many values to store at the start, and to look for at the end."""
 
 
 class Node:
@@ -65,7 +63,10 @@ class Node:
         )
         self._requests = list(schedule(brief.plan, brief.number, brief.surge))
         self._reading = threading.local()
-        self._sessions: list[str] = []
+        self._stored = StoredCalls(
+            self._subject, brief.plan, brief.number, lambda: self._subject.health()[0]
+        )
+        self.history.stored = self._stored.calls
 
     def warm(self, expected_start: float) -> None:
         """Read every key once, the hottest last, so that a small local tier keeps those."""
@@ -73,10 +74,7 @@ class Node:
         keys = range(self._brief.plan.keys)[::-1]
         for first in range(0, len(keys), _WARM_BATCH):
             self._subject.warm(list(keys[first : first + _WARM_BATCH]), self._load_for_free)
-        for name in (f"{self._number}-{index}" for index in range(self._brief.sessions)):
-            self._subject.store_session(name)
-            if self._subject.has_session(name):
-                self._sessions.append(name)
+        self._stored.log_in()
 
     def serve(self, start: float) -> None:
         self._lifetimes.start, self._lifetimes.warming = start, False
@@ -84,21 +82,19 @@ class Node:
         monitor = threading.Thread(target=self._monitor, args=[done], daemon=True)
         monitor.start()
         with ThreadPoolExecutor(_THREADS) as pool:
+            stored = pool.submit(self._stored.run, start + self._brief.plan.duration)
             for request in self._requests:
                 time.sleep(max(start + request.due - time.monotonic(), 0))
                 self.history.lags.append(time.monotonic() - start - request.due)
                 pool.submit(self._handle, request, start + request.due)
+        stored.result()
         deadline = time.monotonic() + self._brief.patience
         while time.monotonic() < deadline:
             sample = self._sample()
             if sample.state != "outage" and not sample.pending:
                 break
             time.sleep(_SAMPLE_EVERY)
-        # A miss may also be a call that ran out of time.
-        self.history.sessions = [
-            any(self._subject.has_session(name) for _ in range(_SESSION_TRIES))
-            for name in self._sessions
-        ]
+        self._stored.look()
         done.set()
         monitor.join()
 

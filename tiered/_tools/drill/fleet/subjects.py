@@ -21,9 +21,10 @@ from tiered._tools.drill.tuning import Tuning
 Loader = Callable[[int], Product | None]
 BulkLoader = Callable[[Sequence[int]], dict[int, Product]]
 
-PREFIX, NAMESPACE = "drill", "products"
+PREFIX, NAMESPACE, STORED = "drill", "products", "stored"
 _PATIENCE = 30.0
-_SESSION_TTL = 86_400
+_STORED_TTL = 86_400
+_TROUBLE = (RedisError, RedisClusterException, OSError)
 
 
 class Reply(NamedTuple):
@@ -35,6 +36,10 @@ class Reply(NamedTuple):
 class Subject(ABC):
     isolates_values = True
     """A caller may change the value that it got."""
+    stored: object
+    """Has the `get`, `set`, `add`, `incr`, `touch` and `delete` of a namespace."""
+    unreachable: tuple[type[Exception], ...]
+    """What those raise when Redis gives no answer."""
 
     @abstractmethod
     def warm(self, keys: Sequence[int], loader: BulkLoader) -> None: ...
@@ -46,13 +51,6 @@ class Subject(ABC):
     def invalidate(self, key: int) -> bool:
         """Whether Redis has the invalidation."""
 
-    @abstractmethod
-    def store_session(self, name: str) -> None:
-        """A value that only Redis holds, and that no loader can bring back."""
-
-    @abstractmethod
-    def has_session(self, name: str) -> bool: ...
-
     def health(self) -> tuple[str, int]:
         """The state, and how many invalidations wait to be delivered."""
         return "ok", 0
@@ -60,6 +58,8 @@ class Subject(ABC):
 
 class Tiered(Subject):
     """Uses nothing but the public interface."""
+
+    unreachable = (tiered.Unreachable,)
 
     def __init__(self, url: str, tuning: Tuning, lifetimes: Lifetimes, shop: Shop) -> None:
         settings = tuning.namespace
@@ -72,7 +72,7 @@ class Tiered(Subject):
         self.isolates_values = settings.get("copy", True)
         self._cache = tiered.Cache(url, prefix=PREFIX, **tuning.cache)
         self._products = self._cache.namespace(NAMESPACE, **settings)
-        self._sessions = self._cache.namespace("sessions", tiers="redis", ttl=_SESSION_TTL)
+        self.stored = self._cache.namespace(STORED, tiers="redis", ttl=_STORED_TTL)
         deadline = time.monotonic() + _PATIENCE
         while not self._cache.catch_up():
             if time.monotonic() > deadline:
@@ -91,12 +91,6 @@ class Tiered(Subject):
     def invalidate(self, key: int) -> bool:
         return self._products.invalidate(key)
 
-    def store_session(self, name: str) -> None:
-        self._sessions.set(name, name)
-
-    def has_session(self, name: str) -> bool:
-        return bool(self._sessions.get(name) == name)
-
     def health(self) -> tuple[str, int]:
         health = self._cache.health()
         return health.state, health.pending
@@ -110,53 +104,71 @@ class CacheAside(Subject):
     """
 
     prefix = "plain"
-    _TROUBLE = (RedisError, RedisClusterException, OSError)
+    unreachable = _TROUBLE
 
     def __init__(self, url: str, tuning: Tuning, lifetimes: Lifetimes, shop: Shop) -> None:
         cache, namespace = tuning.effective()
         self._redis = _client(url, cache.redis_timeout)
+        self.stored = _PlainValues(self._redis, self.prefix)
         self._lifetimes, self._absent_ttl = lifetimes, namespace.absent_ttl
 
     def warm(self, keys: Sequence[int], loader: BulkLoader) -> None:
         pipeline = self._redis.pipeline(transaction=False)
         for key, product in loader(keys).items():
             self._store(pipeline, key, product)
-        with suppress(*self._TROUBLE):
+        with suppress(*_TROUBLE):
             pipeline.execute()
 
     def read(self, key: int, loader: Loader) -> Reply:
         try:
             stored = self._redis.get(f"{self.prefix}:{key}")
-        except self._TROUBLE:
+        except _TROUBLE:
             return Reply(loader(key), "origin")
         if stored is not None:
             return Reply(json.loads(stored), "redis")
         product = loader(key)
-        with suppress(*self._TROUBLE):
+        with suppress(*_TROUBLE):
             self._store(self._redis, key, product)
         return Reply(product, "origin")
 
     def invalidate(self, key: int) -> bool:
         try:
             self._redis.delete(f"{self.prefix}:{key}")
-        except self._TROUBLE:
+        except _TROUBLE:
             return False
         return True
-
-    def store_session(self, name: str) -> None:
-        with suppress(*self._TROUBLE):
-            self._redis.set(f"{self.prefix}:session:{name}", name, ex=_SESSION_TTL)
-
-    def has_session(self, name: str) -> bool:
-        try:
-            return bool(self._redis.get(f"{self.prefix}:session:{name}") == name.encode())
-        except self._TROUBLE:
-            return False
 
     def _store(self, client: Any, key: int, product: Product | None) -> None:
         ttl = self._absent_ttl if product is None else self._lifetimes.of(key)
         if milliseconds := int(ttl * 1000):
             client.set(f"{self.prefix}:{key}", json.dumps(product), px=milliseconds)
+
+
+class _PlainValues:
+    def __init__(self, client: Any, prefix: str) -> None:
+        self._redis, self._prefix = client, prefix
+
+    def get(self, key: str) -> Any:
+        return json.loads(self._redis.get(self._name(key)) or "null")
+
+    def set(self, key: str, value: str) -> Any:
+        return self._redis.set(self._name(key), json.dumps(value), ex=_STORED_TTL)
+
+    def add(self, key: str, value: str, ttl: int) -> bool:
+        return bool(self._redis.set(self._name(key), json.dumps(value), ex=ttl, nx=True))
+
+    def incr(self, key: str) -> Any:
+        return self._redis.incr(self._name(key))
+
+    def touch(self, key: str, ttl: int) -> Any:
+        return self._redis.expire(self._name(key), ttl)
+
+    def delete(self, key: str) -> bool:
+        return bool(self._redis.delete(self._name(key)))
+
+    def _name(self, key: str) -> str:
+        """In a Cluster, the braces put it on the same shard as tiered's."""
+        return f"{self._prefix}:{{{PREFIX}:{STORED}:{key}}}"
 
 
 SUBJECTS: dict[str, Callable[[str, Tuning, Lifetimes, Shop], Subject]] = {

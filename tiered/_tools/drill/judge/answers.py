@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tiered._tools.drill.history import ABSENT, History, Read, Write
 from tiered._tools.drill.judge.nodes import Node
 from tiered._tools.drill.judge.promises import SLACK, Bounds, Breach
-from tiered._tools.drill.judge.spans import grouped
+from tiered._tools.drill.spans import grouped
 
 
 class Answer(NamedTuple):

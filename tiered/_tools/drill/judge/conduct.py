@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from tiered._tools.drill.history import ABSENT, History, Load
 from tiered._tools.drill.judge.nodes import Node
 from tiered._tools.drill.judge.promises import SLACK, Bounds, Breach
-from tiered._tools.drill.judge.spans import Span, grouped, merged
+from tiered._tools.drill.spans import Span, grouped, merged
 
 _LEASE = 1.0
 """A lease surely holds this long. After that, a holder that was starved may have lost it."""

@@ -10,8 +10,9 @@ from tiered._tools.drill.judge.answers import Answer, Answers
 from tiered._tools.drill.judge.conduct import Conduct
 from tiered._tools.drill.judge.nodes import nodes_of
 from tiered._tools.drill.judge.promises import PROMISES, Bounds, Breach
-from tiered._tools.drill.judge.spans import Span, grouped, merged
+from tiered._tools.drill.judge.stored import StoredValues
 from tiered._tools.drill.report.model import SLICES, BrokenPromise, Phase, Point, Side
+from tiered._tools.drill.spans import Span, grouped, merged
 
 _EXAMPLES = 3
 _CALM = 0.5
@@ -28,6 +29,8 @@ class Figures:
         self._nodes = nodes_of(history)
         self._answers = list(Answers(history, self._nodes, bounds))
         self._breaches = [answer.breach for answer in self._answers if answer.breach]
+        self.stored = StoredValues(history, self._nodes, bounds, queues=promised)
+        self._breaches += self.stored.breaches
         if promised:
             self._breaches += Conduct(history, self._nodes, bounds)
         self._loads = sorted(load.began for load in history.loads if load.began >= self._start)

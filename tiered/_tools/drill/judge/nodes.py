@@ -5,7 +5,7 @@ from bisect import bisect_left
 from itertools import groupby, pairwise
 
 from tiered._tools.drill.history import Cut, History, Sample, Write
-from tiered._tools.drill.judge.spans import Span, grouped, merged
+from tiered._tools.drill.spans import Span, grouped, merged
 
 _STALL = 0.1
 """Nodes sample their health far more often than this, unless the machine keeps them from it."""
@@ -53,9 +53,11 @@ class Node:
 
     def delivery(self, write: Write) -> float:
         """By when Redis had this node's invalidation."""
-        if write.delivered:
-            return write.invalidated
-        index = bisect_left(self._drained, write.invalidated, key=lambda sample: sample.began)
+        return write.invalidated if write.delivered else self.drained(write.invalidated)
+
+    def drained(self, since: float) -> float:
+        """By when it had delivered all that it had queued."""
+        index = bisect_left(self._drained, since, key=lambda sample: sample.began)
         return self._drained[index].ended if index < len(self._drained) else math.inf
 
     def deadline(self, delivery: float, window: float) -> float:

@@ -14,6 +14,7 @@ PROMISES = {
     7: 'no false "absent"',
     8: "the same value from every tier",
     9: "a loader runs in its caller's thread",
+    12: "stored values are kept",
 }
 
 SLACK = 0.4
@@ -47,5 +48,5 @@ class Breach(Struct, frozen=True):
     promise: int
     at: float
     node: int
-    key: int | None
+    key: object
     what: str

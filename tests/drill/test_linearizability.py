@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tiered._tools.drill.judge.stored import Call, violations
+from tiered._tools.drill.linearizability import Call, violations
 
 
 def call(kind, at, answer=True, value=None, took=0.5, **fields):
@@ -38,10 +38,26 @@ STORIES = {
     "a value expires": ([store(1, "a", ttl=5)], [None], ["a"]),
     "touch gives a new ttl": ([store(1, "a", ttl=5), call("touch", 2, ttl=60)], ["a"], [None]),
     "incr keeps the ttl": ([call("incr", 1, 1, ttl=5), call("incr", 2, 2, ttl=60)], [None], [2]),
-    "an unknown set may do anything": ([store(1, "a"), unknown("set", 2, "b")], ["a", "b", None], []),
-    "a late set spares a newer value": ([unknown("set", 1, "a"), store(2, "b")], ["b"], ["a", None]),
-    "a late set undoes no delete": ([unknown("set", 1, "a"), call("delete", 2, False)], [None], ["a"]),
-    "a late delete frees no lock": ([unknown("delete", 1), call("add", 2, value="b")], ["b"], [None]),
+    "an unknown set may do anything": (
+        [store(1, "a"), unknown("set", 2, "b")],
+        ["a", "b", None],
+        [],
+    ),
+    "a late set spares a newer value": (
+        [unknown("set", 1, "a"), store(2, "b")],
+        ["b"],
+        ["a", None],
+    ),
+    "a late set undoes no delete": (
+        [unknown("set", 1, "a"), call("delete", 2, False)],
+        [None],
+        ["a"],
+    ),
+    "a late delete frees no lock": (
+        [unknown("delete", 1), call("add", 2, value="b")],
+        ["b"],
+        [None],
+    ),
     "a queued delete arrives": ([store(1, "a"), unknown("delete", 2, settled=9)], [None], ["a"]),
     "an unknown incr counts once at most": (
         [call("incr", 1, 1), unknown("incr", 2), unknown("incr", 3)],
@@ -71,7 +87,7 @@ STORIES = {
     ),
     "a loss takes what came before it": ([store(1, "a"), fault("loss", 2)], ["a", None], []),
     "a loss spares what came after it": ([fault("loss", 1), store(2, "a")], ["a"], [None]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", STORIES)

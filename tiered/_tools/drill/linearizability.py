@@ -1,0 +1,216 @@
+"""Checks that the calls on stored values are linearizable. The drills and the simulation share it.
+
+Each key is compared with one variable, on which every call takes effect at a single moment between
+its start and its end. The search looks for an order that explains every answer, and puts off each
+call's effect until some call ends ("just-in-time linearization"). It allows for faults:
+
+- A call whose outcome is unknown may take effect at any later time, or never. An `incr` counts
+  once at most. A `set` or `delete` never overrides a write that began after it had ended.
+- Redis's own faults are calls too. A `rollback` returns to the last `snapshot`, and during a
+  `loss` any value may vanish.
+- A `set` or `delete` from before a rollback may be sent again, which may remove older values only.
+  Once it is `settled`, they must be gone.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from tiered._tools.drill.spans import grouped
+
+Kind = Literal[
+    "get", "set", "add", "incr", "touch", "delete", "invalidate", "snapshot", "rollback", "loss"
+]
+_REMOVALS = ("set", "delete", "invalidate")
+_MOST_STATES, _STATES_A_CALL = 200_000, 100
+"""A search that has found no order by then gives up, and reports the call that it is stuck at."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    kind: Kind
+    key: Hashable
+    """None for a fault that strikes every key."""
+    began: float
+    ended: float
+    node: int = -1
+    value: Any = None
+    """What a `set` or `add` stores. An `incr` adds 1."""
+    ttl: float = math.inf
+    answer: Any = None
+    known: bool = True
+    """Whether the answer says what happened. After a timeout, it does not."""
+    settled: float = math.inf
+    """When a `set` or `delete` holds for good, even if it was queued or Redis forgot it."""
+
+    def __str__(self) -> str:
+        argument = "" if self.value is None else f" of {self.value!r}"
+        return f"{self.kind}{argument} answered {self.answer!r}"
+
+
+class Violation(NamedTuple):
+    call: Call
+    what: str
+
+
+class _Entry(NamedTuple):
+    value: Any
+    written: Call
+    timed: Call
+    """The call that gave it its ttl."""
+
+
+_NEVER = Call("delete", None, -math.inf, -math.inf)
+_EMPTY = _Entry(None, _NEVER, _NEVER)
+
+
+class _State(NamedTuple):
+    entry: _Entry = _EMPTY
+    snapshot: _Entry | None = None
+    done: frozenset[Call] = frozenset()
+    """The calls in progress that have already taken effect."""
+    counted: int = 0
+    """How many of the unknown increments have."""
+
+
+def violations(calls: Iterable[Call], slack: float) -> Iterator[Violation]:
+    """For each key, the first answer that no order explains.
+
+    `slack` is how far a node may be wrong about Redis's clock, in seconds.
+    """
+    by_key = grouped(calls, lambda call: call.key)
+    faults = by_key.pop(None, [])
+    for own in by_key.values():
+        if violation := _Search([*own, *faults], slack).run():
+            yield violation
+
+
+class _Moment(NamedTuple):
+    """The end of a call, with all that may have taken effect by then."""
+
+    ending: Call
+    running: list[Call]
+    unknown: list[Call]
+    unknown_increments: list[Call]
+
+
+class _Search:
+    def __init__(self, calls: list[Call], slack: float) -> None:
+        self._slack = slack
+        self._removals = [call for call in calls if call.kind in _REMOVALS]
+        self._moments = list(self._moments_of(calls))
+
+    def run(self) -> Violation | None:
+        """Depth first and the likeliest step first, so a right history takes few steps."""
+        stack, furthest = [(0, _State())], 0
+        seen: set[tuple[int, _State]] = set()
+        while stack and len(seen) < _MOST_STATES + _STATES_A_CALL * furthest:
+            index, state = place = stack.pop()
+            if index == len(self._moments):
+                return None
+            if place in seen:
+                continue
+            seen.add(place)
+            furthest, moment = max(furthest, index), self._moments[index]
+            if moment.ending not in state.done:
+                stack += [(index, step) for step in self._steps(state, moment)][::-1]
+            if moment.ending in state.done or moment.ending.kind == "loss":
+                stack.append((index + 1, state._replace(done=state.done - {moment.ending})))
+        call = self._moments[furthest].ending
+        held = sorted({repr(state.entry.value) for index, state in seen if index == furthest})
+        what = f"{call}, while the key held {' or '.join(held[:4])}"
+        return Violation(call, what + f" (in the first {len(seen):,} states tried)" * bool(stack))
+
+    def _moments_of(self, calls: list[Call]) -> Iterator[_Moment]:
+        edges = [(call.began, False, call) for call in calls]
+        edges += [(call.ended, True, call) for call in calls if call.known]
+        running: list[Call] = []
+        unknown: list[Call] = []
+        increments: list[Call] = []
+        for _, ends, call in sorted(edges, key=lambda edge: edge[:2]):
+            if ends:
+                running.remove(call)
+                yield _Moment(call, [call, *running], unknown, increments)
+            elif call.known:
+                running.append(call)
+            elif call.kind == "incr":
+                increments = [*increments, call]
+            elif call.kind != "get":
+                unknown = [call, *unknown]
+            if call.kind == "rollback" and not ends:
+                unknown = unknown + [
+                    replace(each, kind="invalidate", known=False)
+                    for each in self._removals
+                    if each.known and each.began < call.ended
+                ]
+
+    def _steps(self, state: _State, moment: _Moment) -> list[_State]:
+        entry, snapshot, done, counted = state
+        steps, may_vanish = [], False
+        for call in moment.running:
+            if call in done:
+                continue
+            if call.kind == "loss":
+                steps.append(state._replace(entry=_EMPTY))
+            elif call.kind == "snapshot":
+                steps.append(_State(entry, entry, done | {call}, counted))
+            elif call.kind == "rollback":
+                steps += [_State(snapshot, snapshot, done | {call}, counted)] if snapshot else []
+            elif (outcome := _apply(call, self._seen_by(call, entry))) == (entry, call.answer):
+                # A call that changes nothing loses nothing by going first.
+                return [state._replace(done=done | {call})]
+            elif outcome[1] == call.answer:
+                steps.append(_State(outcome[0], snapshot, done | {call}, counted))
+        # They are all alike, so the earliest may go first.
+        for call in moment.unknown_increments[counted : counted + 1]:
+            steps.append(_State(_apply(call, entry)[0], snapshot, done, counted + 1))
+        for call in moment.unknown:
+            if call.kind in _REMOVALS:
+                if entry.written.began > call.ended + self._slack:
+                    continue
+                may_vanish |= not _repeats(call, entry.written)
+            if call.kind in ("set", "add", "touch"):
+                steps.append(state._replace(entry=_apply(call, entry)[0]))
+        if may_vanish or moment.ending.ended > entry.timed.began + entry.timed.ttl - self._slack:
+            steps.append(state._replace(entry=_emptied(entry)))
+        return steps
+
+    def _seen_by(self, call: Call, entry: _Entry) -> _Entry:
+        """The entry, or none if it had to be gone before the call began."""
+        if entry.value is None or not (entry.written.known and entry.timed.known):
+            return entry
+        changed = max(entry.written.ended, entry.timed.ended) + self._slack
+        gone = call.began > entry.timed.ended + entry.timed.ttl + self._slack or any(
+            changed < each.began and max(each.ended, each.settled) < call.began
+            for each in self._removals
+        )
+        return _emptied(entry) if gone else entry
+
+
+def _emptied(entry: _Entry) -> _Entry:
+    return _Entry(None, entry.written, _NEVER)
+
+
+def _repeats(call: Call, write: Call) -> bool:
+    """Whether `call` is an acknowledged write, sent again. It must spare its own value."""
+    return write.known and (call.node, call.began) == (write.node, write.began)
+
+
+def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
+    """What a call does to an entry, and what it answers."""
+    live = entry.value is not None
+    match call.kind:
+        case "get":
+            return entry, entry.value
+        case "add" if live:
+            return entry, False
+        case "set" | "add":
+            return _Entry(call.value, call, call), True
+        case "incr":
+            count = (entry.value or 0) + 1
+            return _Entry(count, call, entry.timed if live else call), count
+        case "touch":
+            return entry._replace(timed=call) if live else entry, live
+        case _:
+            return _Entry(None, call, _NEVER), live or call.kind == "invalidate"
