@@ -24,14 +24,25 @@ register_backend("tiered", *_PROJECT["entry-points"]["dogpile.cache"]["tiered"].
 ALIKE = ("get", "set", "add", "delete", "clear", "set_many")
 
 
-def django_backend(url, options, secrets, monkeypatch, ttl=300, key_prefix=""):
+def set_up_django(monkeypatch, secrets=("secret",)):
     """Django's settings are for the whole process, so its requests are in `test_django_site`."""
     settings = SimpleNamespace(
         SECRET_KEY=secrets[0],
         SECRET_KEY_FALLBACKS=secrets[1:],
+        CACHES={},
         SESSION_ENGINE="django.contrib.sessions.backends.cache",
     )
     monkeypatch.setattr("tiered.contrib.django._backend.settings", settings)
+    return settings
+
+
+@pytest.fixture
+def django_settings(monkeypatch):
+    return set_up_django(monkeypatch)
+
+
+def django_backend(url, options, secrets, monkeypatch, ttl=300, key_prefix=""):
+    set_up_django(monkeypatch, secrets)
     cache = CacheBackend(url, {"OPTIONS": options, "TIMEOUT": ttl, "KEY_PREFIX": key_prefix})
     return SimpleNamespace(
         native=cache,

@@ -15,7 +15,6 @@ from zoneinfo import ZoneInfo
 import anyio
 import flask
 import pytest
-from django.core.exceptions import ImproperlyConfigured
 
 import tiered
 from tiered import testing
@@ -59,10 +58,6 @@ def test_the_settings_of_rediscache_do_and_equal_ones_share_a_node(backend, serv
     with node:
         CacheBackend(url, params).set("k", 1)
         assert "db5" in server.info("INFO", "keyspace")
-    with pytest.raises(ImproperlyConfigured, match="Did you mean 'local_size'"):
-        CacheBackend(url, {"OPTIONS": {"local_sise": 5}}).get("k")
-    with pytest.raises(ImproperlyConfigured, match=r"'SOCKET_TIMEOUT'\. Use 'redis_timeout'"):
-        CacheBackend(url, {"OPTIONS": {"SOCKET_TIMEOUT": 5}}).get("k")
 
 
 @only("django")
@@ -72,13 +67,13 @@ def test_a_new_session_fails_at_once_in_an_outage(backend):
         a.add(a.session, {})
 
 
-def test_djangos_backend_loads_no_sql_parser():
+def test_djangos_backend_needs_no_sql_parser():
     program = """
-import sys
+import sys, pytest
+sys.modules["sqlglot"] = sys.modules["anyascii"] = None
 from tiered.contrib.django import CacheBackend
-assert "sqlglot" not in sys.modules
-from tiered.contrib.django import Invalidator
-assert "sqlglot" in sys.modules
+with pytest.raises(ImportError, match=r"tiered\\[django]"):
+    from tiered.contrib.django import Invalidator
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

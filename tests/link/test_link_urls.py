@@ -15,6 +15,10 @@ from tiered._store.link.target import parse
     [
         ("redis://", [("localhost", 6379)], {"db": 0, "ssl": False, "protocol": 2}),
         (" REDIS://Cache:7000/3/\r\n", [("cache", 7000)], {"db": 3}),
+        ("Valkeys://h/3", [("h", 6379)], {"db": 3, "ssl": True}),
+        ("valkey+sentinel://a/main", [("a", 26379)], {"ssl": False}),
+        ("tcp://10.0.0.7:6380", [("10.0.0.7", 6380)], {"db": 0}),
+        ("redis://:pw@h:tcp://10.0.0.7:6380/2", [("h", 6380)], {"db": 2, "password": "pw"}),
         ("redis://[::1]:7000?db=2&protocol=3", [("::1", 7000)], {"db": 2, "protocol": 3}),
         ("redis://app:p%2Fw@h", [("h", 6379)], {"username": "app", "password": "p/w"}),
         ("redis://:p@ss,w:rd@h", [("h", 6379)], {"password": "p@ss,w:rd"}),
@@ -39,7 +43,7 @@ def test_urls(url, addresses, expected):
     ("url", "options", "cause"),
     [
         (":hunter2@h:6379", {}, "must start with"),
-        ("http://:hunter2@h", {}, "must start with"),
+        ("http://:hunter2@h", {}, "unknown scheme"),
         ("redis://:hunter2@h:port", {}, "host:port"),
         ("redis://:hunter2@h:70000", {}, "host:port"),
         ("redis://:hunter2@::1", {}, "IPv6"),

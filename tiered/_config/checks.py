@@ -102,6 +102,7 @@ def prefix(value: object, name: str) -> str:
 def secrets(value: object, name: str) -> tuple[bytes, ...]:
     """One secret or several. Space around one is dropped, such as the line end of a file."""
     given: Any = value if isinstance(value, list | tuple) else [value]
+    given = [str(each) if type(each) is int else each for each in given]
     if not all(isinstance(each, str | bytes) and each.strip() for each in given):
         raise ConfigError(
             f"{name} must be text that is not empty, or a list of such texts. "

@@ -16,6 +16,8 @@ SCHEMES = (
     "memory",
 )
 MASK = "***"
+# Valkey's schemes, and the form in which Kubernetes and Docker give a service's address.
+_ALIASES = re.compile(r"^(valkey|tcp$)")
 
 
 def redact_url(url: str) -> str:
@@ -53,11 +55,13 @@ def url(value: object, name: str) -> str:
             'or "memory://" to run without a server'
         )
     scheme, separator, rest = value.strip().partition("://")
-    if not separator or scheme.lower() not in SCHEMES:
+    scheme = _ALIASES.sub("redis", scheme.lower())
+    if not separator or scheme not in SCHEMES:
         # Text without a scheme is not shown at all: it may be a bare password.
         known = [f"{each}://" for each in SCHEMES]
         if separator and re.fullmatch(r"[\w+.-]{1,30}", scheme):
             hint = suggestion(f"{scheme}://", known, cutoff=0.75)
             raise ConfigError(f"{name} has the unknown scheme '{scheme}://'; {hint}")
         raise ConfigError(f"{name} must start with one of {', '.join(known)}")
-    return f"{scheme.lower()}://{rest}"
+    # f"redis://{host}:{port}", where Kubernetes has set the port's variable to a whole address.
+    return f"{scheme}://" + re.sub(r":tcp://[\w.:\[\]-]+(:\d+)(?!.*@)", r"\1", rest)

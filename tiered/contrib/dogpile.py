@@ -18,7 +18,8 @@ from dogpile.cache.api import NO_VALUE, BytesBackend, CacheMutex, CantDeserializ
 from tiered._base.errors import ConfigError, Unreachable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.units import flag, seconds
-from tiered.contrib._backends.nodes import OPTIONS, open_values
+from tiered.contrib._backends.nodes import open_values
+from tiered.contrib._backends.options import NAMES, BackendOptions
 from tiered.contrib._backends.sealing import MISSING, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
 from tiered.contrib._backends.values import KeyValues
@@ -29,12 +30,10 @@ _UNSIGNED = UnsignedPickles("give the backend the argument `secret`, the same on
 
 
 class CacheBackend(BytesBackend):
-    """Takes `url`, `secret`, tiered's settings, and the Redis backend's ttl and locks."""
+    """Takes the arguments of dogpile's Redis backends, `secret`, and tiered's settings."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = dict(arguments)
-        if not (url := given.pop("url", None)):
-            raise ConfigError('the dogpile backend "tiered" needs the argument url')
         secret = given.pop("secret", None) or []
 
         def duration(name: str, default: float) -> float:
@@ -43,13 +42,18 @@ class CacheBackend(BytesBackend):
         self._ttl = duration("redis_expiration_time", 0) or None
         self._lock_times = duration("lock_timeout", 60), duration("lock_sleep", 0.1)
         self._distributed = flag(given.pop("distributed_lock", False), "distributed_lock")
+        self._lock_prefix = given.pop("lock_prefix", None) or "_lock"
         given.pop("thread_local_lock", None)  # Any thread may release these.
+        for name in "connection_pool", "startup_nodes":
+            if given.pop(name, None):
+                raise ConfigError(f"tiered's backend cannot use {name}: give a url in its place")
         # dogpile wants its backends to pass over the arguments of others.
-        if unknown := sorted(given.keys() - OPTIONS):
+        if unknown := [name for name in given if name.lower() not in NAMES]:
             logging.getLogger("tiered").warning("the dogpile backend ignores %s", unknown)
-        options = {name: given[name] for name in given.keys() & OPTIONS}
-        secrets = [secret] if isinstance(secret, str | bytes) else list(filter(None, secret))
-        self._values = open_values(url, options, "dogpile", secrets)
+        options = BackendOptions("arguments['url']")
+        options.add_all("arguments", {name: given[name] for name in given if name not in unknown})
+        secrets = list(filter(None, secret if isinstance(secret, list | tuple) else [secret]))
+        self._values = open_values(options, "dogpile", secrets)
         self.deserializer = partial(_load, pickle.loads if secrets else _UNSIGNED.loads)
         if not secrets:
             self.serializer = _UNSIGNED.dumps
@@ -79,7 +83,9 @@ class CacheBackend(BytesBackend):
         drive(self._values.delete_many(BLOCKING, keys))
 
     def get_mutex(self, key: str) -> CacheMutex | None:
-        return _Mutex(self._values, f"_lock{key}", *self._lock_times) if self._distributed else None
+        if not self._distributed:
+            return None
+        return _Mutex(self._values, self._lock_prefix + key, *self._lock_times)
 
     def has_lock_timeout(self) -> bool:
         return self._distributed

@@ -21,13 +21,25 @@ from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import BLOCKING, drive
 from tiered.contrib._backends import requests
-from tiered.contrib._backends.nodes import open_values
+from tiered.contrib._backends.nodes import check, open_values
+from tiered.contrib._backends.options import BackendOptions
 from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
 from tiered.contrib._backends.values import KeyValues, session_key
 
 __all__ = ["CacheBackend"]
 
+_SETTINGS = {
+    "CACHE_REDIS_URL": "url",
+    "CACHE_REDIS_HOST": "host",
+    "CACHE_REDIS_PORT": "port",
+    "CACHE_REDIS_DB": "db",
+    "CACHE_REDIS_PASSWORD": "password",
+    "CACHE_REDIS_SENTINELS": "sentinels",
+    "CACHE_REDIS_SENTINEL_MASTER": "service_name",
+    "CACHE_REDIS_SENTINEL_PASSWORD": "sentinel_password",
+    "CACHE_REDIS_CLUSTER": "cluster",
+}
 # What views return or raise.
 _PAGES = (Response, BaseResponse, CachedResponse, Headers, Markup, HTTPException)
 _UNSIGNED = UnsignedPickles("set the app's SECRET_KEY", [*_PAGES, *default_exceptions.values()])
@@ -39,29 +51,32 @@ class CacheBackend(BaseCache):
     def __init__(
         self,
         app: Flask,
-        url: str,
-        key_prefix: str | Callable[[], str] = "",
-        default_timeout: int = 300,
-        ignore_delete_many_errors: bool = False,
-        **options: Any,
+        options: BackendOptions,
+        key_prefix: str | Callable[[], str],
+        default_timeout: int,
     ) -> None:
-        super().__init__(default_timeout, ignore_delete_many_errors)
-        self._config, self._url, self._options = app.config, url, options
+        super().__init__(default_timeout)
+        check(options)
+        self._config, self._options = app.config, options
         self.key_prefix = key_prefix
 
     @classmethod
     def factory(
         cls, app: Flask, config: dict[str, Any], args: list[Any], kwargs: dict[str, Any]
     ) -> Self:
-        url = config.get("CACHE_REDIS_URL")
-        if not url:
-            if not (host := config.get("CACHE_REDIS_HOST")):
-                raise ConfigError("tiered's Flask backend needs CACHE_REDIS_URL")
-            port, database = config.get("CACHE_REDIS_PORT", 6379), config.get("CACHE_REDIS_DB", 0)
-            url = f"redis://{f'[{host}]' if ':' in host else host}:{port}/{database}"
-            if password := config.get("CACHE_REDIS_PASSWORD"):
-                kwargs = {"password": password, **kwargs}
-        return cls(app, url, **{"key_prefix": config.get("CACHE_KEY_PREFIX") or "", **kwargs})
+        if args:
+            raise ConfigError("tiered's backend takes no CACHE_ARGS: use CACHE_OPTIONS")
+        given, options = dict(kwargs), BackendOptions("CACHE_REDIS_URL")
+        key_prefix = given.pop("key_prefix", config.get("CACHE_KEY_PREFIX") or "")
+        timeout = given.pop("default_timeout", 300)
+        given.pop("ignore_delete_many_errors", None)  # No key is left out.
+        for setting, name in _SETTINGS.items():
+            if config.get(setting):
+                options.add(setting, name, config[setting])
+        if config.get("CACHE_REDIS_SENTINELS"):
+            options.add_default("CACHE_REDIS_SENTINEL_MASTER", "service_name", "mymaster")
+        options.add_all("CACHE_OPTIONS", given)
+        return cls(app, options, key_prefix, timeout)
 
     @cached_property
     def _secrets(self) -> list[str | bytes]:
@@ -73,7 +88,7 @@ class CacheBackend(BaseCache):
     def _values(self) -> KeyValues:
         prefix = self.key_prefix
         name = f"flask.{prefix}" if prefix and isinstance(prefix, str) else "flask"
-        return open_values(self._url, self._options, name, self._secrets)
+        return open_values(self._options, name, self._secrets)
 
     @property
     def tiered(self) -> Cache:

@@ -1,6 +1,5 @@
 """A URL and the `redis` setting, checked and merged. No error here repeats a value."""
 
-import difflib
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -11,19 +10,12 @@ from urllib.parse import unquote, urlsplit
 from redis.connection import SSLConnection, parse_url, to_bool
 
 from tiered._base.errors import ConfigError
+from tiered._config import urls
+from tiered._config.spelling import nearest
 
 # A host and port, or a unix socket's path and 0.
 Address = tuple[str, int]
 
-SCHEMES = {
-    "redis": "single",
-    "rediss": "single",
-    "unix": "unix",
-    "redis+sentinel": "sentinel",
-    "rediss+sentinel": "sentinel",
-    "redis+cluster": "cluster",
-    "rediss+cluster": "cluster",
-}
 URL = re.compile(r"([^:/]*)://([^/?#]*)([^?#]*)\??([^#]*)(#.*)?", re.DOTALL)
 TLS = {name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")}
 SOCKET = {"socket_keepalive", "socket_keepalive_options", "socket_type"}
@@ -78,11 +70,11 @@ class Target:
 
 
 def parse(url: str, options: Mapping[str, Any]) -> Target:
-    parts = URL.fullmatch(url.strip())
-    if not parts or (scheme := parts[1].lower()) not in SCHEMES:
-        raise ConfigError(f"url: must start with one of {', '.join(f'{s}://' for s in SCHEMES)}")
-    kind = SCHEMES[scheme]
-    _, authority, path, query, fragment = parts.groups()
+    parts = URL.fullmatch(urls.url(url, "url"))
+    if not parts or parts[1] == "memory":
+        raise ConfigError("url: memory:// names no server")
+    scheme, authority, path, query, fragment = parts.groups()
+    kind = "unix" if scheme == "unix" else scheme.partition("+")[2] or "single"
     login, _, hosts = authority.rpartition("@")
     if fragment or ("@" in path and (hosts or kind != "unix")):
         raise ConfigError(f"url: has a stray # or @; {ESCAPE}")
@@ -162,8 +154,8 @@ def number(name: str, value: object, least: int) -> int:
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() - KNOWN:
-        close = difflib.get_close_matches(str(name), KNOWN - OVERRULED, 1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
+        close = nearest(str(name), KNOWN - OVERRULED)
+        hint = f"; did you mean {close!r}?" if close else ""
         raise ConfigError(f"redis: unknown option {name!r}{hint}")
     options = {"ssl": False, "db": 0, "protocol": 2, "max_connections": 64} | options
     for name, least in (("db", 0), ("protocol", 2), ("max_connections", 1)):
@@ -171,6 +163,8 @@ def checked(options: dict[str, Any]) -> dict[str, Any]:
     if options["protocol"] > 3:
         raise ConfigError("redis: protocol must be 2 or 3")
     for name in ("username", "password", "client_name", "force_master_ip"):
+        if type(options.get(name)) is int:  # Settings loaders turn digits into a number.
+            options[name] = str(options[name])
         if not isinstance(options.get(name, ""), str | bytes):
             raise ConfigError(f"redis: {name} must be text")
     for name in ("ssl", "ssl_check_hostname", "socket_keepalive"):

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-if not all(map(find_spec, ["django", "sqlglot", "anyascii"])):
+if not find_spec("django"):
     raise ImportError("tiered.contrib.django needs an extra: pip install 'tiered[django]'")
 
 from tiered.contrib.django._backend import CacheBackend
@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """A site that only uses the backend does not wait for the SQL parser to load."""
+        """A site that only uses the backend needs no SQL parser."""
         if name != "Invalidator":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if not all(map(find_spec, ["sqlglot", "anyascii"])):
+            raise ImportError("Invalidator needs an extra: pip install 'tiered[django]'")
         from tiered.contrib.django._invalidator import Invalidator
 
         return Invalidator

@@ -1,6 +1,5 @@
 """The backend for `CACHES`."""
 
-import re
 from collections.abc import Coroutine, Iterable, Mapping
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -20,13 +19,9 @@ from tiered.contrib._backends import requests
 from tiered.contrib._backends.nodes import open_values
 from tiered.contrib._backends.sealing import MISSING, freeze, thaw
 from tiered.contrib._backends.values import KeyValues, is_session, session_key
+from tiered.contrib.django._options import options_of
 
 Version = int | None
-
-# Django's own, which `BaseCache` reads, and those of other backends that only choose their parts.
-_NOT_OURS = {"MAX_ENTRIES", "CULL_FREQUENCY", "CLIENT_CLASS", "parser_class", "pool_class"}
-# Before each replica's URL. Those are not needed: hits are local.
-_NEXT_SERVER = re.compile(r"[;,]\s*(?=[\w+]+://)")
 
 
 class CacheBackend(BaseCache):  # type: ignore[misc]
@@ -36,20 +31,15 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
 
     def __init__(self, location: str | list[str], params: dict[str, Any]) -> None:
         super().__init__(params)
-        first = location if isinstance(location, str) else next(iter(location), "")
-        self._url = _NEXT_SERVER.split(first)[0]
-        self._options = {k: v for k, v in params.get("OPTIONS", {}).items() if k not in _NOT_OURS}
-
-    @cached_property
-    def _values(self) -> KeyValues:
+        # Now, because `manage.py check` makes each backend and so finds a wrong block.
+        given = params.get("OPTIONS") or {}
         name = f"django.{self.key_prefix}" if self.key_prefix else "django"
         secrets = [settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS]
         try:
-            values = open_values(self._url, self._options, name, secrets)
+            self._values = open_values(options_of(location, given), name, secrets)
         except ConfigError as error:
-            raise ImproperlyConfigured(f"CACHES: {error}") from None
-        values.waits_for_sessions = not settings.SESSION_ENGINE.endswith("db")  # cached_db
-        return values
+            raise ImproperlyConfigured(f"{_block_name(location, given)}: {error}") from None
+        self._values.waits_for_sessions = not settings.SESSION_ENGINE.endswith("db")  # cached_db
 
     @cached_property
     def _sessions(self) -> tuple[str, ...]:
@@ -232,6 +222,14 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
             return await self._in().incr(runtime, made, delta, None)
         except KeyError:
             raise ValueError(f"Key '{made}' not found.") from None
+
+
+def _block_name(location: object, options: object) -> str:
+    """Django does not tell a backend its alias."""
+    for alias, block in settings.CACHES.items():
+        if (block.get("LOCATION", ""), block.get("OPTIONS") or {}) == (location, options):
+            return f"CACHES[{alias!r}]"
+    return "CACHES"
 
 
 @lru_cache

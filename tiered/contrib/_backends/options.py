@@ -1,0 +1,146 @@
+"""A framework's cache settings, as people write them, turned into tiered's.
+
+An option that selects data or credentials is used or refused, and never dropped.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tiered._base.errors import ConfigError
+from tiered._config import urls
+from tiered._config.settings import CacheSettings, settings_of
+from tiered._config.spelling import nearest
+from tiered._store.link import target
+
+_CACHE = settings_of(CacheSettings).keys() - {"url", "secret", "redis"}
+# The other namespace settings are about loaders, types and ttls, which the framework sees to.
+_NAMESPACE = {"local_size", "local_bytes", "local_ttl", "stale_ttl", "compress"}
+_ADDRESS = {"url", "host", "port", "sentinels", "service_name", "cluster"}
+# Each holds more of redis-py's options.
+_TABLES = {"redis", "connection_kwargs", "connection_pool_kwargs", "redis_client_kwargs"}
+NAMES = _CACHE | _NAMESPACE | _ADDRESS | _TABLES | target.KNOWN | {"connection_class"}
+# Settings files often have these beside a URL, as the values that nobody has changed.
+_DEFAULTS = {"host": ("localhost", "127.0.0.1"), "port": ("6379",), "db": ("0",)}
+
+
+class BackendOptions:
+    """Remembers how each was written, for errors."""
+
+    def __init__(self, url_setting: str) -> None:
+        self._values: dict[str, Any] = {}
+        self._written = {"url": url_setting}
+
+    def add(self, written: str, name: str, value: object) -> None:
+        """`name` may be in any letter case."""
+        name = name.lower()
+        if name not in NAMES:
+            match = nearest(name, NAMES)
+            raise ConfigError(
+                f"{written} is not an option of tiered's backend. "
+                + (f"Did you mean {match!r}? " if match else "")
+                + "It takes the settings of a Cache but `secret`, redis-py's options, and "
+                + ", ".join(sorted(_NAMESPACE))
+            )
+        if value in (None, "") and name in _ADDRESS | _TABLES | target.LOGIN | {"db"}:
+            return
+        if name in _TABLES:
+            self.add_all(written, value)
+        elif name == "connection_class":
+            self._add_connection_class(written, value)
+        elif name in self._values and str(self._values[name]) != str(value):
+            raise ConfigError(f"{self._written[name]} and {written} differ: remove one")
+        else:
+            self._values[name], self._written[name] = value, written
+
+    def add_all(self, written: str, table: object) -> None:
+        if not isinstance(table, Mapping):
+            raise ConfigError(f"{written} must be a dict of options")
+        for name, value in table.items():
+            self.add(f"{written}[{name!r}]", str(name), value)
+
+    def add_default(self, written: str, name: str, value: object) -> None:
+        if name not in self._values:
+            self.add(written, name, value)
+
+    def _add_connection_class(self, written: str, kind: object) -> None:
+        if not getattr(kind, "__module__", "").startswith(("redis.", "valkey.")):
+            raise ConfigError(f"{written} must be one of redis-py's own: tiered makes connections")
+        if "SSL" in getattr(kind, "__name__", ""):
+            self.add(written, "ssl", True)
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Starts an error of tiered's own checks with the settings that the user wrote."""
+        try:
+            yield
+        except ConfigError as error:
+            subject = re.match(r"(?:namespace '.*?': )?(?:redis[:.] ?)?(\w*)", str(error))
+            name = subject[1] if subject else "url"
+            names = [name] if name in self._values.keys() - _ADDRESS else self._address_names()
+            written = " and ".join(self._written[each] for each in names)
+            raise ConfigError(f"{written}: {error}") from None
+
+    def _address_names(self) -> list[str]:
+        return [name for name in self._values if name in _ADDRESS] or ["url"]
+
+    def split(self) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """The URL, the settings of the `Cache`, and those of its namespace."""
+        values = dict(self._values)
+        url = _url_of(values)
+        cache = {name: value for name, value in values.items() if name in _CACHE}
+        cache["redis"] = {name: value for name, value in values.items() if name in target.KNOWN}
+        return url, cache, {name: value for name, value in values.items() if name in _NAMESPACE}
+
+
+def _url_of(values: dict[str, Any]) -> str:
+    """Takes out of `values` what the URL replaces."""
+    # Kubernetes sets REDIS_PORT to "tcp://10.0.0.7:6379" for a service named redis.
+    if found := re.fullmatch(r"tcp://\[?(.+?)\]?:(\d+)", str(values.get("port")).strip()):
+        values["port"] = found[2]
+        if "url" not in values:
+            values.setdefault("host", found[1])
+    if "sentinels" in values:
+        return _sentinel_url(values)
+    if "cluster" in values:
+        if "url" in values:
+            raise ConfigError("give a Cluster's nodes or a redis+cluster:// URL, not both")
+        return f"redis+cluster://{values['cluster']}"
+    if "url" not in values and "host" in values:
+        return f"redis://{_address(values['host'], values.get('port', 6379))}"
+    url = urls.url(values.get("url"), "url")
+    beside = [name for name in _DEFAULTS if name in values]
+    for name in beside:
+        if str(values[name]).strip() in _DEFAULTS[name]:
+            del values[name]
+    if "host" in values or "port" in values:
+        host, port = target.parse(url, {}).addresses[0]
+        if (values.get("host", host).lower(), str(values.get("port", port))) != (host, str(port)):
+            raise ConfigError("they name different servers: remove one")
+    return url
+
+
+def _sentinel_url(values: dict[str, Any]) -> str:
+    """django-redis names the service as the host of a URL, and the others by an option."""
+    try:
+        hosts = ",".join(_address(host, port) for host, port in values["sentinels"])
+    except (TypeError, ValueError):
+        raise ConfigError("the Sentinels must be a list of (host, port) pairs") from None
+    if "url" not in values:
+        return f"redis+sentinel://{hosts}/{values.get('service_name', 'mymaster')}"
+    if "service_name" in values:
+        raise ConfigError("give the Sentinels and their service, or a URL, not both")
+    form = r"(rediss?)://(.*@)?([^/?:]+)(?::\d+)?([^?]*)(.*)"
+    if not (found := re.fullmatch(form, urls.url(values["url"], "url"))):
+        raise ConfigError("beside a list of Sentinels, the URL is redis://SERVICE/DB")
+    scheme, login, service, path, query = found.groups("")
+    query = re.sub(r"\bis_master=\w*&?", "", query)
+    return f"{scheme}+sentinel://{login}{hosts}/{service.lower()}{path}{query}"
+
+
+def _address(host: object, port: object) -> str:
+    name = str(host).strip()
+    if "/" in name or "@" in name:
+        raise ConfigError("a host is a name or an address, and not a URL")
+    return f"[{name.strip('[]')}]:{port}" if ":" in name else f"{name}:{port}"
