@@ -264,8 +264,11 @@ def test_an_operator_switches_it_on_for_a_while(make_node, tiered, monkeypatch):
     ran = tiered("audit", "prices", "--for", "10m", "--share", "100%")
     assert (ran.status, ran.out) == (0, "prices is audited at 100% for 10m: 1 node confirmed.\n")
     prices.get_or_load(7, lambda _: "new")
-    eventually(lambda: "prices: 1 found stale in 1 audit. Lately: 7" in tiered("status").out)
-    assert "prices  1  unless  unless= refused the value" in tiered("status").out
+    eventually(lambda: "prices: 1 found stale in 1 audit." in tiered("status").out)
+    [found] = tiered("status", "--json").json["namespaces"]["prices"]["findings"]
+    assert (found["key"], found["age"] < 60) == ("7", True)
+    assert f"The audit on {found['node']} found it stale" in tiered("why", "prices", 7).out
+    assert "unless: unless= refused the value" in tiered("status").out
     assert tiered("status", "--json").json["namespaces"]["prices"]["not_stored"] == {"unless": 1}
 
     late = make_node().namespace("prices")

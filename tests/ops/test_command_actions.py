@@ -114,9 +114,9 @@ def test_bypass_returns_once_the_nodes_obey(cache, tiered):
 
 def test_bypass_fails_if_a_node_does_not_obey(cache, tiered, monkeypatch):
     probe.ignore_bypasses(monkeypatch)
-    monkeypatch.setattr("tiered._tools.operator.orders._PATIENCE", 0.1)
+    monkeypatch.setattr("tiered._tools.operator.actions._PATIENCE", 0.1)
     ran = tiered("bypass", "products", "--for", "10m")
-    assert (ran.status, "no confirmation from web" in ran.err) == (1, True)
+    assert (ran.status, "no confirmation from web" in ran.out) == (1, True)
 
 
 def test_bloom_shows_the_filter_and_has_it_rebuilt(make_node, tiered):
@@ -150,7 +150,7 @@ def test_bloom_fails_for_a_namespace_without_a_filter(cache, tiered):
         (["invalidate"], "say what to invalidate"),
         (["invalidate", "products"], "tiered clear"),
         (["invalidate", "products", "--tag", "sale"], "--tag takes no namespace"),
-        (["invalidate", "products", "(eu, 7)"], "(eu,7)"),
+        (["invalidate", "products", "('eu', x)"], "(eu,7)"),
         (["clear", ""], "NAMESPACE"),
         (["bypass", "products"], "--for"),
         (["bypass", "products", "--for", "soon"], "--for"),

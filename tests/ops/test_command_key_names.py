@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiered import ConfigError
 from tiered._keys.exact import ExactKeys
 from tiered._keys.text import key_text
-from tiered._tools.operator.key_names import readings, shown
+from tiered._tools.operator.key_names import readings, shown, written
 
 
 class Plan(Enum):
@@ -36,8 +36,27 @@ arguments = st.recursive(
 @example(key_text(('"' + "\u2028" * 40,)))
 @example(key_text(("0" * 16 + '"' + "\u2028" * 40,)))
 def test_what_is_shown_is_safe_and_reads_back(text):
-    assert shown(text).isprintable()
+    assert shown(text).isprintable() and written(text)
     assert readings(shown(text))[0] == text
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        (7, "7"),
+        ("a,b (c) 100%", "a,b (c) 100%"),
+        ("東京\u3000駅", "東京\u3000駅"),
+        ("tail ", "'tail '"),
+        ("", "''"),
+        (("acme", 4242, None, ("it's, so",)), """('acme', 4242, None, ("it's, so"))"""),
+        ("é" * 300, "é" * 24 + "…"),
+        (("eu", "x" * 300), f"('eu', '{'x' * 48}…')"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_key_is_written_as_people_write_it(key, text):
+    assert written(key_text(key)) == text
+    assert written(key_text(key) + "%@EUR") == f"{text} for EUR"
 
 
 @settings(max_examples=200)
@@ -62,6 +81,7 @@ def test_a_string_can_be_typed_as_it_is(string):
         ("None", ["None"]),
         ("(eu,7)", [("eu", 7)]),
         ("('eu', 7)", [("eu", 7)]),
+        ("(eu, 7)", [("eu", 7)]),
         ('("eu",7)', [("eu", 7)]),
         ("(1, None, (True,))", [(1, None, (True,))]),
         ("()", [()]),
@@ -76,7 +96,7 @@ def test_arguments_name_keys(argument, keys):
     assert readings(argument) == list(map(key_text, keys))
 
 
-@pytest.mark.parametrize("argument", ["(eu, 7)", "(1.5, 2)", "(print('x'), 1)", "(" * 999 + ")"])
+@pytest.mark.parametrize("argument", ["('eu', x)", "(print('x'), 1)", "(" * 999 + ")"])
 def test_what_only_looks_like_a_tuple_is_refused_unless_it_is_a_string(argument):
     with pytest.raises(ConfigError, match="--string"):
         readings(argument)

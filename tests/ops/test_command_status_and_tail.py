@@ -46,19 +46,8 @@ def test_status_adds_up_the_nodes(make_node, tiered):
         ("b", "ok", 0, 0, 1),
     ]
     assert (products["nodes"], products["hit_ratio"], products["loads"]) == (2, 0.75, 1)
-    [row] = [line for line in tiered("status").out.splitlines() if line.startswith("products")]
-    assert row.split() == [
-        "products",
-        "2",
-        "4",
-        "75.0%",
-        "50.0%",
-        "25.0%",
-        "0.0%",
-        "0.0%",
-        "1",
-        "0",
-    ]
+    [row] = [line for line in tiered("status", "--totals").out.splitlines() if "products" in line]
+    assert " ".join(row.split()) == "products 4 1 75.0% 0 50.0% 25.0% 0.0% 0.0% 1 -"
 
 
 def test_status_names_the_settings_that_differ(make_node, tiered):
@@ -74,7 +63,7 @@ def test_status_names_the_settings_that_differ(make_node, tiered):
         (None, "recovery"),
         ("products", "ttl"),
     ]
-    assert "  products ttl\n    30m on a, c\n    5m on b\n" in tiered("status").out
+    assert "products ttl: 30m on a, c; 5m on b\n" in tiered("status").out
     assert (tiered("status").status, tiered("status", "--check").status) == (0, 1)
 
 
@@ -173,7 +162,7 @@ def test_tail_says_what_it_missed(operator, server):
     server.call("FLUSHALL")
     invalidate("after")
     assert any(each.target[2] == "after" for each in followed)
-    assert "a new log begins" in told[-1]
+    assert "a new log began" in told[-1]
 
 
 def test_tail_shows_the_past_with_its_times_and_its_nodes(make_node, tiered, server):

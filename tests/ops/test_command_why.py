@@ -212,7 +212,7 @@ def test_nodes_that_cannot_answer_are_named(make_node, operator, tiered, monkeyp
     cache.namespace("prices")
     [report] = eventually(lambda: [node for node in operator.nodes() if node.stats])
     probe.cut_off(cache)
-    new = ("unlisted", "alike", "auditing", "stale_keys", "answers")
+    new = ("unlisted", "alike", "auditing", "stale_keys", "stale_times", "answers", "kept")
     released = {k: v for k, v in msgspec.to_builtins(report).items() if k not in new}
     data = msgspec.msgpack.encode((messages.VERSION, released | {"id": "0" * 16, "name": "old"}))
     operator.run(operator.store.put_report, "0" * 16, data, 60)
@@ -221,7 +221,7 @@ def test_nodes_that_cannot_answer_are_named(make_node, operator, tiered, monkeyp
     assert found["verdict"][-1] == "Nothing is known of 2 nodes: cut off, old."
     operator.run(operator.store.put_report, report.id, b"", 0)
     ran = tiered("audit", "prices", "--for", "1m")
-    assert (ran.status, "no confirmation from old" in ran.err) == (1, True)
+    assert (ran.status, "no confirmation from old" in ran.out) == (1, True)
 
 
 def test_the_history_and_the_entry_outlast_a_restart(fleet, tiered, server):

@@ -4,6 +4,7 @@ import html
 import importlib
 import re
 import sys
+from urllib.parse import unquote_plus
 
 import probe
 import pytest
@@ -14,7 +15,10 @@ from support import eventually, fill
 
 from tiered import Bloom, testing
 from tiered._tools.cli.main import main
+from tiered._tools.rig import ClusterGroup, RedisServer, SentinelGroup
 from tiered.console import create_app
+
+KEY_LINK = r'"row"[^>]*><a href="[^"]*key=(.*?)"'
 
 
 @pytest.fixture
@@ -49,7 +53,7 @@ def listed(client, **query):
     """The keys on each page."""
     pages, response = [], client.get("/ops/cache/keys", params={"namespace": "items", **query})
     while True:
-        pages.append(list(map(html.unescape, re.findall(r'"row"><a [^>]*>(.*?)<', response.text))))
+        pages.append(list(map(unquote_plus, re.findall(KEY_LINK, response.text))))
         if not (following := re.search(r'rel="next" href="(.*?)"', response.text)):
             return pages
         response = client.get(html.unescape(following[1]))
@@ -67,6 +71,7 @@ def test_every_link_leads_to_a_page_under_the_mount(cache, mount):
         links = set(
             map(html.unescape, re.findall(r'(?:href|src)="(?!#|data:)(.*?)"', response.text))
         )
+        links -= {"${CSS.escape(focused)}"}  # A selector in the script.
         waiting += links - seen
         seen |= links
     assert {link.split("?")[0].removeprefix("/ops/cache/") for link in seen} == {
@@ -88,6 +93,121 @@ def test_keys_are_paged_searched_and_filtered(cache, mount):
     assert sorted(*listed(client, tag="sale")) == ["1005", "5"]
     assert sorted(*listed(client, search="a,b*")) == ["(a,b*)", "a%2Cb*"]
     assert listed(client, search="items") == [[]]
+
+
+@pytest.mark.parametrize(
+    ("search", "found"),
+    [
+        ("acme, 4242", ["(acme,4242)", "(acme,42421)"]),
+        ("('acme', 4242)", ["(acme,4242)", "(acme,42421)"]),
+        ("4242", ["4242", "(acme,4242)", "(acme,42421)"]),
+        ("STRASSE", ["Straße"]),
+        ("東京\u3000駅", ["東京%E3%80%80駅"]),
+        ("東京 駅 ", ["東京%E3%80%80駅"]),
+        ("\uff21\uff23me 42421", ["(acme,42421)"]),
+    ],
+    ids=ascii,
+)
+def test_search_takes_keys_as_people_write_them_with_the_exact_one_first(
+    cache, mount, search, found
+):
+    fill(
+        cache.namespace("items"), [("acme", 42421), ("acme", 4242), 4242, "Straße", "東京\u3000駅"]
+    )
+    assert listed(mount(), search=search) == [found]
+
+
+def test_a_long_key_is_found_by_all_of_it_and_the_page_says_why_not_by_its_end(cache, mount):
+    key, client = "/search?q=" + "tea+" * 60 + "page=2", mount()
+    fill(cache.namespace("items"), [key, 7])
+    [[stored]] = listed(client, search=key)
+    assert listed(client, search="/search?q=tea") == listed(client, search="#") == [[stored]]
+    assert "only the first 48" in client.get("/ops/cache/keys?namespace=items&search=page%3D2").text
+
+
+def test_the_absents_are_counted_past_the_first_page_and_can_be_purged(cache, mount):
+    fill(cache.namespace("items"), range(130), None)
+    client = mount(allow_writes=True)
+    first = client.get("/ops/cache/keys?namespace=items&state=absent")
+    assert "At least 50 absent" in text_of(first) and "Purge all absents" in first.text
+    onward = html.unescape(re.search(r'href="([^"]*)" data-onward', first.text)[1])
+    assert "130 absent in all" in text_of(client.get(onward))
+    back = act(client, "purge-absents", back="keys?namespace=items&state=absent")
+    assert "Done. Cleared the absents" in text_of(back) and "0 absent in all" in text_of(back)
+
+
+def test_the_log_is_searched_and_paged_as_far_back_as_it_goes(cache, make_node, mount, server):
+    def rows(**query):
+        found, response = [], client.get("/ops/cache/log", params=query)
+        while True:
+            cells = re.findall(r'scope="row"[^>]*>(.*?)</th>', response.text)
+            found += (html.unescape(re.sub("<.*?>", "", cell)) for cell in cells)
+            if not (older := re.search(r'rel="next" href="(.*?)"', response.text)):
+                assert "Redis holds the log back to" in response.text
+                return ["restart" if "new log" in row else row for row in found]
+            response = client.get(html.unescape(older[1]))
+
+    with make_node(node_name="cron") as cron:
+        cron.namespace("items").invalidate(("Acme", 4242))
+        cron.invalidate_tags("sale")
+        cron.namespace("users").invalidate_many(range(250))
+    server.restart(server.snapshot())
+    eventually(cache.catch_up)
+    cache.namespace("noise").invalidate_many(range(11_000))
+    client = mount()
+    found = rows(key="acme, 4242")
+    assert (found[0], set(found)) == ("restart", {"restart", "items ('Acme', 4242)"})
+    assert set(rows(tag="SALE")) == {"restart", "tag sale"}
+    users = [row for row in rows(namespace="users", node="cron") if row != "restart"]
+    assert users == [*map(str, reversed(range(250))), "tag sale"]
+
+
+def test_the_namespace_that_misses_now_comes_first_and_columns_sort(cache, mount):
+    def order(query=""):
+        return re.findall(r'namespace=(\w+)">', client.get(f"/ops/cache/{query}").text)
+
+    client = mount()
+    for name in "abc":
+        cache.namespace(name).get_many(range(1000 if name == "b" else 1))
+    eventually(lambda: "1,002" in client.get("/ops/cache/?totals=1").text)
+    client = mount()
+    eventually(lambda: cache.namespace("c").get(1) or order() == ["c", "b", "a"])
+    assert order("?totals=1")[0] == "b"
+    assert (order("?sort=Namespace"), order("?sort=Reads/s&reverse=1")[-1]) == (list("abc"), "c")
+
+
+def test_a_setting_is_shown_with_each_of_its_values(cache, make_node, mount):
+    cache.namespace("items", ttl="5m"), make_node(node_name="other").namespace("items", ttl="1h")
+    client = mount()
+    page = lambda: text_of(client.get("/ops/cache/namespace?namespace=items"))  # noqa: E731
+    eventually(lambda: page().count("ttl 1h on other; 5m on web") == 2)
+
+
+def test_a_wrong_password_or_prefix_is_named(cache, make_node, mount):
+    with RedisServer(password="hunter2") as server:
+        wrong = make_node(server.url.replace("hunter2", "hunter3"), started=False)
+        page = text_of(mount(wrong).get("/ops/cache/"))
+    assert "password" in page and "unreachable" not in page and "hunter" not in page
+    client = mount(make_node(prefix="shpo", started=False))
+    eventually(lambda: "--prefix shop" in client.get("/ops/cache/").text)
+
+
+@pytest.mark.parametrize("group", [SentinelGroup, ClusterGroup])
+def test_search_and_actions_on_a_group_of_servers(group, make_node, mount):
+    with group() as servers, make_node(servers.url, node_name="web") as cache:
+        items, client = cache.namespace("items"), mount(cache, allow_writes=True)
+        fill(items, keys := [("Acme", id) for id in range(120)])
+        eventually(lambda: "items" in client.get("/ops/cache/").text)
+        assert len({key for page in listed(client, search="acme") for key in page}) == 120
+        assert listed(client, search="Acme, 7")[0][0] == "(Acme,7)"
+        asked = client.get("/ops/cache/action?action=invalidate&namespace=items&key=(acme,77)")
+        assert "Did you mean ('Acme', 77)" in text_of(asked)
+        assert "Done." in act(client, "invalidate", key="('Acme', 77)").text
+        assert (cache.catch_up(), len(items.get_many(keys))) == (True, 119)
+        assert "operator@" in client.get("/ops/cache/log?key=77").text
+        assert "1 node confirmed" in act(client, "bypass", **{"for": "1m"}).text
+        assert "Done." in act(client, "clear").text
+        assert listed(client, state="live") == [[]]
 
 
 def test_a_value_is_shown_only_when_asked(cache, mount, server):
@@ -160,11 +280,11 @@ def test_each_action_is_done_and_logged(cache, mount, caplog):
     assert sources_after("lift-bypass") == []
     eventually(lambda: "bypass : the namespace was bypassed" in page())
     assert "1 node confirmed" in act(client, "audit", share="5%", **{"for": "1m"}).text
-    eventually(lambda: "On for 5% of the hits" in page())
+    eventually(lambda: "Audited at 5% on 1 node" in page())
     assert (act(client, "lift-audit").status_code, probe.hits_are_fast(items)) == (200, True)
     logged = [record.message for record in caplog.records if record.name == "tiered.console"]
-    assert logged[0] == "testclient: Invalidate 1 in items. Redis has acknowledged it."
-    assert (len(logged), "End the audit of items" in client.get("/ops/cache/log").text) == (8, True)
+    assert logged[0] == "testclient: done: Invalidated 1 in items: it was held in Redis and on web."
+    assert (len(logged), "no longer audited" in client.get("/ops/cache/log").text) == (8, True)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +293,7 @@ def test_each_action_is_done_and_logged(cache, mount, caplog):
         ("namespace", "The namespace must be"),
         ("keys?namespace=items&from=junk", "no place in a list"),
         ("keys?namespace=items&state=asleep", "state is one of"),
-        ("key?namespace=items&key=(eu, 7)", "(eu,7)"),
+        ("key?namespace=items&key=('eu', x)", "(eu,7)"),
         ("action?namespace=items&action=drop", "no such action"),
         ("action?namespace=items&action=invalidate", "which key"),
         ("action?namespace=items&action=bypass&for=8d", "7d at most"),
@@ -195,7 +315,8 @@ def test_it_says_that_redis_is_down_and_does_nothing_later(cache, make_node, mou
     for page in "", "namespace", "keys", "key", "log":
         response = client.get(f"/ops/cache/{page}?namespace=items&key=7")
         assert (response.status_code, "Redis is unreachable" in response.text) == (200, True)
-    assert "web" in client.get("/ops/cache/").text
+    fleet = client.get("/ops/cache/")
+    assert "web unknown" in text_of(fleet) and '"pass"' not in fleet.text
     assert act(client, "clear").status_code == 503
     proxy.heal()
     eventually(lambda: "agrees" in client.get("/ops/cache/key?namespace=items&key=7").text)

@@ -34,7 +34,7 @@ def test_a_node_reports_itself_until_it_closes(make_node, operator, quick_report
     assert operator.nodes() == []
 
 
-def test_a_node_that_falls_silent_drops_off_the_list(make_node, operator, proxy, monkeypatch):
+def test_a_node_that_falls_silent_is_no_longer_live(make_node, operator, proxy, monkeypatch):
     probe.tune(monkeypatch, idle_report_interval=0.01, report_interval=0.01)
     probe.tune(monkeypatch, report_lifetime=0.3)
     make_node(node_name="stays")

@@ -3,6 +3,7 @@
 from support import eventually
 
 from tiered._store import protocol
+from tiered._tools.operator.operator import Operator
 
 USAGE = """
         import gc, tiered
@@ -49,7 +50,9 @@ def test_a_thousand_caches_made_and_dropped(server, program):
     assert log == ""
     eventually(lambda: server.info()["connected_clients"] == "1")
     assert server.call("DBSIZE") < 15
-    assert server.call("HLEN", "tiered::{tiered}reports") == 0
+    assert server.call("TTL", "tiered::{tiered}reports") <= 180  # Their last reports soon go.
+    with Operator(server.url, "tiered") as operator:
+        assert (operator.nodes(), operator.lost()) == ([], [])
 
 
 def test_a_cache_lives_as_long_as_any_of_its_parts_and_its_debts(server, proxy, node, program):

@@ -212,6 +212,7 @@ class MemoOptions(TypedDict, total=False):
         Callable[[Any], Any] | None, _setting(None, optional(function("key", may_be_async=True)))
     ]
     audit: Annotated[float | str, _setting(0, checks.audit)]
+    show_values: Annotated[bool, _setting(False, flag)]
     follow_reads: Annotated[bool, _setting(True, flag)]
     vary_by: Annotated[Callable[[], Any] | None, _setting(None, optional(function()))]
     version: Annotated[str | int | None, _setting(None, optional(checks.version))]

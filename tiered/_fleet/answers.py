@@ -59,21 +59,29 @@ class Answers:
             self._reporter.hurry()
             node.pulse.nudge()
         if space and question.text is not None:
+            texts = [question.text, *question.more]
             answer.varies = space.varies
-            answer.rejects = bool(
-                space.guard and space.guard.excludes(context.plain(question.text))
-            )
-            answer.copies = await self._copies(budget, space, question.text, question.values, blob)
+            answer.rejects = bool(space.guard and space.guard.excludes(context.plain(texts[0])))
+            answer.misfits = self._misfits(space, texts)
+            answer.copies = await self._copies(budget, space, texts, question.values, blob)
         name = messages.answer_blob(blob.removeprefix(messages.QUESTION), self._reporter.id)
         budget.left = budget.timeout
         await store.put_blob(budget, name, messages.pack(answer), messages.QUESTION_LIFETIME)
 
+    def _misfits(self, space: Space, texts: list[str]) -> list[str]:
+        """The keys that the namespace's function cannot have. Invalidating one clears it."""
+        for observer in self._node.observers.all:
+            if keys := getattr(observer, "keys", {}).get(space.name):
+                return [text for text in texts if not keys.may_mean(context.plain(text))]
+        return []
+
     async def _copies(
-        self, budget: Budget, space: Space, text: str, values: bool, salt: str
+        self, budget: Budget, space: Space, texts: list[str], values: bool, salt: str
     ) -> list[Copy]:
-        start, texts = text + context.SEPARATOR, [text]
         if space.varies:
-            texts += sorted(t for t in space.local.texts() if t.startswith(start))[:MOST_VARIANTS]
+            keys = set(texts)
+            variants = sorted(t for t in space.local.texts() if context.plain(t) in keys)
+            texts = texts + variants[: MOST_VARIANTS + 1]
         held = {text: entry for text in texts if (entry := space.local.peek(text))}
         if not held:
             return []
@@ -100,6 +108,9 @@ class Answers:
                 same=same,
                 payload=payload if len(payload) <= _LARGEST_PAYLOAD else b"",
             )
+            if shows and not payload:
+                copy.type = type(value).__qualname__
+                copy.shown = repr(value)[:_LARGEST_PAYLOAD] if space.settings.show_values else ""
             copies.append(copy)
         return copies
 

@@ -37,7 +37,7 @@ from tiered._values.fingerprint import fingerprint
 GRACE = 3.0
 # While so many wait, no more hits are audited.
 _MOST_SUSPECTS = 10_000
-_KEYS_REMEMBERED = 5
+_FINDINGS_KEPT = 20
 
 
 class _Trial(Load):
@@ -81,7 +81,7 @@ class Auditor(Observer):
         # By namespace: the shares in force, those that were ordered, and the last findings.
         self.shares: dict[str, float] = {}
         self._ordered: dict[str, float] = {}
-        self.stale_keys: dict[str, deque[str]] = {}
+        self.findings: dict[str, deque[tuple[str, float]]] = {}
         self.suspects: dict[tuple[str, str], _Suspect] = {}
 
     def opened(self, namespace: str) -> None:
@@ -112,7 +112,7 @@ class Auditor(Observer):
             self.judge(health.trusted_until - health.window)
 
     def after_fork(self) -> None:
-        self.suspects, self.stale_keys = {}, {}
+        self.suspects, self.findings = {}, {}
         for namespace in self.shares:
             self.node.readers[namespace].space.local.hold("", 1)
 
@@ -145,7 +145,8 @@ class Auditor(Observer):
             space.counters.audit_unsteady += 1
             return f"the loader of key {text} gives another answer each time: it cannot be audited"
         space.counters.audit_mismatches += 1
-        self.stale_keys.setdefault(space.name, deque(maxlen=_KEYS_REMEMBERED)).appendleft(text)
+        found = text, self.node.clock.now() + self.node.clock.offset
+        self.findings.setdefault(space.name, deque(maxlen=_FINDINGS_KEPT)).appendleft(found)
         if suspect.age is None:
             what = f"the Bloom filter turned away key {text}, which its loader found"
         else:

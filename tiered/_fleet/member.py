@@ -1,6 +1,6 @@
 """A node as one of a fleet: it reports how it is doing, and obeys an operator's timed orders.
 
-None of this is a verdict on Redis. What fails is tried again later, and never opens the breaker.
+A command that fails here is tried again later, and never starts an outage.
 """
 
 import math
@@ -80,7 +80,7 @@ class Member(Observer):
         if rehearsal:
             rehearsal.advance(last=True)
         if reachable:
-            await self._reporter.withdraw(budget)
+            await self._reporter.leave(budget)
             if rehearsal and rehearsal.unposted:
                 await rehearsal.post(budget)
 
@@ -90,7 +90,7 @@ class Member(Observer):
         self._read_at = -math.inf
         if rehearsal := self._rehearsal:
             self._rehearsal = None
-            rehearsal.forsake()
+            rehearsal.abandon()
 
     def _keep_time(self) -> None:
         self._bypasses.enforce()

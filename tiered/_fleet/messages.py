@@ -18,6 +18,8 @@ QUESTION_LIFETIME = 15.0
 # In a report's stats: the sum of the namespaces that it does not list.
 UNLISTED = ""
 NOT_STORED = "not_stored."
+# The state in the last report of a node that has closed.
+LEFT = "left"
 LONGEST_ORDER = 7 * 86_400.0
 
 T = TypeVar("T")
@@ -52,11 +54,14 @@ class Report(Struct, kw_only=True):
     unlisted: int = 0
     # For a namespace that its profile leaves out, one there with the same settings.
     alike: dict[str, str] = {}
-    # By namespace, the share of hits that it audits, and the last keys that it found stale.
+    # By namespace, the share of hits that it audits, the last keys that it found stale, and when.
     auditing: dict[str, float] = {}
     stale_keys: dict[str, list[str]] = {}
+    stale_times: dict[str, list[Time]] = {}
     # Whether it answers questions and obeys audits, as 0.1.0 does not.
     answers: bool = False
+    # How long Redis keeps this report. Up to 0.2.0 it was dropped when the node fell silent.
+    kept: Length = 0.0
 
 
 class Profile(Struct):
@@ -67,7 +72,7 @@ class Profile(Struct):
 
 
 class Bypass(Struct, frozen=True):
-    """Replaces the one before it. One of no length lifts that."""
+    """Replaces the namespace's previous bypass. With zero seconds, it only ends that one."""
 
     id: str
     issued: Time
@@ -104,6 +109,8 @@ class Question(Struct):
     namespace: str
     text: str | None = None
     values: bool = False
+    # Further keys. Releases up to 0.2.0 ignore them.
+    more: list[str] = []
 
 
 class Copy(Struct, kw_only=True):
@@ -122,6 +129,9 @@ class Copy(Struct, kw_only=True):
     same: bool | None
     # If values were asked for, it is not the same, and it is small and could be in Redis anyway.
     payload: bytes = b""
+    # For a value that is kept out of Redis: its type and, with `show_values`, its repr.
+    type: str = ""
+    shown: str = ""
 
 
 class Answer(Struct):
@@ -130,6 +140,8 @@ class Answer(Struct):
     varies: bool = False
     # Its Bloom filter says that the key does not exist.
     rejects: bool = False
+    # The keys whose invalidation it would take for a clear. None from releases up to 0.2.0.
+    misfits: list[str] | None = None
 
 
 class Sample(Struct, array_like=True):

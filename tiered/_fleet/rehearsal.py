@@ -75,7 +75,7 @@ class Rehearsal:
         await self._node.remote.store.put_blob(budget, name, messages.pack(self._timeline), KEPT)
         self.unposted = False
 
-    def forsake(self) -> None:
+    def abandon(self) -> None:
         """In a forked child, which is another node and was not asked to take part."""
         self._node.spaces.stopwatch = None
         if self.isolated:

@@ -18,15 +18,19 @@ from tiered._guard.guard import BloomGuard
 # Between reports that bring news, and between those that only show that the node is alive.
 INTERVAL = 1.0
 IDLE_INTERVAL = 3.0
+# A node whose report is older than this counts as lost.
 LIFETIME = 8.0
+# How long the last report stays in Redis: of a node that fell silent, and of one that closed.
+# In a node's first minute it is less, down to a tenth, so that short-lived ones do not pile up.
+KEPT_IF_LOST, KEPT_IF_LEFT = 1800.0, 300.0
 PROFILE_INTERVAL = 60.0
 # The log knows a node by its id. A writer's name is kept apart, so that it outlasts the node.
 NAME_LIFETIME = 6 * 3600.0
-_SIGN_AGAIN = 600.0
+_NAME_INTERVAL = 600.0
 
 
 class Reporter:
-    """One for each process. A failed attempt waits its turn like any other."""
+    """One for each process. A post that fails is not retried before the next is due."""
 
     def __init__(self, node: Node, auditor: Auditor) -> None:
         self._node = node
@@ -34,10 +38,11 @@ class Reporter:
         self._host, self._pid = socket.gethostname(), os.getpid()
         self.id = node.remote.node_id.hex()
         self.name = node.settings.node_name or f"{self._host}:{self._pid}"
+        self._started = node.clock.now()
         self._last: Report | None = None
         self._looked_at = self._posted_at = self._profile_at = -math.inf
-        self._signed_at = -math.inf
-        # Since then, it has written to the log.
+        self._named_at = -math.inf
+        # Whether it has written to the log since it last stored its name.
         self.wrote = False
         self.listing = Listing(node.spaces)
         self._profiler = Profiler(node.settings)
@@ -49,13 +54,13 @@ class Reporter:
 
     def repeat(self) -> None:
         """Redis may have lost all that was posted."""
-        self._looked_at = self._posted_at = self._profile_at = self._signed_at = -math.inf
+        self._looked_at = self._posted_at = self._profile_at = self._named_at = -math.inf
 
     async def post(self, budget: Budget, drill: str | None) -> None:
         """Post what is due."""
         node, profiler = self._node, self._profiler
         now, store = node.clock.now(), node.remote.store
-        await self._sign(budget)
+        await self._store_name(budget)
         if now < self._looked_at + INTERVAL:
             return
         self._looked_at = now
@@ -67,18 +72,24 @@ class Reporter:
             await store.put_blob(budget, name, profiler.packed, 3 * PROFILE_INTERVAL)
         if report != self._last or now >= self._posted_at + IDLE_INTERVAL:
             self._last, self._posted_at = report, now
-            dated = msgspec.structs.replace(report, time=now + node.clock.offset)
-            await store.put_report(budget, self.id, messages.pack(dated), LIFETIME)
+            await self._put(budget, report, KEPT_IF_LOST)
 
-    async def withdraw(self, budget: Budget) -> None:
-        await self._sign(budget)
+    async def leave(self, budget: Budget) -> None:
+        await self._store_name(budget)
         if self._last is not None:
-            await self._node.remote.store.put_report(budget, self.id, b"", 0)
+            last = msgspec.structs.replace(self._report(None), state=messages.LEFT, cause=None)
+            await self._put(budget, last, KEPT_IF_LEFT)
 
-    async def _sign(self, budget: Budget) -> None:
+    async def _put(self, budget: Budget, report: Report, kept: float) -> None:
+        clock = self._node.clock
+        kept *= min(max((clock.now() - self._started) / 60, 0.1), 1)
+        dated = msgspec.structs.replace(report, time=clock.now() + clock.offset, kept=kept)
+        await self._node.remote.store.put_report(budget, self.id, messages.pack(dated), kept)
+
+    async def _store_name(self, budget: Budget) -> None:
         now = self._node.clock.now()
-        if self.wrote and now > self._signed_at + _SIGN_AGAIN:
-            self._signed_at, self.wrote = now, False
+        if self.wrote and now > self._named_at + _NAME_INTERVAL:
+            self._named_at, self.wrote = now, False
             blob, name = messages.name_blob(self.id), self.name.encode(errors="replace")
             await self._node.remote.store.put_blob(budget, blob, name, NAME_LIFETIME)
 
@@ -86,7 +97,8 @@ class Reporter:
         node, health = self._node, self._node.report()
         spaces, stats, unlisted = self.listing.take()
         alike = self._profiler.describe(spaces)
-        shares, stale = self._auditor.shares, self._auditor.stale_keys
+        shares, findings = self._auditor.shares, self._auditor.findings
+        stale = {name: list(findings[name]) for name in stats if name in findings}
         return Report(
             id=self.id,
             name=self.name,
@@ -109,6 +121,7 @@ class Reporter:
             unlisted=unlisted,
             alike=alike,
             auditing={name: share for name in stats if (share := shares.get(name))},
-            stale_keys={name: list(stale[name]) for name in stats if name in stale},
+            stale_keys={name: [text for text, _ in each] for name, each in stale.items()},
+            stale_times={name: [time for _, time in each] for name, each in stale.items()},
             answers=True,
         )

@@ -1,7 +1,7 @@
 """What the commands that work on a running fleet have in common."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tiered._base.errors import TieredError
@@ -15,10 +15,21 @@ Action = Callable[[argparse.Namespace, Operator, Output], int]
 
 
 def add_command(
-    subparsers: Subparsers, name: str, action: Action, summary: str, details: str = ""
+    subparsers: Subparsers,
+    name: str,
+    action: Action,
+    summary: str,
+    details: str,
+    *,
+    namespace: bool | str = True,
 ) -> argparse.ArgumentParser:
+    """`namespace` says whether the first argument is one, or with "?" that it may be."""
     description = f"{summary[0].upper()}{summary[1:]}. {details}"
     parser = subparsers.add_parser(name, help=summary, description=description)
+    if namespace:
+        parser.add_argument(
+            "namespace", metavar="NAMESPACE", nargs="?" if namespace == "?" else None
+        )
     parser.add_argument("--json", action="store_true", help="print JSON, in seconds and bytes")
     connection.add_arguments(parser)
 
@@ -35,3 +46,7 @@ def add_command(
 
     parser.set_defaults(run=run)
     return parser
+
+
+def did_you_mean(keys: Sequence[str]) -> list[str]:
+    return [f"did you mean {' or '.join(keys)}?"] if keys else []

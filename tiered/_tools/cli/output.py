@@ -2,10 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tiered._base.text import printable
+from tiered._tools.operator.tables import Cell, Row, trimmed
 
 REPORT_VERSION = 1
 
@@ -45,11 +46,18 @@ class Output:
         sys.stdout.flush()
 
 
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Columns that are empty below their heading are left out."""
-    columns = [[printable(str(cell)) for cell in column] for column in zip(*rows, strict=True)]
-    sized = [(column, max(map(len, column))) for column in columns if any(column[1:])]
-    return [
-        "  ".join(column[row].ljust(width) for column, width in sized).rstrip()
-        for row in range(len(rows))
-    ]
+def table(rows: Iterable[Row], heading: str | None = None) -> list[str]:
+    """Nothing if there are no rows. A heading, even an empty one, comes after a blank line."""
+    if not (rows := trimmed(rows)):
+        return []
+    lines = [[title.upper() for title in rows[0]], *([*map(spell, row.values())] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligned = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    if heading is None or heading:
+        aligned = [f"  {line}" for line in aligned]
+    return aligned if heading is None else ["", *filter(None, [heading]), *aligned]
+
+
+def spell(cell: Cell) -> str:
+    text = ": ".join(filter(None, (cell.state, cell.text)))
+    return printable(" ".join(filter(None, (text, cell.namespace, cell.key))))

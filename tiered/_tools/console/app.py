@@ -1,13 +1,13 @@
 """The console's routes, and the rendering of its pages."""
 
 import logging
+import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 import jinja2
 from starlette.requests import Request
@@ -16,11 +16,12 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from tiered._base.errors import ConfigError, TieredError
-from tiered._base.text import counted, printable, some
+from tiered._base.text import counted, printable
 from tiered._config.urls import redact_url
-from tiered._tools.console import actions, guards, pages
+from tiered._tools.console import guards, pages
 from tiered._tools.console.watch import Watch
-from tiered._tools.operator import entries, values, why, words
+from tiered._tools.operator import key_names, tables, traffic, words
+from tiered._tools.operator.actions import Outcome
 from tiered._tools.operator.operator import Operator
 
 logger = logging.getLogger("tiered.console")
@@ -34,9 +35,8 @@ _ASSETS = {
 class Deed(NamedTuple):
     time: float
     who: str
-    title: str
-    outcome: str
-    done: bool
+    text: str
+    result: str
 
 
 class Console:
@@ -45,37 +45,39 @@ class Console:
     def __init__(self, operator: Operator, allow_writes: bool) -> None:
         self._operator = operator
         self._allow_writes = allow_writes
+        # If set, only requests that bring it are let in.
+        self.token = ""
         self.watch = Watch(operator)
         self._deeds: deque[Deed] = deque(maxlen=pages.ROWS)
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,
             undefined=jinja2.StrictUndefined,
-            finalize=lambda value: printable(value) if type(value) is str else value,
+            finalize=_visible,
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters["number"] = lambda number: f"{number:,.0f}"
+        self._templates.filters.update(written=key_names.written, sentence=_sentence)
         self._templates.globals.update(
             words=words,
+            tables=tables,
             counted=counted,
-            some=some,
-            comparison=why.comparison,
-            meanings=entries.MEANINGS,
-            unreadable=values.UNREADABLE,
+            ordered=_ordered,
             states=pages.STATES,
             rows=pages.ROWS,
+            page_size=pages.KEYS_A_PAGE,
+            recent=traffic.RECENT,
             allow_writes=allow_writes,
             redis=redact_url(operator.settings.url),
             prefix=operator.settings.prefix,
         )
-        shown = pages.Pages(operator, self.watch)
+        self._pages = shown = pages.Pages(operator, self.watch)
         views = (shown.namespace, shown.keys, shown.key, shown.log)
+        self._views = {"": shown.fleet, **{view.__name__: view for view in views}}
         self._router = Router(
             [
-                Route("/", partial(self._page, shown.fleet)),
-                *(Route(f"/{view.__name__}", partial(self._page, view)) for view in views),
-                Route("/action", self._action, methods=["GET", "POST"]),
+                *(Route(f"/{path}", partial(self._admit, path)) for path in self._views),
+                Route("/action", partial(self._admit, "action"), methods=["GET", "POST"]),
                 *(Route(f"/{name}", partial(_asset, name)) for name in _ASSETS),
             ]
         )
@@ -87,59 +89,114 @@ class Console:
         self.watch.close()
         self._operator.close()
 
-    def _page(self, view: Callable[[pages.Query], pages.Values], request: Request) -> Response:
+    def _admit(self, path: str, request: Request) -> Response:
+        query = dict(request.query_params)
+        given = query.pop("token", "") or request.headers.get(guards.TOKEN_HEADER, "")
+        if self.token and not secrets.compare_digest(given.encode(), self.token.encode()):
+            locked = self._templates.get_template("locked.html").render()
+            return HTMLResponse(locked, 403, guards.HEADERS)
         self.watch.look()
-        try:
-            return self._render(request, view.__name__, **view(request.query_params))
-        except ConfigError as error:
-            return self._render(request, "refusal", 400, reason=str(error))
-        except TieredError as error:
-            return self._render(request, "waiting", failure=str(error))
+        return (
+            self._action(request, query) if path == "action" else self._page(request, path, query)
+        )
 
-    def _action(self, request: Request) -> Response:
-        """A GET asks, and a POST to the same address does it."""
+    def _page(
+        self, request: Request, path: str, query: pages.Query, deed: Deed | None = None
+    ) -> Response:
+        view, code = self._views[path], 503 if deed and deed.result == "failed" else 200
+        render = partial(self._render, request, path, query, deed=deed)
+        try:
+            return render(view.__name__, code, **view(query))
+        except ConfigError as error:
+            return render("refusal", 400, reason=str(error))
+        except TieredError as error:
+            return render("waiting", code, failure=str(error))
+
+    def _action(self, request: Request, query: pages.Query) -> Response:
+        """A GET asks. A POST to the same address does it, and shows the page that `back` names."""
+        render = partial(self._render, request, "action", query)
         if not self._allow_writes:
-            reason = "this console is read-only: writes need --allow-writes"
-            return self._render(request, "refusal", 403, reason=reason)
-        if request.method == "POST" and guards.is_cross_site(request.headers):
-            return self._render(request, "refusal", 403, reason="that came from another site")
+            return render(
+                "refusal", 403, reason="this console is read-only: writes need --allow-writes"
+            )
+        if (posted := request.method == "POST") and guards.is_cross_site(request.headers):
+            return render("refusal", 403, reason="that came from another site")
+        path, _, given = query.get("back", "").partition("?")
+        path, back = (path, dict(parse_qsl(given))) if path in self._views else ("", {})
+        title = _sentence(query.get("action", ""))
         try:
-            action = actions.read(request.query_params)
+            action = self._pages.action(query)
+            if not (posted and action.perform):
+                return render(
+                    "action",
+                    200 if action.perform else 409,
+                    action=action,
+                    back=_url(request, path, **back),
+                )
+            title, outcome = f"{action.title}.", action.perform()
         except ConfigError as error:
-            return self._render(request, "refusal", 400, reason=str(error))
-        self.watch.look()
-        if request.method != "POST":
-            return self._render(request, "action", action=action, deed=None)
-        try:
-            if not self._operator.page():
-                raise TieredError("no node has used this prefix")
-            outcome, done = action.perform(self._operator), True
+            return render("refusal", 400, reason=str(error))
         except TieredError as error:
-            outcome, done = f"Failed: {error}.", False
-        deed = Deed(time.time(), _who(request), action.title, outcome, done)
+            if not posted:
+                return render("waiting", 200, failure=str(error))
+            outcome = Outcome(f"{title} {_sentence(str(error))}", "failed")
+        deed = Deed(time.time(), _who(request), outcome.text.replace("\n", " "), outcome.result)
         self._deeds.appendleft(deed)
-        logger.warning("%s", printable(f"{deed.who}: {deed.title}. {outcome}"))
-        return self._render(request, "action", 200 if done else 503, action=action, deed=deed)
+        logger.warning("%s", printable(f"{deed.who}: {deed.result}: {deed.text}"))
+        return self._page(request, path, back, deed)
 
-    def _render(self, request: Request, template: str, code: int = 200, **given: Any) -> Response:
-        root, watch = quote(request.scope.get("root_path", "")), self.watch
-
-        def url(path: str, **query: object) -> str:
-            listed = urlencode({name: each for name, each in query.items() if each})
-            return f"{root}/{path}{'?' if listed else ''}{listed}"
-
+    def _render(
+        self,
+        request: Request,
+        here: str,
+        query: pages.Query,
+        template: str,
+        code: int,
+        /,
+        **given: Any,
+    ) -> Response:
         html = self._templates.get_template(f"{template}.html").render(
             {
-                "url": url,
-                "query": {k: v for k, v in request.query_params.items() if k != "token"},
-                "here": request.url.path.rpartition("/")[2],
-                "failure": watch.failure,
-                "age": time.time() - watch.taken_at if watch.status else None,
+                "url": partial(_url, request),
+                "link": lambda **changes: _url(request, here, **{**query, **changes}),
+                "query": query,
+                "here": here,
+                "status": self.watch.status,
+                "failure": self.watch.overview.failure,
+                "age": round(time.time() - self.watch.answered_at),
+                "deed": None,
                 "deeds": list(self._deeds),
                 **given,
             }
         )
         return HTMLResponse(html, code, guards.HEADERS)
+
+
+def _url(request: Request, path: str, /, **query: object) -> str:
+    listed = urlencode({name: each for name, each in query.items() if each})
+    return f"{quote(request.scope.get('root_path', ''))}/{path}{'?' if listed else ''}{listed}"
+
+
+def _ordered(rows: list[tables.Row], query: pages.Query) -> list[tables.Row]:
+    """By the column `sort`: the largest figure first, or text from A to Z."""
+    title = query.get("sort", "")
+
+    def rank(row: tables.Row) -> tuple[float, str]:
+        cell = row[title]
+        return -(cell.number or 0), (cell.state + cell.text + cell.namespace).casefold()
+
+    return sorted(rows, key=rank, reverse="reverse" in query) if rows and title in rows[0] else rows
+
+
+def _visible(value: object) -> object:
+    """Spells out control characters. An ideographic space is ordinary text."""
+    if type(value) is not str or value.isprintable():
+        return value
+    return "\u3000".join(map(printable, value.split("\u3000")))
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith("?") else ".")
 
 
 def _asset(name: str, request: Request) -> Response:

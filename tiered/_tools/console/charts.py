@@ -1,16 +1,14 @@
-"""Rates over the last minutes as stacked areas, in a box of 100 by 100 that the page stretches."""
+"""Counts a second as stacked areas, in a box of 100 by 100 that the page stretches."""
 
 import math
-import time
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple
 
-from tiered._tools.console.watch import KEPT_SECONDS, Sample
+from tiered._fleet import reporter
+from tiered._tools.operator.traffic import HISTORY, report_delay
 
-_SHORTEST = 20.0
-# Samples further apart are not joined: nothing is known of the time between.
-_GAP = 5.0
+_SHORTEST = 20
 
 # By the class that colours it: a label, and the counts that it adds up.
 Layers = dict[str, tuple[str, tuple[str, ...]]]
@@ -26,48 +24,42 @@ LOADS: Layers = {"origin": ("loads", ("loads",))}
 STALE: Layers = {"stale": READS["stale"]}
 
 
-class Area(NamedTuple):
-    tone: str
-    label: str
-    path: str
-    latest: float
-
-
 class Chart(NamedTuple):
     top: float
-    seconds: float
-    areas: list[Area]
+    seconds: int
+    # Each area's class, label and path. The times with no data are an area too.
+    areas: list[tuple[str, str, str]]
 
 
-def draw(samples: Sequence[Sample], layers: Layers, namespace: str | None) -> Chart:
-    """Of one namespace, or of all."""
-    now, points = time.time(), []
-    for at, rates in samples:
-        chosen = list(rates.values()) if namespace is None else [rates.get(namespace, {})]
-        if now - at <= KEPT_SECONDS:
-            sums = (
-                sum(r.get(c, 0) for r in chosen for c in counts) for _, counts in layers.values()
-            )
-            points.append((at, list(sums)))
-    if points and now - points[-1][0] < _GAP:
-        now = points[-1][0]
-    seconds = max(now - points[0][0] if points else 0, _SHORTEST)
-    top = _round_up(max((sum(values) for _, values in points), default=0))
+def draw(history: Mapping[int, Mapping[str, float]], layers: Layers, now: float) -> Chart:
+    # The last few seconds are no gap: their reports are still to come.
+    end = max(max(history, default=0) + 1, int(now - reporter.IDLE_INTERVAL - report_delay()))
+    seconds = min(max(end - min(history, default=end), _SHORTEST), HISTORY)
+    counted = [name for _, names in layers.values() for name in names]
+
+    def height(at: int, names: list[str]) -> float:
+        return sum(history[at].get(name, 0) for name in names)
+
+    def x(at: int) -> str:
+        return f"{100 - (end - at) / seconds * 100:.2f}"
+
+    top = _round_up(max((height(at, counted) for at in history), default=0))
+    runs = [list(run) for _, run in groupby(range(end - seconds, end), history.__contains__)]
     areas = []
-    for index, (tone, (label, _)) in enumerate(layers.items()):
-        columns = [
-            (at, 100 - (now - at) / seconds * 100, sum(values[:index]), sum(values[: index + 1]))
-            for at, values in points
-        ]
+    for tone, (label, names) in layers.items():
+        below = counted[: counted.index(names[-1]) + 1]
         path = "".join(
-            f"M{x0:.2f} {100 - low0 / top * 100:.1f}V{100 - high0 / top * 100:.1f}"
-            f"L{x1:.2f} {100 - high1 / top * 100:.1f}V{100 - low1 / top * 100:.1f}Z"
-            for (t0, x0, low0, high0), (t1, x1, low1, high1) in pairwise(columns)
-            if t1 - t0 < _GAP and (high0 > low0 or high1 > low1)
+            f"M{x(run[0])} 100"
+            + "".join(f"V{100 - height(at, below) / top * 100:.1f}H{x(at + 1)}" for at in run)
+            + "V100Z"
+            for run in runs
+            if run[0] in history
         )
-        current = points and points[-1][0] == now
-        areas.append(Area(tone, label, path, points[-1][1][index] if current else 0.0))
-    return Chart(top, seconds, areas)
+        areas.append((tone, label, path))
+    gaps = "".join(
+        f"M{x(r[0])} 0H{x(r[-1] + 1)}V100H{x(r[0])}Z" for r in runs if r[0] not in history
+    )
+    return Chart(top, seconds, [*areas, ("unknown", "no data", gaps)] if gaps else areas)
 
 
 def _round_up(highest: float) -> float:

@@ -1,7 +1,7 @@
 """What each page shows. Each takes the query, and returns the values for its template."""
 
+import math
 from collections.abc import Mapping
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,20 +9,25 @@ from tiered._base.errors import ConfigError, TieredError
 from tiered._config import checks
 from tiered._tools.console import charts
 from tiered._tools.console.watch import Watch
-from tiered._tools.operator import filters, invalidations, key_names, search, why
+from tiered._tools.operator import (
+    actions,
+    filters,
+    hints,
+    invalidations,
+    key_names,
+    overview,
+    search,
+    why,
+)
 from tiered._tools.operator.entries import Examiner, Finding
 from tiered._tools.operator.operator import Operator
 
 ROWS = 100
 KEYS_A_PAGE = 50
-# How far back the log's page looks, so that a quiet namespace does not cost the whole log.
-_INVALIDATIONS_SEARCHED = 10_000
 STATES = ("live", "absent", "expired", "loading", "gone", "unreadable")
 
 Query = Mapping[str, str]
 Values = dict[str, Any]
-
-_NO_STATUS: Values = {"nodes": [], "namespaces": {}, "differences": []}
 
 
 class Pages:
@@ -32,38 +37,29 @@ class Pages:
         self._names = invalidations.Names(operator)
 
     def fleet(self, query: Query) -> Values:
-        status = self._watch.status or _NO_STATUS
-        return {
-            "nodes": sorted(status["nodes"], key=lambda n: n["state"] == "ok" and not n["pending"]),
-            "namespaces": sorted(status["namespaces"].items(), key=lambda item: -item[1]["reads"]),
-            "differences": status["differences"],
-            "reads": charts.draw(list(self._watch.samples), charts.READS, None),
-        }
+        return {"notes": self._watch.overview.notes(), "reads": self._chart(charts.READS, None)}
 
     def namespace(self, query: Query) -> Values:
-        name, watch = _namespace(query), self._watch
-        status = watch.status or _NO_STATUS
-        draw = partial(charts.draw, list(watch.samples), namespace=name)
+        name, seen = _namespace(query), self._watch.overview
         values: Values = {
-            "figures": status["namespaces"].get(name),
-            "nodes": [node for node in status["nodes"] if name in node["namespaces"]],
-            "differences": [each for each in status["differences"] if each["namespace"] == name],
-            "reads": draw(charts.READS),
-            "loads": draw(charts.LOADS),
-            "stale": draw(charts.STALE),
+            "figures": self._watch.status["namespaces"].get(name),
+            "reads": self._chart(charts.READS, name),
+            "loads": self._chart(charts.LOADS, name),
+            "stale": self._chart(charts.STALE, name),
+            "settings": overview.settings(seen.live, seen.profiles, name),
             "bloom": None,
-            "settings": {},
         }
         try:
             operator = self._reachable()
-            nodes = watch.nodes if values["figures"] else operator.nodes(name)
+            nodes = seen.live if values["figures"] else operator.nodes(name)
             values["bloom"] = filters.state(operator, name, nodes)
-            values["settings"] = next(iter(operator.settings_of(nodes, name).values()), {})
+            values["notes"] = hints.about_namespace(operator, nodes, name)
         except TieredError as error:
             values["failure"] = str(error)
         return values
 
     def keys(self, query: Query) -> Values:
+        """With `counted`, it only goes on counting from there."""
         name, state = _namespace(query), query.get("state", "")
         if state and state not in STATES:
             raise ConfigError(f"an entry's state is one of {', '.join(STATES)}")
@@ -74,30 +70,81 @@ class Pages:
             tagged = tags is None or bool(each.record and tags.intersection(each.record.tags))
             return tagged and state in ("", each.state)
 
-        examiner = Examiner(self._reachable(), name, self._watch.nodes)
-        holding = query.get("search", "")
-        found, following = search.page(examiner, place, KEYS_A_PAGE, holding=holding, wanted=wanted)
-        return {"found": [each.details() for each in found], "following": following}
+        examiner = Examiner(self._reachable(), name, self._watch.overview.live)
+        size = math.inf if "counted" in query else KEYS_A_PAGE
+        found, following = search.page(examiner, place, size, query.get("search", ""), wanted)
+        return {
+            "found": [each.details() for each in found[:ROWS]],
+            "total": _number(query, "counted") + len(found),
+            "following": following,
+            "notes": list(hints.about_entries(self._operator, examiner.nodes, name)),
+        }
 
     def key(self, query: Query) -> Values:
         name, texts = _namespace(query), key_names.readings(query.get("key", ""))
-        operator = self._reachable()
-        nodes = operator.nodes(name)
-        return {"found": why.explain(operator, nodes, name, texts, with_values="value" in query)}
+        nodes = (operator := self._reachable()).nodes(name)
+        found = why.explain(Examiner(operator, name, nodes), texts, with_values="value" in query)
+        return {"found": found, "notes": hints.about_namespace(operator, nodes, name)}
 
     def log(self, query: Query) -> Values:
-        name = _namespace(query) if query.get("namespace") else None
-        if not (page := self._reachable().page()):
-            return {"events": []}
-        past = islice(invalidations.past(self._operator, page.head), _INVALIDATIONS_SEARCHED)
-        wanted = islice(filter(partial(invalidations.concerns, name), past), ROWS)
-        return {"events": [self._names.describe(each, page.time) for each in wanted]}
+        """An older page begins at the event `before`, less the `skip` rows that were shown."""
+        if not (page := (operator := self._reachable()).page()):
+            return {"events": [], "older": None, "reach": "This prefix has no log."}
+        sought = invalidations.Search(*(query.get(f, "") for f in invalidations.Search._fields))
+        past = invalidations.past(operator, _number(query, "before") or page.head.position)
+        skip = _number(query, "skip")
+        found = list(islice(filter(sought.matcher(self._names), past), skip + ROWS + 1))
+        older = None
+        if len(found) > skip + ROWS:
+            before = found.pop().position
+            older = {"before": before, "skip": sum(each.position == before for each in found)}
+        events = [self._names.describe(each, page.time) for each in found[skip:]]
+        return {"events": events, "older": older, "reach": invalidations.reach(operator)}
+
+    def action(self, query: Query) -> actions.Action:
+        operator, kind = self._reachable(), query.get("action")
+        hints.check_prefix(operator)
+        if kind == "forget-lost":
+            return actions.forget_lost(operator)
+        if kind == "invalidate-tag":
+            return actions.invalidate_tags(operator, [_given(query, "tag")])
+        name = _namespace(query)
+        if kind == "invalidate":
+            return actions.invalidate_keys(operator, name, [_given(query, "key")])
+        if kind in ("clear", "purge-absents"):
+            return actions.clear(operator, name, absent_only=kind != "clear")
+        if kind == "rebuild":
+            return actions.rebuild(operator, name)
+        if kind not in ("bypass", "audit", "lift-bypass", "lift-audit"):
+            raise ConfigError("the console has no such action")
+        seconds = 0 if "lift" in kind else actions.length(query.get("for", ""), "the length", kind)
+        if "bypass" in kind:
+            return actions.bypass(operator, name, seconds)
+        share = seconds and checks.audit(query.get("share", ""), "the share", zero=False)
+        return actions.audit(operator, name, seconds, share)
+
+    def _chart(self, layers: charts.Layers, namespace: str | None) -> charts.Chart:
+        seen = self._watch.overview
+        return charts.draw(seen.traffic.history(namespace), layers, seen.now())
 
     def _reachable(self) -> Operator:
-        if failure := self._watch.failure:
+        if failure := self._watch.overview.failure:
             raise TieredError(failure)
         return self._operator
 
 
 def _namespace(query: Query) -> str:
     return checks.label(query.get("namespace", ""), "the namespace")
+
+
+def _number(query: Query, name: str) -> int:
+    text = query.get(name) or "0"
+    if not (text.isdecimal() and len(text) < 19):
+        raise ConfigError(f"{name} must be a whole number")
+    return int(text)
+
+
+def _given(query: Query, name: str) -> str:
+    if not query.get(name):
+        raise ConfigError(f"say which {name} to invalidate")
+    return query[name]

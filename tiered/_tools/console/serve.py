@@ -1,5 +1,6 @@
 """The console on a port of its own."""
 
+import secrets
 import socket
 from collections.abc import Callable
 
@@ -8,7 +9,6 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from tiered._base.errors import TieredError
 from tiered._tools.console.app import Console
-from tiered._tools.console.guards import OwnLinkOnly
 
 _LOOPBACK = "127.0.0.1"
 
@@ -21,9 +21,9 @@ def serve(console: Console, port: int, announce: Callable[[str], object]) -> Non
         raise TieredError(f"cannot listen on port {port}: {error.strerror}") from None
     with listener:
         port = listener.getsockname()[1]
-        guarded = OwnLinkOnly(console, port)
-        # Or another site's name could be pointed at this address, and its scripts read the pages.
-        app = TrustedHostMiddleware(guarded, [_LOOPBACK, "localhost"], www_redirect=False)
+        console.token = secrets.token_urlsafe(24)
+        # Against DNS rebinding, where another site points its own name at this address.
+        app = TrustedHostMiddleware(console, [_LOOPBACK, "localhost"], www_redirect=False)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -33,5 +33,5 @@ def serve(console: Console, port: int, announce: Callable[[str], object]) -> Non
             timeout_graceful_shutdown=2,
         )
         console.watch.start()
-        announce(f"http://{_LOOPBACK}:{port}/?token={guarded.token}")
+        announce(f"http://{_LOOPBACK}:{port}/?token={console.token}")
         uvicorn.Server(config).run([listener])

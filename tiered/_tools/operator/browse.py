@@ -1,7 +1,6 @@
 """What an operator asks of Redis and a node never does. Nothing here writes."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from tiered._base.budget import Budget, Unavailable
@@ -18,8 +17,10 @@ _KEYS_A_SCAN = 1000
 Primary = Server | None
 
 
-async def time(budget: Budget, link: Link) -> float:
-    seconds, microseconds = await _ask(budget, link, None, (b"TIME",))
+async def time(budget: Budget, store: RedisStore) -> float:
+    """The clock of the server that holds the log."""
+    [reply] = await store.link.send(budget, [(store.log_keys[0], (b"TIME",))])
+    seconds, microseconds = _checked(reply)
     return int(seconds) + int(microseconds) / 1e6
 
 
@@ -33,30 +34,27 @@ async def primaries(budget: Budget, link: Link) -> list[Primary]:
 
 
 async def scan(
-    budget: Budget, link: Link, primary: Primary, parts: Sequence[bytes], cursor: int
+    budget: Budget, link: Link, primary: Primary, prefix: bytes, cursor: int
 ) -> tuple[int, list[bytes]]:
-    """One step through the names that begin with the first part and hold the others.
-
-    A name may come more than once.
-    """
-    pattern = b"".join(re.sub(rb"[][*?\\]", rb"\\\g<0>", part) + b"*" for part in parts)
+    """One step through the names that have the prefix. A name may come more than once."""
+    pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
     words = (b"SCAN", cursor, b"MATCH", pattern, b"COUNT", _KEYS_A_SCAN)
     following, names = await _ask(budget, link, primary, words)
     return int(following), names
 
 
 async def events(
-    budget: Budget, store: RedisStore, first: int, last: int
-) -> list[tuple[bytes, float | None]]:
+    budget: Budget, store: RedisStore, first: int, last: int, count: int = PAGE_EVENTS
+) -> list[tuple[int, bytes, float | None]]:
     """Some of the log's messages from one position on towards another, which may be before it.
 
-    Each has its time, unless 0.1.0 wrote it.
+    Each comes with its position and, unless 0.1.0 wrote it, its time.
     """
     log = store.log_keys[1]
     words = (b"XRANGE", log, first, last) if first <= last else (b"XREVRANGE", log, first, last)
-    [reply] = await store.link.send(budget, [(log, (*words, b"COUNT", PAGE_EVENTS))])
-    found = (dict(zip(flat[::2], flat[1::2], strict=True)) for _, flat in _checked(reply))
-    return [(each.get(b"e", b""), _time(each.get(b"t", b""))) for each in found]
+    [reply] = await store.link.send(budget, [(log, (*words, b"COUNT", count))])
+    found = ((id, dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in _checked(reply))
+    return [(int(id.split(b"-")[0]), f.get(b"e", b""), _time(f.get(b"t", b""))) for id, f in found]
 
 
 async def fleets(budget: Budget, link: Link) -> set[tuple[str, int]]:

@@ -15,7 +15,7 @@ from tiered._store import record
 from tiered._store.events import Kind, Target, group_of
 from tiered._store.protocol import Era
 from tiered._store.record import Record
-from tiered._tools.operator import browse, key_names, values
+from tiered._tools.operator import key_names, values
 from tiered._tools.operator.operator import Operator
 
 State = Literal["live", "absent", "expired", "loading", "gone", "unreadable", "missing"]
@@ -23,9 +23,9 @@ State = Literal["live", "absent", "expired", "loading", "gone", "unreadable", "m
 SERVED = ("live", "absent")
 MEANINGS = {
     "live": "nodes serve it",
-    "absent": "nodes serve that the key does not exist",
-    "expired": "it can only stand in",
-    "loading": "a node holds the lease",
+    "absent": "nodes answer that the key does not exist",
+    "expired": "it is served only as a stale value",
+    "loading": "a node is loading it",
     "unreadable": "it is damaged or of another format, and counts as a miss",
     "missing": "Redis does not hold it",
 }
@@ -36,7 +36,7 @@ _ENTRIES_A_READ = 100
 class Finding(NamedTuple):
     text: str
     state: State
-    # What made it gone.
+    # Why it is gone.
     cause: str | None = None
     record: Record | None = None
     size: int = 0
@@ -75,6 +75,8 @@ class Finding(NamedTuple):
         """Empty unless it holds one."""
         if not (self.record and self.record.kind & 1):
             return {}
+        if values.is_session(self.text):
+            return {"withheld": values.SESSION}
         return values.describe(self.record.payload, added=self.record.added, as_json=as_json)
 
 
@@ -100,7 +102,7 @@ class Examiner:
         self.prefix = operator.node.remote.entry_prefix(namespace)
         # Any reader may serve an entry, so one whose settings are unknown leaves it as it is.
         readers = list(operator.settings_of(nodes, namespace).values())
-        self._nodes = nodes
+        self.nodes = nodes
         self._input_versions: dict[str, list[set[str]]] = {}
         known = readers if all(readers) else []
         self._versions = {bytes.fromhex(each.get(STORED_VERSION, "")) for each in known}
@@ -138,7 +140,7 @@ class Examiner:
         if not (found := key_names.contexts(text)):
             return []
         prefix_of = self.operator.node.remote.entry_prefix
-        listed = {name for node in self._nodes for name in node.stats}
+        listed = {name for node in self.nodes for name in node.stats}
         names = {context.label_of(prefix_of(name)): name for name in listed}
         return [
             {
@@ -159,7 +161,7 @@ class Examiner:
         return found
 
     def _floors(self, entries: list[Record]) -> tuple[Floors, float]:
-        """Those of a node that has just joined and has asked about these entries; and the time."""
+        """The floors that a new node would judge these entries by, and Redis's time."""
         operator = self.operator
         while page := operator.page():
             floors = Floors(page.head.epoch, page.head.position, page.floors, page.era)
@@ -171,7 +173,7 @@ class Examiner:
                 for tag, position in zip(tags, positions, strict=True):
                     floors.learn(tag, position)
                 return floors, page.time
-        return Floors(b"", 0, {}, Era(0, 0)), operator.run(browse.time, operator.store.link)
+        return Floors(b"", 0, {}, Era(0, 0)), operator.now()
 
     def _shorten(self, entry: Record) -> None:
         """An entry that got its ttl from its namespace obeys its reader's."""
@@ -207,7 +209,7 @@ class Examiner:
     def _versions_of_input(self, name: str) -> list[set[str]]:
         """The version tags that each reader asks for. Empty if one may take any."""
         if name not in self._input_versions:
-            readers = [node for node in self._nodes if self.namespace in node.stats]
+            readers = [node for node in self.nodes if self.namespace in node.stats]
             settings = self.operator.settings_of(readers, name)
             known = name != self.namespace and all(settings.get(node.id) for node in readers)
             versions = {each.get(STORED_VERSION) for each in settings.values() if known}
@@ -232,7 +234,7 @@ class Examiner:
 
 
 def _seconds(ttl: object) -> float:
-    """A function's answer is not known here."""
+    """No limit if the ttl is a function, which cannot be called from here."""
     return ttl if isinstance(ttl, int | float) else math.inf
 
 

@@ -9,8 +9,8 @@ from tiered._base.errors import TieredError
 from tiered._fleet import messages
 from tiered._store import events
 from tiered._store.events import Event, Kind, Target
-from tiered._store.protocol import Cursor
-from tiered._tools.operator import browse, key_names, words
+from tiered._store.protocol import POSITIONS_A_SECOND, Cursor
+from tiered._tools.operator import browse, key_names, search, words
 from tiered._tools.operator.operator import Operator
 
 _POLL = 0.05
@@ -21,11 +21,14 @@ _NAMELESS_FOR = 1.0
 
 
 class Invalidation(NamedTuple):
-    event: Event
+    """One name in one event, or with no target, the start of a new log."""
+
+    position: int
     # On the log server's clock. None if 0.1.0 wrote it.
     time: float | None
-    target: Target
-    again: bool
+    target: Target | None = None
+    node: str = ""
+    again: bool = False
 
 
 class Names:
@@ -49,14 +52,13 @@ class Names:
             self._names[node] = name, time.monotonic() + _NAMELESS_FOR if name == node else math.inf
         return name
 
-    def describe(self, each: Invalidation, now: float | None = None) -> dict[str, Any]:
-        kind, namespace, name = each.target
+    def describe(self, each: Invalidation, now: float) -> dict[str, Any]:
+        kind, namespace, name = each.target or (None, "", "")
         return {
-            "time": None if each.time is None else words.moment(each.time),
-            **({} if now is None else {"age": each.time and max(now - each.time, 0.0)}),
-            "position": each.event.position,
-            "node": self.of(each.event.event_id[:8].hex()),
-            "kind": kind.name.lower(),
+            **words.dated(each.time, now),
+            "position": each.position,
+            "node": self.of(each.node) if each.node else None,
+            "kind": "restart" if kind is None else kind.name.lower(),
             "namespace": namespace or None,
             "name": key_names.shown(name) or None,
             "again": each.again,
@@ -72,26 +74,67 @@ class Names:
         return self._listed.get(node, node)
 
 
-def concerns(namespace: str | None, each: Invalidation) -> bool:
-    """Tags reach into every namespace."""
-    return not namespace or each.target[1] in (namespace, "")
+class Search(NamedTuple):
+    """Each part that is given must match. A key or a tag is matched by its words."""
+
+    namespace: str = ""
+    key: str = ""
+    tag: str = ""
+    node: str = ""
+
+    def matcher(self, names: Names) -> Callable[[Invalidation], bool]:
+        """What may have ended the key matches too: a clear of its namespace, and a new log."""
+        sought = {
+            kind: (key_names.guesses(query), key_names.terms(query))
+            for kind, query in ((Kind.KEY, self.key), (Kind.TAG, self.tag))
+            if query.strip()
+        }
+        node = self.node.strip().casefold()
+
+        def matches(each: Invalidation) -> bool:
+            if each.target is None:
+                return True
+            kind, namespace, name = each.target
+            if self.namespace and namespace not in (self.namespace, ""):  # Tags reach into all.
+                return False
+            if sought and (Kind.KEY if namespace else Kind.TAG) not in sought:
+                return False
+            if sought and name:
+                exact, terms = sought[kind]
+                if name not in exact and not search.having(terms, [name]):
+                    return False
+            return not node or node == each.node or node in names.of(each.node).casefold()
+
+        return matches
 
 
-def past(operator: Operator, head: Cursor, since: float = -math.inf) -> Iterator[Invalidation]:
-    """From the head back to that time, or as far as the log reaches, into earlier epochs too."""
-    position = head.position
-    while position > 0 and (read := _read(operator, position, 1)):
-        position = min(position, read[-1][0].position) - 1
-        for event, when in read:
+def past(operator: Operator, position: int, since: float = -math.inf) -> Iterator[Invalidation]:
+    """From that position back to that time, or as far as Redis holds the log."""
+    while position > 0 and (read := operator.run(browse.events, operator.store, position, 1)):
+        position = min(position, read[-1][0]) - 1
+        for at, message, when in read:
+            if message.startswith(b"S"):  # A new log's first position is its time.
+                when = at / POSITIONS_A_SECOND
             if when is not None and when < since:
                 return
-            yield from reversed(_invalidations(event, when) or ())
+            if event := events.unpack_event(message):
+                yield from reversed(_invalidations(event, when) or ())
+            elif message.startswith(b"S"):
+                yield Invalidation(at, when)
+
+
+def reach(operator: Operator) -> str:
+    """How far back the log goes, in words."""
+    oldest = operator.run(browse.events, operator.store, 1, 2**63, 2)
+    when = next((when for _, _, when in oldest if when), None)
+    since = when and f"{words.clock(words.moment(when))}, {words.span(operator.now() - when)} ago"
+    return f"Redis holds the log back to {since}." if since else "The log has no dated event."
 
 
 def follow(
     operator: Operator, cursor: Cursor, until: float, tell: Callable[[str], object]
 ) -> Iterator[Invalidation]:
-    """Those after the cursor, until that monotonic time. It tells of whatever it may miss."""
+    """Those after the cursor, until that monotonic time. `tell` gets a note on any gap."""
     down = False
     while time.monotonic() < until:
         try:
@@ -112,7 +155,7 @@ def follow(
         down = False
         if head.epoch != cursor.epoch:
             if cursor.epoch:
-                tell("a new log begins: Redis was restarted, failed over or lost data")
+                tell(words.RESTART)
             cursor = Cursor(head.epoch, page.era.start if page else 0, b"")
         elif not read:
             cursor = head
@@ -131,7 +174,7 @@ def follow(
 
 def _read(operator: Operator, first: int, last: int) -> list[tuple[Event, float | None]]:
     found = operator.run(browse.events, operator.store, first, last)
-    read = ((events.unpack_event(message), when) for message, when in found)
+    read = ((events.unpack_event(message), when) for _, message, when in found)
     return [(event, when) for event, when in read if event]
 
 
@@ -141,9 +184,10 @@ def _invalidations(event: Event, when: float | None) -> list[Invalidation] | Non
         return None
     return [
         Invalidation(
-            event,
+            event.position,
             when,
             (change.kind, change.namespace, name),
+            event.event_id[:8].hex(),
             again=bool(change.again) and not change.is_an_edit,
         )
         for change in changes

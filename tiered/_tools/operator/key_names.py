@@ -1,7 +1,9 @@
 """Keys and tags as an operator types them. What `shown` prints, `readings` reads back."""
 
 import ast
+import contextlib
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
@@ -33,6 +35,21 @@ def shown(text: str) -> str:
     )
 
 
+def written(text: str) -> str:
+    """The key as a person would write it: `('acme', 7) for EUR`, and not `(acme,7)%@EUR`."""
+    parts = (plain(text), *(part for _, part in contexts(text)))
+    return " for ".join(_written(part) for part in parts if part)
+
+
+def terms(text: str) -> list[str]:
+    """What a search looks for: the text's words, without regard to case, width or brackets."""
+    return re.findall(r"""[^\s(),'"]+""", folded(text))
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", unquote(text)).casefold()
+
+
 def contexts(text: str) -> list[tuple[str | None, str | None]]:
     """A variant's labels and texts. The text is None where the caller had no such context."""
     _, *parts = _CONTEXT.split(text)
@@ -55,6 +72,9 @@ def readings(argument: str, *, string: bool = False) -> list[str]:
     texts = [text] if is_text else []
     if argument.startswith("(") and argument.endswith(")"):
         texts += _python_tuple(argument)
+        tight = re.sub(r",\s+", ",", text)
+        if not texts and shown(tight) == tight and _is_spelled(tight):
+            texts = [tight]
     elif not (is_text and re.fullmatch(_ATOM, text)):
         texts.append(as_string)
     if not texts:
@@ -65,17 +85,32 @@ def readings(argument: str, *, string: bool = False) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def keys(arguments: Iterable[str], *, string: bool = False) -> list[str]:
-    """What to invalidate. Of two readings both go: one miss too many is harmless, and one too few
-    is not. A variant goes with all of its key's."""
-    texts = (plain(text) for each in arguments for text in readings(each, string=string))
-    return list(dict.fromkeys(texts))
+def guesses(query: str) -> list[str]:
+    """The keys that a search may spell exactly, such as the tuple in `acme, 7`."""
+    found: list[str] = []
+    for each in (query, query.strip(), f"({query.strip()})") if query else ():
+        with contextlib.suppress(ConfigError):
+            found += readings(each)
+    return list(dict.fromkeys(found))
 
 
 def tags(arguments: Iterable[str], *, string: bool = False) -> list[str]:
     """A long tag may be typed whole, or as it is shown, which is without a key's secure digest."""
     texts = (text for each in arguments for text in readings(each, string=string))
     return list(dict.fromkeys(unsealed(text) if text.count("#") > 1 else text for text in texts))
+
+
+def _written(text: str) -> str:
+    def item(match: re.Match[str]) -> str:
+        if re.fullmatch(_ATOM, match[0]) and match[0] != "<>":
+            return unquote(match[0][1:-1])
+        string = unquote(re.sub(_HASH, "…", "" if match[0] == "<>" else match[0]))
+        alone = match[0] == text and string and string == string.strip()
+        bare = alone or re.fullmatch(r"-?\d+|…+", string) or text.startswith("(", match.end())
+        return string if bare else repr(string).replace("\\u3000", "\u3000")
+
+    text = unsealed(text) if text.count("#") > 1 else text
+    return re.sub(r"[^(),]+|,", lambda match: ", " if match[0] == "," else item(match), text)
 
 
 def _respelled(escapes: re.Match[str]) -> str:

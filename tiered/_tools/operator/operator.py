@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from tiered._base.budget import Budget, NoReply
+from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.settings import CacheSettings
@@ -19,7 +19,7 @@ from tiered._config.spelling import nearest
 from tiered._config.units import duration_text
 from tiered._core.host import Host
 from tiered._core.node import Node
-from tiered._fleet import messages
+from tiered._fleet import messages, reporter
 from tiered._fleet.messages import (
     Answer,
     Audit,
@@ -31,11 +31,11 @@ from tiered._fleet.messages import (
     Report,
     Timeline,
 )
-from tiered._fleet.reporter import NAME_LIFETIME
 from tiered._store.events import Target
 from tiered._store.link.connect import connect
 from tiered._store.protocol import NOWHERE, Cursor, Page
 from tiered._store.redis.store import RedisStore
+from tiered._tools.operator import browse
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Operator:
 
     @cached_property
     def node(self) -> Node:
-        """Writes go the way that any node's do. It starts with the first."""
+        """The operator's own node, for its writes. It starts with the first write."""
         return Node(self.settings, self.store, Host())
 
     def run(self, flow: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
@@ -78,7 +78,9 @@ class Operator:
             self.store.link.survey(budget)
             return drive(flow(budget, *arguments))
         except NoReply as error:
-            raise TieredError(str(error) or "Redis did not answer in time") from None
+            refused = isinstance(error, Unavailable) and error.misconfigured
+            what = "The settings for Redis are wrong" if refused else "Redis is unreachable"
+            raise TieredError(f"{what}: {str(error) or 'it did not answer in time'}") from None
 
     # Looking
 
@@ -90,20 +92,32 @@ class Operator:
 
     def now(self) -> float:
         """The log server's clock."""
-        return self.run(self.store.read_log, NOWHERE).time
+        return self.run(browse.time, self.store)
 
     def nodes(self, namespace: str | None = None) -> list[Report]:
-        """The live nodes, by name. Those with too many namespaces to list are made to list this."""
-        nodes = self._reports()
+        """The live nodes, by name. One that lists only some namespaces is asked to add this one."""
+        nodes = self._live()
         silent = [node for node in nodes if node.unlisted and namespace not in node.stats]
         if namespace is None or not silent:
             return nodes
         having = {id for id, each in self.ask(Question(namespace), silent).items() if each.opened}
         for _ in polls(ANSWER_PATIENCE):
-            nodes = self._reports()
+            nodes = self._live()
             if all(namespace in node.stats for node in nodes if node.id in having):
                 break
         return nodes
+
+    def reports(self) -> list[Report]:
+        """By name, the last report of each node, also of those that are lost or have left."""
+        posted = self.run(self.store.reports).values()
+        reports = filter(None, (messages.unpack(data, Report) for data in posted))
+        return sorted(reports, key=lambda report: (report.name, report.id))
+
+    def lost(self, namespace: str | None = None) -> list[Report]:
+        """The nodes that fell silent without closing: all, or those that had the namespace."""
+        now = self.now()
+        silent = (n for n in self.reports() if n.state != messages.LEFT and not is_live(n, now))
+        return [node for node in silent if namespace is None or namespace in node.stats]
 
     def ask(self, question: Question, nodes: Iterable[Report]) -> dict[str, Answer]:
         """By node id, the answers that come in time."""
@@ -155,10 +169,18 @@ class Operator:
         """Returns only if Redis has them, in the log that the nodes follow."""
         node = self.node
         name, signed = f"operator@{socket.gethostname()}", node.remote.node_id.hex()
-        self.run(self.store.put_blob, messages.name_blob(signed), name.encode(), NAME_LIFETIME)
+        self.run(
+            self.store.put_blob, messages.name_blob(signed), name.encode(), reporter.NAME_LIFETIME
+        )
         budget = node.remote.budget(BLOCKING)
         if not (drive(node.writer.send(budget, targets)) and drive(self._settled())):
             raise TieredError(node.report().cause or "a Redis shard did not answer")
+
+    def forget(self, node: Report) -> None:
+        """Mark a lost node as having left. If it is alive after all, its next report undoes it."""
+        kept = reporter.KEPT_IF_LEFT
+        last = msgspec.structs.replace(node, state=messages.LEFT, cause="forgotten", kept=kept)
+        self.run(self.store.put_report, node.id, messages.pack(last), kept)
 
     def bypass(self, namespace: str, seconds: float) -> None:
         """Switch a namespace off for so long. Zero switches it on again."""
@@ -213,10 +235,9 @@ class Operator:
                 return True
         return False
 
-    def _reports(self) -> list[Report]:
-        posted = self.run(self.store.reports).values()
-        reports = filter(None, (messages.unpack(data, Report) for data in posted))
-        return sorted(reports, key=lambda report: (report.name, report.id))
+    def _live(self) -> list[Report]:
+        now = self.now()
+        return [node for node in self.reports() if is_live(node, now)]
 
     def _read(self, blob: str, kind: type[T]) -> T | None:
         return messages.unpack(self.run(self.store.get_blob, blob), kind)
@@ -245,8 +266,12 @@ class Operator:
         raise TieredError("Redis did not take the order: it may be out of memory")
 
 
+def is_live(node: Report, now: float) -> bool:
+    return node.state != messages.LEFT and (not node.kept or now < node.time + reporter.LIFETIME)
+
+
 def polls(patience: float) -> Iterator[None]:
-    """At once, then less and less often, until the patience is used up."""
+    """At once, then less and less often, for that many seconds."""
     began = time.monotonic()
     yield
     while (waited := time.monotonic() - began) < patience:

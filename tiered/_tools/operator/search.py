@@ -2,16 +2,15 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tiered._base.errors import ConfigError
-from tiered._keys.spelling import escaped
 from tiered._tools.operator import browse, key_names
 from tiered._tools.operator.entries import Examiner, Finding
 
-# How long one page looks, however little it finds.
-_PAGE_SECONDS = 1.0
+# How long one call scans, however little it finds.
+_SECONDS = 1.0
 
 
 class Place(NamedTuple):
@@ -46,55 +45,60 @@ def walk(examiner: Examiner) -> Iterator[Finding]:
 
 
 def page(
-    examiner: Examiner,
-    place: Place,
-    size: int,
-    *,
-    holding: str = "",
-    wanted: Callable[[Finding], bool],
+    examiner: Examiner, place: Place, size: float, query: str, wanted: Callable[[Finding], bool]
 ) -> tuple[list[Finding], Place | None]:
-    """Up to `size` entries whose key holds that text, and where to go on, if there may be more."""
-    found: list[Finding] = []
-    deadline = time.monotonic() + _PAGE_SECONDS
-    # Letters and digits are spelled one way only, so Redis can do most of the sifting.
-    sure = max(re.findall(r"%[0-9A-F]{0,2}|([0-9A-Za-z]+)", holding), key=len, default="")
-    for step, texts, following in _steps(examiner, place, holding=sure):
-        texts = [t for t in texts if escaped(holding) in t or holding in key_names.shown(t)]
-        for finding in examiner.examine(texts) if texts else ():
-            if finding.state != "missing" and wanted(finding):
-                if len(found) == size:
-                    return found, step
-                found.append(finding)
+    """About `size` entries whose keys have the query's words, and where to go on, if anywhere.
+
+    The keys that the query spells exactly come first, with no need to scan for them.
+    """
+
+    def examined(texts: Sequence[str]) -> list[Finding]:
+        findings = examiner.examine(texts) if texts else ()
+        return [each for each in findings if each.state != "missing" and wanted(each)]
+
+    exact, terms = key_names.guesses(query), key_names.terms(query)
+    found, deadline = examined(exact if place == START else ()), time.monotonic() + _SECONDS
+    for step, texts, following in _steps(examiner, place):
+        for finding in examined(sorted(set(having(terms, texts)).difference(exact))):
+            if len(found) >= size:
+                return found, step
+            found.append(finding)
             step = step._replace(after=finding.text)
         if time.monotonic() > deadline:
             return found, following
     return found, None
 
 
-def beginning_with(examiner: Examiner, start: str, seconds: float) -> tuple[set[str], bool]:
-    """The texts that were found in that time, and whether those are all."""
+def names(examiner: Examiner, pick: Callable[[list[str]], list[str]]) -> tuple[set[str], bool]:
+    """The texts that `pick` chose in the time allowed, and whether it has seen them all."""
     found: set[str] = set()
-    deadline = time.monotonic() + seconds
-    for _, texts, following in _steps(examiner, START, start=start):
-        found.update(texts)
+    deadline = time.monotonic() + 2 * _SECONDS
+    for _, texts, following in _steps(examiner, START):
+        found.update(pick(texts))
         if following and time.monotonic() > deadline:
             return found, False
     return found, True
 
 
-def _steps(
-    examiner: Examiner, place: Place, *, start: str = "", holding: str = ""
-) -> Iterator[tuple[Place, list[str], Place | None]]:
-    """Each step's place, its texts in order, and the next step's place."""
+def having(terms: Sequence[str], texts: list[str]) -> list[str]:
+    for term in terms:
+        if term not in key_names.folded("\n".join(texts)):  # Most steps of a search end here.
+            return []
+        texts = [text for text in texts if term in key_names.folded(text)]
+    return texts
+
+
+def _steps(examiner: Examiner, place: Place) -> Iterator[tuple[Place, list[str], Place | None]]:
+    """Each step's place, its texts, and the next step's place."""
     operator, prefix = examiner.operator, examiner.prefix
     link = operator.store.link
     primaries = operator.run(browse.primaries, link)
-    parts = [prefix + start.encode(), *([holding.encode()] if holding else ())]
     step = place if place.primary < len(primaries) else None
     while step:
-        cursor, names = operator.run(browse.scan, link, primaries[step.primary], parts, step.cursor)
-        texts = {name[len(prefix) :].decode(errors="surrogateescape") for name in names}
+        primary = primaries[step.primary]
+        cursor, found = operator.run(browse.scan, link, primary, prefix, step.cursor)
+        texts = (name[len(prefix) :].decode(errors="surrogateescape") for name in found)
         at = step.primary + (not cursor)
         following = Place(at, cursor) if at < len(primaries) else None
-        yield step, sorted(text for text in texts if text > step.after), following
+        yield step, [text for text in texts if text > step.after], following
         step = following

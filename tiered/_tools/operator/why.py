@@ -7,121 +7,101 @@ from typing import Any
 from tiered._base.text import counted, some
 from tiered._core import context
 from tiered._core.targets import covering, first_among
-from tiered._fleet.messages import Answer, Copy, Question, Report
-from tiered._tools.operator import entries, invalidations, search, values, words
+from tiered._fleet.messages import Copy
+from tiered._tools.operator import entries, invalidations, key_names, overview, values, words
 from tiered._tools.operator.entries import SERVED, Examiner, Finding
-from tiered._tools.operator.operator import Operator
+from tiered._tools.operator.holders import MOST_VARIANTS, Holders
 
 MOST_INVALIDATIONS = 20
-_MOST_VARIANTS = 50
-_VARIANTS_SOUGHT_FOR = 2.0
 
 Document = dict[str, Any]
 
 
 def explain(
-    operator: Operator,
-    nodes: Sequence[Report],
-    namespace: str,
-    texts: Sequence[str],
-    *,
-    with_values: bool,
-    as_json: bool = False,
+    examiner: Examiner, texts: Sequence[str], *, with_values: bool, as_json: bool = False
 ) -> Document:
-    """Of the texts that an argument may mean, for the first that anyone holds."""
-    examiner, found = Examiner(operator, namespace, nodes), []
+    """For the first of an argument's readings that anything holds."""
+    operator, namespace = examiner.operator, examiner.namespace
+    inquiries = []
     for text in texts:
-        answers = operator.ask(Question(namespace, text, with_values), nodes)
-        found.append(_Inquiry(examiner, text, nodes, answers))
-        if found[-1].is_held():
+        holders = Holders(examiner, [[text]], with_values and not values.is_session(text))
+        inquiries.append((text, holders, findings := holders.entries(text)))
+        if held := holders.copies(text) or any(each.state != "missing" for each in findings):
             break
-    inquiry = found[-1] if found[-1].is_held() else found[0]
-    return inquiry.document(with_values, as_json)
+    text, holders, findings = inquiries[-1 if held else 0]
+    own, *variants = (_entry(holders, each, with_values, as_json) for each in findings)
+    now, reports = operator.now(), operator.reports()
+    keys = {each["key"] for each in (own, *variants)}
+    document = {
+        "namespace": namespace,
+        **own,
+        "variants": variants[:MOST_VARIANTS],
+        "all_variants": holders.complete and len(variants) <= MOST_VARIANTS,
+        "agree": all(each["agree"] for each in (own, *variants)),
+        "alike": [] if held else list(map(key_names.shown, holders.alike(text))),
+        "findings": [
+            f for f in overview.audit_findings(reports, namespace, now) if f["key"] in keys
+        ],
+        "lost": [node.name for node in operator.lost(namespace)],
+        **_history(holders, findings),
+    }
+    return {**document, "verdict": list(_verdict(document))}
 
 
-class _Inquiry:
-    def __init__(
-        self, examiner: Examiner, text: str, nodes: Sequence[Report], answers: dict[str, Answer]
-    ) -> None:
-        self._examiner, self._answers = examiner, answers
-        # A node that does not list the namespace may have opened it since its report.
-        self._nodes = [
-            node
-            for node in nodes
-            if (answers[node.id].opened if node.id in answers else examiner.namespace in node.stats)
-        ]
-        variants = {copy.text for answer in answers.values() for copy in answer.copies}
-        self._all_variants = True
-        told = [answers.get(node.id) for node in self._nodes]
-        if not told or any(answer and answer.varies for answer in told):
-            start = text + context.SEPARATOR
-            stored, self._all_variants = search.beginning_with(
-                examiner, start, _VARIANTS_SOUGHT_FOR
-            )
-            variants |= stored
-        variants.discard(text)
-        self._all_variants &= len(variants) <= _MOST_VARIANTS
-        self._findings = examiner.examine([text, *sorted(variants)[:_MOST_VARIANTS]])
+def _entry(holders: Holders, finding: Finding, with_values: bool, as_json: bool) -> Document:
+    redis = finding.details() | (finding.value(as_json) if with_values else {})
+    copies = []
+    for node in holders.nodes:
+        answer = holders.answers.get(node.id)
+        held = (each for each in answer.copies if each.text == finding.text) if answer else ()
+        if copy := next(iter(held), None):
+            told = _copy(copy, finding, as_json)
+        elif answer:
+            told = {"state": "rejected" if answer.rejects else "none"}
+        else:
+            told = {"state": "silent" if node.answers else "unknown"}
+        bypassed = holders.examiner.namespace in node.bypassed
+        copies.append({"node": node.name, "id": node.id, "bypassed": bypassed, **told})
+    served = [copy for copy in copies if copy["state"] in SERVED]
+    prints = {copy["fingerprint"] for copy in served} - {None}
+    return {
+        "key": redis["key"],
+        "contexts": holders.examiner.contexts(finding.text),
+        "redis": redis,
+        "copies": copies,
+        "agree": len(prints) <= 1 and all(copy["same"] is not False for copy in served),
+    }
 
-    def is_held(self) -> bool:
-        copied = any(answer.copies for answer in self._answers.values())
-        return copied or any(each.state != "missing" for each in self._findings)
 
-    def document(self, with_values: bool, as_json: bool) -> Document:
-        own, *variants = (self._entry(each, with_values, as_json) for each in self._findings)
-        document = {
-            "namespace": self._examiner.namespace,
-            **own,
-            "variants": variants,
-            "all_variants": self._all_variants,
-            "agree": all(each["agree"] for each in (own, *variants)),
-            **self._history(),
-        }
-        return {**document, "verdict": list(_verdict(document))}
-
-    def _entry(self, finding: Finding, with_values: bool, as_json: bool) -> Document:
-        redis = finding.details() | (finding.value(as_json) if with_values else {})
-        copies = []
-        for node in self._nodes:
-            answer = self._answers.get(node.id)
-            held = (each for each in answer.copies if each.text == finding.text) if answer else ()
-            if copy := next(iter(held), None):
-                told = _copy(copy, finding, as_json)
-            elif answer:
-                told = {"state": "rejected" if answer.rejects else "none"}
-            else:
-                told = {"state": "silent" if node.answers else "unknown"}
-            bypassed = self._examiner.namespace in node.bypassed
-            copies.append({"node": node.name, "id": node.id, "bypassed": bypassed, **told})
-        served = [copy for copy in copies if copy["state"] in SERVED]
-        prints = {copy["fingerprint"] for copy in served} - {None}
-        agree = len(prints) <= 1 and all(copy["same"] is not False for copy in served)
-        return {
-            "key": redis["key"],
-            "contexts": self._examiner.contexts(finding.text),
-            "redis": redis,
-            "copies": copies,
-            "agree": agree,
-        }
-
-    def _history(self) -> Document:
-        operator, own = self._examiner.operator, self._findings[0]
-        tags = {tag for each in self._findings if each.record for tag in each.record.tags}
-        tags.update(t for each in self._answers.values() for c in each.copies for t in c.tags)
-        wanted = covering(self._examiner.namespace, context.plain(own.text), tags)
-        exact, wide = set(wanted), [target for target in wanted if not target[2]]
-        if not (page := operator.page()):
-            return {"invalidations": []}
-        found = (
-            each
-            for each in invalidations.past(operator, page.head)
-            if each.target in exact or first_among({each.target: True}, wide)
-        )
-        names, recent = invalidations.Names(operator), islice(found, MOST_INVALIDATIONS)
-        return {"invalidations": [names.describe(each, page.time) for each in recent]}
+def _history(holders: Holders, findings: list[Finding]) -> Document:
+    """The last events that concern the key, and the starts of a new log among them."""
+    operator, namespace = holders.examiner.operator, holders.examiner.namespace
+    tags = {tag for each in findings if each.record for tag in each.record.tags}
+    tags.update(t for each in holders.answers.values() for copy in each.copies for t in copy.tags)
+    wanted = covering(namespace, context.plain(findings[0].text), tags)
+    exact, wide = set(wanted), [target for target in wanted if not target[2]]
+    page, names = operator.page(), invalidations.Names(operator)
+    found = (
+        names.describe(each, page.time if page else 0)
+        for each in invalidations.past(operator, page.head.position if page else 0)
+        if not each.target or each.target in exact or first_among({each.target: True}, wide)
+    )
+    history = list(islice(found, MOST_INVALIDATIONS))
+    return {
+        "history": history,
+        "invalidations": [each for each in history if each["kind"] != "restart"],
+        "reach": "These are the last events only."
+        if next(found, None)
+        else invalidations.reach(operator),
+    }
 
 
 def _copy(copy: Copy, finding: Finding, as_json: bool) -> Document:
+    value = values.describe(copy.payload, as_json=as_json) if copy.payload else {}
+    if copy.type:
+        value = (
+            {"value": copy.shown} if copy.shown else {"withheld": values.LOCAL.format(copy.type)}
+        )
     return {
         "state": copy.state,
         "age": copy.age,
@@ -129,23 +109,8 @@ def _copy(copy: Copy, finding: Finding, as_json: bool) -> Document:
         **entries.tags_and_inputs(copy.tags),
         "fingerprint": copy.fingerprint,
         "same": copy.same if finding.state in SERVED else None,
-        **(values.describe(copy.payload, as_json=as_json) if copy.payload else {}),
+        **value,
     }
-
-
-def comparison(copy: Document) -> str:
-    """One node's copy, in words."""
-    plain = {
-        "none": "holds no copy",
-        "rejected": "its Bloom filter says that the key does not exist",
-        "silent": "did not answer",
-        "unknown": "runs 0.1.0, which cannot be asked",
-        "gone": "never served: invalidated or too old",
-        "stale": "can only stand in",
-    }
-    compared = {True: "agrees with Redis", False: "DIFFERS from Redis", None: "served from here"}
-    text = plain.get(copy["state"]) or compared[copy["same"]]
-    return text + (", and is bypassed" if copy["bypassed"] else "")
 
 
 def _verdict(document: Document) -> Iterator[str]:
@@ -155,9 +120,12 @@ def _verdict(document: Document) -> Iterator[str]:
     copies = document["copies"]
     if bypassed := [copy for copy in copies if copy["bypassed"]]:
         yield f"The namespace is bypassed on {nodes(bypassed)}: reads there go to the loader."
+    for each in document["findings"][:1]:
+        when = "" if each["age"] is None else f" {words.span(each['age'])} ago"
+        yield f"The audit on {each['node']} found it stale{when}: a write lacked its invalidation."
     ages, counts, compared = [], False, True
     for entry in (document, *document["variants"]):
-        redis, key = entry["redis"], entry["key"]
+        redis, key = entry["redis"], key_names.written(entry["key"])
         served = [copy for copy in entry["copies"] if copy["state"] in SERVED]
         holders = [each for each in (redis, *served) if each["state"] in SERVED]
         ages += [each["age"] for each in holders if not each.get("counter")]
@@ -190,3 +158,5 @@ def _verdict(document: Document) -> Iterator[str]:
         )
     if unheard := [copy for copy in copies if copy["state"] in ("silent", "unknown")]:
         yield f"Nothing is known of {counted(len(unheard), 'node')}: {nodes(unheard)}."
+    if lost := document["lost"]:
+        yield f"A lost node that is only cut off may still serve an old copy: {some(lost)}."

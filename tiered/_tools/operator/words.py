@@ -1,6 +1,7 @@
 """Figures and findings in the words that the commands and the console share."""
 
 import json
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,6 +24,16 @@ NOT_STORED = {
 }
 
 
+RESTART = "a new log began: Redis was started, restarted or failed over, or it lost data"
+_EVENTS = {"key": "invalidate", "tag": "invalidate", "clear_absent": "clear absents"}
+
+
+def number(amount: float | None) -> str:
+    if amount is None:
+        return "-"
+    return f"{amount:.1f}" if 0 < amount < 9.95 and type(amount) is float else f"{amount:,.0f}"
+
+
 def not_stored(reason: str) -> str:
     return NOT_STORED.get(reason, "a reason that this release does not know")
 
@@ -41,8 +52,50 @@ def moment(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).astimezone().isoformat(timespec="milliseconds")
 
 
-def share(figures: dict[str, Any], count: str) -> str:
-    return f"{figures[count] / figures['reads']:.1%}" if figures["reads"] else "-"
+def dated(time: float | None, now: float) -> dict[str, Any]:
+    return {"time": time and moment(time), "age": time and max(now - time, 0.0)}
+
+
+def clock(time: str | None) -> str:
+    """A `moment` with its offset from UTC, and without the date if that is today."""
+    return time.removeprefix(f"{datetime.now().date()}T") if time else "(no time)"
+
+
+def event(each: dict[str, Any]) -> str:
+    call = _EVENTS.get(each["kind"]) or each["kind"].replace("_", " ")
+    return call + (" (sent again)" if each["again"] else "")
+
+
+def share(figures: dict[str, Any] | None, count: str) -> str:
+    return f"{figures[count] / figures['reads']:.1%}" if figures and figures["reads"] else "-"
+
+
+def states(status: dict[str, Any]) -> str:
+    """How many nodes are in each state."""
+    found = Counter(node["state"] for node in status["nodes"] + status["gone"])
+    return ", ".join(f"{count:,} {state}" for state, count in found.items())
+
+
+def orders(figures: dict[str, Any]) -> str:
+    """A namespace's bypass and audit."""
+    parts = []
+    audited = f"audited at {figures['audit_share'] * 100:g}%"
+    for what, nodes, left in (
+        ("bypassed", figures["bypassed_on"], figures["bypass_left"]),
+        (audited, figures["audited_on"], figures["audit_left"]),
+    ):
+        if nodes or left:
+            parts.append(
+                f"{what} on {counted(nodes, 'node')}" + (f", {span(left)} left" if left else "")
+            )
+    return "; ".join(parts)
+
+
+def value(holder: dict[str, Any], most: int | None) -> str:
+    """Empty if there is none."""
+    withheld = holder.get("withheld")
+    text = f"(not shown: {withheld})" if withheld else holder.get("value", "")
+    return f"{text[:most]}... (see --full)" if most and len(text) > most else str(text)
 
 
 def setting(name: str, value: object) -> str:
@@ -65,6 +118,8 @@ def audit(figures: dict[str, Any]) -> str:
     found = f"{figures['audit_mismatches']:,} found stale in {counted(figures['audits'], 'audit')}."
     if unsteady := figures["audit_unsteady"]:
         found += f" In {unsteady:,}, the loader never gave the same answer twice."
+    if (listed := len(figures["findings"])) < figures["audit_mismatches"]:
+        found += f" The nodes remember the last {listed:,}; their logs have all."
     return found
 
 

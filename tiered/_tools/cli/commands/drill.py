@@ -118,10 +118,10 @@ def _is_live(options: argparse.Namespace) -> bool:
 
 
 def _live(options: argparse.Namespace) -> "Drill":
-    from tiered._tools.cli.hints import about_fleet
     from tiered._tools.drill.live.drill import LivePlan, drill
     from tiered._tools.drill.plan import Thresholds
     from tiered._tools.drill.report.terminal import progress
+    from tiered._tools.operator.hints import about_fleet
 
     given, limits = read(LIVE, vars(options)), Thresholds(**read(THRESHOLDS, vars(options)))
     if "for" not in given:

@@ -3,19 +3,17 @@
 import argparse
 import math
 import time
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 
 from tiered._config import units
 from tiered._store.protocol import NOWHERE
-from tiered._tools.cli import hints
 from tiered._tools.cli.on_call import Subparsers, add_command
-from tiered._tools.cli.output import Output
-from tiered._tools.operator import invalidations, words
+from tiered._tools.cli.output import Output, spell
+from tiered._tools.operator import hints, invalidations, tables, words
 from tiered._tools.operator.operator import Operator
 
 _DETAILS = (
-    "A set, an add, a touch and a counter's first two increments show as invalidations. The past "
+    "With a namespace, it shows that namespace's events and those of tags. The past "
     "reaches as far as the log, which keeps 4 to 8 MiB. Times are Redis's. A writer is named for "
     "6 hours after it last wrote, and then goes by its id. It waits out an outage, and says if "
     "the log was lost."
@@ -23,10 +21,10 @@ _DETAILS = (
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = add_command(subparsers, "tail", run, "show invalidations as they happen", _DETAILS)
-    parser.add_argument(
-        "namespace", metavar="NAMESPACE", nargs="?", help="only its own, and those of tags"
-    )
+    summary = "show or search the log of invalidations"
+    parser = add_command(subparsers, "tail", run, summary, _DETAILS, namespace="?")
+    for name in "key", "tag", "node":
+        parser.add_argument(f"--{name}", default="", help=f"only events whose {name} has this text")
     parser.add_argument("--last", metavar="N", help="begin with so many from the past")
     parser.add_argument("--since", metavar="TIME", help="begin so long ago, such as 10m")
     parser.add_argument("--no-follow", action="store_true", help="show only the past")
@@ -39,22 +37,36 @@ def run(options: argparse.Namespace, operator: Operator, output: Output) -> int:
     last = None if options.last is None else units.count(options.last, "--last")
     since = math.inf if options.since is None else units.positive_seconds(options.since, "--since")
     length = math.inf if options.length is None else units.positive_seconds(options.length, "--for")
-    hints.look_around(operator, Output(as_json=False), options.namespace)
-    page, wanted = operator.page(), partial(invalidations.concerns, options.namespace)
-    earlier = []
+    for note in hints.about_namespace(
+        operator, operator.nodes(options.namespace), options.namespace
+    ):
+        output.aside(note)
+    page, names = operator.page(), invalidations.Names(operator)
+    sought = invalidations.Search(options.namespace or "", options.key, options.tag, options.node)
+    wanted, earlier = sought.matcher(names), []
     if page and (last or options.since or options.no_follow):
-        past = invalidations.past(operator, page.head, page.time - since)
-        earlier = list(islice(filter(wanted, past), last))
+        for each in filter(
+            wanted, invalidations.past(operator, page.head.position, page.time - since)
+        ):
+            earlier.append(each)
+            if each.target and last and not (last := last - 1):
+                break
+        else:
+            output.aside(invalidations.reach(operator))
     if not options.no_follow:
         output.aside(f"following the prefix {operator.settings.prefix!r}")
     until = -math.inf if options.no_follow else time.monotonic() + length
     followed = invalidations.follow(operator, page.head if page else NOWHERE, until, output.aside)
     # An event of 0.1.0 has no time, but one that has only just come needs none.
     timed = (each._replace(time=each.time or time.time()) for each in filter(wanted, followed))
-    names, today = invalidations.Names(operator), words.moment(time.time())[:11]
-    for line in map(names.describe, islice(chain(reversed(earlier), timed), limit)):
-        when = line["time"][:23].removeprefix(today) if line["time"] else "(no time)   "
-        parts = (when, line["node"], line["kind"], line["namespace"], line["name"])
-        text = "  ".join(filter(None, parts)) + ("  (sent again)" if line["again"] else "")
+    for each in chain(reversed(earlier), timed):
+        line = names.describe(each, time.time())
+        if not each.target:
+            output.aside(f"{words.clock(line['time'])}  {words.RESTART}")
+            continue
+        [row] = tables.events([line])
+        text = "  ".join(spell(row[title]) for title in ("At", "By", "Event", "What"))
         output.result(line, [text], streaming=True)
+        if limit and not (limit := limit - 1):
+            break
     return 0
