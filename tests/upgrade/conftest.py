@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -9,19 +10,23 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-RELEASED = "002cafa"  # 0.1.0
+RELEASES = {"0.1.0": "002cafa", "0.2.0": "dd42e90"}
+LAST = [*RELEASES][-1]
 
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """A folder with release 0.1.0, built. It needs a clone that has the history."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
+    """`released(version)` is a folder with that release, built. It needs the clone's history."""
+    return functools.cache(lambda version: build(version, tmp_path_factory.mktemp("released")))
+
+
+def build(version, folder):
+    archive = subprocess.check_output(["git", "archive", RELEASES[version]], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
     (folder / "pyproject.toml").unlink()  # cffi would read it, with a setuptools that may be older.
-    build = "import runpy; runpy.run_path('native/build.py')['ffi'].compile()"
+    script = "import runpy; runpy.run_path('native/build.py')['ffi'].compile()"
     environment = {**os.environ, "CFLAGS": "-O0"}
-    subprocess.run([sys.executable, "-c", build], cwd=folder, env=environment, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, check=True)
     return folder
 
 
@@ -61,21 +66,30 @@ def running(root):
 
 
 @pytest.fixture(scope="session")
-def processes(released):
-    with running(released) as old, running(ROOT) as new:
-        yield old, new
+def process_of(released):
+    """One process for each release, and with None for today's code."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda version: stack.enter_context(running(released(version) if version else ROOT))
+        )
 
 
 @pytest.fixture
-def old(processes, server):
-    yield processes[0]
-    processes[0]("stop()")
+def release():
+    """A deploy begins at the last release. Tests of stored data go through them all."""
+    return LAST
 
 
 @pytest.fixture
-def new(processes, server):
-    yield processes[1]
-    processes[1]("stop()")
+def old(process_of, release, server):
+    yield process_of(release)
+    process_of(release)("stop()")
+
+
+@pytest.fixture
+def new(process_of, server):
+    yield process_of(None)
+    process_of(None)("stop()")
 
 
 @pytest.fixture(params=["old-to-new", "new-to-old"])

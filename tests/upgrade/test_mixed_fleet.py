@@ -1,4 +1,4 @@
-"""Nodes of 0.1.0 and of today share one Redis, as during a rolling deploy."""
+"""Nodes of the last release and of today share one Redis, as during a rolling deploy."""
 
 import pytest
 from support import eventually
@@ -34,7 +34,7 @@ FOR_EACH = [
 
 @pytest.fixture
 def fleet(both, server):
-    """The first node begins the log, which each release numbers in its own way."""
+    """Either may be the one that begins the log."""
     for node in both:
         assert node.start(server.url)("cache.catch_up()")
     return both
@@ -126,7 +126,7 @@ def test_the_command_reaches_the_other_releases_node(fleet, server):
 
 
 @pytest.mark.parametrize("setting", ["version='2'", "vary_by=lambda: 'tenant'"])
-def test_an_old_node_ends_entries_that_it_cannot_read(setting, old, new, server):
+def test_an_old_node_ends_entries_that_it_does_not_share(setting, old, new, server):
     read = "cache.namespace('newer').get(7)"
     new.start(server.url)(f"cache.namespace('newer', {setting}).get_or_load(7, load)")
     assert (old.start(server.url)(read), new(read)) == (None, "old")
@@ -134,25 +134,18 @@ def test_an_old_node_ends_entries_that_it_cannot_read(setting, old, new, server)
     assert new(f"cache.catch_up(), {read}") == (True, None)
 
 
-def test_calls_that_are_new_reach_an_old_node(fleet, old, new):
-    for write, seen in [
-        ("items.set_many({7: 'many'})", "many"),
-        ("items.delete(7)", None),
-        ("items.delete(7), items.add(7, 'added')", "added"),
-        ("items.touch(7, '1h')", 1),
-        ("items.incr(7), items.incr(7)", None),
-    ]:
-        old("items.set(7, 1)")
-        catch_up(fleet)
-        new(write)
-        catch_up(fleet)
-        assert old("items.get(7)") == seen, write
-
-
-def test_an_old_node_ends_a_value_that_a_new_one_composed(fleet, old, new):
+def test_an_input_ends_a_value_that_the_other_release_composed(fleet):
+    writer, reader = fleet
     composed = "items.get_or_load('outer', lambda key: product(7))"
-    assert new(composed) == "old"
+    assert reader(composed) == "old"
     commit(fleet, "new")
-    assert old("product.invalidate(7)")
+    assert writer("product.invalidate(7)")
     catch_up(fleet)
-    assert new(composed) == "new"
+    assert reader(composed) == writer(composed) == "new"
+
+
+def test_an_invalidation_ends_the_other_releases_variants(fleet):
+    for node in fleet:
+        node("cache.namespace('texts', vary_by=lambda: 'fr').name")
+    read = "cache.namespace('texts').get_or_load(7, load)"
+    assert crosses(fleet, *fleet, read, "cache.namespace('texts').invalidate(7)")

@@ -1,4 +1,4 @@
-"""The programs in the manual of 0.1.0 run on today's code."""
+"""The programs in the manual of the last release run on today's code."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +8,11 @@ from test_docs import code_of
 from tiered._tools.rig import RedisServer
 
 
-def test_its_programs_still_run(released, tmp_path):
-    pages = [released / "README.md", *sorted(released.glob("docs/*.md"))]
+def test_its_programs_still_run(released, release, tmp_path):
+    root = released(release)
+    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     programs = [page for page in pages if code_of(page)]
-    assert len(programs) == 17
+    assert len(programs) == 16
 
     def run(page):
         (folder := tmp_path / page.stem).mkdir()

@@ -4,6 +4,11 @@ import pytest
 from support import eventually
 
 
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    return request.param
+
+
 def test_values_of_every_codec(old, new, server):
     old.start(server.url)("store_samples()")
     old("stop()")
