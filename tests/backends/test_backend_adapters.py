@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from datetime import datetime
 from decimal import Decimal
+from importlib.metadata import version
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -135,13 +136,19 @@ def test_with_no_secret_nothing_in_redis_runs_code(backend, monkeypatch, tmp_pat
     assert not (tmp_path / "made").exists()
 
 
+def abort():
+    flask.abort(404)
+
+
 @only("flask")
 @pytest.mark.parametrize(
     "view",
-    [lambda: flask.jsonify(1), lambda: flask.redirect("/there"), lambda: flask.abort(404)],
+    [lambda: flask.jsonify(1), lambda: flask.redirect("/there"), abort],
     ids=["json", "redirect", "error"],
 )
 def test_with_no_secret_flasks_responses_are_cached(backend, view):
+    if view is abort and version("Flask-Caching") < "2.5":
+        pytest.skip("it caches no errors yet")
     calls, answers = [], []
     for site in backend(secrets=[None]), backend(secrets=[None]):
         site.app.get("/")(site.native.cached(60)(lambda: calls.append(1) or view()))

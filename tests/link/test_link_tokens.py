@@ -2,7 +2,7 @@
 
 import pytest
 from linking import AMPLE, attempt, blocked, documented_acl, send, subscribe, survey
-from redis.credentials import StreamingCredentialProvider
+from redis import credentials
 from support import eventually
 
 from tiered._base.budget import Unavailable
@@ -11,7 +11,7 @@ from tiered._tools.rig import RedisServer, SentinelGroup
 WHO = ("ACL", "WHOAMI")
 
 
-class Tokens(StreamingCredentialProvider):
+class Tokens(getattr(credentials, "StreamingCredentialProvider", credentials.CredentialProvider)):
     def __init__(self, *servers):
         self.servers, self.asked = servers, 0
         self.issue("first")

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from support import eventually
 
-from tiered import Cache, testing
+from tiered import Cache, ConfigError, testing
 from tiered.contrib import opentelemetry, prometheus
 
 
@@ -52,6 +52,26 @@ def total(sdk, name, **labels):
     values = [value for has, value in sdk.points(name) if labels.items() <= has.items()]
     assert values, f"no {name} with {labels}"
     return sum(values)
+
+
+def test_the_namespaces_label_can_have_another_name(make_node):
+    sdk, cache = Prometheus(), make_node("memory://")
+    prometheus.instrument(cache, registry=sdk.registry, namespace_label="cache")
+    cache.namespace("n").get_or_load(1, str)
+    assert total(sdk, "loads", cache="n") == total(sdk, "local_entries", cache="n") == 1
+    assert b'namespace="' not in generate_latest(sdk.registry)
+    with pytest.raises(ConfigError, match="the same namespace_label"):
+        sdk.instrument(make_node("memory://"))
+
+
+def test_each_of_opentelemetrys_metrics_has_a_unit(make_node):
+    sdk, cache = OpenTelemetry(), make_node("memory://")
+    sdk.instrument(cache)
+    cache.namespace("n").get_or_load(1, str)
+    [scope] = sdk.reader.get_metrics_data().resource_metrics[0].scope_metrics
+    units = {metric.name: metric.unit for metric in scope.metrics}
+    assert all(units.values())
+    assert (units["tiered.loads"], units["tiered.load_time"]) == ("{load}", "s")
 
 
 def test_the_metrics_are_the_stats_and_the_health(sdk, make_node, proxy):

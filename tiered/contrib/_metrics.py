@@ -12,13 +12,14 @@ from tiered._core.node import Node
 class Metric(NamedTuple):
     name: str
     description: str
+    # As OpenTelemetry writes them: "s", "By", or in braces what is counted.
+    unit: str
     labels: tuple[str, ...] = ("namespace",)
     # A level is how things stand now. The others only grow.
     level: bool = False
-    unit: str = ""
 
 
-READS = Metric("reads", "Keys read, by what answered", ("namespace", "result"))
+READS = Metric("reads", "Keys read, by what answered", "{key}", ("namespace", "result"))
 _RESULTS = {
     "local_hits": "local_hit",
     "redis_hits": "redis_hit",
@@ -28,24 +29,32 @@ _RESULTS = {
     "misses": "miss",
 }
 _BY_FIELD = {
-    "loads": Metric("loads", "Calls of a loader"),
-    "load_errors": Metric("load_errors", "Calls of a loader that raised"),
-    "load_seconds": Metric("load_time", "Time spent in loaders", unit="seconds"),
-    "overloaded": Metric("overloaded", "Keys that got the fallback or Overloaded"),
-    "uncacheable": Metric("uncacheable", "Loaded values that could not be cached"),
-    "unreadable": Metric("unreadable", "Entries in Redis that could not be read"),
-    "invalidations": Metric("invalidations", "Keys invalidated or set, and clears"),
-    "evictions": Metric("evictions", "Entries pushed out of the local tier"),
-    "audits": Metric("audits", "Hits checked against the loader"),
-    "audit_mismatches": Metric("audit_mismatches", "Entries that an audit found stale"),
-    "audit_unsteady": Metric("audit_unsteady", "Audits whose loader never repeated its answer"),
-    "local_entries": Metric("local_entries", "Entries in the local tier", level=True),
-    "local_bytes": Metric("local_memory", "Memory of the local tier", level=True, unit="bytes"),
+    "loads": Metric("loads", "Calls of a loader", "{load}"),
+    "load_errors": Metric("load_errors", "Calls of a loader that raised", "{load}"),
+    "load_seconds": Metric("load_time", "Time spent in loaders", "s"),
+    "overloaded": Metric("overloaded", "Keys that got the fallback or Overloaded", "{key}"),
+    "uncacheable": Metric("uncacheable", "Loaded values that could not be cached", "{value}"),
+    "unreadable": Metric("unreadable", "Entries in Redis that could not be read", "{entry}"),
+    "invalidations": Metric(
+        "invalidations", "Keys invalidated or set, and clears", "{invalidation}"
+    ),
+    "evictions": Metric("evictions", "Entries pushed out of the local tier", "{entry}"),
+    "audits": Metric("audits", "Hits checked against the loader", "{audit}"),
+    "audit_mismatches": Metric("audit_mismatches", "Entries that an audit found stale", "{entry}"),
+    "audit_unsteady": Metric(
+        "audit_unsteady", "Audits whose loader never repeated its answer", "{audit}"
+    ),
+    "local_entries": Metric("local_entries", "Entries in the local tier", "{entry}", level=True),
+    "local_bytes": Metric("local_memory", "Memory of the local tier", "By", level=True),
 }
-NOT_STORED = Metric("not_stored", "Loaded values not stored, by reason", ("namespace", "reason"))
-BYPASSED = Metric("bypassed", "Nodes on which the namespace is bypassed", level=True)
-NODES = Metric("nodes", "Nodes in each state", ("state",), level=True)
-PENDING = Metric("pending_invalidations", "Invalidations not yet delivered", (), level=True)
+NOT_STORED = Metric(
+    "not_stored", "Loaded values not stored, by reason", "{value}", ("namespace", "reason")
+)
+BYPASSED = Metric("bypassed", "Nodes on which the namespace is bypassed", "{node}", level=True)
+NODES = Metric("nodes", "Nodes in each state", "{node}", ("state",), level=True)
+PENDING = Metric(
+    "pending_invalidations", "Invalidations not yet delivered", "{invalidation}", (), level=True
+)
 METRICS = (READS, *_BY_FIELD.values(), NOT_STORED, BYPASSED, NODES, PENDING)
 
 

@@ -17,7 +17,6 @@ from tiered.contrib._metrics import METRICS, Metric, measure
 
 __all__ = ["instrument"]
 
-_UNITS = {"": "", "seconds": "s", "bytes": "By"}
 # A meter keeps only the first callbacks given for a name, so all caches share one set.
 _WATCHED: weakref.WeakKeyDictionary[metrics.MeterProvider, list[weakref.ref[Node]]] = (
     weakref.WeakKeyDictionary()
@@ -38,7 +37,7 @@ def instrument(cache: Cache, *, meter_provider: metrics.MeterProvider | None = N
         meter = provider.get_meter("tiered")
         for metric in METRICS:
             name, callbacks = f"tiered.{metric.name}", [partial(_observe, nodes, metric)]
-            words = (_UNITS[metric.unit], metric.description)
+            words = (metric.unit, metric.description)
             if metric.level:
                 meter.create_observable_up_down_counter(name, callbacks, *words)
             else:

@@ -28,6 +28,7 @@ except ImportError as error:
 from tiered._api.cache import Cache
 from tiered._base import forks
 from tiered._base.budget import Budget
+from tiered._base.errors import ConfigError
 from tiered._core.hooks import Observer
 from tiered._core.node import Node
 from tiered.contrib._metrics import METRICS, Metric, measure
@@ -35,6 +36,7 @@ from tiered.contrib._metrics import METRICS, Metric, measure
 __all__ = ["instrument"]
 
 _INTERVAL = 1.0
+_UNITS = {"s": "seconds", "By": "bytes"}
 # Also held across a fork, so that no child inherits one of the client's locks from our threads.
 _LOCK = threading.RLock()
 
@@ -42,11 +44,15 @@ Series = tuple[Metric, tuple[str, ...]]
 
 
 def instrument(
-    cache: Cache, *, registry: prometheus_client.CollectorRegistry | None = None
+    cache: Cache,
+    *,
+    registry: prometheus_client.CollectorRegistry | None = None,
+    namespace_label: str = "namespace",
 ) -> None:
     """Export the cache's metrics, by default in the global registry.
 
     With PROMETHEUS_MULTIPROC_DIR they go to its files, which `MultiProcessCollector` reads.
+    Under Kubernetes, whose own label is `namespace`, give a `namespace_label` such as "cache".
     """
     directory = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
     node = cache._node
@@ -55,10 +61,12 @@ def instrument(
         if registry is None or directory:
             registry = prometheus_client.REGISTRY
         if (exporter := _EXPORTERS.get(registry)) is None:
-            exporter = _Exporter(directory)
+            exporter = _Exporter(directory, namespace_label)
             if not directory:
                 registry.register(exporter)
             _EXPORTERS[registry] = exporter
+        if exporter.namespace_label != namespace_label:
+            raise ConfigError("all caches in one registry must have the same namespace_label")
         if node in exporter.written or node.health.closed:
             return
         exporter.written[node] = {}
@@ -68,8 +76,11 @@ def instrument(
 class _Exporter(registries.Collector):
     """Adds differences to the client's own metrics, so caches with one prefix add up."""
 
-    def __init__(self, directory: str | None) -> None:
-        self._directory = directory
+    def __init__(self, directory: str | None, namespace_label: str) -> None:
+        taken = {"prefix", *(label for metric in METRICS for label in metric.labels)}
+        if namespace_label in taken - {"namespace"}:
+            raise ConfigError(f"namespace_label cannot be {namespace_label!r}, which is in use")
+        self._directory, self.namespace_label = directory, namespace_label
         # What each node has contributed so far.
         self.written: dict[Node, dict[Series, float]] = {}
         self._begin()
@@ -79,14 +90,19 @@ class _Exporter(registries.Collector):
         self.gauges = _GaugeFile(Path(directory)) if directory and os.name == "posix" else None
         self._families: dict[Metric, Any] = {}
         for metric in METRICS:
-            naming = (f"tiered_{metric.name}", metric.description, ("prefix", *metric.labels))
+            naming = (f"tiered_{metric.name}", metric.description, self._label_names(metric))
+            unit = _UNITS.get(metric.unit, "")
             self._families[metric] = (
                 prometheus_client.Gauge(
-                    *naming, unit=metric.unit, registry=None, multiprocess_mode="livesum"
+                    *naming, unit=unit, registry=None, multiprocess_mode="livesum"
                 )
                 if metric.level
-                else prometheus_client.Counter(*naming, unit=metric.unit, registry=None)
+                else prometheus_client.Counter(*naming, unit=unit, registry=None)
             )
+
+    def _label_names(self, metric: Metric) -> tuple[str, ...]:
+        own = (self.namespace_label if name == "namespace" else name for name in metric.labels)
+        return ("prefix", *own)
 
     def update(self, node: Node) -> None:
         with _LOCK:
@@ -106,7 +122,7 @@ class _Exporter(registries.Collector):
     def _add(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
         family = self._families[metric]
         if metric.level and self.gauges:
-            self.gauges.series(family, ("prefix", *metric.labels), labels).inc(amount)
+            self.gauges.series(family, self._label_names(metric), labels).inc(amount)
         else:
             family.labels(*labels).inc(amount)
 

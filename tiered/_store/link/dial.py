@@ -18,7 +18,7 @@ from tiered._store.link import resp
 from tiered._store.link.credentials import Credentials
 from tiered._store.link.protocol import Argument
 from tiered._store.link.refusals import quote, verdict
-from tiered._store.link.target import SOCKET, TLS, Address, Target
+from tiered._store.link.target import SOCKET, TLS, Address, Target, verification
 from tiered._store.link.wire import Garbled, Wire
 
 # The share of the timeout that one step may take, so the verdict is in before the caller gives up.
@@ -121,7 +121,7 @@ class Dialer:
             settings |= {"host": host, "port": port}
             settings |= {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
             if self.options["ssl"]:
-                settings |= {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
+                settings |= verification(self.options)
             settings |= {k: v for k, v in self.options.items() if k in SOCKET | TLS}
         # The step below connect(), whose retries and greeting differ in each release.
         sock: socket.socket = factory(**settings)._connect()

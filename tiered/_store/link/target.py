@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -184,6 +185,14 @@ def checked(options: dict[str, Any]) -> dict[str, Any]:
     if not callable(options.get("address_remap", tuple)):
         raise ConfigError("redis: address_remap must be a function of a (host, port) pair")
     return options
+
+
+def verification(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults for TLS. redis-py 5 checks no host name unless told to, and fails if told to
+    check one without a certificate."""
+    required = options.get("ssl_cert_reqs", "required")
+    verifies = required not in (None, "none", ssl.CERT_NONE)
+    return {"ssl_cert_reqs": required, "ssl_check_hostname": verifies}
 
 
 def check_kind(target: Target) -> None:
