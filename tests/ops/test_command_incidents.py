@@ -105,11 +105,13 @@ def test_a_backends_values_are_shown_but_not_its_sessions(server, tiered):
     app.secret_key = "k"
     backend = CacheBackend(app, server.url, prefix="shop")
     stored = {"text": "hello", "count": 7, "row": {"tags": ["a", None]}, "bomb": Explosive()}
+    stored["user"] = {"password": "private", "born": datetime.date(2000, 1, 2)}
     backend.set_many(stored | {"session:abc": "private", "large": ["tea"] * 9999})
     [name] = eventually(lambda: tiered("status", "--json").json["namespaces"])
     out = "".join(tiered("why", name, key).out for key in listed(tiered, name))
     for shown in "'hello'", "value    7", "{'tags': ['a', None]}", "<exit>", "['tea', 'tea'":
         assert shown in out
+    assert "{'password': ***, 'born': <date 2000-01-02>}" in out
     assert "a user's session" in out and "private" not in out
 
     ran = tiered("bypass", name, "--for", "1m")
@@ -125,7 +127,7 @@ def test_a_backends_values_are_shown_but_not_its_sessions(server, tiered):
         st.none() | st.booleans() | st.integers() | st.text() | st.floats(allow_nan=False),
         lambda inner: (
             st.lists(inner, min_size=1)
-            | st.dictionaries(st.text(), inner)
+            | st.dictionaries(st.text("ab'é"), inner)
             | st.tuples(inner, inner)
         ),
         max_leaves=8,

@@ -1,13 +1,11 @@
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-import msgspec
 import probe
 import pytest
 from support import eventually
 
 from tiered import Bloom, SignedPickle
-from tiered._fleet import messages
 
 
 @pytest.fixture
@@ -210,18 +208,11 @@ def test_nodes_that_cannot_answer_are_named(make_node, operator, tiered, monkeyp
     monkeypatch.setattr("tiered._tools.operator.operator.ANSWER_PATIENCE", 0.05)
     cache = make_node(node_name="cut off")
     cache.namespace("prices")
-    [report] = eventually(lambda: [node for node in operator.nodes() if node.stats])
+    eventually(lambda: [node for node in operator.nodes() if node.stats])
     probe.cut_off(cache)
-    new = ("unlisted", "alike", "auditing", "stale_keys", "stale_times", "answers", "kept")
-    released = {k: v for k, v in msgspec.to_builtins(report).items() if k not in new}
-    data = msgspec.msgpack.encode((messages.VERSION, released | {"id": "0" * 16, "name": "old"}))
-    operator.run(operator.store.put_report, "0" * 16, data, 60)
     found = tiered("why", "prices", 7, "--json").json
-    assert copies(found) == {"cut off": ("silent", None), "old": ("unknown", None)}
-    assert found["verdict"][-1] == "Nothing is known of 2 nodes: cut off, old."
-    operator.run(operator.store.put_report, report.id, b"", 0)
-    ran = tiered("audit", "prices", "--for", "1m")
-    assert (ran.status, "no confirmation from old" in ran.out) == (1, True)
+    assert copies(found) == {"cut off": ("silent", None)}
+    assert found["verdict"][-1] == "Nothing is known of 1 node: cut off."
 
 
 def test_the_history_and_the_entry_outlast_a_restart(fleet, tiered, server):

@@ -100,6 +100,7 @@ def test_keys_are_paged_searched_and_filtered(cache, mount):
     [
         ("acme, 4242", ["(acme,4242)", "(acme,42421)"]),
         ("('acme', 4242)", ["(acme,4242)", "(acme,42421)"]),
+        ("ACME 4242", ["(acme,4242)", "(acme,42421)"]),
         ("4242", ["4242", "(acme,4242)", "(acme,42421)"]),
         ("STRASSE", ["Straße"]),
         ("東京\u3000駅", ["東京%E3%80%80駅"]),
@@ -229,7 +230,7 @@ def test_a_listed_variant_opens_and_is_invalidated(cache, mount):
     client = mount(allow_writes=True)
     [[key]] = listed(client)
     page = lambda: client.get("/ops/cache/key", params={"namespace": "items", "key": key})  # noqa: E731
-    eventually(lambda: "Context %3Cb> (vary_by of names) Redis live" in text_of(page()))
+    eventually(lambda: "Context <b> (vary_by of names) Redis live" in text_of(page()))
     assert act(client, "invalidate", key=key).status_code == 200
     assert (cache.catch_up(), items.get(7)) == (True, None)
 

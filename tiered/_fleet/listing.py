@@ -16,8 +16,8 @@ from tiered._fleet.messages import NOT_STORED, UNLISTED
 Figures = dict[str, int | float]
 
 MOST_LISTED = 256
-# Of the others, each report looks at so many in turn.
-_A_TURN = 500
+# How many of the others each report brings up to date.
+_BATCH = 500
 WATCHED_FOR = 600.0
 
 
@@ -51,8 +51,8 @@ class Listing:
         if len(spaces) <= MOST_LISTED:
             self._listed = spaces
             return spaces, {space.name: nonzero(space.stats()) for space in spaces}, 0
-        turn = spaces[self._turn : self._turn + _A_TURN]
-        self._turn = self._turn + _A_TURN if self._turn + _A_TURN < len(spaces) else 0
+        turn = spaces[self._turn : self._turn + _BATCH]
+        self._turn = self._turn + _BATCH if self._turn + _BATCH < len(spaces) else 0
         wanted = filter(None, map(self._spaces.get, list(watched)))
         stats = {space: space.stats() for space in dict.fromkeys((*self._listed, *wanted, *turn))}
         self._listed = heapq.nlargest(

@@ -33,8 +33,8 @@ class Member(Observer):
 
     def opened(self, namespace: str) -> None:
         if space := self._node.spaces.get(namespace):
-            self._bypasses.cover(space)
-            self._audits.cover(space)
+            self._bypasses.apply_to(space)
+            self._audits.apply_to(space)
 
     def changed(self, change: Change, position: int | None) -> None:
         if position is None:
@@ -58,7 +58,7 @@ class Member(Observer):
 
     async def tend(self, budget: Budget) -> None:
         node = self._node
-        self._keep_time()
+        self._advance()
         rehearsal = self._rehearsal
         cut_by = rehearsal.id if rehearsal and rehearsal.isolated else None
         if cut_by:
@@ -92,7 +92,7 @@ class Member(Observer):
             self._rehearsal = None
             rehearsal.abandon()
 
-    def _keep_time(self) -> None:
+    def _advance(self) -> None:
         self._bypasses.enforce()
         self._audits.enforce()
         if rehearsal := self._rehearsal:
@@ -113,12 +113,12 @@ class Member(Observer):
             self._audits.obey(orders.audits)
             self._reporter.listing.watch([*orders.bypasses, *orders.audits])
             if orders.drill:
-                self._consider(orders.drill)
-            self._keep_time()
+                self._join_drill(orders.drill)
+            self._advance()
             if node.health.isolation is None:
                 self._reporter.hurry()
 
-    def _consider(self, drill: Drill) -> None:
+    def _join_drill(self, drill: Drill) -> None:
         node, rehearsal = self._node, self._rehearsal
         if rehearsal and (drill.called_off or drill.id != rehearsal.id):
             rehearsal.call_off()

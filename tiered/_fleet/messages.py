@@ -58,8 +58,8 @@ class Report(Struct, kw_only=True):
     auditing: dict[str, float] = {}
     stale_keys: dict[str, list[str]] = {}
     stale_times: dict[str, list[Time]] = {}
-    # Whether it answers questions and obeys audits, as 0.1.0 does not.
-    answers: bool = False
+    # The tools of 0.2.0 ask only the nodes that say this.
+    answers: bool = True
     # How long Redis keeps this report. Up to 0.2.0 it was dropped when the node fell silent.
     kept: Length = 0.0
 

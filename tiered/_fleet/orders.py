@@ -35,7 +35,7 @@ class _Timed(ABC, Generic[Order]):
                     self._in_force[name] = order, issued + order.seconds
             self._obeyed = {name: order.id for name, order in orders.items()}
 
-    def cover(self, space: Space) -> None:
+    def apply_to(self, space: Space) -> None:
         """Under the node's lock."""
         order, until = self._in_force.get(space.name, (None, 0.0))
         self._apply(space, order if self._node.clock.now() < until else None)
@@ -48,7 +48,7 @@ class _Timed(ABC, Generic[Order]):
                 if left <= 0:
                     del self._in_force[name]
                 if space := node.spaces.get(name):
-                    self.cover(space)
+                    self.apply_to(space)
             if space and left > 0 and name not in self._announced:
                 self._announced.add(name)
                 message = self._announcement(order, duration_text(round(left)))

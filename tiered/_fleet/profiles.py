@@ -11,16 +11,16 @@ from tiered._core.space import Space
 from tiered._fleet import messages
 from tiered._fleet.messages import Profile
 
-# What the payloads that a namespace can open begin with, if anything.
+# The prefix of the payloads that a namespace reads, if it has a version.
 STORED_VERSION = "stored_version"
 # The other cache settings are the node's own: its name, its hook and its way to Redis.
 _SHARED_SETTINGS = ("redis_timeout", "coherence_window", "recovery", "enabled")
-# Past the first, a namespace is added only if its settings are new; past the second, not at all.
+# A profile names the first 32 namespaces, then only those with new settings, up to 512.
 _ALWAYS_NAMED, _MOST_NAMED = 32, 512
 
 
 def _settings(space: Space) -> dict[str, Any]:
-    """With the type in force. A node that has none, as a mere writer, is not compared on it."""
+    """With the declared type, if any: a node that only writes has none to compare."""
     settings, declared = describe(space.settings), space.coder.declared
     del settings["type"]
     if declared.hint is not Any:
@@ -34,7 +34,7 @@ def _settings(space: Space) -> dict[str, Any]:
 class Profiler:
     def __init__(self, settings: CacheSettings) -> None:
         self._profile = Profile({name: getattr(settings, name) for name in _SHARED_SETTINGS}, {})
-        # By namespace: what its settings were described from, and those as bytes.
+        # By namespace: its coder and version when it was last described, and its settings as bytes.
         self._described: dict[str, tuple[object, bytes]] = {}
         # For each set of settings in the profile, a namespace that has it.
         self._examples: dict[bytes, str] = {}

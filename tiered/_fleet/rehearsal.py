@@ -19,7 +19,7 @@ _TIMINGS_A_SAMPLE = 20_000
 
 
 class Rehearsal:
-    """Once it has the order, it goes by the node's clock alone."""
+    """After the order has arrived, only the node's own clock times it."""
 
     def __init__(self, node: Node, order: Drill, name: str) -> None:
         self._node = node

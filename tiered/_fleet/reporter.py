@@ -123,5 +123,4 @@ class Reporter:
             auditing={name: share for name in stats if (share := shares.get(name))},
             stale_keys={name: [text for text, _ in each] for name, each in stale.items()},
             stale_times={name: [time for _, time in each] for name, each in stale.items()},
-            answers=True,
         )

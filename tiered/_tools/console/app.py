@@ -93,8 +93,7 @@ class Console:
         query = dict(request.query_params)
         given = query.pop("token", "") or request.headers.get(guards.TOKEN_HEADER, "")
         if self.token and not secrets.compare_digest(given.encode(), self.token.encode()):
-            locked = self._templates.get_template("locked.html").render()
-            return HTMLResponse(locked, 403, guards.HEADERS)
+            return self._render(request, path, {}, "locked", 403)
         self.watch.look()
         return (
             self._action(request, query) if path == "action" else self._page(request, path, query)

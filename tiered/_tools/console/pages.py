@@ -73,6 +73,8 @@ class Pages:
         examiner = Examiner(self._reachable(), name, self._watch.overview.live)
         size = math.inf if "counted" in query else KEYS_A_PAGE
         found, following = search.page(examiner, place, size, query.get("search", ""), wanted)
+        terms = key_names.terms(query.get("search", ""))
+        found.sort(key=lambda each: key_names.terms(each.text) != terms)  # Exact but for case.
         return {
             "found": [each.details() for each in found[:ROWS]],
             "total": _number(query, "counted") + len(found),
@@ -99,7 +101,13 @@ class Pages:
             before = found.pop().position
             older = {"before": before, "skip": sum(each.position == before for each in found)}
         events = [self._names.describe(each, page.time) for each in found[skip:]]
-        return {"events": events, "older": older, "reach": invalidations.reach(operator)}
+        notes = hints.about_namespace(operator, self._watch.overview.live, sought.namespace or None)
+        return {
+            "events": events,
+            "older": older,
+            "reach": invalidations.reach(operator),
+            "notes": notes,
+        }
 
     def action(self, query: Query) -> actions.Action:
         operator, kind = self._reachable(), query.get("action")

@@ -64,7 +64,8 @@ def invalidate_keys(
 
     warnings = _warnings(operator, nodes, namespace)
     answered = {id for id, answer in holders.answers.items() if answer.misfits is not None}
-    if unheld and (unsure := [node.name for node in holders.nodes if node.id not in answered]):
+    unsure = [n.name for n in holders.nodes + operator.lost(namespace) if n.id not in answered]
+    if unheld and unsure:
         warnings.append(
             f"{some(unsure)} cannot say whether the key fits the namespace's function, if it has "
             "one. If the key does not fit, the whole namespace is cleared"
@@ -157,9 +158,7 @@ def audit(operator: Operator, namespace: str, seconds: float, share: float) -> A
     own = {id: each.get("audit", 0) for id, each in operator.settings_of(nodes, namespace).items()}
     terms = f"at {share * 100:g}% for {units.duration_text(seconds)}"
 
-    def obeys(node: Report) -> bool | None:
-        if seconds and not node.answers:
-            return None
+    def obeys(node: Report) -> bool:
         return node.auditing.get(namespace, 0) == max(own.get(node.id, 0), share)
 
     def perform() -> Outcome:
@@ -234,17 +233,15 @@ def _confirm(
     namespace: str,
     seconds: float,
     state: str,
-    obeys: Callable[[Report], bool | None],
+    obeys: Callable[[Report], bool],
 ) -> Outcome:
-    """Waits for the nodes to obey an order. `obeys` gives None for a node that never will."""
+    """Waits for the nodes to obey an order."""
     confirmed: dict[str, str] = {}
     for _ in polls(min(seconds or _PATIENCE, _PATIENCE)):
         nodes = [node for node in operator.nodes() if namespace in node.stats]
         confirmed |= {node.id: node.name for node in nodes if obeys(node)}
-        waiting = [node for node in nodes if node.id not in confirmed]
-        if all(obeys(node) is None for node in waiting):
+        if not (unconfirmed := [node.name for node in nodes if node.id not in confirmed]):
             break
-    unconfirmed = [node.name for node in waiting]
     text = f"{namespace} is {state}: {counted(len(confirmed), 'node')} confirmed."
     if unconfirmed:
         text += f" There is no confirmation from {some(unconfirmed)}."

@@ -121,7 +121,7 @@ class Operator:
 
     def ask(self, question: Question, nodes: Iterable[Report]) -> dict[str, Answer]:
         """By node id, the answers that come in time."""
-        asked, waiting = os.urandom(8).hex(), {node.id for node in nodes if node.answers}
+        asked, waiting = os.urandom(8).hex(), {node.id for node in nodes}
         answers: dict[str, Answer] = {}
         if not waiting:
             return answers

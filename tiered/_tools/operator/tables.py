@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tiered._base.text import counted, some
-from tiered._tools.operator import words
+from tiered._tools.operator import key_names, words
 from tiered._tools.operator.entries import MEANINGS
 
 Document = dict[str, Any]
@@ -39,7 +39,6 @@ _COPY_STATES = {
     "none": "holds no copy",
     "rejected": "its Bloom filter says that the key does not exist",
     "silent": "did not answer",
-    "unknown": "runs 0.1.0, which cannot be asked",
     "gone": "never served: invalidated or too old",
     "stale": "served only as a stale value",
 }
@@ -143,7 +142,9 @@ def findings(namespace: str, found: Iterable[Document]) -> Iterator[Row]:
 def events(found: Iterable[Document]) -> Iterator[Row]:
     for each in found:
         kind, namespace, name = each["kind"], each["namespace"] or "", each["name"] or ""
-        what = Cell("", namespace=namespace, key=name) if namespace else Cell(f"tag {name}")
+        what = Cell(
+            "" if namespace else "tag" if name else "all tags", namespace=namespace, key=name
+        )
         if kind == "restart":
             what = Cell(words.RESTART, alarming=True)
         yield {
@@ -159,7 +160,7 @@ def keys(namespace: str, entries: Iterable[Document]) -> Iterator[Row]:
         yield {
             "Key": Cell("", namespace=namespace, key=each["key"]),
             "State": Cell("", state=each["state"]),
-            "Tags": Cell(some(each.get("tags", []))),
+            "Tags": Cell(some([key_names.written(tag) for tag in each.get("tags", ())])),
             **_lifetime(each),
             "Bytes": _count(each["bytes"]),
         }

@@ -3,8 +3,10 @@
 import math
 import pickletools
 from dataclasses import dataclass
+from datetime import date, datetime
 from typing import Any
 
+from tiered._keys.secrets import is_secret
 from tiered._store import record
 from tiered._values import compression
 
@@ -12,6 +14,7 @@ from tiered._values import compression
 BACKEND_CODEC = "Sealed"
 _SIGNATURE_BYTES = 32
 _LARGEST_PICKLE = 1 << 20
+_DATES: dict[str, Any] = {"date": date, "datetime": datetime}
 
 SESSION = "it is a user's session"
 LOCAL = "this {} is kept out of Redis; show_values = true lets the tools see it"
@@ -59,7 +62,12 @@ class _Pickled:
             return f"{self.parts[-1]!s:.200}"
         parts = list(map(repr, self.parts))
         if "DICT" in self.opcode:
-            return "{" + ", ".join(map("{}: {}".format, parts[::2], parts[1::2])) + "}"
+            items = zip(self.parts[::2], parts[::2], parts[1::2], strict=True)
+            pairs = (f"{key}: {'***' if is_secret(name) else each}" for name, key, each in items)
+            return ", ".join(pairs).join("{}")
+        if self.opcode == "REDUCE" and (kind := _DATES.get(parts[0])):
+            packed, *zone = self.parts[1].parts
+            parts[1:2] = str(kind(packed)), *map(repr, zone)
         kinds = {"LIST": "[]", "TUPLE": "()", "SET": "{}"}
         if brackets := next((each for name, each in kinds.items() if name in self.opcode), ""):
             return ", ".join(parts).join(brackets)
@@ -67,7 +75,7 @@ class _Pickled:
 
 
 def _outline(pickled: bytes) -> object:
-    """What a pickle holds, read from its opcodes. Nothing in it is imported, called or hashed."""
+    """What a pickle holds, read from its opcodes. No name in it is imported or called."""
     stack: list[Any] = []
     marks: list[int] = []
     memo = []

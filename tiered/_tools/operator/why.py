@@ -59,7 +59,7 @@ def _entry(holders: Holders, finding: Finding, with_values: bool, as_json: bool)
         elif answer:
             told = {"state": "rejected" if answer.rejects else "none"}
         else:
-            told = {"state": "silent" if node.answers else "unknown"}
+            told = {"state": "silent"}
         bypassed = holders.examiner.namespace in node.bypassed
         copies.append({"node": node.name, "id": node.id, "bypassed": bypassed, **told})
     served = [copy for copy in copies if copy["state"] in SERVED]
@@ -156,7 +156,7 @@ def _verdict(document: Document) -> Iterator[str]:
             f"The oldest value served was loaded {words.span(max(ages))} ago. If the origin has "
             "changed since, its invalidation was forgotten or is still pending."
         )
-    if unheard := [copy for copy in copies if copy["state"] in ("silent", "unknown")]:
+    if unheard := [copy for copy in copies if copy["state"] == "silent"]:
         yield f"Nothing is known of {counted(len(unheard), 'node')}: {nodes(unheard)}."
     if lost := document["lost"]:
         yield f"A lost node that is only cut off may still serve an old copy: {some(lost)}."

@@ -8,6 +8,7 @@ from typing import Any
 from tiered._base.text import counted
 from tiered._config import units
 from tiered._config.layers import SETTINGS
+from tiered._tools.operator.key_names import written
 
 NOT_STORED = {
     "uncacheable": "the value would not have come back the same; the node's log names the fix",
@@ -106,12 +107,13 @@ def setting(name: str, value: object) -> str:
 
 
 def an_input(each: dict[str, Any]) -> str:
-    return f"{each['namespace']} {each['key'] or '(any key)'}" if each["namespace"] else "(any tag)"
+    key = written(each["key"]) if each["key"] else "(any key)"
+    return f"{each['namespace']} {key}" if each["namespace"] else "(any tag)"
 
 
 def a_context(each: dict[str, Any]) -> str:
     whose = f" (vary_by of {each['namespace'] or 'an input'})" if each["learned"] else ""
-    return f"{each['context'] or 'none'}{whose}"
+    return f"{written(each['context'] or 'none')}{whose}"
 
 
 def audit(figures: dict[str, Any]) -> str:
