@@ -9,6 +9,7 @@ import msgspec
 import probe
 import pytest
 from flask import Flask
+from flask_caching import Cache as FlaskCache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import eventually
@@ -17,7 +18,6 @@ from tiered._fleet import messages
 from tiered._tools.operator import values
 from tiered._tools.operator.overview import Overview
 from tiered._tools.operator.traffic import Traffic
-from tiered.contrib.flask import CacheBackend
 
 
 @pytest.fixture
@@ -103,7 +103,8 @@ class Explosive:
 def test_a_backends_values_are_shown_but_not_its_sessions(server, tiered):
     app = Flask(__name__)
     app.secret_key = "k"
-    backend = CacheBackend(app, server.url, prefix="shop")
+    config = {"CACHE_TYPE": "tiered.contrib.flask.CacheBackend", "CACHE_REDIS_URL": server.url}
+    backend = FlaskCache(app, config=config | {"CACHE_OPTIONS": {"prefix": "shop"}}).cache
     stored = {"text": "hello", "count": 7, "row": {"tags": ["a", None]}, "bomb": Explosive()}
     stored["user"] = {"password": "private", "born": datetime.date(2000, 1, 2)}
     backend.set_many(stored | {"session:abc": "private", "large": ["tea"] * 9999})
