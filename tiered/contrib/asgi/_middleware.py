@@ -111,7 +111,7 @@ class HttpCache:
             return expired.page  # It still tells what the URL's pages vary by.
         if _kind_of(request, key) in self._unstorable:
             if may_render:
-                await self._render(request, key, scope, None).run(receive, send)
+                await self._render(request, key, scope, None, bool(expired)).run(receive, send)
             return may_render
         if not may_render or (expired and pages.now() < expired.while_revalidating_until):
             with Read(pages, key, may_render=False) as read:  # Another node may have a newer one.
@@ -132,7 +132,7 @@ class HttpCache:
                 return await self._held_back(request, key, send, isinstance(error, Overloaded))
             if not read.must_render:
                 return page
-            await self._render(request, key, scope, read).run(receive, send)
+            await self._render(request, key, scope, read, bool(expired)).run(receive, send)
             return True
 
     async def _held_back(
@@ -159,7 +159,7 @@ class HttpCache:
                 with suppress(Overloaded, RenderFailed):
                     await read.find()
                 if read.must_render:
-                    await self._render(request, key, scope, read).in_background(answered)
+                    await self._render(request, key, scope, read, True).in_background(answered)
         finally:
             self._refreshing.discard(key)
 
@@ -171,7 +171,9 @@ class HttpCache:
     async def _respond_stale(self, request: HttpRequest, expired: Expired, send: Send) -> Message:
         return await respond(send, *answer(request, expired.page, self._pages.age_of(expired.page)))
 
-    def _render(self, request: HttpRequest, key: Any, scope: Scope, read: Read | None) -> Render:
+    def _render(
+        self, request: HttpRequest, key: Any, scope: Scope, read: Read | None, had_copy: bool
+    ) -> Render:
         def report(page: Page | str, typical: bool) -> None:
             kind = _kind_of(request, key)
             if isinstance(page, str):
@@ -189,7 +191,8 @@ class HttpCache:
 
         if read and key != request.url:
             self._pages.depend_on([self._pages.tag_of(request.url)])
-        expired = self._expired_for(request, key)
+        # Looked up again inside the load: an invalidation from now on keeps the new page out.
+        expired = self._expired_for(request, key) if had_copy else None
         return Render(self.app, self._max_body, self._pages, request, scope, expired, read, report)
 
     def _explain(self, scope: Scope, reason: str, detail: str = "") -> None:
