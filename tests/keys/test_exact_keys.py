@@ -19,11 +19,15 @@ from zoneinfo import ZoneInfo
 import attrs
 import msgspec
 import numpy
+import pandas
+import polars
 import pydantic
 import pytest
+from google.protobuf import struct_pb2, wrappers_pb2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tiered import Cache
 from tiered._keys.alias import alias_of
 from tiered._keys.exact import EqualKeys, ExactKeys
 from tiered._keys.text import key_text
@@ -75,6 +79,34 @@ def having(record, **attributes):
     return record
 
 
+def fields(**given):
+    (message := struct_pb2.Struct()).update(given)
+    return message
+
+
+def frames():
+    days = pandas.date_range("2024", periods=2)
+    columns = [
+        *([1, 2], [2, 1], [1.0, 2.0], ["1", "2"], ["1", None], [1, "2"], [[1], [2]], days),
+        *(days + pandas.Timedelta(1), days.tz_localize("UTC"), days.tz_localize("Europe/London")),
+        *(days.to_period(), days - days[0], pandas.interval_range(0, 2)),
+        *(pandas.array([each, None], "Int64") for each in (2**60, 2**60 + 1, 0, None)),
+        *(pandas.Categorical([1, 2], each) for each in ([1, 2], [2, 1], [1, 2, 3])),
+        *(numpy.array([1, each], object) for each in (None, pandas.NA, pandas.NaT, days[0], True)),
+    ]
+    table = pandas.DataFrame({"a": [1, 2]})
+    yield from (pandas.DataFrame({"a": column}) for column in columns)
+    yield from (table.add_prefix("b"), table[::-1][::-1].set_axis([1, 2]), table.rename_axis("a"))
+    yield from (table["a"], table["a"].rename("b"), table.index, table.set_index([days, "a"]))
+    yield from (having(table.copy(), attrs={"unit": "kg"}), table[[]], table[[]][:1])
+    nanoseconds = [polars.Series([each]).cast(polars.Datetime("ns")) for each in (1, 2)]
+    categories = [polars.Series([each], dtype=polars.Categorical) for each in "ab"]
+    for column in [1], [1.0], [None], ["a"], [[1]], [{"b": 1}], *nanoseconds, *categories:
+        yield polars.DataFrame({"a": column})
+    yield from (polars.DataFrame({"b": [1]}), polars.Series("a", [1]))
+    yield from (polars.DataFrame({"a": each.implode()}) for each in nanoseconds)
+
+
 def distinct_values():
     moment = datetime(2026, 10, 25, 2, 30)
     zones = [UTC, timezone(timedelta(hours=2)), ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Rome")]
@@ -99,6 +131,9 @@ def distinct_values():
         *(numpy.arange(9999), numpy.arange(9999)[::-1], numpy.datetime64(1, "s"), numpy.mean),
         *(len, str.lower, str.upper, having, functools.partial(having, 1)),
         *(list[int], list[str], int | None, typing.Literal[1], typing.Literal["1"], type(None)),
+        *frames(),
+        *(wrappers_pb2.Int32Value(value=1), wrappers_pb2.Int64Value(value=1), fields(a=1)),
+        *(wrappers_pb2.Int32Value(value=2), fields(), fields(a="1")),
         *(Model.model_validate, Model(term=1).model_dump, Model(term=2).model_dump),
     ]
 
@@ -117,6 +152,32 @@ def test_values_differ_by_type_at_any_depth_and_equal_ones_agree(nest):
 
 def test_the_order_of_a_set_does_not_count():
     assert text({0, 8}) == text({8, 0})
+
+
+def test_how_a_frame_or_a_message_was_put_together_does_not_count():
+    table = pandas.DataFrame({"a": [1, 2], "b": [3, 4], "c": pandas.array([1, None])})
+    other = pandas.DataFrame({"a": [1, 2]}).assign(b=[3, 4], c=pandas.array([1, 7]))
+    other.loc[1, "c"] = None
+    assert text(table) == text(other)
+    table = polars.DataFrame({"a": ["x", None, "z"]})
+    assert text(table) == text(polars.concat([table[:1], table[1:]], rechunk=False))
+    names = dict.fromkeys("abcdefghij", 1)
+    assert text(fields(**names)) == text(fields(**dict(reversed(names.items()))))
+    assert b"hunter2".hex() not in text([fields(a="hunter2"), polars.Series(["hunter2"])])
+
+
+def test_a_cached_function_takes_frames_and_is_invalidated_by_equal_ones():
+    with Cache("memory://") as cache:
+
+        @cache.cached
+        def total(table: pandas.DataFrame | polars.DataFrame) -> int:
+            return int(table["tea"].sum())
+
+        for library in pandas, polars:
+            totals = [total(library.DataFrame({"tea": [1, each]})) for each in (2, 2, 3)]
+            total.invalidate(library.DataFrame({"tea": [1, 2]}))
+            assert [*totals, total(library.DataFrame({"tea": [1, 2]}))] == [3, 3, 4, 3]
+        assert cache.stats().loads == 6
 
 
 class DriverUUID(UUID):
@@ -195,6 +256,8 @@ class Shifting(tzinfo):
         datetime(2026, 1, 2, tzinfo=Shifting()),
         iter([1]),
         numpy.ma.array([1]),
+        polars.LazyFrame(),
+        pandas.Series([object()]),
         numpy.array([object()]),
         [].append,
         defaultdict(lambda: 1),
@@ -212,6 +275,20 @@ def test_cycles_are_refused():
     loop += [loop, loop]
     with pytest.raises(TypeError, match="64 deep, or contains itself"):
         text(loop)
+
+
+@pytest.mark.parametrize(
+    "double", [lambda x: [x, x], lambda x: (x, x), lambda x: {"a": x, "b": x}, lambda x: Pair(x, x)]
+)
+def test_parts_that_are_shared_exponentially_are_refused(double):
+    few, many = (functools.reduce(lambda x, _: double(x), range(n), 1) for n in (8, 28))
+    with Cache("memory://") as cache:
+        function = cache.cached(name="doubled")(lambda x: 1)
+        assert function(few) == 1
+        for call in function, function.invalidate:
+            with pytest.raises(TypeError, match="repeats shared parts"):
+                call(many)
+    assert text(few) == text(eval(repr(few)))
 
 
 def test_two_classes_of_one_name_are_not_confused():

@@ -25,8 +25,9 @@ import msgspec
 
 from tiered._base.modules import loaded
 from tiered._keys.code import code_digest
-from tiered._keys.equality import compared, is_numpy_scalar, representative
+from tiered._keys.equality import compared, representative
 from tiered._keys.forms import may_look_alike
+from tiered._keys.libraries import Parts, parts_of
 from tiered._keys.secrets import Secret, concealed
 from tiered._keys.spelling import (
     DEEPEST,
@@ -69,6 +70,8 @@ _SPELLED = frozenset(
 # What a record holds beside its value.
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 _FEW = 8  # Items of a key whose alias is small enough to keep, whatever they are.
+_WORTH_REMEMBERING = 32  # Characters: less than the digest of a long string takes.
+_MOST_REPEATED = 20_000_000
 _NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 
@@ -94,6 +97,12 @@ def plain_text(key: Any, strict: bool) -> str | None:
     return text if len(text) <= WHOLE and len(items) <= _FEW else None
 
 
+class _Seen(dict[tuple[int, int], tuple[str, object]]):
+    """The long texts of one key's parts, by id and depth. Each part is kept, so its id stays."""
+
+    repeated = 0  # Characters.
+
+
 class ExactKeys:
     """Spells the keys of one namespace."""
 
@@ -103,9 +112,23 @@ class ExactKeys:
 
     def text(self, value: Any) -> str:
         """Raises TypeError for a value that cannot be told from others by what it holds."""
-        return shortened(self._text(value, 0), self._digest)
+        return shortened(self._text(value, 0, _Seen()), self._digest)
 
-    def _text(self, value: Any, depth: int) -> str:
+    def _text(self, value: Any, depth: int, seen: _Seen) -> str:
+        """A part that appears again is not read again, so `x = [x, x]` soon meets the limit."""
+        if seen and (known := seen.get((id(value), depth))):
+            seen.repeated += len(known[0])
+            if seen.repeated > _MOST_REPEATED:
+                raise TypeError(
+                    f"it repeats shared parts for over {_MOST_REPEATED // 10**6} million characters"
+                )
+            return known[0]
+        text = self._read(value, depth, seen)
+        if len(text) > _WORTH_REMEMBERING:
+            seen[id(value), depth] = text, value
+        return text
+
+    def _read(self, value: Any, depth: int, seen: _Seen) -> str:
         kind: Any = type(value)
         if kind is str:
             text = string_text(value, self._digest)
@@ -119,7 +142,7 @@ class ExactKeys:
         if kind in (bytes, bytearray):
             return f"{kind.__name__}({bytes_text(value, self._digest)})"
         if isinstance(value, Enum):
-            return self._member(value, depth)
+            return self._member(value, depth, seen)
         if isinstance(value, type):
             return f"type({self._class(value)})"
         if depth == DEEPEST:
@@ -128,39 +151,42 @@ class ExactKeys:
         if kind is tuple:
             if depth > 1 and len(value) == 2:  # Headers often come as a list of pairs.
                 value = value[0], concealed(*value)
-            return _spell("", self._each(value, depth))
+            return _spell("", self._each(value, depth, seen))
         if kind is list:
-            return _spell("list", self._each(value, depth))
+            return _spell("list", self._each(value, depth, seen))
         if kind in (set, frozenset):
-            return _spell(kind.__name__, sorted(self._each(value, depth)))
+            return _spell(kind.__name__, sorted(self._each(value, depth, seen)))
         if kind is dict:
-            return _spell("dict", self._items(value, depth))
+            return _spell("dict", self._items(value, depth, seen))
         if kind is Secret:
-            return f"secret(#{secure(self._text(value.value, depth).encode())})"
+            return f"secret(#{secure(self._text(value.value, depth, seen).encode())})"
         if callable(value) and kind is not MethodType and (name := _importable_name(value)):
             return self._function(name, value)
         if (origin := typing.get_origin(value)) is not None:
-            return _spell("generic", self._each((origin, *typing.get_args(value)), depth))
+            return _spell("generic", self._each((origin, *typing.get_args(value)), depth, seen))
         name, parts, skipped = _reading(kind)
-        items = self._each(parts(value), depth)
+        items = self._each(parts(value), depth, seen)
         if skipped is not None:
             items += sorted(
-                f"{key_text(attribute)}({self._text(concealed(attribute, held), depth)})"
+                f"{key_text(attribute)}({self._text(concealed(attribute, held), depth, seen)})"
                 for attribute, held in self._attributes(value).items()
                 if attribute not in skipped
             )
         return _spell(name, items)
 
-    def _each(self, values: Iterable[Any], depth: int) -> list[str]:
+    def _each(self, values: Iterable[Any], depth: int, seen: _Seen) -> list[str]:
         return [
-            (type(value) in (int, str) and plain_text(value, True)) or self._text(value, depth)
+            (type(value) in (int, str) and plain_text(value, True))
+            or self._text(value, depth, seen)
             for value in values
         ]
 
-    def _items(self, mapping: dict[Any, Any], depth: int) -> list[str]:
+    def _items(self, mapping: dict[Any, Any], depth: int, seen: _Seen) -> list[str]:
         # As pairs, each of which is a level of its own.
-        values = self._each(map(concealed, mapping, mapping.values()), min(depth + 1, DEEPEST))
-        names = self._each(mapping, min(depth + 1, DEEPEST))
+        values = self._each(
+            map(concealed, mapping, mapping.values()), min(depth + 1, DEEPEST), seen
+        )
+        names = self._each(mapping, min(depth + 1, DEEPEST), seen)
         return [f"({name},{value})" for name, value in zip(names, values, strict=True)]
 
     def _attributes(self, value: Any) -> dict[str, Any]:
@@ -172,11 +198,11 @@ class ExactKeys:
         code = getattr(inspect.unwrap(function), "__code__", None)
         return f"function({name},{code_digest(code)})" if code else f"function({name})"
 
-    def _member(self, member: Enum, depth: int) -> str:
+    def _member(self, member: Enum, depth: int, seen: _Seen) -> str:
         text = member_text(member)
         if depth < DEEPEST and member is not Argument.default and not _is_importable(type(member)):
             with contextlib.suppress(TypeError):  # Others may have its name.
-                return _spell(text, [self._text(member._value_, depth + 1)])
+                return _spell(text, [self._text(member._value_, depth + 1, seen)])
         return text
 
     def _class(self, kind: type) -> str:
@@ -196,8 +222,8 @@ class SortedKeys(ExactKeys):
     def __init__(self) -> None:
         super().__init__(quick)
 
-    def _items(self, mapping: dict[Any, Any], depth: int) -> list[str]:
-        return sorted(super()._items(mapping, depth))
+    def _items(self, mapping: dict[Any, Any], depth: int, seen: _Seen) -> list[str]:
+        return sorted(super()._items(mapping, depth, seen))
 
     def _function(self, name: str, function: Any) -> str:
         return f"function({name})"
@@ -209,10 +235,10 @@ class EqualKeys(SortedKeys):
     For most values that is their exact text.
     """
 
-    def _text(self, value: Any, depth: int) -> str:
+    def _read(self, value: Any, depth: int, seen: _Seen) -> str:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             value = tuple(map(concealed, value._fields, value))
-        return super()._text(representative(value), depth)
+        return super()._read(representative(value), depth, seen)
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         return compared(value, super()._attributes(value))
@@ -242,9 +268,7 @@ def _spell(kind: str, items: list[str]) -> str:
     return f"{kind}({','.join(items)})"
 
 
-_Parts = Callable[[Any], Iterable[Any]]
-
-_CONTAINERS: Mapping[type, _Parts] = {
+_CONTAINERS: Mapping[type, Parts] = {
     OrderedDict: lambda value: _named(value.items()),
     defaultdict: lambda value: (value.default_factory, dict(value)),
     Counter: lambda value: (dict(value),),
@@ -269,7 +293,7 @@ _SCALARS: Mapping[type, Callable[[Any], Any]] = {
 
 
 @functools.lru_cache(maxsize=512)
-def _reading(kind: Any) -> tuple[str, _Parts, frozenset[str] | None]:
+def _reading(kind: Any) -> tuple[str, Parts, frozenset[str] | None]:
     """How to spell a less common class: its name, its simpler parts, and the attributes that
     do not count, or None if none do."""
     name = class_text(kind)
@@ -281,6 +305,9 @@ def _reading(kind: Any) -> tuple[str, _Parts, frozenset[str] | None]:
         return f"pathlib.{kind.__name__}", lambda value: (str(value),), None
     if issubclass(kind, tzinfo):
         return name, _zone, None
+    # A numpy scalar that is a float or a str is spelled as one.
+    if not issubclass(kind, tuple(_SCALARS)) and (parts := parts_of(kind)):
+        return name, parts, None
     derived = {
         attribute
         for base in kind.__mro__
@@ -290,7 +317,7 @@ def _reading(kind: Any) -> tuple[str, _Parts, frozenset[str] | None]:
     return name, _own_parts(kind), _BOOKKEEPING | derived
 
 
-def _own_parts(kind: Any) -> _Parts:
+def _own_parts(kind: Any) -> Parts:
     """What an instance holds other than in attributes."""
     if issubclass(kind, datetime | time):
         return lambda value: (value.isoformat(), value.fold, value.tzinfo)
@@ -300,10 +327,6 @@ def _own_parts(kind: Any) -> _Parts:
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         # With the fields, since drivers name every row Row.
         return lambda value: _named(zip(kind._fields, value, strict=True))
-    if kind.__module__ == "numpy" and (kind.__name__ == "ndarray" or is_numpy_scalar(kind)):
-        return _array
-    if kind.__module__ == "numpy.dtypes":
-        return lambda value: (repr(value),)
     if kind is FunctionType:
         raise TypeError("a lambda or a local function has no name that other processes know")
     if kind.__eq__ is not object.__eq__:
@@ -312,15 +335,6 @@ def _own_parts(kind: Any) -> _Parts:
         if _is_record(kind):
             return lambda _: ()
     raise TypeError(f"{kind.__qualname__} objects cannot be told apart by their value")
-
-
-def _array(array: Any) -> tuple[Any, ...]:
-    # The bytes of an array of objects are their addresses.
-    return (
-        str(array.dtype),
-        array.shape,
-        array.tolist() if array.dtype.hasobject else array.tobytes(),
-    )
 
 
 def _is_path(kind: type) -> bool:
