@@ -34,6 +34,9 @@ SECTIONS = {
     "keys": Section("keys:keys", "string, tuple and keyword keys"),
     "values": Section("values:kinds", "dataclass, pydantic and tagged values"),
     "sizes": Section("values:sizes", "values of 100 B to 1 MB"),
+    "large": Section(
+        "values:large", "a miss and a Redis hit of dicts, an array, frames and a page"
+    ),
     "frameworks": Section("frameworks:main", "Django instances, arrays and frames beside pickle"),
     "backends": Section("backends:main", "Django's CACHES beside django-redis and django-vcache"),
     "pages": Section("pages:pages", "HTTP pages behind the ASGI middleware, beside hishel"),

@@ -13,6 +13,7 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.db import connection, models
 from django.db.models import Count, Prefetch
+from django.http import JsonResponse
 from django.test.utils import CaptureQueriesContext
 from django.utils import translation
 from django.utils.functional import lazy
@@ -20,11 +21,12 @@ from django.utils.html import conditional_escape
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.text import capfirst, format_lazy, slugify
 from django.utils.translation import gettext_lazy, ngettext_lazy, pgettext_lazy
-from value_samples import check_round_trip, coder_for, copies
+from value_samples import Route, check_round_trip, coder_for, copies
 
 from tiered import Cache, EncodeError, SignedPickle, register_type
 from tiered._tools.rig import RedisServer
 from tiered._values.coder import Unreadable
+from tiered._values.fallback import Fallback
 from tiered._values.format import Converted
 
 
@@ -188,6 +190,49 @@ def test_an_evaluated_queryset_is_a_list_for_everyone():
         assert type(thaw) is Converted
         for back in thaw(held), *copies(queryset):
             assert (type(back), back, type(back[0])) == (list, rows, type(rows[0]))
+
+
+def pickled_copies(value):
+    coder = coder_for(secrets=(b"secret",))
+    payload, held, thaw, _ = coder.pack(value)
+    assert payload[2] == Fallback.code
+    return payload, [thaw(held), coder.unpack(payload)[0]]
+
+
+def test_an_instance_with_an_attribute_of_any_class_is_pickled():
+    author = Author.objects.prefetch_related("book_set").get()
+    author.tracker, author._password = Route(author), "hunter2"
+    with no_queries():
+        payload, backs = pickled_copies(author)
+        for back in *backs, *pickled_copies(backs[0])[1]:
+            assert back.tracker.stops is back is back.book_set.all()[0].author
+    assert b"hunter2" not in payload
+    author.tracker.stops = Book.objects.all()
+    with no_queries(), pytest.raises(EncodeError, match=r"list\(queryset\)"):
+        pickled_copies(author)
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="fetch modes came with Django 6.1")
+def test_a_copy_keeps_its_fetch_mode_and_its_peers():
+    from django.core.exceptions import FieldFetchBlocked
+
+    strict = Book.objects.fetch_mode(models.FETCH_RAISE).first()
+    for back in *copies(strict), *(each.stops for each in pickled_copies(Route(strict))[1]):
+        with pytest.raises(FieldFetchBlocked):
+            _ = back.author
+    books = Book.objects.fetch_mode(models.FETCH_PEERS)
+    for first, second in copies([list(books.all()), list(books.all())]):
+        with CaptureQueriesContext(connection) as queries:
+            assert [book.author.name for book in first] == ["Ann"] * 3
+        assert len(queries) == 1 and not Book.author.is_cached(second[0])
+
+
+def test_a_response_is_stored_unless_it_sets_a_cookie():
+    response = JsonResponse({"a": 1})
+    assert [back.content for back in pickled_copies(response)[1]] == [response.content] * 2
+    response.set_cookie("a", "1")
+    with pytest.raises(EncodeError, match="sets a cookie"):
+        pickled_copies(response)
 
 
 def test_a_refusal_names_the_model_and_the_attribute():

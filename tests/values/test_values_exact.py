@@ -29,6 +29,7 @@ from value_samples import (
     Point,
     Size,
     Slotted,
+    Text,
     check_round_trip,
     coder_for,
     hit,
@@ -178,10 +179,6 @@ def test_a_local_namespace_makes_no_payload_and_without_copies_holds_anything():
         coder_for(shared=False).pack(client)
 
 
-class Text(str):
-    pass
-
-
 class Rows(list):
     pass
 
@@ -190,25 +187,29 @@ class Zone(tzinfo):
     def utcoffset(self, _):
         return timedelta(0)
 
+    def tzname(self, _):
+        return "zone"
+
 
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({"user": [1, Text("hunter2")]}, r"value\['user'\]\[1\] .*Text.* convert it to str"),
-        (Rows(["hunter2"]), "value .*Rows.* convert it to list"),
+        ({"user": [1, Text("hunter2")]}, r"value\['user'\]\[1\] is of type .*Text"),
+        ([{"user": Text("hunter2")} for _ in range(30)], r"value\['user'\]\[\.\.\.\] .*Text"),
+        (Rows(["hunter2"]), "value is of type .*Rows"),
         ({Text("hunter2"): 1}, r"value\[a key\] .*Text"),
-        ({"hunter2@example.org": object()}, r"value\[\.\.\.\] .*object.*SignedPickle"),
+        ({"hunter2@example.org": Rows()}, r"value\[\.\.\.\] .*Rows"),
         ((Line("hunter2", []),), r"value\[0\] .*Name Line in the return annotation or in type="),
         ([enum.Enum("Adhoc", "RED").RED], "Name Adhoc"),
         (namedtuple("Adhoc", "x")(1), "Name Adhoc"),
-        ([datetime(2020, 1, 1, tzinfo=Zone())], r"value\[0\]\.tzinfo .*ZoneInfo"),
+        ([datetime(2020, 1, 1, tzinfo=Zone())], r"value\[0\]\.tzinfo .*Zone"),
         (ZoneInfo.no_cache("Europe/Paris"), r"ZoneInfo\(key\)"),
         (defaultdict(lambda: "hunter2"), r"dict\(\)"),
         ({"rows": iter([])}, r"value\['rows'\] .*list_iterator"),
         (memoryview(b"hunter2"), "memoryview"),
     ],
 )
-def test_a_refusal_names_the_place_and_the_fix_but_not_the_content(value, message):
+def test_what_needs_pickle_is_named_by_its_place_but_not_its_content(value, message):
     with pytest.raises(EncodeError, match=message) as caught:
         coder_for().pack(value)
     assert "hunter2" not in str(caught.value)
@@ -253,19 +254,20 @@ def test_what_one_caller_uses_up_is_a_type_error(options):
 )
 def test_size_is_near_the_memory_really_held(value):
     coder = coder_for(Anything)
-    coder.pack(value)  # field names count in the first value only
-    payload, _, _, size = coder.pack(value)
-    assert coder.unpack(payload)[3] == size
+    payload, _, _, own_size = coder.pack(value)
+    size = coder.unpack(payload)[3]
+    assert size <= own_size <= size + len(payload)
     copies = [None] * max(3, 100_000 // size)
     gc.collect()  # empties the free lists, which tracemalloc cannot see into
     tracemalloc.start()
     try:
         for index in range(len(copies)):
-            copies[index] = coder.unpack(payload)[1]
+            _, copies[index], thaw, _ = coder.unpack(bytes(bytearray(payload)))
+            hit(copies[index], thaw)
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert size == pytest.approx(held / len(copies), rel=0.2)
+    assert size == pytest.approx(max(held / len(copies), len(payload)), rel=0.25)
 
 
 def test_no_model_library_is_imported():

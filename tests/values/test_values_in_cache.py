@@ -3,13 +3,12 @@
 import asyncio
 import dataclasses
 import random
-from collections.abc import Iterator
+import threading
 from contextlib import ExitStack
 from copy import deepcopy
 from ipaddress import IPv6Address
 
 import msgspec
-import pydantic
 import pytest
 from support import eventually
 from value_samples import (
@@ -22,7 +21,7 @@ from value_samples import (
     vandalise,
 )
 
-from tiered import Cache, ConfigError, EncodeError, SignedPickle, testing
+from tiered import Cache, EncodeError, SignedPickle, testing
 from tiered._store import record
 
 
@@ -158,44 +157,18 @@ def test_a_script_with_no_type_and_an_annotated_function_read_each_other(node):
     assert (script.get(1), counts(2)) == ({"loaded": 1}, {"set": 2})
 
 
-@pytest.mark.parametrize("hint", [ExitStack, list[ExitStack] | None, Iterator[int]])
-def test_a_function_whose_type_cannot_be_cached_is_refused(node, hint):
-    def find(id: int) -> hint:
-        raise AssertionError("the function ran")
-
-    with pytest.raises(ConfigError, match="Return a"):
-        node().namespace("rows").cached(find)(1)
-
-
-class Account(pydantic.BaseModel):
-    token: pydantic.SecretStr | None = None
-    password: str = pydantic.Field("", exclude=True)
-
-
-@pytest.mark.parametrize(
-    ("hint", "value", "fix"),
-    [
-        (Line, Order(id=1), "Name Order"),
-        (None, Order(id=1), "type="),
-        (Account, Account(token="hunter2"), "Secrets are never serialized"),
-        (Account, Account(password="hunter2"), "exclude=True"),
-    ],
-)
-def test_what_would_not_come_back_the_same_is_only_its_callers(
-    node, server, caplog, hint, value, fix
-):
-    things = node().namespace("things", type=hint)
-    assert asyncio.run(load_together(things, 1, lambda: deepcopy(value))) == [spelled(value)] * 3
+def test_what_would_not_come_back_the_same_is_only_its_callers(node, server, caplog):
+    things, value = node().namespace("things"), {"lock": threading.Lock()}
+    assert len(asyncio.run(load_together(things, 1, value.copy))) == 3
     assert things.get_or_load(1, lambda key: value) is value
     assert (things.stats().loads, things.stats().shared) == (4, 0)
     assert things.stats().uncacheable >= 2
-    with pytest.raises(EncodeError, match=fix):
+    with pytest.raises(EncodeError, match="register_type"):
         things.set(1, value)
     assert things.get(1) is None
     assert not server.call("EXISTS", "shop:things:1")
     [message] = caplog.messages
-    assert fix in message
-    assert "hunter2" not in message
+    assert "value['lock']" in message
 
 
 def test_a_generator_or_coroutine_as_the_result_is_a_clear_error(node):

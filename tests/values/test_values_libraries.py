@@ -111,14 +111,14 @@ def test_mutable_cells_are_isolated_too():
     [
         np.ma.masked_array([1]),
         np.zeros(1, [("a", object)]),
-        np.array([object()]),
+        np.array([ValueError]),
         pd.bdate_range("2024-01-01", periods=2, freq="C", holidays=["2024-01-02"]),
         AMBIGUOUS.replace(tzinfo=tz.tzstr("EST5EDT")),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_what_would_lose_something_is_refused(value):
-    with pytest.raises(EncodeError):
+def test_what_would_lose_something_is_left_to_pickle(value):
+    with pytest.raises(EncodeError, match="needs pickle"):
         coder_for().pack(value)
 
 
@@ -138,7 +138,7 @@ def test_size_is_near_the_memory_really_held(value):
     payload, _, _, size = coder.pack(value)
     tracemalloc.start()
     try:
-        kept = [coder.unpack(payload)[1] for _ in range(5)]
+        kept = [coder.unpack(bytes(bytearray(payload)))[1] for _ in range(5)]
         gc.collect()
         assert size == pytest.approx(tracemalloc.get_traced_memory()[0] / len(kept), rel=0.2)
     finally:
@@ -204,7 +204,7 @@ def test_a_type_of_the_users():
         assert repr(back) == "{'way': Route(['a', Route([Decimal('1')])])}"
         back["way"].stops[1].stops.clear()
     assert coder_for().pack(Route("a"))[2] is not None
-    with pytest.raises(EncodeError, match="register_type"):
+    with pytest.raises(EncodeError, match="Detour"):
         coder_for().pack(type("Detour", (Route,), {})([]))
 
 

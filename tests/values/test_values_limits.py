@@ -254,6 +254,6 @@ for codec, deep in (None, bytes(4) + b"\\x91" * 900_000), ("json", b"[" * 900_00
 
 
 def test_too_many_containers_are_refused_before_any_is_visited(monkeypatch):
-    monkeypatch.delattr("tiered._values.exact.walk.Walk._members")
+    monkeypatch.delattr("tiered._values.exact.columns.ColumnWalk._rows")
     with pytest.raises(EncodeError, match="too large"):
         coder_for().pack([(1, 2)] * 7_000_000)

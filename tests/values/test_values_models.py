@@ -8,7 +8,7 @@ import pathlib
 import subprocess
 import sys
 import typing
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -183,7 +183,7 @@ def test_secrets_and_excluded_fields_are_never_stored():
         password: str = pydantic.Field(exclude=True)
 
     coder = coder_for(Account | Login)
-    with pytest.raises(EncodeError, match=r"value\.token .*SecretStr.*never serialized"):
+    with pytest.raises(EncodeError, match=r"value\.token .*SecretStr"):
         coder.pack(Account(token="hunter2"))
     for value in Account(password="hunter2"), Login("hunter2"):
         with pytest.raises(EncodeError, match=r"value\.password .*exclude=True"):
@@ -310,15 +310,11 @@ class Ordinary:
     pass
 
 
-@pytest.mark.parametrize(
-    "hint",
-    [Identity, Failure, Ordinary, Callable[[], int]],
-)
-def test_a_type_that_cannot_be_cached_is_refused_with_the_ways_out(hint):
-    with pytest.raises(ConfigError, match=r"dataclass.*SignedPickle.*copy=False"):
-        coder_for(hint)
-    coder_for(hint, SignedPickle("secret"))
-    coder_for(hint, copy=False, shared=False)
+@pytest.mark.parametrize("value", [Identity(1), Failure(1), Ordinary()])
+def test_a_declared_class_that_cannot_be_restored_from_its_fields_is_pickled(value):
+    coder = coder_for(type(value), secrets=(b"secret",))
+    back = coder.unpack(coder.pack(value)[0])[0]
+    assert (type(back), vars(back)) == (type(value), vars(value))
 
 
 @pytest.mark.parametrize("hint", [Iterator[int], typing.Generator[int, None, None], AsyncIterator])

@@ -11,7 +11,7 @@ from sqlalchemy import orm
 from sqlalchemy.ext.associationproxy import association_proxy
 from sqlalchemy.ext.mutable import MutableDict
 from sqlalchemy.orm import Mapped, mapped_column, relationship
-from value_samples import DataRow, coder_for, copies
+from value_samples import DataRow, Route, coder_for, copies
 
 from tiered import EncodeError, SignedPickle
 from tiered._values.coder import Unreadable
@@ -37,6 +37,7 @@ class Author(Base):
     by_title = relationship(
         "Book", collection_class=orm.attribute_keyed_dict("title"), viewonly=True
     )
+    shelf = relationship("Book", lazy="dynamic", viewonly=True)
     titles = association_proxy("books", "title")
 
 
@@ -121,6 +122,26 @@ def test_what_was_not_loaded_raises_until_the_copy_joins_a_session(session):
     assert (back.name, len(back.books)) == ("Ann", 2)
 
 
+def pickled_copy(instance):
+    instance.route = Route([1])
+    coder = coder_for(secrets=(b"secret",))
+    payload, _, thaw, _ = coder.pack(instance)
+    assert type(thaw) is Converted
+    return coder.unpack(payload)[0]
+
+
+@pytest.mark.parametrize("copy_of", [lambda author: next(copies(author)), pickled_copy])
+def test_a_dynamic_relationship_raises_until_the_copy_joins_a_session(session, copy_of):
+    author = whole_author(session)
+    back = copy_of(author)
+    for read in list, lambda shelf: shelf.count(), lambda shelf: shelf[0]:
+        with pytest.raises(orm.exc.DetachedInstanceError, match=r"Author\.shelf"):
+            read(back.shelf)
+    assert author.shelf.count() == len(back.books) == 2
+    session.close()
+    assert session.merge(back, load=False).shelf.count() == 2
+
+
 def test_an_instance_that_was_never_saved_can_be(session):
     back, *_ = copies(Author(name="Bo", books=[Book(title="z", size=Size(1, 1))]))
     assert sa.inspect(back).transient
@@ -135,6 +156,8 @@ def test_changed_and_expired_instances_are_refused(session):
     author.name = "Bo"
     with pytest.raises(EncodeError, match=r"value<Author> has changes"):
         coder_for().pack(author)
+    with pytest.raises(EncodeError, match="has changes"):
+        pickled_copy(author)
     session.commit()
     with pytest.raises(EncodeError, match="expire_on_commit=False"):
         coder_for().pack(author)

@@ -5,6 +5,7 @@ import enum
 import ipaddress
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -16,6 +17,8 @@ from zoneinfo import ZoneInfo
 
 import attrs
 import msgspec
+import numpy as np
+import pandas as pd
 import pydantic
 from sqlalchemy import orm
 
@@ -75,6 +78,17 @@ class Order(pydantic.BaseModel):
     lines: list[Line] = []
     colour: Colour = Colour.RED
     extra: Any = None
+
+
+class Route:
+    """Only pickle takes this and the next."""
+
+    def __init__(self, stops):
+        self.stops = stops
+
+
+class Text(str):
+    pass
 
 
 class Base(orm.DeclarativeBase):
@@ -156,11 +170,17 @@ def members(value):
     return None
 
 
-_RECORDS = (msgspec.Struct, SimpleNamespace)
+_RECORDS = (msgspec.Struct, SimpleNamespace, Route)
+_PANDAS = (pd.DataFrame, pd.Series, pd.Index)
 
 
 def spelled(value):
     """Equal for two values only if their types, order and every detail agree."""
+    if isinstance(value, np.ndarray):
+        cells = repr(value.tolist()) if value.dtype.hasobject else value.tobytes()
+        return np.ndarray, str(value.dtype), value.shape, cells
+    if isinstance(value, _PANDAS):
+        return type(value), repr(value), [*map(spelled, arrays_in(value))]
     inside = members(value)
     if isinstance(value, set | frozenset):
         return type(value), sorted(map(repr, map(spelled, value)))
@@ -170,8 +190,37 @@ def spelled(value):
     return type(value), settings, [(spelled(place), spelled(item)) for place, item in inside]
 
 
+def arrays_in(table):
+    """The very arrays that hold its cells, labels and categories."""
+    if isinstance(table, pd.DataFrame):
+        parts = [table.columns, *(column for _, column in table.items())]
+    elif isinstance(table, pd.MultiIndex):
+        parts = table.levels
+    elif isinstance(table, pd.Series):
+        parts = [table.index, table.array]
+    elif isinstance(table.dtype, pd.CategoricalDtype):
+        table = getattr(table, "array", table)
+        return [table.codes, *arrays_in(table.categories)]
+    else:
+        return [np.asarray(table)]
+    return [cells for part in parts for cells in arrays_in(part)]
+
+
 def vandalise(value):
     """Edits every mutable part of a value."""
+    if isinstance(value, _PANDAS):
+        for cells in arrays_in(value):
+            with suppress(ValueError):  # pandas 3 hands out read-only views.
+                cells.flags.writeable = True
+                vandalise(cells)
+    elif isinstance(value, np.ndarray):
+        if value.dtype.hasobject:
+            vandalise(value.flat[0])
+        value.flat[0] = value.flat[1]
+        vandalise(value.dtype)
+    elif isinstance(value, np.dtype) and value.names:
+        vandalise(value[-1])
+        value.names = [f"{name}!" for name in value.names]
     for _, item in members(value) or ():
         if not (isinstance(item, set) and getattr(value, "model_config", {}).get("frozen")):
             vandalise(item)

@@ -7,8 +7,11 @@ import msgspec
 
 from tiered._base.modules import loaded
 from tiered._values import classes
+from tiered._values.format import Data, header
 from tiered._values.memory import footprint
 
+CODE = 255
+HEADER = header(CODE, bytes(8))
 _BASE = "django.core.exceptions", "ObjectDoesNotExist"
 _read = msgspec.msgpack.Decoder(tuple[str, str, tuple[str, ...]]).decode
 
@@ -28,7 +31,10 @@ class Raised:
         raise self.error()
 
     def encode(self) -> bytes:
-        return msgspec.msgpack.encode((self.cls.__module__, self.cls.__qualname__, self.args))
+        """As a payload."""
+        return HEADER + msgspec.msgpack.encode(
+            (self.cls.__module__, self.cls.__qualname__, self.args)
+        )
 
 
 def absence(error: BaseException) -> Raised | None:
@@ -40,7 +46,7 @@ def absence(error: BaseException) -> Raised | None:
     return Raised(type(error), error.args)
 
 
-def open_body(payload: bytes, start: int) -> tuple[Raised, Raised, Any, int]:
+def open_body(payload: Data, start: int) -> tuple[Raised, Raised, Any, int]:
     module, qualname, args = _read(payload[start:])
     base: Any = loaded(*_BASE)
     (cls,) = classes.named(base, module, qualname)

@@ -2,12 +2,21 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from enum import Enum
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import msgspec
 
 from tiered._base.modules import loaded
+
+T = TypeVar("T")
+
+
+def by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
+    """Remembers the answers for the classes that were asked about last."""
+    return lru_cache(maxsize=1024)(function)
 
 
 def is_subclass(cls: type, module: str, name: str) -> bool:
@@ -42,7 +51,26 @@ def is_url(cls: type) -> bool:
 
 
 def is_secret(cls: type) -> bool:
-    return hasattr(cls, "get_secret_value")
+    return hasattr(cls, "get_secret_value") or is_subclass(
+        cls, "starlette.datastructures", "Secret"
+    )
+
+
+@by_class
+def excluded_fields(cls: type) -> dict[str, Any]:
+    """Those that pydantic keeps out of every serialized form, each with its default."""
+    fields = getattr(cls, "__pydantic_fields__", {})
+    return {name: field.default for name, field in fields.items() if field.exclude}
+
+
+def excluded_field(value: Any) -> str | None:
+    """One such field that holds something. It stays out of Redis too."""
+    cls: type = type(value)
+    for name, default in excluded_fields(cls).items():
+        item = vars(value).get(name) if cls.__dictoffset__ else getattr(value, name, None)
+        if item is not None and not (type(item) is type(default) and item == default):
+            return name
+    return None
 
 
 def is_orm(cls: type) -> bool:

@@ -3,8 +3,7 @@
 from typing import Any, Protocol, runtime_checkable
 
 from tiered._base.errors import ConfigError
-
-_SIGNATURE_BYTES = 32
+from tiered._values.signing import Signer
 
 
 @runtime_checkable
@@ -32,11 +31,9 @@ class SignedPickle:
     """
 
     __module__ = "tiered"
-    __slots__ = ("_key",)
+    __slots__ = ("_signer",)
 
     def __init__(self, secret: str | bytes) -> None:
-        import hmac
-
         if not isinstance(secret, str | bytes) or not secret.strip():
             raise ConfigError(
                 "SignedPickle needs a secret: a str or bytes that is not empty and is the same on"
@@ -44,32 +41,24 @@ class SignedPickle:
             )
         if isinstance(secret, str):
             secret = secret.encode(errors="surrogatepass")
-        # A derived key: what the application signs with the same secret is no valid entry.
-        self._key = hmac.digest(secret, b"tiered.SignedPickle", "sha256")
+        self._signer = Signer([secret], b"tiered.SignedPickle")
 
     def encode(self, value: Any, /) -> bytes:
-        import hmac
-
         from tiered._values import pickling
 
         data = pickling.dumps(value)
-        return hmac.digest(self._key, data, "sha256") + data
+        return self._signer.signature(data) + data
 
     def decode(self, data: bytes, /) -> Any:
-        import hmac
-
         from tiered._values import pickling
 
-        signature, pickled = data[:_SIGNATURE_BYTES], memoryview(data)[_SIGNATURE_BYTES:]
-        if not hmac.compare_digest(signature, hmac.digest(self._key, pickled, "sha256")):
-            raise ValueError("the signature does not match")
-        return pickling.loads(pickled)
+        return pickling.loads(self._signer.verified(data))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SignedPickle) and self._key == other._key
+        return isinstance(other, SignedPickle) and self._signer.keys == other._signer.keys
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._signer.keys)
 
     def __repr__(self) -> str:
         return "SignedPickle(<secret>)"

@@ -1,15 +1,7 @@
 """Turns a value into a payload for Redis and an object for the local tier, and back.
 
-A payload is a header and a body:
-
-    byte 0       the format version
-    byte 1       the header's length
-    byte 2       the codec, or RAISED for an error that stands for an absent
-    byte 3       1 if the body is compressed
-    bytes 4-11   the fingerprint of the declared type
-    the rest     the format's recipe
-
-Values of one shape have the same header, so a reader checks each header once and keeps the result.
+With no codec named, a value is written in the exact format, or else pickled. Values of one shape
+have the same header, so a reader checks each header once and keeps the result.
 
 An entry that was written under another declared type is a miss if the reader's type holds a model
 or an enum. A reader with built-in types only takes it if the value fits, and one with no type if it
@@ -18,38 +10,35 @@ classes, fields, their types and enum members, but not modules, methods, default
 """
 
 from collections import abc
+from io import BytesIO, StringIO
 from types import NoneType
 from typing import Any
 
-from tiered._base.errors import ConfigError, EncodeError
+from tiered._base.errors import ConfigError
+from tiered._base.interrupts import reraise_interrupt
 from tiered._values import absence, compression
 from tiered._values.absence import Raised
 from tiered._values.codecs import Codec
-from tiered._values.format import Format, Opener, Thaw, Unpacked
+from tiered._values.format import FIXED_BYTES, VERSION, Data, Format, Opener, Packed, Unpacked
 from tiered._values.limits import MAX_BYTES, too_deep
 from tiered._values.memory import footprint
-from tiered._values.refusal import Refusal, Unreadable, name_of
+from tiered._values.refusal import WAYS_OUT, Refusal, Unreadable, name_of
+from tiered._values.responses import refuse_personal_response
 
 __all__ = ["Coder", "Raised", "Unreadable"]
 
-VERSION = 1
-FIXED_BYTES = 12
-RAISED = 255
-_RAISED_HEADER = bytes((VERSION, FIXED_BYTES, RAISED)).ljust(FIXED_BYTES, b"\0")
 _MOST_HEADERS = 512
 _SCALARS = frozenset({str, int, float, bytes, bool, NoneType})
 _TEXT = frozenset({str})
 _USED_UP = (abc.Iterator, abc.AsyncIterator, abc.Coroutine)
 _ORDINARY = frozenset({dict, list, tuple, str, int, float, bytes, bool})
-_WAYS_OUT = (
-    "Return a dataclass, a msgspec, pydantic or attrs model, or built-in types; or use"
-    " tiered.register_type; or set"
-    ' codec=tiered.SignedPickle(secret); or keep it in the process with tiers="local", copy=False.'
-)
 
 
 class Coder:
-    """One namespace's way with values. Safe to use from many threads."""
+    """One namespace's way with values. Safe to use from many threads.
+
+    `on_local_only` is told why a value stays in the node. Without it, such a value is refused.
+    """
 
     def __init__(
         self,
@@ -64,35 +53,36 @@ class Coder:
     ) -> None:
         # Imported here and below, not above, to keep `import tiered` quick.
         from tiered._values.declared import Declared
+        from tiered._values.exact.format import ExactFormat
+        from tiered._values.fallback import Fallback
 
-        self.declared = Declared(type)
+        self.declared = declared = Declared(type)
         self._shared = shared
         self._compress = compress
         self._never_encoded = codec is None and copy and not shared
-        self._ordinary = _ORDINARY.union(self.declared.models)  # spared the slower check
-        self._openers: dict[bytes, Opener] = {}
-        for cls in self.declared.outermost:
-            if issubclass(cls, _USED_UP):
+        self._ordinary = _ORDINARY.union(declared.models)  # spared the slower checks
+        self._files = (BytesIO, StringIO) if copy else ()  # iterators, but each copy is whole
+        self._openers: dict[Data, Opener] = {}
+        for cls in declared.outermost:
+            if issubclass(cls, _USED_UP) and cls not in self._files:
                 raise ConfigError(
                     f"{name_of(cls)} cannot be cached, since its first caller uses it up."
                     " Return a list, or await the result."
                 )
-        try:
-            self._format = self._choose_format(codec, copy) if shared or copy else None
-        except Refusal as refusal:
-            what = "".join(refusal.steps)
-            raise ConfigError(f"Cannot cache {what}: it {refusal.reason}. {_WAYS_OUT}") from None
+        self._format: Format | None = None
+        self._fallback: Fallback | None = None
+        if codec is None and (shared or copy):
+            self._format = ExactFormat(declared, copy=copy)
+            self._fallback = Fallback(declared, secrets, on_local_only, copy=copy, shared=shared)
+        elif codec is not None and (shared or copy):
+            self._format = self._named_format(codec, copy)
 
-    def _choose_format(self, codec: Codec | str | None, copy: bool) -> Format:
-        if codec is None:
-            from tiered._values.exact.format import ExactFormat
-
-            return ExactFormat(self.declared, copy=copy)
+    def _named_format(self, codec: Codec | str, copy: bool) -> Format:
         from tiered._values.foreign import CodecFormat
         from tiered._values.json_format import JsonFormat
 
         if isinstance(codec, Codec) and not isinstance(codec, str):
-            return CodecFormat(codec, copy=copy)
+            return CodecFormat(codec, self.declared, copy=copy)
         if codec == "json":
             return JsonFormat(self.declared, copy=copy)
         raise ConfigError(
@@ -102,8 +92,11 @@ class Coder:
 
     absence = staticmethod(absence.absence)
 
-    def pack(self, value: Any) -> tuple[bytes, object, Thaw | None, int]:
-        """The payload, what the local tier holds, how a hit copies that, and its memory."""
+    def pack(self, value: Any) -> Packed:
+        """The payload, what the local tier holds, how a hit copies that, and its memory.
+
+        The payload is empty for a value that must stay in the node.
+        """
         cls = type(value)
         if self._never_encoded:  # and the commonest values need no walk either
             if cls in _SCALARS:
@@ -118,69 +111,70 @@ class Coder:
                 return b"", value.copy(), dict.copy, size
         if cls not in self._ordinary:
             if cls is Raised:
-                payload = _RAISED_HEADER + value.encode() if self._shared else b""
-                return payload, value, Raised.throw, footprint(value)
-            if isinstance(value, _USED_UP):
+                return (
+                    value.encode() if self._shared else b"",
+                    value,
+                    Raised.throw,
+                    footprint(value),
+                )
+            if isinstance(value, _USED_UP) and cls not in self._files:
                 fix = "Await it" if isinstance(value, abc.Coroutine) else "Collect it into a list"
                 raise TypeError(
                     f"A {name_of(cls)} object cannot be cached, since its first caller uses it"
                     f" up. {fix} in the loader."
                 )
-        if self._format is None:
-            return b"", value, None, footprint(value)
         try:
-            recipe, body, held, thaw, size = self._format.write(value)
-        except Refusal as refusal:
-            raise refusal.error() from None
-        except RecursionError:
-            raise too_deep().error() from None
+            if cls not in self._ordinary:
+                refuse_personal_response(value)
+            if self._format is None:
+                return b"", value, None, footprint(value)
+            try:
+                payload, held, thaw, size = self._format.write(value)
+            except Exception as error:
+                if self._fallback is None:
+                    raise
+                payload, held, thaw, size = self._fallback.write(value, _refusal(error, cls))
         except Exception as error:
-            # Only the class is passed on: the message may quote the value.
-            raise EncodeError(
-                f"value of type {name_of(cls)} could not be encoded and read back"
-                f" ({name_of(type(error))}). {_WAYS_OUT}"
-            ) from None
+            raise _refusal(error, cls).error() from None
         if not self._shared:
             return b"", held, thaw, size
-        packed = compression.compress(body) if self._compress else None
-        start = bytes((VERSION, FIXED_BYTES + len(recipe), self._format.code, packed is not None))
-        return (
-            b"".join((start, self.declared.fingerprint, recipe, packed or body)),
-            held,
-            thaw,
-            size,
-        )
+        return compression.compress(payload) if self._compress else payload, held, thaw, size
 
-    def unpack(self, payload: bytes) -> Unpacked:
-        """The first caller's own value, then as for `pack`. Raises only Unreadable."""
+    def unpack(self, payload: Data) -> Unpacked:
+        """The first caller's own value, then as for `pack`. It fails only with Unreadable."""
         try:
             end = payload[1]
-            opener = self._openers.get(payload[:end]) or self._admit(payload[:end])
+            # A view's hash would read all that it is a view of.
+            header = payload[:end] if type(payload) is bytes else bytes(payload[:end])
+            opener = self._openers.get(header) or self._admit(header)
             if len(payload) > MAX_BYTES + end:
                 raise Unreadable("the payload is too large")
             return opener(payload, end)
         except Unreadable:
             raise
         except Exception as error:
+            reraise_interrupt(error)
             raise Unreadable(f"the payload is corrupt ({name_of(type(error))})") from None
 
     def _admit(self, header: bytes) -> Opener:
         """How to open the payloads that start with this header."""
-        if header == _RAISED_HEADER:
+        if header == absence.HEADER:
             return absence.open_body
         if len(header) < FIXED_BYTES or header[0] != VERSION or header[3] > 1:
             raise Unreadable("another format version")
-        if self._format is None or header[2] != self._format.code:
+        fallback = self._fallback
+        reader = fallback if fallback and header[2] == fallback.code else self._format
+        if reader is None or header[2] != reader.code:
             raise Unreadable("another codec")
         declared = self.declared
         same_type = header[4:FIXED_BYTES] == declared.fingerprint
         if not same_type and declared.models:
             raise Unreadable("another type")
-        open_body = self._format.opener(header[FIXED_BYTES:], same_type)
+        open_body = reader.opener(header[FIXED_BYTES:], same_type)
         compressed = header[3]
         trusted = same_type or declared.hint is Any
 
-        def open_with_care(payload: bytes, start: int) -> Unpacked:
+        def open_with_care(payload: Data, start: int) -> Unpacked:
             if compressed:
                 payload, start = compression.decompress(payload[start:]), 0
             unpacked = open_body(payload, start)
@@ -192,3 +186,17 @@ class Coder:
             self._openers.clear()
         self._openers[header] = opener = open_body if trusted and not compressed else open_with_care
         return opener
+
+
+def _refusal(error: Exception, cls: type) -> Refusal:
+    """What a failure to write a value means for it."""
+    if isinstance(error, Refusal):
+        return error
+    reraise_interrupt(error)
+    if isinstance(error, RecursionError):
+        return too_deep()
+    # Only the error's class is passed on: its message may quote the value.
+    return Refusal(
+        f"of type {name_of(cls)} could not be encoded and read back ({name_of(type(error))})",
+        WAYS_OUT,
+    )

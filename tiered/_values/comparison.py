@@ -9,6 +9,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
+from tiered._base.interrupts import reraise_interrupt
 from tiered._values import classes, registry
 from tiered._values.refusal import Refusal, key_step, name_of
 
@@ -16,7 +17,8 @@ _EQUAL = {str, int, bool, bytes, NoneType, date, timedelta, UUID}
 _SPELLED = {float, complex, Decimal}  # nan is unequal to itself; -0.0 and 1.0 equal 0.0 and 1.00
 IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
 _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
-CONVERTED = (0, 0)  # among those seen, once a part has come back as its plain equivalent
+_FLAT = _EQUAL | {float}
+_CONVERTED = (0, 0)  # among those seen, once a part has come back as its plain equivalent
 
 
 def is_immutable(value: Any, seen: set[int]) -> bool:
@@ -29,16 +31,25 @@ def is_immutable(value: Any, seen: set[int]) -> bool:
     return cls in IMMUTABLE or isinstance(value, Enum)
 
 
-def check_same(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> None:
-    """Raises Refusal unless the two are equal and of the same types at every depth."""
+def check_same(value: Any, back: Any) -> bool:
+    """Raises Refusal unless the two are equal and of the same types at every depth.
+
+    Returns whether a part came back as its plain equivalent.
+    """
+    seen: dict[tuple[int, int], object] = {}
+    _check(value, back, seen)
+    return _CONVERTED in seen
+
+
+def _check(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> None:
     cls = type(value)
     if type(back) is not cls:
         kind = registry.kind_for(cls)
         if kind and kind is registry.kind_for(type(back)):
             return  # such as two lazy strings, each of a class of its own
         if kind and kind.convert and (plain := kind.convert(value)) is not value:
-            seen[CONVERTED] = True
-            check_same(plain, back, seen)
+            seen[_CONVERTED] = True
+            _check(plain, back, seen)
             return
         raise Refusal(f"is of type {name_of(cls)} but would come back as {name_of(type(back))}")
     if cls in _EQUAL:
@@ -49,9 +60,19 @@ def check_same(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> No
         return
     else:
         seen[id(value), id(back)] = value, back  # kept alive, so that the ids stay theirs
-        same = _check_object(value, back, seen)
+        same = _is_same_flat(value, back) or _check_object(value, back, seen)
     if not same:
         raise Refusal("would come back changed")
+
+
+def _is_same_flat(value: Any, back: Any) -> bool:
+    """A quick yes for a dict or list of scalars."""
+    if type(value) is dict:
+        value, back = [*value, *value.values()], [*back, *back.values()]
+    elif type(value) is not list:
+        return False
+    types = [*map(type, value)]
+    return _FLAT.issuperset(types) and types == [*map(type, back)] and bool(value == back)
 
 
 def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> bool:
@@ -75,7 +96,7 @@ def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) ->
             return False
     for step, mine, theirs in _members(value, back):
         try:
-            check_same(mine, theirs, seen)
+            _check(mine, theirs, seen)
         except Refusal as refusal:
             refusal.steps.append(step if type(step) is str else key_step(*step))
             raise
@@ -88,7 +109,8 @@ def _equal(value: Any, back: Any) -> bool:
         return True
     try:
         return (value == back) is not False
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         return True
 
 

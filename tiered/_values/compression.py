@@ -2,6 +2,7 @@
 
 import zlib
 
+from tiered._values.format import Data
 from tiered._values.limits import MAX_BYTES
 from tiered._values.refusal import Unreadable
 
@@ -9,18 +10,20 @@ _WORTH_TRYING = 32 << 10
 _SAMPLE = 4 << 10
 
 
-def compress(body: bytes) -> bytes | None:
-    """The compressed body, or None unless it saves two thirds. A sample tells early."""
-    if len(body) < _WORTH_TRYING:
-        return None
-    middle = len(body) // 2
-    if len(zlib.compress(body[middle : middle + _SAMPLE], 1)) > _SAMPLE * 0.4:
-        return None
-    packed = zlib.compress(body, 1)
-    return packed if len(packed) * 3 <= len(body) else None
+def compress(payload: bytes) -> bytes:
+    """The same payload unless zlib saves two thirds of its body. A sample tells early."""
+    if len(payload) < _WORTH_TRYING:
+        return payload
+    middle, end = len(payload) // 2, payload[1]
+    if len(zlib.compress(payload[middle : middle + _SAMPLE], 1)) > _SAMPLE * 0.4:
+        return payload
+    packed = zlib.compress(memoryview(payload)[end:], 1)
+    if len(packed) * 3 > len(payload):
+        return payload
+    return b"".join((payload[:3], b"\1", payload[4:end], packed))
 
 
-def decompress(packed: bytes) -> bytes:
+def decompress(packed: Data) -> bytes:
     stream = zlib.decompressobj()
     body = stream.decompress(packed, MAX_BYTES + 1)
     if len(body) > MAX_BYTES or not stream.eof or stream.unused_data:

@@ -1,5 +1,6 @@
 """The way in for users' own types."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,7 +28,7 @@ def register_type(
     from Redis, so it must not run or import anything that it names.
     """
     # Imported here to keep `import tiered` quick.
-    from tiered._values import registry
+    from tiered._values import labels, registry
     from tiered._values.exact.standard import LISTED
     from tiered._values.kind import Kind
 
@@ -40,12 +41,21 @@ def register_type(
         assert build
         value = build(parts[0])
         if type(value) is not cls:
-            raise Refusal(f"holds a {name_of(cls)}, whose build gives a {name_of(type(value))}.")
+            raise Refusal(f"holds a {name_of(cls)}, whose build gives a {name_of(type(value))}")
         return value
+
+    def parts(value: T) -> list[Any]:
+        return [split(value)]
+
+    # In a value that is pickled as a whole, an instance still goes by `split`.
+    def reduce(value: T) -> tuple[Any, ...]:
+        if build is None:
+            return operator.getitem, (parts(value), 0)
+        return labels.build, (labels.label_of(cls), parts(value))
 
     registry.load_adapters()  # first, so that this overrules them
     registry.add(
-        Kind(cls, lambda value: [split(value)], rebuild, immutable, shape=str(version), opaque=True)
+        Kind(cls, parts, rebuild, immutable, shape=str(version), opaque=True, reduce=reduce)
         if build
-        else Kind(cls, convert=split)
+        else Kind(cls, convert=split, inexact=True, reduce=reduce)
     )

@@ -3,7 +3,6 @@
 import sys
 import typing
 from collections import abc
-from contextlib import suppress
 from enum import Enum
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, get_args, get_origin
@@ -11,9 +10,10 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
+from tiered._base.interrupts import suppress_failure
 from tiered._values import classes
 from tiered._values.frames import enclosing_frames
-from tiered._values.refusal import Refusal, name_of
+from tiered._values.refusal import name_of
 
 UNDECLARED = bytes(8)
 _WRAPPERS = {"Annotated", "Final", "Required", "NotRequired", "ReadOnly"}
@@ -97,10 +97,6 @@ class Declared:
             # Page[Item] is a class of its own, yet a function so annotated may return a Page.
             self._meet(getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls)
 
-    def refuse_orm_models(self) -> None:
-        for cls in filter(classes.is_orm, self.outermost + self.models):
-            raise Refusal("is an ORM model, whose rows belong to a database session", name_of(cls))
-
     def admits(self, value: object) -> bool:
         """Whether a value that was written under another annotation is one of ours."""
         return _fits(value, self.hint)
@@ -169,7 +165,7 @@ def _resolve(hint: Any, owner: type, known: dict[str, Any]) -> Any:
         owner.__name__: owner,
     }
     holder = SimpleNamespace(__annotations__={"field": hint})
-    with suppress(Exception):
+    with suppress_failure():
         return typing.get_type_hints(holder, {}, names)["field"]
     return hint
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from xxhash import xxh3_64_digest
 
+from tiered._base.interrupts import suppress_failure
+
 _BY_REPR = frozenset({NoneType, bool, float, complex, str})
 _BY_NAME = (type, FunctionType, BuiltinFunctionType)
 # Where Django and SQLAlchemy note how a row was loaded.
@@ -18,10 +20,9 @@ _BOOKKEEPING = ("_django_version", "tiered_read", "_sa_instance_state", "_sa_ada
 
 def fingerprint(value: object) -> bytes | None:
     """The same in every process. None if the value cannot be taken apart. Runs its class's code."""
-    try:
+    with suppress_failure():
         return _digest(value, {}, {})
-    except Exception:
-        return None
+    return None
 
 
 def _digest(value: Any, inside: dict[int, int], done: dict[int, tuple[object, bytes]]) -> bytes:

@@ -1,15 +1,32 @@
-"""What the coder asks of each way to spell a value."""
+"""What the coder asks of each way to spell a value, and the header that they share.
+
+A payload is a header and a body:
+
+    byte 0       the format version
+    byte 1       the header's length
+    byte 2       the format's code
+    byte 3       1 if the body is compressed
+    bytes 4-11   the fingerprint of the declared type
+    the rest     the format's recipe: a note that many values share, on how to open the body
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-Thaw = Callable[[Any], Any]
+Data = bytes | memoryview
+Thaw = Callable[[Any], Any]  # makes a caller's own copy of what the local tier holds
+Packed = tuple[bytes, object, Thaw | None, int]  # payload, held, thaw, size
 Unpacked = tuple[Any, object, Thaw | None, int]  # the caller's value, held, thaw, size
-Written = tuple[bytes, bytes, object, Thaw | None, int]  # recipe, body, held, thaw, size
-Opener = Callable[[bytes, int], Unpacked]  # from a payload, and where its body starts
+Opener = Callable[[Data, int], Unpacked]  # from a payload, and where its body starts
 
+VERSION = 1
+FIXED_BYTES = 12
 LONGEST_RECIPE = 240
+
+
+def header(code: int, fingerprint: bytes, recipe: bytes = b"") -> bytes:
+    return bytes((VERSION, FIXED_BYTES + len(recipe), code, 0)) + fingerprint + recipe
 
 
 class Converted(partial[Any]):
@@ -23,11 +40,8 @@ def same(held: Any) -> Any:
 class Format(Protocol):
     code: int
 
-    def write(self, value: Any) -> Written:
-        """Raises Refusal for a value that would not come back the same.
-
-        A recipe is a short note that many values have in common, and says how to open the body.
-        """
+    def write(self, value: Any) -> Packed:
+        """Raises Refusal for a value that would not come back the same."""
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
         """Recipes and bodies are untrusted: any exception means that they cannot be read."""

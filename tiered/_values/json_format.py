@@ -1,18 +1,20 @@
 """codec="json". The recipe says whether the text stands alone or needs the declared type."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
+from tiered._base.errors import ConfigError
 from tiered._values import classes, foreign, limits
 from tiered._values.declared import Declared
-from tiered._values.format import Opener, Thaw, Written
+from tiered._values.format import Opener, Packed, Thaw, header
 from tiered._values.limits import CONTAINER, MAX_BYTES, MAX_DEPTH, MAX_ITEMS, too_deep, too_large
-from tiered._values.refusal import Refusal, Unreadable
+from tiered._values.refusal import Refusal, Unreadable, name_of
 
 _PLAIN, _TYPED = b"plain", b"typed"
-_FIX = "Declare its exact type, or use the default codec."
+_FIX = "Declare its exact type, or use the default codec"
 _LEVELS = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 
 
@@ -20,23 +22,29 @@ class JsonFormat:
     code = 1
 
     def __init__(self, declared: Declared, *, copy: bool) -> None:
-        declared.refuse_orm_models()
+        for cls in filter(classes.is_orm, declared.outermost + declared.models):
+            raise ConfigError(f'codec="json" cannot cache {name_of(cls)}: it is an ORM model.')
         try:
             typed = msgspec.json.Decoder(declared.hint, dec_hook=_load_model)
         except (TypeError, NameError) as error:
-            raise Refusal(f'cannot be read from codec="json" ({error})', "the type") from None
+            raise ConfigError(f'codec="json" cannot read this type: {error}') from None
+        self._header = partial(header, self.code, declared.fingerprint)
         self._copy = copy
         self._encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
         self._readers = {_PLAIN: bounded(msgspec.json.decode), _TYPED: bounded(typed.decode)}
 
-    def write(self, value: Any) -> Written:
+    def write(self, value: Any) -> Packed:
         _least_length(value, 0, {})
         body = foreign.encoded(value, self._encode, "JSON")
-        readers, copy = self._readers, self._copy
+
+        def read_back(recipe: bytes) -> Packed:
+            held = foreign.verify(value, body, self._readers[recipe], self._copy, "JSON", _FIX)
+            return self._header(recipe) + body, *held
+
         try:
-            return _PLAIN, body, *foreign.verify(value, body, readers[_PLAIN], copy, "JSON", _FIX)
+            return read_back(_PLAIN)
         except Refusal:
-            return _TYPED, body, *foreign.verify(value, body, readers[_TYPED], copy, "JSON", _FIX)
+            return read_back(_TYPED)
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
         if recipe == _TYPED and not same_type:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from msgspec.msgpack import Decoder, Encoder, Ext
@@ -12,10 +13,13 @@ Copy = Callable[[Any], Any]
 
 # MessagePack has 128 extension codes. The standard kinds come first, then a legend's, then the
 # declared models. Those that find no code of their own share OVERFLOW, as [number, parts].
+BUFFER = 46
 ENTITY = 47
 _FIRST_LABELLED = 48
 FIRST_MODEL = 64
 OVERFLOW = 127
+
+LARGE = 64 << 10  # From here on, bytes are worth a `Buffer`.
 
 encode = Encoder().encode
 
@@ -28,6 +32,22 @@ def extension(number: int, parts: Any) -> Ext:
     if not 0 <= number < OVERFLOW:
         number, parts = OVERFLOW, [number, parts]
     return Ext(number, encode(parts))
+
+
+def extensions(number: int, parts: list[Any]) -> list[Ext]:
+    if 0 <= number < OVERFLOW:
+        return list(map(Ext, repeat(number), map(encode, parts)))
+    return list(map(extension, repeat(number), parts))
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """Large bytes among a kind's parts. They go after the MessagePack, to be copied only once.
+
+    `build` gets a bytearray that it may keep, or a read-only view if its copier is sure to follow.
+    """
+
+    data: memoryview
 
 
 def decoder(builders: Mapping[int, Copy]) -> Copy:
@@ -49,7 +69,7 @@ def faithful_text(value: Any) -> str:
     """A split for a path or a URL, which its own parser may take differently a second time."""
     text = str(value)
     if type(value)(text) != value:
-        raise Refusal("changes when it is parsed again. Store it as a str.")
+        raise Refusal("changes when it is parsed again")
     return text
 
 
@@ -69,6 +89,9 @@ class Kind:
     copier: Callable[[Copy], Copy | None] | None = None
     """Given a function that copies the parts, one that is quicker than split, copy and build."""
 
+    extra_size: int = 0
+    """The bytes that a model holds apart from its parts."""
+
     # The rest is for the kinds in the registry.
     shape: str = ""
     """Text that changes when old parts no longer fit the class."""
@@ -80,10 +103,13 @@ class Kind:
     """`build` may look into its parts, so an entity among them cannot be left as an index."""
     copier_suffices: Callable[[Any], bool] | None = None
     """For a mutable atom. An instance that its copier would not isolate is decoded for each hit."""
+    reduce: Copy | None = None
+    """Stands in for `__reduce__` in a value that is pickled."""
     blank: Callable[[], Any] | None = None
     """An entity is built in two steps, since it may be among its own parts. This is the first."""
-    fill: Callable[[Any, Any], Callable[[], None] | None] | None = None
-    """The second. It may return what has to wait until all entities are filled."""
+    fill: Callable[[Any, Any, dict[Any, Any]], Callable[[], None] | None] | None = None
+    """The second, which also gets a dict that the entities of one copy share. It may return what
+    has to wait until all are filled."""
 
 
 def atom(cls: type, split: Copy, build: Copy, shape: str = "") -> Kind:

@@ -22,9 +22,13 @@ declared_alone = lru_cache(maxsize=1024)(Declared)
 _searched: WeakValueDictionary[Label, type] = WeakValueDictionary()
 
 
+def digest(shape: str) -> bytes:
+    return xxhash.xxh3_64_digest(shape.encode())
+
+
 def label_of(cls: type) -> Label:
     kind = registry.kind_for(cls)
-    shape = xxhash.xxh3_64_digest(kind.shape.encode()) if kind else declared_alone(cls).fingerprint
+    shape = digest(kind.shape) if kind else declared_alone(cls).fingerprint
     return cls.__module__, cls.__qualname__, shape
 
 
@@ -48,3 +52,10 @@ def leads_back(cls: type) -> bool:
         return find(label_of(cls)) is cls
     except Unreadable:
         return False
+
+
+def build(label: Label, parts: Any) -> Any:
+    """An instance of a registered class. Stored pickles name this function."""
+    kind = registry.kind_for(find(label))
+    assert kind
+    return kind.build(parts)

@@ -2,7 +2,7 @@
 
 import sys
 
-from tiered._values.refusal import Refusal, WholeRefusal
+from tiered._values.refusal import OverLimit
 
 MAX_BYTES = 64 << 20  # encoded, before compression
 MAX_MEMORY = 256 << 20  # as Python objects, a shared part counted each time it appears
@@ -11,7 +11,6 @@ MAX_DEPTH = 100
 # least a pointer, so a value within MAX_MEMORY is within MAX_ITEMS too.
 MAX_ITEMS = MAX_MEMORY // 8
 CONTAINER = 4  # what a container counts for, beside its members
-TEXT_PER_ITEM = 8
 MAX_ENTITIES = 500_000  # ORM instances
 HARMLESS = 4096  # a body this short can neither fill the memory nor overflow the C stack
 
@@ -21,12 +20,13 @@ def stack_is_guarded() -> bool:
     return sys.getrecursionlimit() <= HARMLESS
 
 
-def too_large() -> Refusal:
-    return WholeRefusal(
+def too_large() -> OverLimit:
+    return OverLimit(
         f"is too large: the limits are {MAX_BYTES >> 20} MiB encoded and {MAX_MEMORY >> 20} MiB in"
-        " memory, and a part that appears twice counts twice. Cache it in smaller pieces."
+        " memory, and a part that appears twice counts twice",
+        "Cache it in smaller pieces",
     )
 
 
-def too_deep() -> Refusal:
-    return Refusal(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+def too_deep() -> OverLimit:
+    return OverLimit(f"is nested more than {MAX_DEPTH} levels deep", "Flatten it")

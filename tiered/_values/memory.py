@@ -1,4 +1,4 @@
-"""How much memory a value takes. Its writer asks once, and the answer travels in the payload."""
+"""How much memory any object takes. The exact format weighs its own values as it walks them."""
 
 from enum import Enum
 from gc import get_referents
@@ -16,14 +16,17 @@ _SCHEMA = (
     "sqlalchemy.sql.",
 )
 _PLAIN = frozenset({list, tuple, set, frozenset, bytes, str})
-_STR, _HEAD = getsizeof(""), getsizeof({}) - {}.__sizeof__()
+# In bytes. A str and a list without their contents, and what a dict adds to its `__sizeof__`.
+STR, LIST, DICT = getsizeof(""), getsizeof([]), getsizeof({}) - {}.__sizeof__()
+INT, FLOAT, POINTER = 32, 24, 8
 _LONG_TEXT = 256  # from here on, it is worth asking whether a str was counted already
 _MOST_NAMES = 1024
+_MOST_OBJECTS = 1_000_000
 # Short keys that were counted once, by id. Both Python and msgspec share those among dicts.
 _names: dict[int, str] = {}
 
 
-def footprint(value: Any, most_objects: int = 1_000_000) -> int:
+def footprint(value: Any) -> int:
     """Any object with all that it refers to, less what belongs to the program as a whole."""
     size = 0
     seen: set[int] = set()
@@ -32,19 +35,19 @@ def footprint(value: Any, most_objects: int = 1_000_000) -> int:
         cls = type(item)
         if cls is str and (length := len(item)) < _LONG_TEXT:
             if length > 1:  # shorter ones exist once, as do small integers
-                size += _STR + length if item.isascii() else item.__sizeof__()
+                size += STR + length if item.isascii() else item.__sizeof__()
         elif cls is int:
             if item > 256 or item < -5:
                 size += item.__sizeof__()
         elif cls is float:
-            size += 24
+            size += FLOAT
         elif item is None or cls is bool or (identity := id(item)) in seen:
             continue
-        elif len(seen) > most_objects:
+        elif len(seen) > _MOST_OBJECTS:
             break
         elif cls is dict:
             seen.add(identity)
-            size += item.__sizeof__() + _HEAD
+            size += item.__sizeof__() + DICT
             waiting += item.values()
             for key in [*item]:  # a copy, since another thread may be editing it
                 if id(key) not in _names:

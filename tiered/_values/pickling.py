@@ -2,39 +2,50 @@
 
 import io
 import pickle
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from tiered._values import classes, labels
+from tiered._values.limits import MAX_BYTES, too_large
 
-_PROTOCOL = 5  # fixed, so that nodes on different Pythons read each other
+PROTOCOL = 5  # fixed, so that nodes on different Pythons read each other
 _LABELLED = b"\xff"  # no opcode of pickle's. The labels and the pickle follow, in MessagePack.
-_read = msgspec.msgpack.Decoder(tuple[list[labels.Label], bytes]).decode
+_read = msgspec.msgpack.Decoder(tuple[list[labels.Label], memoryview]).decode
 
 
-class _Pickler(pickle.Pickler):
-    met: dict[type, None]
+class _LimitedFile(io.BytesIO):
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > MAX_BYTES:
+            raise too_large()
+        return super().write(data)
+
+
+class Pickler(pickle.Pickler):
+    """For one value. Notes the class of each object in it, but for the built-in ones."""
+
+    def __init__(self) -> None:
+        self.file = _LimitedFile()
+        self.met: dict[type, Any] = {}
+        super().__init__(self.file, PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
         self.met[type(value)] = None
         return NotImplemented
 
 
-@lru_cache(maxsize=1024)
+@classes.by_class
 def _needs_label(cls: type) -> bool:
     is_model = classes.is_orm(cls) or classes.field_names(cls) is not None
     return is_model and labels.leads_back(cls)
 
 
 def dumps(value: Any) -> bytes:
-    pickler = _Pickler(file := io.BytesIO(), _PROTOCOL)
-    pickler.met = {}
+    pickler = Pickler()
     pickler.dump(value)
     if models := [labels.label_of(cls) for cls in pickler.met if _needs_label(cls)]:
-        return _LABELLED + msgspec.msgpack.encode((models, file.getbuffer()))
-    return file.getvalue()
+        return _LABELLED + msgspec.msgpack.encode((models, pickler.file.getbuffer()))
+    return pickler.file.getvalue()
 
 
 def loads(data: memoryview) -> Any:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tiered._values import compression
-from tiered._values.coder import FIXED_BYTES, RAISED, VERSION
+from tiered._base.interrupts import suppress_failure
+from tiered._values import absence, compression
 from tiered._values.exact import inspection, legend, standard
 from tiered._values.exact.format import SIZE, ExactFormat
+from tiered._values.fallback import Fallback
+from tiered._values.format import FIXED_BYTES, VERSION, Thaw
 from tiered._values.json_format import JsonFormat, bounded
-from tiered._values.kind import ENTITY, OVERFLOW
+from tiered._values.kind import BUFFER, ENTITY, OVERFLOW
 
 
 class Preview(NamedTuple):
@@ -33,22 +35,21 @@ def preview(payload: bytes) -> Preview:
     if len(payload) < FIXED_BYTES or payload[0] != VERSION:
         return Preview("unknown")
     _, end, code, compressed = payload[:4]
+    if code == Fallback.code:
+        return Preview("pickle")
     if code not in _READERS:
         return Preview(payload[FIXED_BYTES:end].decode(errors="replace").strip("'"))
     codec, read = _READERS[code]
-    try:
+    with suppress_failure():  # Whatever a damaged body makes a decoder raise.
         body = payload[end:]
-        value = read(compression.decompress(body) if compressed else body)
-        if payload[FIXED_BYTES:end] == legend.RECIPE:
-            _, _, states, value = value
-            value = (
-                {"value": value, **{f"#{n}": state for n, state in enumerate(states)}}
-                if states
-                else value
-            )
-        return Preview(codec, True, value)
-    except Exception:  # Whatever a damaged body makes a decoder raise.
-        return Preview(codec)
+        body = compression.decompress(body) if compressed else body
+        if (recipe := payload[FIXED_BYTES:end]) not in legend.RECIPES:
+            return Preview(codec, True, read(body))
+        _, (_, *parts, _) = legend.split(recipe, memoryview(body)[SIZE.size :])
+        states, value = (_exact(bytes(part)) for part in parts)
+        numbered = {f"#{n}": state for n, state in enumerate(states)}
+        return Preview(codec, True, {"value": value, **numbered} if states else value)
+    return Preview(codec)
 
 
 def _exact(body: bytes) -> Any:
@@ -58,6 +59,8 @@ def _exact(body: bytes) -> Any:
             code, parts = parts
         if code == ENTITY:
             return Model(f"#{parts}")
+        if code == BUFFER:
+            return ...
         if not 0 <= code < len(standard.KINDS):
             return Model(parts)
         try:
@@ -66,13 +69,12 @@ def _exact(body: bytes) -> Any:
             return parts
 
     read = msgspec.msgpack.Decoder(ext_hook=build).decode
-    data = body[SIZE.size :]
-    inspection.inspect(data)
-    return read(data)
+    inspection.inspect(body)
+    return read(body)
 
 
-_READERS = {
-    ExactFormat.code: ("default", _exact),
+_READERS: dict[int, tuple[str, Thaw]] = {
+    ExactFormat.code: ("default", lambda body: _exact(body[SIZE.size :])),
     JsonFormat.code: ("json", bounded(msgspec.json.decode)),
-    RAISED: ("raised", msgspec.msgpack.Decoder(tuple[str, str, list[str]]).decode),
+    absence.CODE: ("raised", msgspec.msgpack.Decoder(tuple[str, str, list[str]]).decode),
 }

@@ -3,6 +3,9 @@
 from tiered._base.errors import EncodeError
 from tiered._base.text import printable
 
+WAYS_OUT = (
+    'Convert it, use tiered.register_type, or keep it in the process with tiers="local", copy=False'
+)
 _SHOWN_STEPS = 12
 
 
@@ -13,21 +16,25 @@ class Unreadable(Exception):
 class Refusal(Exception):
     """Raised deep in a value. Each enclosing container adds its step on the way out."""
 
-    def __init__(self, reason: str, place: str = "") -> None:
+    def __init__(self, reason: str, fix: str = "", place: str = "") -> None:
         self.reason = reason
+        self.fix = fix
         self.steps = [place] if place else []
 
-    def error(self) -> EncodeError:
+    def __str__(self) -> str:
         steps = self.steps[::-1]
         place = "".join(steps[:_SHOWN_STEPS]) + ("..." if len(steps) > _SHOWN_STEPS else "")
-        return EncodeError(printable(f"value{place} {self.reason}"))
-
-
-class WholeRefusal(Refusal):
-    """The whole value is at fault, wherever that was noticed."""
+        return printable(f"value{place} {self.reason}.{self.fix and f' {self.fix}.'}")
 
     def error(self) -> EncodeError:
-        return EncodeError(f"value {self.reason}")
+        return EncodeError(str(self))
+
+
+class OverLimit(Refusal):
+    """The whole value is at fault, wherever that was noticed. Pickle is not tried."""
+
+    def __str__(self) -> str:
+        return f"value {self.reason}. {self.fix}."
 
 
 def key_step(key: object) -> str:

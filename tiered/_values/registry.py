@@ -30,12 +30,13 @@ _families: dict[type, Family] = {}
 
 def add(*kinds: Kind) -> None:
     _exact.update({kind.cls: kind for kind in kinds})
-    _cached_kind.cache_clear()
+    _found.cache_clear()
 
 
 def add_family(base: type, family: Family) -> None:
     """`family` gives the kind of the base or a subclass, or None if that is none of its own."""
     _families[base] = family
+    _found.cache_clear()
 
 
 def load_adapters() -> None:
@@ -44,27 +45,15 @@ def load_adapters() -> None:
             import_module(f"tiered._values.adapters.{adapter}")
 
 
-def kind_for(cls: type) -> Kind | None:
-    try:
-        return _cached_kind(cls)
-    except LookupError:
-        return None
-
-
-@lru_cache(maxsize=1024)
-def _cached_kind(cls: type) -> Kind:
-    """Raises for a class that has none, which is thus not remembered."""
+def _find(cls: type) -> Kind | None:
     load_adapters()
     if kind := _exact.get(cls):
         return kind
     for base in cls.__mro__:
         if base in _families and (kind := _families[base](cls)):
             return kind
-    raise LookupError
+    return None
 
 
-def may_hold(cls: type) -> bool:
-    """Whether a registered class may stand under this annotation."""
-    load_adapters()
-    known = (*_exact, *_families)
-    return any(cls in other.__mro__ for other in known) or kind_for(cls) is not None
+_found = lru_cache(maxsize=1024)(_find)
+kind_for: Callable[[type], Kind | None] = _found

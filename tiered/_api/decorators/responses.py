@@ -4,13 +4,13 @@ A route sets a status or a cookie on FastAPI's `Response`, or queues `Background
 only the body. Other arguments that stay out of a key, such as sessions, change with every call.
 """
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import compress, islice, product
 from typing import Any
 
+from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import Runtime
 from tiered._core.space import Space
 
@@ -36,7 +36,7 @@ def responses_in(call: partial[Any]) -> list[Any]:
         if type(each) is dict:
             given += islice(each.values(), _MOST_HELD)
         elif type(each).__dictoffset__:
-            with contextlib.suppress(Exception):  # A proxy may stand for nothing yet.
+            with suppress_failure():  # A proxy may stand for nothing yet.
                 given += islice(vars(each).values(), _MOST_HELD)
     return list(compress(given, map(_is_response, map(type, given))))
 
@@ -44,8 +44,8 @@ def responses_in(call: partial[Any]) -> list[Any]:
 def _state(responses: list[Any]) -> str:
     state = []
     for each, name in product(responses, _STATE):
-        with contextlib.suppress(Exception):  # Each library has some, and its own way to lack one.
-            state.append(getattr(each, name))
+        with suppress_failure():  # Each library has some, and its own way to lack one.
+            state.append(getattr(each, name, None))
     return repr(state)
 
 

@@ -12,9 +12,10 @@ from tiered._values.refusal import Refusal
 
 
 def _split_file(zone: Any) -> str:
-    key: str = zone._filename.rpartition("zoneinfo/")[2]
+    # Its pickle, which every release has to keep, is the public way to its file's name.
+    key: str = zone.__reduce_ex__(2)[1][1].rpartition("zoneinfo/")[2]
     if not ZONE_KEY.fullmatch(key) or tz.gettz(key) != zone:
-        raise Refusal("has a time zone that tz.gettz(name) does not give. Use one that it does.")
+        raise Refusal("has a time zone that tz.gettz(name) does not give")
     return key
 
 

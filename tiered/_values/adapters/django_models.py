@@ -1,13 +1,16 @@
 """Django's instances with all that was fetched for them, querysets, and named rows.
 
-No `__init__` or signal runs, and a copy has the default `fetch_mode`. What `set_password` was given
-is not stored. A further query on a relation that a `Prefetch` filtered stays among the prefetched
-rows, and lacks that `Prefetch`'s annotations.
+No `__init__` or signal runs. What `set_password` was given is not stored. A further query on a
+relation that a `Prefetch` filtered stays among the prefetched rows, and lacks that `Prefetch`'s
+annotations.
 """
 
+import copy
+import weakref
 from functools import partial
 from typing import Any
 
+from django.db import models
 from django.db.models import Case, Model, QuerySet, When
 from django.db.models.base import ModelState
 from django.db.models.fields.files import FieldFile
@@ -17,6 +20,7 @@ from django.db.models.utils import create_namedtuple_class
 from tiered._values import registry
 from tiered._values.exact.models import dict_setter
 from tiered._values.kind import Kind
+from tiered._values.pickling import PROTOCOL
 from tiered._values.refusal import Refusal
 
 _PREFETCHED = "_prefetched_objects_cache"
@@ -24,6 +28,9 @@ _PREFETCHED = "_prefetched_objects_cache"
 # our own copies keep this very object: a pickle may be older than the process.
 HERE = object()
 _new = object.__new__
+# From Django 6.1 on.
+_FETCH_MODES = {name: getattr(models, name, None) for name in ("FETCH_PEERS", "FETCH_RAISE")}
+_FETCH_ONE = getattr(models, "FETCH_ONE", None)
 
 
 class _Prefetched(dict[str, Any]):
@@ -71,6 +78,11 @@ def _split(instance: Any) -> dict[str, Any]:
     parts["(as read)"] = digest if where is HERE else None
     if "_password" in parts:  # What `set_password` was given, in the clear until it is saved.
         parts["_password"] = None
+    if (mode := vars(state).get("fetch_mode", _FETCH_ONE)) is not _FETCH_ONE:
+        if not (names := [name for name, each in _FETCH_MODES.items() if each is mode]):
+            raise Refusal("has a fetch mode of your own")
+        # The instances of one query have one list of peers, and so will their copies.
+        parts["(fetch)"] = names[0], id(state.peers) if state.peers else 0
     if related := vars(state).get("fields_cache"):
         parts["(related)"] = related
     if prefetched := dict(parts.pop(_PREFETCHED, {}).items()):
@@ -89,10 +101,16 @@ def _model(cls: Any) -> Kind | None:
         return None
     set_dict = dict_setter(cls)
 
-    def fill(instance: Any, parts: dict[str, Any]) -> None:
+    def fill(instance: Any, parts: dict[str, Any], peers: dict[Any, Any]) -> None:
         state = parts["_state"] = _new(ModelState)
         state.db, state.adding = parts.pop("(db)"), parts.pop("(adding)")
         state.tiered_read = HERE, parts.pop("(as read)")
+        if "(fetch)" in parts:
+            name, query = parts.pop("(fetch)")
+            state.fetch_mode = _FETCH_MODES[name]
+            if query:
+                state.peers = peers.setdefault(query, [])
+                state.peers.append(weakref.ref(instance))
         if "(related)" in parts:
             state.fields_cache = parts.pop("(related)")
         if "(prefetched)" in parts:
@@ -101,13 +119,42 @@ def _model(cls: Any) -> Kind | None:
         set_dict(instance, parts)
 
     shape = sorted(f"{field.attname}:{type(field).__name__}" for field in cls._meta.concrete_fields)
-    return Kind(cls, _split, fields=(), shape=str(shape), blank=partial(_new, cls), fill=fill)
+    blank = partial(_new, cls)
+    return Kind(cls, _split, fields=(), shape=str(shape), reduce=_reduce, blank=blank, fill=fill)
+
+
+def _reduce(instance: Any) -> Any:
+    """The model's own pickle, less the clear password."""
+    make, given, parts, *rest = instance.__reduce_ex__(PROTOCOL)
+    if type(parts) is dict and "_state" in parts:
+        parts = parts | {"_state": (state := copy.copy(parts["_state"]))}
+        if "_password" in parts:
+            parts["_password"] = None
+        where, digest = vars(state).pop("tiered_read", (None, None))
+        state.tiered_read = _Here(), digest if where is HERE else None
+    return make, given, parts, *rest
+
+
+class _Here:
+    def __reduce__(self) -> Any:
+        return _here, ()
+
+
+def _here() -> object:
+    """Stored pickles name this function."""
+    return HERE
 
 
 def _rows(queryset: Any) -> list[Any]:
     if queryset._result_cache is None:
-        raise Refusal("is a queryset that has not been run. Return list(queryset).")
+        raise Refusal("is a queryset that has not been run", "Return list(queryset)")
     return list(queryset)
+
+
+def _reduce_queryset(queryset: Any) -> Any:
+    """Its own pickle would run it."""
+    _rows(queryset)
+    return NotImplemented
 
 
 class _NamedRow:
@@ -129,8 +176,8 @@ _ROW = Kind(
     frozen=True,
     copier=lambda copy_parts: lambda row: _build_row(copy_parts(_split_row(row))),
 )
-_QUERYSET = Kind(QuerySet, convert=_rows)
-registry.add(_ROW, Kind(RawQuerySet, convert=_rows))
+_QUERYSET = Kind(QuerySet, convert=_rows, reduce=_reduce_queryset)
+registry.add(_ROW, Kind(RawQuerySet, convert=_rows, reduce=_reduce_queryset))
 registry.add_family(tuple, lambda cls: _ROW if cls.__module__ == "django.db.models.utils" else None)
 registry.add_family(QuerySet, lambda _: _QUERYSET)
 registry.add_family(Model, _model)

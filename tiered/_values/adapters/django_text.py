@@ -54,7 +54,7 @@ def _convert(text: Any) -> Any:
         isinstance(arg, Promise) for arg in (*args, *keywords.values())
     ):
         raise Refusal(
-            "is a lazy string that would be fixed in one language. Convert it with str()."
+            "is a lazy string that would be fixed in one language", "Convert it with str()"
         )
     return function(*args, **keywords)
 

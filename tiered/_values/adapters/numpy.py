@@ -1,5 +1,6 @@
 """Arrays and scalars, as their bytes. An array of objects goes cell by cell."""
 
+from copy import deepcopy
 from enum import Enum
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tiered._values import registry
 from tiered._values.comparison import IMMUTABLE
-from tiered._values.kind import Copy, Kind, atom
+from tiered._values.kind import LARGE, Buffer, Copy, Kind, atom
 from tiered._values.refusal import Refusal
 
 _STRINGS = "T"  # numpy 2's text of any length
@@ -17,7 +18,7 @@ _STRINGS = "T"  # numpy 2's text of any length
 def _split_dtype(dtype: Any) -> Any:
     parts: Any = _STRINGS if dtype.kind == _STRINGS else dtype_to_descr(dtype)
     if dtype.metadata or (dtype.names and dtype.hasobject) or descr_to_dtype(parts) != dtype:
-        raise Refusal("has a dtype that cannot be stored. Convert it with astype().")
+        raise Refusal("has a dtype that cannot be stored")
     return parts
 
 
@@ -25,21 +26,32 @@ def _split(array: Any) -> list[Any]:
     turned = array.flags.fnc  # Fortran's order is kept, as that of the transpose
     if turned:
         array = array.T
-    cells = array.ravel().tolist() if array.dtype.hasobject else array.tobytes()
+    if array.dtype.hasobject:
+        cells = array.ravel().tolist()
+    elif array.nbytes < LARGE:
+        cells = array.tobytes()
+    else:
+        cells = Buffer(array.ravel().view(np.uint8).data)
     return [_split_dtype(array.dtype), list(array.shape), turned, cells]
 
 
 def _build(parts: list[Any]) -> Any:
     descr, shape, turned, cells = parts
     dtype = descr_to_dtype(descr)
-    if type(cells) is not list:
-        flat = np.frombuffer(cells, dtype).copy()  # which refuses to take bytes for pointers
+    if type(cells) is not list:  # numpy refuses to take bytes for pointers
+        flat = np.frombuffer(bytearray(cells) if type(cells) is bytes else cells, dtype)
     elif dtype.kind == "O":
         flat = np.fromiter(cells, object, len(cells))
     else:
         flat = np.array(list(map(str.__str__, cells)), _STRINGS)
     array = flat.reshape(list.copy(shape))
     return array.T if turned else array
+
+
+def _copy(array: Any) -> Any:
+    twin = np.ndarray.__copy__(array)
+    # The fields of a dtype can be renamed in place.
+    return twin.view(deepcopy(array.dtype)) if array.dtype.names else twin
 
 
 def is_flat(array: Any) -> bool:
@@ -73,7 +85,8 @@ _DTYPE = atom(np.dtype, _split_dtype, descr_to_dtype)
 registry.add_family(np.dtype, lambda _: _DTYPE)
 registry.add_family(np.generic, _scalar)
 registry.add(
-    mutable(np.ndarray, _split, _build, np.ndarray.__copy__, is_flat),
+    mutable(np.ndarray, _split, _build, _copy, is_flat),
+    mutable(type(np.dtype("V")), _split_dtype, descr_to_dtype, deepcopy),
     atom(np.str_, str.__str__, lambda text: np.str_(str.__str__(text))),
     atom(np.bytes_, bytes.__bytes__, lambda data: np.bytes_(bytes.__bytes__(data))),
 )

@@ -1,6 +1,7 @@
 """Frames, series and indexes, as the numpy arrays that they are made of."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from datetime import tzinfo
 from typing import Any
 
@@ -13,6 +14,8 @@ from tiered._values import registry
 from tiered._values.adapters.numpy import is_flat, mutable
 from tiered._values.kind import Copy, Kind, atom
 from tiered._values.refusal import Refusal
+
+_OBJECT = np.dtype(object)
 
 
 def _cells(column: Any) -> Any:
@@ -32,7 +35,7 @@ def _series(cells: Any) -> Any:
 
 def _frequency(offset: Any) -> str | None:
     if offset is not None and to_offset(offset.freqstr) != offset:
-        raise Refusal("has a frequency of your own. Set freq to None.")
+        raise Refusal("has a frequency of your own")
     return None if offset is None else offset.freqstr
 
 
@@ -91,7 +94,11 @@ def _paced(cls: Any) -> Kind:
 
 
 def _masked(cls: Any) -> Kind:
-    return _kind(cls, lambda a: [a._data, a._mask], lambda data, mask: cls(_array(data), mask))
+    return _kind(
+        cls,
+        lambda a: [a.to_numpy(a.dtype.numpy_dtype, na_value=0), a.isna()],
+        lambda data, mask: cls(_array(data), mask),
+    )
 
 
 def _text(cls: Any) -> Kind:
@@ -104,8 +111,43 @@ def _text(cls: Any) -> Kind:
     )
 
 
+def _copy(value: Any) -> Any:
+    """pandas' own copies share their labels and categories, which can be edited in place."""
+    cls = type(value)
+    if cls is pd.RangeIndex:
+        return cls.from_range(range(value.start, value.stop, value.step), value.name)
+    if cls is pd.MultiIndex:
+        levels, codes = [*map(_copy, value.levels)], [*map(np.array, value.codes)]
+        return cls(levels, codes, names=value.names, verify_integrity=False)
+    if cls is pd.Categorical:
+        return cls.from_codes(np.array(value.codes), _copy(value.categories), value.ordered)
+    if cls is pd.CategoricalIndex:
+        return cls(_copy(value.array), name=value.name)
+    if cls is not pd.DataFrame and cls is not pd.Series:
+        return value.copy(deep=True) if isinstance(value, pd.Index) else value.copy()
+    if cls is pd.DataFrame:
+        twin = value.copy()
+        twin.columns = _copy(value.columns)
+        for place, dtype in enumerate(value.dtypes.tolist()):
+            if type(dtype) is pd.CategoricalDtype:
+                twin.isetitem(place, _copy(value.iloc[:, place].array))
+    elif type(value.dtype) is pd.CategoricalDtype:
+        twin = cls(_copy(value.array), name=value.name, copy=False).__finalize__(value)
+    else:
+        twin = value.copy()
+    twin.index = _copy(value.index)
+    if value.attrs:
+        twin.attrs = deepcopy(value.attrs)
+    return twin
+
+
+def _is_flat_frame(frame: Any) -> bool:
+    places = [place for place, dtype in enumerate(frame.dtypes.tolist()) if dtype == _OBJECT]
+    return not places or is_flat(frame.iloc[:, places].to_numpy())
+
+
 def _kind(cls: Any, split: Copy, build: Callable[..., Any], flat: Any = None) -> Kind:
-    return mutable(cls, split, lambda parts: build(*list.copy(parts)), cls.copy, flat)
+    return mutable(cls, split, lambda parts: build(*list.copy(parts)), _copy, flat)
 
 
 def _scalar(cls: Any, split: Copy, build: Callable[..., Any]) -> Kind:
@@ -118,7 +160,7 @@ registry.add(
         pd.DataFrame,
         _split_frame,
         _build_frame,
-        lambda frame: is_flat(frame.iloc[:, (frame.dtypes == "object").to_numpy()].to_numpy()),
+        _is_flat_frame,
     ),
     _kind(
         pd.Series,

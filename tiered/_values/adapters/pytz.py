@@ -1,6 +1,6 @@
 """pytz has a class for each zone, and an instance for each offset that the zone has had."""
 
-from datetime import timedelta, tzinfo
+from datetime import timedelta
 from typing import Any
 
 import pytz
@@ -9,21 +9,26 @@ from tiered._values import registry
 from tiered._values.kind import atom
 from tiered._values.refusal import Refusal
 
+_SECOND = timedelta(seconds=1)
+
 
 def _split(zone: Any) -> Any:
-    if hasattr(zone, "_tzinfos"):
-        parts = [zone.zone, (zone._utcoffset, zone._dst, zone._tzname)]
+    _, given = zone.__reduce__()  # Its pickle has the name, and any offset, dst and abbreviation.
+    if len(given) == 4:
+        name, offset, dst, abbreviation = given
+        parts = [name, (timedelta(seconds=offset), timedelta(seconds=dst), abbreviation)]
     else:
         parts = zone.zone or zone.utcoffset(None) // timedelta(minutes=1)
     if _build(parts) is not zone:
-        raise Refusal("has a time zone that pytz.timezone does not give. Use one that it does.")
+        raise Refusal("has a time zone that pytz.timezone does not give")
     return parts
 
 
-def _build(parts: Any) -> tzinfo:
+def _build(parts: Any) -> Any:
     if type(parts) is list:
-        return pytz.timezone(parts[0])._tzinfos[parts[1]]  # type: ignore[no-any-return]
-    return pytz.timezone(parts) if type(parts) is str else pytz.FixedOffset(int.__int__(parts))  # type: ignore[no-any-return]
+        name, (offset, dst, abbreviation) = parts
+        return pytz.tzinfo.unpickler(name, offset // _SECOND, dst // _SECOND, abbreviation)
+    return pytz.timezone(parts) if type(parts) is str else pytz.FixedOffset(int.__int__(parts))
 
 
 _ZONE = atom(pytz.BaseTzInfo, _split, _build)

@@ -8,12 +8,16 @@ from sqlalchemy.sql import quoted_name
 
 from tiered._values import registry
 from tiered._values.kind import Kind
+from tiered._values.refusal import Refusal
 
 _maker = lru_cache(maxsize=256)(result_tuple)
 
 
 def _split(row: Any) -> list[Any]:
-    return [tuple(name and str.__str__(name) for name in row._parent.keys), *row._data]
+    names, cells = (row._fields, row) if type(row) is Row else (list(row), row.values())
+    if len(names) != len(row):
+        raise Refusal("is a row with a column that has no name")
+    return [tuple(map(str.__str__, names)), *cells]
 
 
 def _build(parts: list[Any]) -> Any:

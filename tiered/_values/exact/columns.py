@@ -1,77 +1,242 @@
-"""Long lists of scalars or of like rows, checked a column at a time by loops that run in C."""
+"""The walk for long lists and dicts: a column of like cells at a time, by loops that run in C.
 
-from itertools import chain
+It does not look for an int beyond 64 bits or a lone surrogate. msgspec raises on those, and the
+value is then walked item by item.
+"""
+
+from collections import deque
+from datetime import UTC, datetime
+from gc import get_referents
+from itertools import chain, islice, repeat
+from operator import attrgetter, countOf, is_, setitem
+from sys import getsizeof
 from types import NoneType
 from typing import Any
 
-from tiered._values.exact.copying import EACH_ITEM, FLAT_DICT, FLAT_LIST, Plan
-from tiered._values.limits import CONTAINER, MAX_BYTES, MAX_ITEMS, TEXT_PER_ITEM, too_large
+from tiered._values.exact.copying import (
+    EACH_ITEM,
+    EACH_VALUE,
+    FLAT_DICT,
+    FLAT_LIST,
+    SHARE,
+    Plan,
+    container_plan,
+)
+from tiered._values.exact.walk import LONGEST_NAME, Trail, Walk, enter, kind_plan, own_size
+from tiered._values.kind import Kind, extensions
+from tiered._values.limits import MAX_MEMORY, too_large
+from tiered._values.memory import FLOAT, INT, LIST, POINTER, STR, footprint
+from tiered._values.refusal import Refusal, key_step
 
-WORTH_TRYING = 24
-LEAST_INT, MOST_INT = -(1 << 63), (1 << 64) - 1
-_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+_LONG = 24  # With fewer cells, a walk item by item is quicker.
+_WIDEST_ROW = 64
+_DEEPEST = 20  # Below this, only a walk item by item would notice a cycle.
+_SAMPLES = 8
+_DICT_ENTRY = 36  # bytes
+_SMALLEST = getsizeof(())
+_TEXT = frozenset({str, bytes})
+_SCALARS = frozenset({str, int, float, bool, bytes, NoneType})
+
+# The cells' spellings, which are the same list if none differs, and one plan for them all.
+Column = tuple[list[Any], Plan]
+Place = tuple[Any, list[Any], set[type]]  # a key or an index, its cells, and their types
 
 
-def _refuse_if_too_long(items: list[Any]) -> None:
-    """Spares a walk of millions of members that cannot fit, however small each is."""
-    room = MAX_ITEMS - len(items)
-    if room < 0 or (
-        CONTAINER * len(items) > room
-        and CONTAINER * sum(map(_CONTAINERS.__contains__, map(type, items))) > room
-    ):
-        raise too_large()
+class ColumnWalk(Walk):
+    def _list(
+        self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
+    ) -> tuple[Any, Plan]:
+        if len(items) < _LONG or len(trail) > _DEEPEST:
+            return Walk._list(self, items, owner, trail, kind)
+        if _has_few_mutable(items, types := _types(items)):
+            return Walk._list(self, items, owner, trail, kind)
+        self._weigh(LIST + POINTER * len(items))
+        wires, plan = self._column(items, enter(owner, trail), types)
+        return wires, _each(plan, is_dict=False)
 
+    def _dict(
+        self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
+    ) -> tuple[Any, Plan]:
+        if len(mapping) <= _WIDEST_ROW or len(trail) > _DEEPEST:
+            return Walk._dict(self, mapping, owner, trail, kind)
+        values = list(mapping.values())
+        if _has_few_mutable(values, types := _types(values)):
+            return Walk._dict(self, mapping, owner, trail, kind)
+        self._weigh(getsizeof(mapping))
+        wires, plan = self._column(values, enter(owner, trail), types)
+        if wires is not values:
+            mapping = dict(zip(mapping, wires, strict=True))
+        return self._with_other_keys(mapping, _each(plan, is_dict=True), owner, trail)
 
-def survey(items: list[Any]) -> tuple[int, Plan] | None:
-    """The items within the members and the list's plan, or None if they need a closer look."""
-    _refuse_if_too_long(items)
-    is_table = type(items[0]) is dict
-    count = _table(items) if is_table else _column(items)
-    if count is None:
-        return None
-    return count, (EACH_ITEM, FLAT_DICT) if is_table else FLAT_LIST
+    def _column(self, cells: list[Any], trail: Trail, types: set[type]) -> Column:
+        if types <= _SCALARS or (types == {datetime} and _in_utc(cells)):
+            self._weigh(_size_of_scalars(cells, types))
+            return cells, SHARE
+        column = None
+        if len(cells) >= _LONG and len(trail) <= _DEEPEST:
+            cls = type(cells[0])
+            if len(types) > 1:
+                column = self._by_type(cells, trail, types)
+            elif cls is dict or cls is list:
+                column = self._rows(cells, cells, trail)
+            elif cls in self._kinds:
+                column = self._instances(cells, trail, *self._kinds[cls])
+        return column or self._one_by_one(cells, trail)
 
+    def _one_by_one(self, cells: list[Any], trail: Trail) -> Column:
+        try:
+            wires, plans = zip(*map(self.visit, cells, repeat(trail)), strict=True)
+        except Refusal as refusal:
+            refusal.steps.append("[...]")
+            raise
+        plan = plans[0] if plans.count(plans[0]) == len(plans) else None
+        return cells if all(map(is_, wires, cells)) else list(wires), plan
 
-def _table(rows: list[Any]) -> int | None:
-    first = rows[0]
-    width = len(first)
-    if width > 100 or not all(type(key) is str and key.isascii() for key in first):
-        return None
-    if not set(map(type, first.values())) <= {str, int, float, bool, NoneType}:
-        return None
-    if set(map(type, rows)) != {dict} or set(map(len, rows)) != {width}:
-        return None
-    count = (CONTAINER + width + sum(map(len, first)) // TEXT_PER_ITEM) * len(rows)
-    if count > MAX_ITEMS:
-        raise too_large()
-    keys = list(chain.from_iterable(rows))
-    if set(map(type, keys)) != {str} or keys != keys[:width] * len(rows):
-        return None
-    cells = list(chain.from_iterable(map(dict.values, rows)))
-    for start in range(width):
-        column = _column(cells[start::width])
-        if column is None:
+    def _by_type(self, cells: list[Any], trail: Trail, types: set[type]) -> Column:
+        groups: dict[type, list[Any]] = {cls: [] for cls in types}
+        deque(map(list.append, map(groups.__getitem__, map(type, cells)), cells), 0)
+        columns = {cls: self._column(group, trail, {cls}) for cls, group in groups.items()}
+        if any(columns[cls][0] is not group for cls, group in groups.items()):
+            rest = {cls: iter(wires) for cls, (wires, _) in columns.items()}
+            cells = list(map(next, map(rest.__getitem__, map(type, cells))))
+        return cells, SHARE if all(plan == SHARE for _, plan in columns.values()) else None
+
+    def _instances(self, cells: list[Any], trail: Trail, number: int, kind: Kind) -> Column | None:
+        if self.size + _SMALLEST * len(cells) > MAX_MEMORY:  # Before millions are split in vain.
+            raise too_large()
+        size, parts = self.size, list(map(kind.split, cells))
+        if kind.atom:
+            wires, plan = self._column(parts, (), _types(parts))[0], FLAT_LIST
+            if kind.frozen:
+                self.size = size + footprint(cells[0]) * len(cells)
+        elif column := self._rows(parts, cells, trail):
+            wires, plan = column
+            self._weigh(own_size(cells[0], parts[0], kind) * len(cells))
+        else:
             return None
-        count += column
-    return count
+        return extensions(number, wires), kind_plan(number, kind, plan)
+
+    def _rows(self, rows: list[Any], owners: list[Any], trail: Trail) -> Column | None:
+        """For dicts, or lists. None if they need a walk item by item."""
+        first, is_dict, size = rows[0], type(rows[0]) is dict, self.size
+        regular = len(first) <= _WIDEST_ROW and countOf(map(len, rows), len(first)) == len(rows)
+        count = len(first) * len(rows) if regular else sum(map(len, rows))
+        if regular:
+            self._weigh(getsizeof(first) * len(rows))
+        else:
+            self._weigh(LIST * len(rows) + count * (_DICT_ENTRY if is_dict else POINTER))
+        cells = _values(rows, count) if is_dict else list(chain.from_iterable(rows))
+        if cells is not None:
+            if is_dict:
+                self._weigh(sum(len(key) for key in first if len(key) > LONGEST_NAME) * len(rows))
+            places = _by_place(rows, cells) if regular else None
+            types = _types(cells) if places is None else set().union(*(t for *_, t in places))
+            # Rows that appear twice may lead to a cycle, or multiply at each level.
+            if types <= _SCALARS or len(set(map(id, owners))) == len(owners):
+                inner = (*trail, 0)
+                if places is None:
+                    return self._ragged(rows, cells, inner, types)
+                return self._table(rows, places, inner)
+        self.size = size
+        return None
+
+    def _table(self, rows: list[Any], places: list[Place], trail: Trail) -> Column:
+        wires, mutable = rows, {}
+        for place, cells, types in places:
+            try:
+                respelled, plan = self._column(cells, trail, types)
+            except Refusal as refusal:
+                refusal.steps.append(key_step(place))
+                raise
+            if respelled is not cells:
+                wires = list(map(type(rows[0]).copy, rows)) if wires is rows else wires
+                deque(map(setitem, wires, repeat(place), respelled), 0)
+            if plan != SHARE:
+                mutable[place] = plan
+        return wires, container_plan(type(rows[0]) is dict, len(places), mutable)
+
+    def _ragged(self, rows: list[Any], cells: list[Any], trail: Trail, types: set[type]) -> Column:
+        is_dict = type(rows[0]) is dict
+        if is_dict and not types <= _SCALARS:  # In the order of their keys.
+            cells = list(chain.from_iterable(map(dict.values, rows)))
+        wires, plan = self._column(cells, trail, types)
+        if wires is not cells:
+            rest = iter(wires)
+            rows = [
+                dict(zip(row, rest, strict=False)) if is_dict else list(islice(rest, len(row)))
+                for row in rows
+            ]
+        return rows, _each(plan, is_dict=is_dict)
+
+    def _weigh(self, size: int) -> None:
+        self.size += size
+        if self.size > MAX_MEMORY:
+            raise too_large()
 
 
-def _column(cells: list[Any]) -> int | None:
-    types = set(map(type, cells))
-    if types <= {bool, float, NoneType}:
-        return 0
-    if NoneType in types:
-        types.remove(NoneType)
-        cells = [cell for cell in cells if cell is not None]
-    if types == {int} and min(cells) >= LEAST_INT and max(cells) <= MOST_INT:
-        return 0
-    if types != {str}:
-        return None
-    length = sum(map(len, cells))
-    if length > MAX_BYTES:
-        raise too_large()
-    try:
-        "".join(cells).encode()
-    except UnicodeEncodeError:  # a lone surrogate
-        return None
-    return length // TEXT_PER_ITEM
+def _types(cells: list[Any]) -> set[type]:
+    if cells and countOf(map(type, cells), type(cells[0])) == len(cells):
+        return {type(cells[0])}
+    return set(map(type, cells))
+
+
+def _has_few_mutable(cells: list[Any], types: set[type]) -> bool:
+    """Among scalars. A walk item by item gives each its own plan, so hits are quicker."""
+    if len(types) == 1 or types <= _SCALARS:
+        return False
+    return countOf(map(_SCALARS.__contains__, map(type, cells)), False) <= _LONG
+
+
+def _values(rows: list[dict[Any, Any]], count: int) -> list[Any] | None:
+    """Those of all the dicts, row by row. None unless each key is exactly a str."""
+    # The collector is shown a dict's keys too, unless CPython knows them all for plain strings.
+    if len(values := get_referents(*rows)) == count:
+        return values
+    if _types(list(chain.from_iterable(rows))) == {str}:
+        return list(chain.from_iterable(map(dict.values, rows)))
+    return None
+
+
+def _by_place(rows: list[Any], cells: list[Any]) -> list[Place] | None:
+    """The columns of rows of one width. None if dicts differ in a key that holds no scalar."""
+    first, places = rows[0], []
+    is_dict = type(first) is dict
+    for index, place in enumerate(first if is_dict else range(len(first))):
+        column = cells[index :: len(first)]
+        types = _types(column)
+        if is_dict and not types <= _SCALARS:
+            by_key = map(dict.get, rows, repeat(place), repeat(object()))
+            if not all(map(is_, by_key, column)):
+                return None
+        places.append((place, column, types))
+    return places
+
+
+def _in_utc(times: list[datetime]) -> bool:
+    zones = map(attrgetter("tzinfo"), times)
+    return all(map(is_, zones, repeat(UTC))) and not any(map(attrgetter("fold"), times))
+
+
+def _size_of_scalars(cells: list[Any], types: set[type]) -> int:
+    """The length of text is exact. What each object adds to that is taken from a sample."""
+    sample = cells[:: len(cells) // _SAMPLES + 1]
+    size = sum(map(_fixed_size, sample)) * len(cells) // max(len(sample), 1)
+    if types.isdisjoint(_TEXT):
+        return size
+    texts = cells if types <= _TEXT else [cell for cell in cells if type(cell) in _TEXT]
+    wide = any(type(cell) is str and not cell.isascii() for cell in sample)
+    return size + sum(map(len, texts)) * (2 if wide else 1)
+
+
+def _fixed_size(cell: Any) -> int:
+    cls = type(cell)
+    if cls is int:
+        return 0 if -5 <= cell <= 256 else INT
+    return 0 if cell is None or cls is bool else FLOAT if cls is float else STR
+
+
+def _each(plan: Plan, *, is_dict: bool) -> Plan:
+    """The plan for a container whose members all follow this one."""
+    if plan == SHARE:
+        return FLAT_DICT if is_dict else FLAT_LIST
+    return plan and (EACH_VALUE if is_dict else EACH_ITEM, plan)

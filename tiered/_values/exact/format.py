@@ -1,30 +1,36 @@
 """The default format. The recipe is the copy plan; the body is the size, then MessagePack."""
 
 import struct
-from collections import abc
+from contextlib import suppress
 from functools import lru_cache, partial
-from inspect import isabstract
 from sys import getsizeof
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.msgpack import decode
 
 from tiered._values import classes, registry
 from tiered._values.declared import Declared
 from tiered._values.exact import inspection, legend, models, standard
-from tiered._values.exact.copying import SHARE, compile_plan
+from tiered._values.exact.columns import ColumnWalk
+from tiered._values.exact.copying import SHARE, Plan, compile_plan
 from tiered._values.exact.walk import Walk
-from tiered._values.format import LONGEST_RECIPE, Converted, Opener, Thaw, Unpacked, Written, same
-from tiered._values.kind import FIRST_MODEL, Kind, decoder, encode
-from tiered._values.limits import HARMLESS, MAX_BYTES, MAX_ITEMS, MAX_MEMORY, too_large
-from tiered._values.memory import footprint
-from tiered._values.refusal import Refusal, name_of
+from tiered._values.format import (
+    LONGEST_RECIPE,
+    Converted,
+    Data,
+    Opener,
+    Packed,
+    Thaw,
+    Unpacked,
+    header,
+    same,
+)
+from tiered._values.kind import FIRST_MODEL, LARGE, Kind, decoder, encode
+from tiered._values.limits import HARMLESS, MAX_BYTES, MAX_MEMORY, too_large
+from tiered._values.refusal import Refusal
 
 SIZE = struct.Struct(">I")
-_NO_PLAN = encode(None)
 _MOST_PLANS = 512
-
-Data = TypeVar("Data", bytes, memoryview)
 
 
 class ExactFormat:
@@ -35,109 +41,116 @@ class ExactFormat:
         self._kinds = _kinds_for(declared)
         self._by_class = {kind.cls: (number, kind) for number, kind in self._kinds.items()}
         self._declared = declared.models
+        self._header = partial(header, self.code, declared.fingerprint)
         self._decode = decoder({number: kind.build for number, kind in self._kinds.items()})
-        self._thaw_for = lru_cache(_MOST_PLANS)(partial(compile_plan, kinds=self._kinds))
+        self._planned = lru_cache(_MOST_PLANS)(self._header_and_copier)
         self._legend = lru_cache(_MOST_PLANS)(
             partial(legend.Legend, listed=self._kinds, declared=declared.models, copy=copy)
         )
 
-    def write(self, value: Any) -> Written:
-        walk = Walk(self._by_class, self._declared)
-        wire, plan = walk.visit(value, ())
-        thaw: Thaw | None = None
-        # The local tier holds what a reader would get, so the tiers cannot disagree.
-        if walk.roll and walk.roll.kinds:
-            recipe = legend.RECIPE
-            data = _checked(legend.write(walk.roll, wire, plan, walk.states()))
-            text, sorts, states, root = legend.split_body(data)
-            _, held, thaw, _ = self._legend(text).open(sorts, states, root, 0)
-            size = decoded_size = footprint(held, MAX_ITEMS)
-        else:
-            recipe, data = encode(plan), _checked(encode(wire))
-            held = self._decode(data)
-            size = decoded_size = footprint(held, MAX_ITEMS)
-            if plan is None or len(recipe) > LONGEST_RECIPE:
-                recipe = _NO_PLAN
-            if plan == SHARE or not self._copy:
-                # Encoding left a UTF-8 copy inside each str that is not ASCII: not worth holding.
-                if not walk.converted and (walk.ascii or not self._copy):
-                    held = value
-            elif recipe is _NO_PLAN:
-                held, thaw, size = data, self._decode, getsizeof(data)
-            else:
-                thaw = self._thaw_for(plan)
-        if decoded_size > MAX_MEMORY:
-            raise too_large()
-        if walk.converted:
-            thaw = Converted(thaw or same)
-        return recipe, SIZE.pack(decoded_size) + data, held, thaw, size
+    def write(self, value: Any) -> Packed:
+        try:
+            return self._write(value, ColumnWalk(self._by_class, self._declared))
+        except (OverflowError, UnicodeEncodeError):  # What it does not look for.
+            return self._write(value, Walk(self._by_class, self._declared))
 
-    def _open_with_legend(self, payload: bytes, start: int) -> Unpacked:
-        (size,) = SIZE.unpack_from(payload, start)
-        if size > MAX_MEMORY:
-            raise too_large()
-        data = _checked(memoryview(payload)[start + SIZE.size :])
-        text, sorts, states, value = legend.split_body(data)
-        return self._legend(text).open(sorts, states, value, max(size, len(data) // 8))
+    def _write(self, value: Any, walk: Walk) -> Packed:
+        wire, plan = walk.visit(value, ())
+        if walk.roll and walk.roll.kinds:
+            payload, held, thaw, size = self._write_with_legend(value, walk, wire, plan)
+        else:
+            start, thaw = self._planned(plan)
+            data, size = encode(wire), walk.size
+            if large := len(data) > HARMLESS:
+                _check(data)
+            payload = b"".join((start, SIZE.pack(size), data))
+            if thaw is None and not walk.converted:
+                # Encoding has left a UTF-8 copy inside each str that is not ASCII.
+                held, size = value, size if walk.ascii else size + len(data)
+            elif thaw is self._decode:
+                held, size = data, getsizeof(data)
+            elif thaw and large:
+                held, size = [data], max(size, len(data))
+                thaw = partial(_copy_later, self._decode, thaw)
+            else:
+                held = self._decode(data)
+        return payload, held, Converted(thaw or same) if walk.converted else thaw, size
+
+    def _header_and_copier(self, plan: Plan) -> tuple[bytes, Thaw | None]:
+        if len(recipe := encode(plan)) > LONGEST_RECIPE:
+            recipe, plan = encode(None), None
+        return self._header(recipe), self._copier(plan)
+
+    def _copier(self, plan: Plan) -> Thaw | None:
+        if plan == SHARE or not self._copy:
+            return None
+        return self._decode if plan is None else compile_plan(plan, self._kinds)
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
-        if recipe == legend.RECIPE:
-            return self._open_with_legend
-        plan = decode(recipe)
-        read, read_size = self._decode, SIZE.unpack_from
-        shared = plan == SHARE or not self._copy
-        thaw = None if shared or plan is None else compile_plan(plan, self._kinds)
+        if recipe in legend.RECIPES:
+            return partial(self._open_with_legend, recipe)
+        read, read_size, thaw = self._decode, SIZE.unpack_from, self._copier(decode(recipe))
+        later = partial(_copy_later, read, thaw or same)
 
-        def open_body(payload: bytes, start: int) -> Unpacked:
+        def open_body(payload: Data, start: int) -> Unpacked:
             (size,) = read_size(payload, start)
             if size > MAX_MEMORY:
                 raise too_large()
-            data = payload[start + 4 :]
-            if len(data) > HARMLESS:
+            if large := len(payload) > HARMLESS:
+                data: Data = memoryview(payload)[start + 4 :]
                 inspection.inspect(data)
-                size = max(size, len(data) // 8)  # a false size must not hide a large value
-            held = read(data)
-            if thaw is not None:
-                return thaw(held), held, thaw, size
-            if shared:
-                return held, held, None, size
-            return held, data, read, getsizeof(data)
+                size = max(size, len(data))  # a false size must not hide a large value
+            else:
+                data = payload[start + 4 :]
+            value = read(data)
+            if thaw is None:
+                return value, value, None, size
+            if thaw is read:
+                return value, data, read, getsizeof(b"") + len(data)
+            return (value, [data], later, size) if large else (thaw(value), value, thaw, size)
 
         return open_body
 
+    def _write_with_legend(self, value: Any, walk: Walk, wire: Any, plan: Plan) -> Packed:
+        assert walk.roll
+        text, data = legend.write(walk.roll, wire, plan, walk.states())
+        recipe, chunks = legend.with_buffers(data, walk.buffers)
+        _check(data, sum(map(len, chunks)))
+        start, reader = self._header(recipe), self._legend(text)
+        payload = b"".join((start, SIZE.pack(walk.size), *chunks))
+        # Reading it back proves that others can. For a large value, that takes too long.
+        if reader.copies_alone and len(data) > LARGE and not walk.converted:
+            return payload, reader.copy(value), reader.copy, walk.size
+        _, body = legend.split(recipe, memoryview(payload)[len(start) + SIZE.size :])
+        if reader.copies_alone and walk.buffers:
+            return payload, *reader.hold(body, walk.size)
+        return payload, *reader.open(body, walk.size)[1:]
 
-def _checked(data: Data) -> Data:
-    if len(data) > HARMLESS:
-        if len(data) > MAX_BYTES - SIZE.size:
+    def _open_with_legend(self, recipe: bytes, payload: Data, start: int) -> Unpacked:
+        (size,) = SIZE.unpack_from(payload, start)
+        if size > MAX_MEMORY:
             raise too_large()
-        inspection.inspect(data)
-    return data
+        text, body = legend.split(recipe, memoryview(payload)[start + SIZE.size :])
+        return self._legend(text).open(body, max(size, len(payload) // 8))
+
+
+def _copy_later(decode: Thaw, copy: Thaw, held: list[Any]) -> Any:
+    """A large value is held as its bytes until its first local hit, which may never come."""
+    if type(value := held[0]) in (bytes, memoryview):
+        value = held[0] = decode(value)
+    return copy(value)
+
+
+def _check(data: bytes, total: int = 0) -> None:
+    if max(len(data), total) > MAX_BYTES - SIZE.size:
+        raise too_large()
+    inspection.inspect(data)
 
 
 def _kinds_for(declared: Declared) -> dict[int, Kind]:
-    """Raises Refusal, with the class as its place, for a type that can never be stored."""
     kinds = dict(enumerate(standard.KINDS))
     for number, cls in enumerate(declared.models, FIRST_MODEL):
-        try:
+        with suppress(Refusal):  # Its instances are pickled.
             if not (cls in standard.LISTED or classes.is_orm(cls) or registry.kind_for(cls)):
                 kinds[number] = models.kind_of(cls)
-        except Refusal as refusal:
-            # A field of such a type may well be None: its values are judged one by one.
-            if cls in declared.outermost:
-                raise Refusal(refusal.reason, name_of(cls)) from None
-    for cls in declared.outermost:
-        if not (cls in declared.models or _may_hold(cls)):
-            raise Refusal("is not a type that the default codec knows", name_of(cls))
     return kinds
-
-
-def _may_hold(cls: type) -> bool:
-    """Whether a value that can be stored may stand under this annotation."""
-    if cls is abc.Callable:  # type: ignore[comparison-overlap]
-        return False
-    if classes.is_typed_dict(cls) or classes.is_secret(cls) or getattr(cls, "_is_protocol", False):
-        return True
-    if isabstract(cls) or any(issubclass(known, cls) for known in standard.LISTED):
-        return True
-    # An ORM model is not looked into yet: those that it refers to may not be defined.
-    return classes.is_orm(cls) or registry.may_hold(cls)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, Flag
 from functools import partial
+from sys import getsizeof
 from types import MemberDescriptorType
 from typing import Any
 
@@ -32,7 +33,7 @@ def kind_of(cls: Any) -> Kind:
     if classes.is_named_tuple(cls):
         return _named_tuple(cls)
     if not classes.compares_by_value(cls):
-        raise Refusal("compares by identity (eq=False), so no copy would equal the original")
+        raise Refusal("compares by identity")
     if classes.is_pydantic(cls):
         return _pydantic(cls)
     return _instance(cls)
@@ -46,7 +47,7 @@ def _enum(cls: Any) -> Kind:
             return member._name_
         if isinstance(member, Flag):
             return member._value_
-        raise Refusal(f"is not a declared member of {name_of(cls)}. Store its value instead.")
+        raise Refusal(f"is not a declared member of {name_of(cls)}")
 
     def build(parts: Any) -> Any:
         return cls(parts) if type(parts) is int and issubclass(cls, Flag) else members[parts]
@@ -61,7 +62,7 @@ def _url(cls: Any) -> Kind:
 def _named_tuple(cls: Any) -> Kind:
     def split(value: Any) -> list[Any]:
         if getattr(value, "__dict__", None):
-            raise Refusal("is a named tuple with attributes of its own. Use a dataclass.")
+            raise Refusal("is a named tuple with attributes of its own")
         return list(value)
 
     def build(parts: Any) -> Any:
@@ -95,21 +96,15 @@ def _caches(cls: type) -> bool:
     )
 
 
-def exclusion_check(fields: dict[str, Any]) -> Callable[[dict[str, Any]], None] | None:
-    """A field that its author keeps out of every serialized form stays out of Redis too."""
-    excluded = {name: field.default for name, field in fields.items() if field.exclude}
+def refuse_excluded(value: Any) -> None:
+    if name := classes.excluded_field(value):
+        raise Refusal("is a field with exclude=True", place=f".{name}")
 
-    def check(state: dict[str, Any]) -> None:
-        for name, default in excluded.items():
-            item = state.get(name)
-            if item is not None and not (type(item) is type(default) and item == default):
-                raise Refusal(
-                    "is a field with exclude=True, which is never serialized. Cache a model"
-                    ' without it, or use tiers="local" with copy=False.',
-                    f".{name}",
-                )
 
-    return check if excluded else None
+def _complete(parts: dict[str, Any], required: set[str]) -> dict[str, Any]:
+    if not parts.keys() >= required:
+        raise Refusal("lacks a field")
+    return parts
 
 
 def _pydantic(cls: Any) -> Kind:
@@ -121,12 +116,12 @@ def _pydantic(cls: Any) -> Kind:
         raise Refusal("is a pydantic model with __slots__ of its own")
     set_dict = dict_setter(cls)
     names = set(cls.model_fields)
-    check = exclusion_check(cls.model_fields)
+    excludes = classes.excluded_fields(cls)
 
     def split(model: Any) -> dict[str, Any]:
-        parts: dict[str, Any] = model.__dict__.copy()
-        if check:
-            check(parts)
+        parts = _complete(model.__dict__.copy(), names)
+        if excludes:
+            refuse_excluded(model)
         if model.__pydantic_fields_set__ != names:
             parts["(unset)"] = tuple(sorted(names ^ model.__pydantic_fields_set__))
         if model.__pydantic_extra__ is not None:
@@ -136,8 +131,7 @@ def _pydantic(cls: Any) -> Kind:
         return parts
 
     def build(parts: dict[str, Any]) -> Any:
-        if not parts.keys() >= names:
-            raise Refusal(f"holds a {name_of(cls)} that lacks a field. Set every field.")
+        _complete(parts, names)
         model = _new(cls)
         unset, extra, private = (
             parts.pop("(unset)", ()),
@@ -164,7 +158,8 @@ def _pydantic(cls: Any) -> Kind:
         return copy
 
     frozen = bool(cls.model_config.get("frozen")) and not _caches(cls)
-    return Kind(cls, split, build, frozen, fields=tuple(names), copier=copier)
+    extra = getsizeof(names.copy())  # for the fields that are set
+    return Kind(cls, split, build, frozen, fields=tuple(names), copier=copier, extra_size=extra)
 
 
 def _instance(cls: Any) -> Kind:
@@ -176,7 +171,7 @@ def _instance(cls: Any) -> Kind:
     # A name that the class has too is a default or a descriptor, and need not be in the state.
     required = {name for name in fields if name in slots or not hasattr(cls, name)}
     required -= _fields_outside_init(cls)
-    check = exclusion_check(getattr(cls, "__pydantic_fields__", {}))
+    excludes = classes.excluded_fields(cls)
     setters = {name: slot.__set__ for name, slot in slots.items()}
 
     def split(value: Any) -> dict[str, Any]:
@@ -191,13 +186,12 @@ def _instance(cls: Any) -> Kind:
                 continue
         if _HASH_CACHE in parts:
             parts[_HASH_CACHE] = None
-        if check:
-            check(parts)
-        return parts
+        if excludes:
+            refuse_excluded(value)
+        return _complete(parts, required)
 
     def build(parts: dict[str, Any]) -> Any:
-        if not parts.keys() >= required:
-            raise Refusal(f"holds a {name_of(cls)} that lacks a field. Set every field.")
+        _complete(parts, required)
         value = blank()
         if set_dict is None:
             for name, item in parts.items():

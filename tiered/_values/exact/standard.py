@@ -20,7 +20,7 @@ import msgspec
 from tiered._values import registry
 from tiered._values.exact import undeclared
 from tiered._values.kind import Copy, Kind, atom, faithful_text
-from tiered._values.refusal import Refusal
+from tiered._values.refusal import Refusal, name_of
 
 _FACTORIES = [None, list, dict, set, int, float, str, bool, tuple, Decimal, Counter, deque]
 ZONE_KEY = re.compile(r"[\w+-]{1,32}(/[\w+-]{1,32}){0,3}", re.ASCII)
@@ -49,13 +49,17 @@ def _spread(keys: Any) -> Any:
     if type(keys) is not list:
         raise TypeError
     if len(keys) > _MOST_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MOST_COLLISIONS:
-        raise Refusal(f"has more than {_MOST_COLLISIONS} keys with one hash. Use other keys.")
+        raise Refusal(f"has more than {_MOST_COLLISIONS} keys with one hash")
     return keys
+
+
+def _members(value: set[Any]) -> Any:
+    return _spread(list(value))
 
 
 def _modest(*numbers: int) -> list[int]:
     if any(int.bit_length(number) > _MOST_BITS for number in numbers):
-        raise Refusal(f"is made of integers of over {_MOST_BITS} bits. Store those instead.")
+        raise Refusal(f"is made of integers of over {_MOST_BITS} bits")
     return list(numbers)
 
 
@@ -70,7 +74,7 @@ def _split_clock(value: Any) -> Any:
         return value.isoformat()
     cls: type = type(zone)
     if not (zone is None or cls in LISTED or is_foreign_zone(cls) or registry.kind_for(cls)):
-        raise Refusal("is not a zoneinfo.ZoneInfo or datetime.timezone. Convert it.", ".tzinfo")
+        raise Refusal(f"is of type {name_of(cls)}", place=".tzinfo")
     return [value.replace(tzinfo=None).isoformat(), value.fold, zone]
 
 
@@ -94,7 +98,7 @@ def _build_zone(key: str) -> ZoneInfo:
 
 def _split_zone(zone: ZoneInfo) -> str:
     if zone.key is None or not ZONE_KEY.fullmatch(zone.key) or ZoneInfo(zone.key) is not zone:
-        raise Refusal("has a time zone that ZoneInfo(key) does not give. Use one that it does.")
+        raise Refusal("has a time zone that ZoneInfo(key) does not give")
     return zone.key
 
 
@@ -113,8 +117,13 @@ def _build_uuid(data: bytes) -> UUID:
 
 def _split_defaultdict(value: defaultdict[Any, Any]) -> list[Any]:
     if value.default_factory not in _FACTORIES:
-        raise Refusal("is a defaultdict with a factory of your own. Convert it with dict().")
+        raise Refusal("is a defaultdict with a factory of your own", "Convert it with dict()")
     return [_FACTORIES.index(value.default_factory), dict(value)]
+
+
+def _build_namespace(parts: dict[str, Any]) -> SimpleNamespace:
+    vars(value := SimpleNamespace()).update(dict.items(parts))
+    return value
 
 
 def _build_array(parts: list[Any]) -> Any:
@@ -133,12 +142,12 @@ def _split_array(value: Any) -> list[Any]:
 KINDS = [
     Kind(
         dict,  # with keys that MessagePack lacks
-        lambda value: [list(value), list(value.values())],
+        lambda value: [_spread(list(value)), list(value.values())],
         lambda parts: dict(zip(_spread(parts[0]), list.copy(parts[1]), strict=True)),
     ),
     Kind(tuple, list, lambda parts: tuple(list.copy(parts)), frozen=True),
-    Kind(set, list, lambda parts: set(_spread(parts)), copier=_if_flat(set.copy)),
-    Kind(frozenset, list, lambda parts: frozenset(_spread(parts)), frozen=True),
+    Kind(set, _members, lambda parts: set(_spread(parts)), copier=_if_flat(set.copy)),
+    Kind(frozenset, _members, lambda parts: frozenset(_spread(parts)), frozen=True),
     atom(
         int,  # beyond 64 bits
         lambda value: value.to_bytes(value.bit_length() // 8 + 1, signed=True),
@@ -205,12 +214,7 @@ KINDS = [
         lambda value: [value.maxlen, list(value)],
         lambda parts: deque(list.copy(parts[1]), parts[0]),
     ),
-    Kind(
-        SimpleNamespace,
-        vars,
-        lambda parts: SimpleNamespace(**parts),
-        fields=(),
-    ),
+    Kind(SimpleNamespace, vars, _build_namespace, fields=()),
     Kind(array, _split_array, _build_array, atom=True, copier=lambda _: array.__copy__),
     _path(PurePosixPath),
     _path(PureWindowsPath),

@@ -40,7 +40,8 @@ def _qualifies(cls: type) -> bool:
 @functools.lru_cache(maxsize=512)
 def _described(cls: Any) -> tuple[str, Kind]:
     label = f"{cls.__module__}:{cls.__qualname__}:{Declared(cls).fingerprint.hex()}"
-    return label, models.kind_of(cls)
+    _found[label] = kind = models.kind_of(cls)
+    return label, kind
 
 
 def _kind_at(label: str) -> Kind:

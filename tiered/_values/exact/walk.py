@@ -1,12 +1,12 @@
-"""One pass over a value: check its types, spell it for msgspec, and plan its copies."""
+"""One pass over a value: check its types, spell it for msgspec, plan its copies and weigh it."""
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from sys import getsizeof
 from typing import Any
 
 from tiered._values import classes
-from tiered._values.exact import columns, undeclared
-from tiered._values.exact.columns import LEAST_INT, MOST_INT
+from tiered._values.exact import undeclared
 from tiered._values.exact.copying import (
     FLAT_DICT,
     FLAT_LIST,
@@ -18,19 +18,15 @@ from tiered._values.exact.copying import (
 )
 from tiered._values.exact.legend import Roll
 from tiered._values.exact.standard import ForeignZone, is_foreign_zone
-from tiered._values.kind import ENTITY, Kind, extension
-from tiered._values.limits import (
-    CONTAINER,
-    MAX_DEPTH,
-    MAX_ENTITIES,
-    MAX_ITEMS,
-    TEXT_PER_ITEM,
-    too_deep,
-    too_large,
-)
+from tiered._values.kind import BUFFER, ENTITY, Buffer, Kind, extension
+from tiered._values.limits import MAX_DEPTH, MAX_ENTITIES, MAX_MEMORY, too_deep, too_large
+from tiered._values.memory import DICT, FLOAT, INT, LIST, POINTER, STR, footprint
 from tiered._values.refusal import Refusal, key_step, name_of
 
-_WORTH_REMEMBERING = 256
+_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
+_WORTH_REMEMBERING = 2048  # bytes
+_MOST_NAMES = 128  # Up to here a dict's keys are field names, which all dicts share.
+LONGEST_NAME = 32
 
 Trail = tuple[int, ...]  # the ids of the enclosing objects
 
@@ -38,6 +34,7 @@ Trail = tuple[int, ...]  # the ids of the enclosing objects
 class Walk:
     """`visit` gives what to hand to msgspec, and the plan. Plain containers are not rebuilt."""
 
+    size = 0  # of the value in memory, a shared part counted each time it appears
     # Most values need none of these, and are spared the time to set them.
     ascii = True
     converted = False  # whether the stored form differs from the loader's
@@ -48,7 +45,7 @@ class Walk:
         self._kinds = kinds
         self._declared = declared
         self._visited: dict[int, tuple[Any, Plan, int, int, object]] = {}
-        self._count = 0  # of items, toward MAX_ITEMS
+        self.buffers: list[memoryview] = []
 
     def states(self) -> list[tuple[int, Any, Plan]]:
         """The number, spelling and plan of each entity that was met or is held by one."""
@@ -59,17 +56,17 @@ class Walk:
             except Refusal as refusal:
                 refusal.steps.append(f"<{type(entity).__name__}>")
                 raise
-            if self._count > MAX_ITEMS or len(self._entities) > MAX_ENTITIES:
+            if self.size > MAX_MEMORY or len(self._entities) > MAX_ENTITIES:
                 raise too_large()
         return states
 
     def visit(self, value: Any, trail: Trail) -> tuple[Any, Plan]:
-        before = self._count
+        before = self.size
         # Large parts are remembered, so x = [x, x] fifty times over meets the limit at once.
         known = self._visited.get(id(value)) if self._visited else None
         if known is not None and len(trail) <= known[3]:
-            wire, plan, count = known[:3]
-            self._count += count
+            wire, plan, size = known[:3]
+            self.size += size
             self._links += bool(self._links)
         else:
             cls = type(value)
@@ -81,9 +78,9 @@ class Walk:
                 wire, plan = value, SHARE
             else:
                 wire, plan = self._other(value, trail)
-            if self._count - before > _WORTH_REMEMBERING:
-                self._visited[id(value)] = wire, plan, self._count - before, len(trail), value
-        if self._count > MAX_ITEMS:
+            if self.size - before > _WORTH_REMEMBERING:
+                self._visited[id(value)] = wire, plan, self.size - before, len(trail), value
+        if self.size > MAX_MEMORY:
             raise too_large()
         return wire, plan
 
@@ -94,19 +91,19 @@ class Walk:
         if len(trail) >= MAX_DEPTH:
             raise too_deep()
         respelled, mutable = {}, {}
-        text = 0
+        size = 0
         inner: Trail = ()
         for place, item in pairs:
             cls = type(item)
             if cls is str and item.isascii():
-                text += len(item)
-            elif cls is int and LEAST_INT <= item <= MOST_INT:
-                continue
-            elif item is not None and cls is not float and cls is not bool:
-                if not inner:
-                    if id(owner) in trail:
-                        raise Refusal("contains itself. Break the cycle, say with an id.")
-                    inner = (*trail, id(owner))
+                size += STR + len(item)
+            elif cls is int and _LEAST_INT <= item <= _MOST_INT:
+                if not -5 <= item <= 256:  # Those exist once.
+                    size += INT
+            elif cls is float:
+                size += FLOAT
+            elif item is not None and cls is not bool:
+                inner = inner or enter(owner, trail)
                 try:
                     wire, plan = self.visit(item, inner)
                 except Refusal as refusal:
@@ -116,19 +113,13 @@ class Walk:
                     respelled[place] = wire
                 if plan != SHARE:
                     mutable[place] = plan
-        self._count += text // TEXT_PER_ITEM
+        self.size += size
         return respelled, mutable
 
     def _list(
         self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[Any, Plan]:
-        self._count += CONTAINER + len(items)
-        if len(items) >= columns.WORTH_TRYING and len(trail) < MAX_DEPTH - 1:
-            surveyed = columns.survey(items)
-            if surveyed is not None:
-                self._count += surveyed[0]
-                self.ascii = False  # a survey does not tell what text it saw
-                return items, surveyed[1]
+        self.size += LIST + POINTER * len(items)
         respelled, mutable = self._members(enumerate(items), owner, trail, kind)
         if respelled:
             items = items.copy()
@@ -139,33 +130,40 @@ class Walk:
     def _dict(
         self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[Any, Plan]:
+        self.size += DICT + mapping.__sizeof__()
         respelled, mutable = self._members(mapping.items(), owner, trail, kind)
         plan = container_plan(True, len(mapping), mutable) if mutable else FLAT_DICT
         if respelled:
             mapping = mapping | respelled
-        text = 0
-        for key in mapping:
-            if type(key) is not str or not key.isascii():
-                return self._with_other_keys(mapping, plan, owner, trail)
-            text += len(key)
-        self._count += CONTAINER + len(mapping) + text // TEXT_PER_ITEM
-        return mapping, plan
+        if len(mapping) <= _MOST_NAMES:
+            for key in mapping:
+                if type(key) is not str or len(key) > LONGEST_NAME or not key.isascii():
+                    break
+            else:
+                return mapping, plan
+        return self._with_other_keys(mapping, plan, owner, trail)
 
     def _with_other_keys(
         self, mapping: dict[Any, Any], plan: Plan, owner: Any, trail: Trail
     ) -> tuple[Any, Plan]:
         keys = list(mapping)
+        self.size -= LIST + POINTER * len(keys)
         try:
             wire, key_plan = self._list(keys, owner, trail, None)
         except Refusal as refusal:
             refusal.steps[-1:] = ["[a key]"]
             raise
         if wire is not keys:
-            wire = extension(self._kinds[dict][0], [wire, list(mapping.values())])
+            number, kind = self._kinds[dict]
+            wire = extension(number, [wire, kind.split(mapping)[1]])
         return mapping if wire is keys else wire, plan if key_plan == FLAT_LIST else None
 
     def _other(self, value: Any, trail: Trail) -> tuple[Any, Plan]:
         cls = type(value)
+        if cls is Buffer:
+            self.size += value.data.nbytes
+            self.buffers.append(value.data)
+            return extension(BUFFER, len(self.buffers) - 1), SHARE
         number, kind = self._kinds.get(cls) or self._unlisted(cls)
         if number is None:
             if kind.convert and (plain := kind.convert(value)) is not value:
@@ -175,27 +173,24 @@ class Walk:
             number = self._rolled().number(kind)
             if kind.blank:
                 return self._link(value, number, kind), LINK
-        links = self._links
+        size, links, buffers = self.size, self._links, len(self.buffers)
         parts = kind.split(value)
+        plan: Plan
         if kind.atom:
-            wire = extension(number, self.visit(parts, ())[0])
+            wire, plan = self.visit(parts, ())[0], FLAT_LIST
+            if kind.frozen:
+                self.size = size + footprint(value)
             if self._links != links or (kind.copier_suffices and not kind.copier_suffices(value)):
-                return wire, None
-            return wire, SHARE if kind.frozen else (KIND, number, FLAT_LIST)
-        visit = self._dict if type(parts) is dict else self._list
-        wire, plan = visit(parts, value, trail, kind)
-        if kind.opaque and self._links != links:
-            plan = None
-        if self._count > MAX_ITEMS:
-            raise too_large()
-        flat = plan in (FLAT_DICT, FLAT_LIST)
-        if flat and kind.frozen:
-            plan = SHARE
-        elif plan is None or (not flat and cls in (set, frozenset)):
-            plan = None  # a set's order differs from one process to the next
+                plan = None
         else:
-            plan = KIND, number, plan
-        return extension(number, wire), plan
+            visit = self._dict if type(parts) is dict else self._list
+            wire, plan = visit(parts, value, trail, kind)
+            self.size += own_size(value, parts, kind)
+            if kind.opaque and (self._links != links or len(self.buffers) != buffers):
+                plan = None
+        if self.size > MAX_MEMORY:
+            raise too_large()
+        return extension(number, wire), kind_plan(number, kind, plan)
 
     def _link(self, entity: Any, number: int, kind: Kind) -> Any:
         self._links += 1
@@ -214,7 +209,7 @@ class Walk:
     def _is_native(self, value: Any, cls: type) -> bool:
         """Whether MessagePack has this scalar as it is."""
         if cls is str or cls is bytes:
-            self._count += len(value) // TEXT_PER_ITEM
+            self.size += value.__sizeof__()
             if cls is str and not value.isascii():
                 self.ascii = False
                 try:
@@ -222,10 +217,11 @@ class Walk:
                 except UnicodeEncodeError:
                     return False
             return True
-        if cls is datetime:
-            return value.tzinfo is UTC and not value.fold
+        if cls is datetime and value.tzinfo is UTC and not value.fold:
+            self.size += value.__sizeof__()
+            return True
         if cls is int:
-            return bool(LEAST_INT <= value <= MOST_INT)
+            return bool(_LEAST_INT <= value <= _MOST_INT)
         return value is None or cls is float or cls is bool
 
     def _unlisted(self, cls: type) -> tuple[int | None, Kind]:
@@ -236,18 +232,34 @@ class Walk:
             return self._kinds[stand_in]
         if kind := self._rolled().kind_for(cls):
             return None, kind
-        name = name_of(cls)
-        base = next((base for base in cls.__mro__ if base in self._kinds), None)
-        base = base or next((base for base in (list, float, bytes) if issubclass(cls, base)), None)
-        if classes.is_secret(cls):
-            fix = 'Secrets are never serialized: leave it out, or use tiers="local" with copy=False'
-        elif classes.is_model(cls):
-            fix = f"Name {cls.__name__} in the return annotation or in type=, in a union if need be"
-        elif base is not None:
-            fix = f"It would come back as its base class: convert it to {base.__name__}"
-        else:
-            fix = "Convert it, or use tiered.register_type or codec=tiered.SignedPickle(secret)"
-        raise Refusal(f"is of type {name}, which would not come back the same. {fix}.")
+        fix = f"Name {cls.__name__} in the return annotation or in type=, in a union if need be"
+        raise Refusal(f"is of type {name_of(cls)}", fix if classes.is_model(cls) else "")
+
+
+def enter(owner: Any, trail: Trail) -> Trail:
+    if id(owner) in trail:
+        raise Refusal("contains itself")
+    return (*trail, id(owner))
+
+
+def kind_plan(number: int, kind: Kind, parts: Plan) -> Plan:
+    """The plan for an instance, from that for its parts."""
+    flat = parts in (FLAT_DICT, FLAT_LIST)
+    if flat and kind.frozen:
+        return SHARE
+    # A set's order differs from one process to the next.
+    if parts is None or (not flat and kind.cls in (set, frozenset)):
+        return None
+    return KIND, number, parts
+
+
+def own_size(value: Any, parts: Any, kind: Kind) -> int:
+    """What an instance weighs beyond its parts, which take the place of its `__dict__`."""
+    if kind.fields is not None and type(value).__dictoffset__:
+        # The parts may share their keys with the class, which a decoded dict does not.
+        keys = getsizeof(dict.fromkeys([*parts])) - getsizeof(parts) if type(parts) is dict else 0
+        return getsizeof(value) + keys + kind.extra_size
+    return getsizeof(value) - getsizeof(parts) if kind.copier or kind.frozen else 0
 
 
 def _step(owner: Any, kind: Kind | None, place: Any) -> str:

@@ -13,7 +13,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from tiered._base.errors import EncodeError
-from tiered.contrib._backends.sealing import PROTOCOL
+from tiered._values.pickling import PROTOCOL
 
 _PLAIN = (
     *(int, float, complex, str, list, dict, set, Counter, OrderedDict, defaultdict, deque),

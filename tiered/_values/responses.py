@@ -1,0 +1,23 @@
+"""The HTTP responses that must not answer a second request."""
+
+from typing import Any
+
+from tiered._values.classes import by_class
+from tiered._values.refusal import Refusal
+
+
+@by_class
+def is_response(cls: type) -> bool:
+    """By name, as every web framework and HTTP client has it."""
+    return any(base.__name__.endswith(("Response", "ResponseBase")) for base in cls.__mro__)
+
+
+def refuse_personal_response(value: Any) -> None:
+    if not (is_response(type(value)) and hasattr(headers := getattr(value, "headers", 0), "keys")):
+        return
+    state = getattr(value, "__dict__", {})  # Django and aiohttp keep cookies apart from headers.
+    names = (str(name).lower() for name in headers.keys())  # noqa: SIM118
+    if state.get("cookies") or state.get("_cookies") or "set-cookie" in names:
+        raise Refusal("is a response that sets a cookie", "Set it outside the cached function")
+    if state.get("background") is not None:
+        raise Refusal("is a response with a background task", "Add it outside the cached function")
