@@ -18,14 +18,16 @@ import hiredis
 from benchmarks.harness.bench import Invalid
 from benchmarks.scale_nodes import PREFIX
 from tiered._core.coherence import log
-from tiered._store.events import Change, Kind, pack_changes
+from tiered._store.events import Change, Kind
+from tiered._store.open import open_store
 from tiered._store.redis import scripts
 from tiered._store.redis.pages import GLANCED, glance_of
-from tiered._store.redis.store import _LIMITS
+from tiered._store.writes import Commit, Edit, Verb
 
 _OWN = f"{PREFIX}::{{{PREFIX}}}".encode()
 _LOG_KEYS = [_OWN + name for name in (b"meta", b"log", b"tags", b"inputs")]
 _REPORT_KEYS = [_OWN + name for name in (b"reports", b"deadlines")]
+_STORE: Any = open_store("redis://", PREFIX, {})  # Only to spell requests: it never connects.
 _CHANNEL = f"{PREFIX}::0"
 _INTERVAL = 0.25
 _KEY = re.compile(rb"\x91[\xa0-\xbf](\d{10,})")
@@ -99,12 +101,10 @@ class LightNodes:
 
     def _invalidate(self, node: _Node) -> None:
         key = str(time.monotonic_ns())
-        payload = pack_changes([Change(Kind.KEY, "n", [key])])
-        arguments = (os.urandom(16), payload, "", "", "0 0 1 0", _LIMITS, "", 0, "{n}\n" + key)
-        node.send(
-            "append",
-            self._script(scripts.APPEND, [f"{PREFIX}:n:{key}"], *arguments),
-        )
+        edit = Edit(f"{PREFIX}:n:{key}".encode(), Verb.DROP, 0)
+        commit = Commit(os.urandom(16), [Change(Kind.KEY, "n", [key])], [edit])
+        keys, arguments, _ = _STORE.request(commit, None)
+        node.send("append", scripts.call(scripts.WRITE, keys, "", *arguments)[1])
 
     def _script(self, digest: bytes, keys: Any, *arguments: Any) -> tuple[Any, ...]:
         start = ("", _CHANNEL, os.urandom(8), 0)

@@ -26,9 +26,9 @@ from tiered._fleet import messages
 from tiered._fleet.audit import Auditor
 from tiered._fleet.reporter import Reporter
 from tiered._store import record
-from tiered._store.events import Kind, pack_changes
+from tiered._store.events import Change, Kind
 from tiered._store.open import open_store
-from tiered._store.protocol import Append
+from tiered._store.writes import Commit
 
 # Constants
 
@@ -114,7 +114,7 @@ def has_vouched(cache):
 def append_blindly(url):
     """Log an event as a writer does that has not yet noticed a break."""
     store = open_store(url, "tiered", {})
-    drive(store.append(Budget(BLOCKING, 5), Append(bytes(16), pack_changes([]))))
+    drive(store.write(Budget(BLOCKING, 5), Commit(bytes(16), [Change(Kind.NOTICE, "", [])], [])))
     store.close()
 
 
@@ -277,7 +277,7 @@ def hasten_second_deletes(cache):
 def owe_without_connecting(cache, namespace, key):
     """Make an unused cache owe an invalidation, with no thread or connection to send it."""
     cache._node.pulse.started = True
-    cache._node.outbox.add([(Kind.KEY, namespace, key)])
+    cache._node.writer.queue([(Kind.KEY, namespace, key)])
 
 
 def withhold_invalidations(cache):
@@ -294,15 +294,15 @@ def unanswered_invalidations(cache):
     """Each attempt gets no reply, and that is no outage. Yields a list of the attempts' times."""
     store, attempts = cache._node.remote.store, []
 
-    async def refuse(call, append):
+    async def refuse(call, commit):
         attempts.append(time.monotonic())
         raise NoReply
 
-    store.append = refuse
+    store.write = refuse
     try:
         yield attempts
     finally:
-        del store.append
+        del store.write
 
 
 # Loads
@@ -500,12 +500,12 @@ def record_round_trips(namespace, trips):
     space = namespace._space
     link = namespace._node.remote.store.link
 
-    async def send(call, commands, send=link.send):
-        if any(space.prefix in key for key, _ in commands):
+    def deliver(call, commands, deliver=link.deliver):
+        if any(isinstance(w, bytes) and w.startswith(space.prefix) for _, c in commands for w in c):
             trips.append(len(commands))
-        return await send(call, commands)
+        return deliver(call, commands)
 
-    link.send = send
+    link.deliver = deliver
 
 
 @contextmanager
@@ -516,12 +516,12 @@ def redis_forbidden(cache):
     def touch_redis(*arguments):
         raise AssertionError("a caller went to Redis")
 
-    node.remote.store.read = node.remote.store.append = touch_redis
+    node.remote.store.read = node.remote.store.write = touch_redis
     spend, Clock.spend = Clock.spend, touch_redis
     try:
         yield
     finally:
-        del node.remote.store.read, node.remote.store.append
+        del node.remote.store.read, node.remote.store.write
         Clock.spend = spend
 
 

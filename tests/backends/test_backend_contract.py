@@ -137,8 +137,8 @@ def test_a_session_never_stands_in(backend):
             assert a.get(a.session) is None
             a.set(a.session, {"user": 2})
             assert a.get(a.session) is None and a.get_many([a.session]) == {}
-    # A node that ended it during the outage may not have lived to say so.
-    assert a.get(a.session) is None
+    # As with plain Redis, the save that failed has logged nobody out.
+    assert a.get(a.session) == {"user": 1}
 
 
 @but_dogpile

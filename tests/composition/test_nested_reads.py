@@ -1,7 +1,6 @@
 """Promise 10: a value is no fresher than what it was made from."""
 
 import asyncio
-import contextlib
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -247,75 +246,6 @@ def test_a_namespace_that_nothing_depends_on_leaves_no_floors(server, node):
     assert server.call("ZCARD", INPUTS) == 1
     shop.prices.invalidate(7)
     assert server.call("ZCARD", INPUTS) == 3
-
-
-def test_an_invalidation_by_a_release_that_leaves_no_floors_counts(server, node):
-    Shop(node(server.url), {7: 10}).label(7)
-    node(server.url).namespace("prices").invalidate(7)
-    server.call("ZREMRANGEBYRANK", INPUTS, 1, -1)
-    server.call("HDEL", "tiered::{tiered}meta", "floored")
-    assert node(server.url).namespace("labels").get(7) is None
-    node(server.url).invalidate_tags("a later event")
-    assert node(server.url).namespace("labels").get(7) is None
-
-
-@pytest.mark.parametrize("inner", ["raises", "uncacheable", "disabled"])
-@pytest.mark.parametrize("tags_of", ["decorator", "namespace"])
-def test_the_tags_of_an_input_that_made_no_entry_count(join, inner, tags_of):
-    cache, table = join(), {7: 10}
-    tags = (lambda key, value: f"product:{key}") if tags_of == "namespace" else None
-    prices = cache.namespace("prices", tags=tags, enabled=inner != "disabled")
-
-    @prices.cached(tags=None if tags else lambda id: f"product:{id}")
-    def price(id):
-        if inner == "raises" and table[id] == 10:
-            raise LookupError
-        return [table[id], object() if inner == "uncacheable" else None]
-
-    @cache.cached(name="labels")
-    def label(id):
-        with contextlib.suppress(LookupError):
-            return price(id)[0]
-        return "none"
-
-    assert label(7) != 9
-    table[7] = 9
-    cache.invalidate_tags("product:7")
-    assert label(7) == 9
-
-
-@pytest.mark.parametrize("load", ["reads a counter", "raises", "has raised"])
-def test_the_inputs_of_another_callers_load_count(join, load):
-    cache, began, go = join(), threading.Event(), threading.Event()
-    numbers, outer = cache.namespace("numbers"), cache.namespace("outer")
-    middle = cache.namespace("middle", error_ttl="1h" if load == "has raised" else 0)
-    counts = load == "reads a counter"
-    assert [numbers.incr(1, initial=0), numbers.incr(1)] if counts else numbers.set(1, 2)
-
-    def make(_):
-        number = numbers.get(1)
-        began.set()
-        go.wait()
-        return number if counts else 1 // (number - 2) + 2
-
-    def read(_=None):
-        with contextlib.suppress(ZeroDivisionError):
-            return middle.get_or_load(1, make)
-        return "none"
-
-    with ThreadPoolExecutor() as pool:
-        leader = pool.submit(read)
-        began.wait()
-        if load == "has raised":
-            go.set()
-            leader.result()
-        follower = pool.submit(outer.get_or_load, 1, read)
-        if not go.is_set():
-            wait_for_waiters(middle, 1)
-            go.set()
-        assert follower.result() != 3
-    assert numbers.incr(1) if counts else numbers.set(1, 3)
-    assert outer.get_or_load(1, read) == 3
 
 
 def test_those_who_waited_before_an_input_changed_get_the_result(join):

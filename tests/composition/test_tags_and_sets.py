@@ -88,7 +88,7 @@ def test_an_overwrite_takes_one_round_trip_and_shows_no_miss(server, proxy, node
     server.call("CONFIG", "RESETSTAT")
     assert writer.set(1, "newer")
     counts = server.info("INFO", "commandstats")
-    assert counts["cmdstat_set"].startswith("calls=1,") and "cmdstat_getrange" not in counts
+    assert counts["cmdstat_xadd"].startswith("calls=1,") and "cmdstat_getrange" not in counts
 
 
 @pytest.mark.parametrize("sharded", [False, True])

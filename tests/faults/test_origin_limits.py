@@ -233,13 +233,15 @@ def test_the_outage_limit_lasts_through_the_recovery_and_then_lifts(proxy, node,
 
 
 @pytest.mark.parametrize("why", ["no memory", "no connection"])
-def test_the_outage_limit_covers_calls_that_do_without_redis(server, node, caller, origin, why):
+def test_the_outage_limit_covers_calls_that_do_without_redis(
+    server, node, caller, origin, why, request
+):
     cache = node(server.url, redis={"max_connections": 1}, **DEFAULTS)
     items = cache.namespace("items", outage_max_loads=2)
     if why == "no memory":
         server.call("CONFIG", "SET", "maxmemory", 1)
     else:
-        probe.take_connection(cache)
+        request.addfinalizer(probe.take_connection(cache))
     pauses = [origin.pause() for _ in range(5)]
     for key in range(5):
         caller.start(items.get_or_load, key, origin.load)

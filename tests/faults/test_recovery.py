@@ -11,8 +11,6 @@ from support import eventually, fill
 
 from benchmarks import outage
 from tiered import testing
-from tiered._store import protocol
-from tiered._store.redis import store
 
 KEYS = range(300)
 
@@ -173,10 +171,8 @@ def test_an_invalidation_during_a_recovery_ends_the_stand_in(server, node):
     assert items.get_many([1, 2], lambda keys: dict.fromkeys(keys, "new")) == {1: "new", 2: "old"}
 
 
-def test_a_node_that_fell_off_the_log_refills_from_redis_not_the_origin(
-    server, proxy, node, monkeypatch
-):
-    monkeypatch.setattr(store, "_LIMITS", f"{protocol.EVENT_OVERHEAD} 500 1000 256")
+def test_a_node_that_fell_off_the_log_refills_from_redis_not_the_origin(server, proxy, node):
+    server.call("CONFIG", "SET", "maxmemory", "10mb")  # So the log keeps under half a megabyte.
     events = []
     cache, other = node(proxy.url, on_event=events.append), node(server.url).namespace("items")
     items = cache.namespace("items")
@@ -185,6 +181,7 @@ def test_a_node_that_fell_off_the_log_refills_from_redis_not_the_origin(
     wait_for_state(cache, "outage")
     for key in KEYS[:50]:
         other.set(key, "new")
+    other.invalidate_many(f"{key:0150}" for key in range(5000))
     proxy.heal()
     eventually(cache.catch_up)
     results = [items.lookup(key, str) for key in KEYS]

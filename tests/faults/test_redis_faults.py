@@ -187,7 +187,7 @@ def test_a_full_redis_is_no_outage_and_still_carries_invalidations(server, node,
     assert caller(second.lookup, 3, origin.load).source == "origin"
     assert caller(second.lookup, 3, origin.load).source == "local"
     assert caller(second.get_many, [2, 4], lambda keys: {4: "new"}) == {2: "old", 4: "new"}
-    assert caller(second.set, 1, "new") is caller(second.invalidate, 2) is True
+    assert (caller(second.set, 1, "new"), caller(second.invalidate, 2)) == (False, True)
     eventually(lambda: first.get_many([1, 2]) == {})
     assert events == []
 

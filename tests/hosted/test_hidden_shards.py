@@ -2,8 +2,8 @@
 
 import pytest
 from harness import wait_for_state
-from services import Shards, sharded
-from support import eventually, fill
+from services import Shards
+from support import eventually
 
 from tiered._tools.rig import RedisServer
 
@@ -45,50 +45,28 @@ def test_deletions_that_a_shard_has_lost_are_made_again(service, shard, node):
     assert node(service.url).namespace("items").get_many(KEYS) == items.get_many(KEYS)
 
 
-def test_a_missing_tombstone_alone_costs_no_value_and_no_load(service, server, shard, node):
+def test_a_recheck_costs_no_newer_value_and_no_load(service, server, shard, node):
     cache, loads = node(service.url), []
-    items, pages = cache.namespace("items"), cache.namespace("pages")
-    row, counter, session, *_ = keys_on(service, shard)
-
-    def page():
-        return pages.get_or_load(1, lambda _: loads.append(1) or items.get_or_load(row, str))
-
-    def fills_up_after_a_value(words):
-        if META.encode() in words and any(b"{items}" in word for word in words):  # Its event.
-            shard.call("CONFIG", "SET", "maxmemory", 1)
-        return sharded(words)
-
-    service.rule = fills_up_after_a_value
-    for key, value in ((counter, 1), (session, "user")):
-        assert items.set(key, value)
-        shard.call("CONFIG", "SET", "maxmemory", 0)
-    assert items.invalidate(row)
-    service.rule = sharded
-    shard.call("CONFIG", "SET", "maxmemory", 0)
-    assert shard.call("KEYS", "tiered::*") == []  # As if they had been evicted.
-    assert items.incr(counter) == 2 and items.touch(session) and cache.catch_up() and page()
+    items = cache.namespace("items")
+    row, counter, lock, *_ = keys_on(service, shard)
+    assert items.set(counter, 1) and items.invalidate(row) and not items.delete(lock)
+    assert items.incr(counter) == 2 and node(service.url).namespace("items").add(lock, "held")
+    assert items.get_or_load(row, lambda key: loads.append(key) or "row")
     written = int(server.call("TIME")[0])
     eventually(
-        lambda: cache.catch_up() and int(server.call("HGET", META, "looked1") or 0) > written + 1
+        lambda: cache.catch_up() and int(server.call("HGET", META, "rechecked1") or 0) > written + 1
     )
-    assert cache.catch_up() and cache.catch_up() and page() and loads == [1]
-    found = node(service.url).namespace("items").get_many([counter, session])
-    assert found == {counter: 2, session: "user"}
-
-
-def test_a_node_that_only_deletes_leaves_tombstones(service, shard, node):
-    key = keys_on(service, shard)[0]
-    fill(node(service.url).namespace("items"), [key])
-    assert node(service.url).namespace("items").delete(key)
-    assert len(shard.call("KEYS", "tiered::{tiered:items:*")) == 1
+    assert cache.catch_up() and cache.catch_up()
+    found = node(service.url).namespace("items").get_many([counter, lock, row])
+    assert (found, loads) == ({counter: 2, lock: "held", row: "row"}, [row])
 
 
 def test_a_new_node_takes_no_turn_for_what_it_has_not_heard(service, server, node):
     with node(service.url) as job:
         assert job.namespace("items").invalidate(0)
     assert node(service.url).catch_up()
-    eventually(lambda: server.call("HEXISTS", META, "looked1"))
-    assert not server.call("HEXISTS", META, "looked20")
+    eventually(lambda: server.call("HEXISTS", META, "rechecked1"))
+    assert not server.call("HEXISTS", META, "rechecked20")
 
 
 @pytest.mark.parametrize(

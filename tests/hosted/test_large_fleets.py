@@ -43,7 +43,7 @@ def hold_back(server, write):
 
     def is_held():
         seconds, microseconds = map(int, server.call("TIME"))
-        due = (seconds + microseconds / 1e6 + protocol.LONGEST_GAP) * protocol.POSITIONS_A_SECOND
+        due = (seconds + microseconds / 1e6 + protocol.LONGEST_GAP) * events.POSITIONS_A_SECOND
         server.call("HSET", META, "due", int(due))
         assert write()
         return server.call("HEXISTS", META, "held")

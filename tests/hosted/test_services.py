@@ -45,7 +45,7 @@ def test_a_set_that_reaches_its_shard_late_yields_to_its_nodes_invalidation(serv
     held, go_on = threading.Event(), threading.Event()
 
     def rule(words):
-        if words[:2] == [b"SET", b"tiered:items:1"] and not held.is_set():
+        if words[3:4] == [b"tiered:items:1"] and not held.is_set():
             held.set()
             go_on.wait(WAIT)
         return sharded(words)
@@ -144,9 +144,10 @@ def test_a_value_over_the_limit_is_counted_and_leaves_nothing_behind(
         cache = node(service.url if rule else server.url, on_event=events.append, redis_timeout=2)
         blobs = cache.namespace("blobs")
         if call == "set":
-            assert blobs.set(1, b"old") and blobs.set_many(values)
+            assert blobs.set(1, b"old") and not blobs.set_many(values)
         else:
             assert blobs.get_many(values, lambda keys: values) == values
         assert (blobs.stats().uncacheable, cache.health().state) == (1, "ok")
-        assert sorted(server.call("KEYS", "tiered:blobs:*")) == ["tiered:blobs:2", "tiered:blobs:3"]
+        kept = ["tiered:blobs:2", "tiered:blobs:3"]
+        eventually(lambda: sorted(server.call("KEYS", "tiered:blobs:*")) == kept)
         eventually(lambda: [event.kind for event in events] == ["uncacheable"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import probe
 import pytest
@@ -25,13 +24,13 @@ def direct(node, server):
     return node(server.url).namespace("items")
 
 
-@pytest.mark.parametrize(("before", "others"), [(0, 0), (1, 3), (2, 0), (2, 20)])
+@pytest.mark.parametrize(("before", "others"), [(0, 0), (1, 3), (2, 0), (2, 40)])
 def test_an_increment_whose_reply_is_lost_counts_once(
     faulty, direct, proxy, caller, before, others
 ):
     for _ in range(before):
         direct.incr("n")
-    hold = proxy.hold_reply(to=scripts.SWAP)
+    hold = proxy.hold_reply(to=scripts.WRITE)
     call = caller.start(faulty.incr, "n")
     hold.wait()
     assert [direct.incr("n") for _ in range(others)] == list(range(before + 2, before + 2 + others))
@@ -40,22 +39,33 @@ def test_an_increment_whose_reply_is_lost_counts_once(
     assert direct.get("n") == before + 1 + others
 
 
-def test_an_increment_that_may_have_counted_is_not_tried_again(faulty, direct, proxy, caller):
-    direct.incr("n"), direct.incr("n")
-    hold = proxy.hold_reply(to=scripts.SWAP)
-    call = caller.start(faulty.incr, "n")
+@pytest.mark.parametrize("call", ["add", "delete", "set"])
+def test_a_call_that_is_sent_twice_runs_once(faulty, direct, proxy, caller, call):
+    direct.set("k", "old", ttl=0.001 if call == "add" else 60)
+    eventually(lambda: call != "add" or direct.get("k") is None)
+    hold = proxy.hold_reply(to=scripts.WRITE)
+    first = caller.start(getattr(faulty, call), "k", *["first"] * (call != "delete"))
     hold.wait()
-    for _ in range(40):
-        direct.incr("n")
+    assert direct.delete("k") is (call != "delete")
+    assert direct.add("k", "second")
     proxy.cut()
+    assert first.result(20) is True
+    assert direct.get("k") == "second"
+
+
+def test_an_increment_with_no_answer_says_so(node, direct, proxy):
+    ns = node(proxy.url, redis_timeout=0.3).namespace("items")
+    ns.incr("n")
+    proxy.hold_reply(to=scripts.WRITE)
+    proxy.hold_request(b"HELLO")
     with pytest.raises(tiered.Unreachable, match="unknown whether"):
-        call.result(20)
-    assert direct.get("n") == 43
+        ns.incr("n")
+    assert direct.get("n") == 2
 
 
 def test_a_touch_keeps_the_increments_that_overtake_it(faulty, direct, proxy, caller):
     direct.incr("n"), direct.incr("n"), direct.incr("n")
-    with proxy.hold_request(scripts.SWAP) as hold:
+    with proxy.hold_request(scripts.WRITE) as hold:
         call = caller.start(faulty.touch, "n", 1000)
         hold.wait()
         assert direct.incr("n") == 4
@@ -63,19 +73,17 @@ def test_a_touch_keeps_the_increments_that_overtake_it(faulty, direct, proxy, ca
     assert direct.incr("n") == 5
 
 
-def test_increments_of_a_counter_do_not_race(faulty, direct, proxy):
-    direct.incr("n"), direct.incr("n")
+def test_each_call_is_one_round_trip(faulty, server):
+    assert faulty.add("warm", 1) is False
     trips = []
     probe.record_round_trips(faulty, trips)
-    with ThreadPoolExecutor() as pool, proxy.hold_request(scripts.SWAP) as hold:
-        call = pool.submit(faulty.incr, "n")
-        hold.wait()
-        assert direct.incr("n") == 3
-    assert (call.result(), len(trips)) == (4, 2)
+    assert faulty.add("k", 1) and faulty.incr("k") == 2 and faulty.incr("k") == 3
+    assert faulty.touch("k", 60) and faulty.set("k", 5) and faulty.delete("k")
+    assert trips == [1] * 6
 
 
 def test_an_add_that_was_held_up_loses(faulty, direct, proxy, caller):
-    with proxy.hold_request(scripts.SWAP) as hold:
+    with proxy.hold_request(scripts.WRITE) as hold:
         call = caller.start(faulty.add, "k", "late")
         hold.wait()
         assert direct.add("k", "first")
@@ -85,7 +93,7 @@ def test_an_add_that_was_held_up_loses(faulty, direct, proxy, caller):
 
 def test_a_set_does_not_yield_to_a_touch_of_the_old_value(faulty, direct, proxy, caller):
     faulty.set("k", "old")
-    with proxy.hold_request(scripts.APPEND_VALUES) as hold:
+    with proxy.hold_request(scripts.WRITE) as hold:
         call = caller.start(faulty.set, "k", "new")
         hold.wait()
         for _ in range(20):  # Until the clocks leave no doubt that these are later.
@@ -94,25 +102,28 @@ def test_a_set_does_not_yield_to_a_touch_of_the_old_value(faulty, direct, proxy,
     eventually(lambda: direct.get("k") == "new")
 
 
-def test_an_announcement_that_is_sent_again_spares_the_entry(node, direct, proxy):
+def test_an_add_that_answered_false_leaves_no_lock(node, direct, proxy):
     cache = node(proxy.url, redis_timeout=0.3)
     ns = cache.namespace("items")
-    proxy.hold_request(scripts.APPEND).drop()
-    assert ns.add("lock", "mine")
-    eventually(lambda: cache.health().pending == 0)
-    assert not direct.add("lock", "theirs")
+    ns.incr("warm")
+    proxy.hold_reply(to=scripts.WRITE)
+    with proxy.hold_request(b"HELLO"):
+        assert ns.add("lock", "mine") is False
+        assert direct.get("lock") == "mine"
+    eventually(lambda: cache.catch_up() and cache.health().pending == 0)
+    assert direct.add("lock", "theirs")
 
 
-def test_a_full_redis_loses_no_count(direct, server):
-    direct.incr("n"), direct.incr("hot"), direct.incr("hot"), direct.set("k", 1)
+def test_a_full_redis_keeps_what_is_stored_and_takes_nothing_new(direct, server, node):
+    direct.incr("n"), direct.set("k", "old"), direct.get_or_load("row", str)
     server.call("CONFIG", "SET", "maxmemory", 1)
-    for key in "n", "hot":
-        with pytest.raises(tiered.Unreachable, match="memory"):
-            direct.incr(key)
-    assert not direct.add("new", 1) and not direct.touch("k", 100)
+    assert direct.incr("n") == 2 and direct.set("k", "new") and direct.touch("k", 100)
+    with pytest.raises(tiered.Unreachable, match="memory"):
+        direct.incr("other")
+    assert not direct.add("new", 1) and not direct.set("row", "new")
+    for each in direct, node(server.url).namespace("items"):
+        assert each.get_many(["n", "k", "other", "new", "row"]) == {"n": 2, "k": "new"}
     assert direct.delete("k")
-    server.call("CONFIG", "SET", "maxmemory", 0)
-    assert (direct.incr("n"), direct.incr("hot")) == (2, 3)
 
 
 def test_locks_and_counts_outlast_a_restart(node, server):
@@ -127,9 +138,19 @@ def test_locks_and_counts_outlast_a_restart(node, server):
     assert (ns.incr("n"), newcomer.incr("n")) == (3, 4)
 
 
+def test_locks_and_counts_need_no_witness(node, server):
+    with node(server.url) as cache:
+        ns = cache.namespace("items")
+        ns.incr("n", 5), ns.add("lock", 1), ns.set("row", "copy")
+    server.restart(server.snapshot())
+    ns = node(server.url).namespace("items")
+    assert ns.get_many(["n", "lock", "row"]) == {"n": 5, "lock": 1}
+    assert (ns.incr("n"), ns.incr("n"), ns.add("lock", 2)) == (6, 7, False)
+
+
 def test_no_count_begins_anew_while_a_witness_may_come(node, server):
     with node(server.url) as cache:
-        cache.namespace("items").incr("n", 5)
+        cache.namespace("items").set("n", 5)
     server.restart(server.snapshot())
     cache = node(server.url, redis_timeout=0.3)
     ns = cache.namespace("items")

@@ -33,7 +33,7 @@ class Member(Process, Observer):
         # When each event was put together. On a Cluster, a `set` has more to do before it is sent.
         self.composed = {}
         self._down = False
-        self._send, self.node.sender.send = self.node.sender.send, self._sending
+        self._send, self.node.sender._send = self.node.sender._send, self._sending
 
     def __str__(self):
         return f"n{self.index}"
@@ -71,10 +71,10 @@ class Member(Process, Observer):
             now, outages = world.scheduler.stamp(), self.life.outages
             outages.append(Span(now - 1e-7, inf) if self._down else Span(outages.pop().start, now))
 
-    def _sending(self, budget, items, **options):
+    def _sending(self, budget, commit, items, *more, **options):
         if caller := self._world.scheduler.task.call:
             caller.budgets += len(items) == sender.TARGETS_AN_EVENT
-        return self._send(budget, items, **options)
+        return self._send(budget, commit, items, *more, **options)
 
     def _drawn(self):
         event_id = self._draw()

@@ -28,7 +28,7 @@ from tiered._core.reading.request import Request
 from tiered._guard.replica import Replica
 from tiered._guard.replicas import Replicas
 from tiered._store import record
-from tiered._store.memory import MemoryStore
+from tiered._store.memory.store import MemoryStore
 from tiered._store.protocol import Action
 
 
@@ -58,7 +58,7 @@ def _every_epoch_counts(real):
 
 
 def _leases_look_lapsed(real):
-    return lambda raws: [each and replace(each, leased_until=0.0) for each in real(raws)]
+    return lambda raw: (each := real(raw)) and replace(each, leased_until=0.0)
 
 
 class _Any:
@@ -91,7 +91,7 @@ def _drafts_miss_changes(real):
 
 
 def _keys_leave_no_floors(real):
-    return lambda store, budget, append: real(store, budget, append._replace(keys=()))
+    return lambda store, change, position: change.kind and real(store, change, position)
 
 
 def _inherits_nothing(real):
@@ -117,11 +117,11 @@ _SILENCE = "pause partition"
 _LOST_LOG = "flush evict_log restart"
 MUTATIONS = {
     "lease-fence": Mutation(MemoryStore, "_swap", _fills_land_anyway, "1 3"),
-    "set-fence": Mutation(MemoryStore, "_preempted", _answers(None), "1 3", "lossy twice slow"),
+    "set-fence": Mutation(Outbox, "overtake", _answers(None), "1 3", "lossy twice slow"),
     "flight-revocation": Mutation(Flights, "revoke", _answers(None), "1 3"),
     "trust-deadline": Mutation(NodeHealth, "trust", _trust_never_lapses, "2", _SILENCE),
     "epoch-check": Mutation(RedisStage, "_sort", _every_epoch_counts, "1 2 3", _ROLLBACKS),
-    "lease-mutex": Mutation(redis_stage, "unpack_all", _leases_look_lapsed, "4"),
+    "lease-mutex": Mutation(redis_stage, "unpack", _leases_look_lapsed, "4"),
     "connection-check": Mutation(Pulse, "checked", _all_are_checked, "1 2 3", _ROLLBACKS),
     "rollback-check": Mutation(Log, "_rolled_back", _answers(True), "1 3 6", _ROLLBACKS),
     "doubt": Mutation(LocalTier, "end_generation", _answers(None), "2", _LOST_LOG),
@@ -129,7 +129,7 @@ MUTATIONS = {
     "late-tags": Mutation(History, "tags_changed", _answers(False), "1 3"),
     "pending-bypass": Mutation(Outbox, "blocking", _answers(None), "1", "lossy slow dead_shard"),
     "resending": Mutation(Outbox, "send_again", _answers(None), "6", _ROLLBACKS),
-    "witness-resending": Mutation(log, "targets_of", _answers([]), "1 2 3 6", _ROLLBACKS),
+    "witness-resending": Mutation(log, "changes_in", _answers([]), "1 2 3 6", _ROLLBACKS),
     "overtaken-results": Mutation(Request, "tick", _began_before_all, "1 3 10"),
     "snapshot-check": Mutation(OriginStage, "_committed", _snapshots_are_stored, "1 3"),
     "origin-limits": Mutation(Permits, "_admit", _admits_all, "5"),
@@ -137,7 +137,7 @@ MUTATIONS = {
     "permit-return": Mutation(Permits, "leave", _answers(None), "rest"),
     "inputs": Mutation(inputs, "note", _answers(None), "10"),
     "deep-inputs": Mutation(Reader, "_note_inputs", _inherits_nothing, "10"),
-    "input-floors": Mutation(MemoryStore, "append", _keys_leave_no_floors, "1 2 3 10"),
+    "input-floors": Mutation(MemoryStore, "_raise_floors", _keys_leave_no_floors, "1 2 3 10"),
     "input-cells": Mutation(TagIndex, "invalidate", _answers(None), "10"),
     "stand-in-inputs": Mutation(inputs, "note_stand_in", _answers(None), "10"),
     "variants": Mutation(context, "suffix_for", _answers(""), "8"),

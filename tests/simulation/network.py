@@ -6,11 +6,11 @@ from tiered._base.budget import Held, NoReply, Unavailable
 from tiered._base.runtime import drive
 from tiered._store import events, record
 from tiered._store.link.protocol import Counters
-from tiered._store.protocol import Full
+from tiered._store.writes import Outcome, Reply, write_on_shards
 
 from .history import Event, Span
 from .scheduler import suspend
-from .server import PREFIX, Server
+from .server import PREFIX
 
 # All else is a write or a script.
 _PLAIN_READS = ("read", "news", "glance", "get_blob")
@@ -18,7 +18,7 @@ _PLAIN_READS = ("read", "news", "glance", "get_blob")
 
 class Network:
     prefix = PREFIX.encode()
-    subscribed = False
+    subscribed = hides_shards = False
     # Until when each fault lasts.
     lossy = twice = slow = partition = refuse = deaf = 0.0
 
@@ -32,6 +32,7 @@ class Network:
         self._connection = None
         self._shard_was_down = False
         self._inbox = deque()
+        self._missed = {}
 
     async def read(self, call, names):
         return await self._by_shard(call, "read", names, names, lambda s, some: s.read(call, some))
@@ -50,18 +51,31 @@ class Network:
         names = [swap.name for swap in swaps]
         return await self._by_shard(call, "swap", names, swaps, lambda s, some: s.swap(call, some))
 
-    async def append(self, call, append):
-        sent = self._member.composed[append.event_id]
-        if self._world.plan.sharded:
-            missed = await self._delete(call, append.entries)
-            receipt = await self._log(call, append._replace(entries={}), sent, missed)
-            receipt = receipt._replace(missed=missed | await self._delete(call, append.entries))
+    async def write(self, call, commit):
+        if self.sharded:
+            receipt = await write_on_shards(self, call, commit)
         else:
-            receipt = await self._log(call, append, sent, frozenset())
-        self._world.history.acknowledged[append.event_id] = self._scheduler.now
+            receipt = await self._log(call, commit, frozenset(), lambda s: s.write(call, commit))
+        self._world.history.acknowledged[commit.id] = self._scheduler.now
         return receipt
 
-    def follow(self, call, cursor, retire=b"", base=0):
+    async def edit(self, call, commit):
+        names = [edit.name for edit in commit.edits]
+        try:
+            replies = await self._by_shard(
+                call, "edit", names, commit.edits, lambda s, some: s.edit(commit, some)
+            )
+        except NoReply as error:
+            replies = [error] * len(names)
+        missed = {n for n, r in zip(names, replies, strict=True) if isinstance(r, NoReply)}
+        self._missed[commit.id] = frozenset(missed)
+        return [Reply(Outcome.UNKNOWN, True) if isinstance(r, NoReply) else r for r in replies]
+
+    def log(self, call, commit, logged):
+        missed = self._missed.pop(commit.id, frozenset())
+        return self._log(call, commit, missed, lambda server: server.log_only(commit, logged))
+
+    def follow(self, call, cursor, retire=b"", base=0, ages=()):
         return self._trip(call, "follow", lambda server: server.follow(call, cursor, retire, base))
 
     def news(self, call, cursor):
@@ -128,7 +142,7 @@ class Network:
             if self.subscribed:
                 if self._world.tracing:
                     self._world.say(f"{member} hears {_show(message)}")
-                member.node.listener.hear(message)
+                member.node.listener.hear([message])
                 member.stepped()
         if self._inbox:
             scheduler.at(max(scheduler.now, member.paused_until) + self._latency() / 4, self._hear)
@@ -136,37 +150,27 @@ class Network:
     def _latency(self):
         return 0.0001 + 0.002 * self._random() ** 3
 
-    async def _log(self, call, append, sent, missed):
-        world = self._world
+    async def _log(self, call, commit, missed, work):
+        world, sent = self._world, self._member.composed[commit.id]
 
         async def log(server):
             server.repair()
             previous = server.head
-            if any(append.entries.values()) and server.is_full():
-                return Full()
-            receipt = await server.append(call, append)
+            receipt = await work(server)
             if server.head == previous:
                 return receipt
             if server.held:  # The window holds all the same, but nobody hears it at once.
                 world.history.deafness.append(Span(self._scheduler.now, self._scheduler.now))
-            changes = events.unpack_changes(append.payload)
-            facts = (append.event_id, changes, previous, missed, server.demoted)
+            changes = events.unpack_changes(events.unpack_event(server.last_event).payload)
+            facts = (commit.id, changes, previous, missed, server.demoted)
             event = Event(self._member.index, sent, self._scheduler.stamp(), *facts)
             world.history.events.append(event)
             world.events_by_cursor[server.head] = event
             if world.tracing:
-                world.say(f"redis logs {_show(server.log[-1][0])}")
+                world.say(f"redis logs {_show(server.last_event)}")
             return receipt
 
-        return await self._trip(call, "append", log)
-
-    async def _delete(self, call, entries):
-        names = list(entries)
-        try:
-            replies = await self._by_shard(call, "delete", names, names, Server.delete)
-        except NoReply:
-            return frozenset(names)
-        return frozenset(n for n, reply in zip(names, replies, strict=True) if reply is not True)
+        return await self._trip(call, "write", log)
 
     async def _by_shard(self, call, what, names, items, work):
         """Odd keys are on the shard that does not hold the log."""
@@ -275,7 +279,7 @@ def _show(reply):
         return type(reply).__name__ if isinstance(reply, tuple) else repr(reply)
     if event := events.unpack_event(reply):
         changes = [
-            f"{change.kind.name} {change.namespace}{change.names}{' again' * bool(change.again)}"
+            f"{change.kind.name} {change.namespace}{change.names}{' again' * change.late}"
             for change in events.unpack_changes(event.payload)
         ]
         return f"{event.epoch[:2].hex()}/{event.position} {', '.join(changes)}"

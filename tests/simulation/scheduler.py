@@ -172,5 +172,5 @@ class SimulatedHost(Host):
             self._scheduler.spawn(self._process, flow(ASYNC))
         return True
 
-    def spawn(self, flow, context):
+    def spawn(self, flow, context, ended=None):
         self._scheduler.spawn(self._process, flow(ASYNC), context)

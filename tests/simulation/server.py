@@ -1,15 +1,28 @@
 """`MemoryStore` with the ways in which a real Redis forgets, and what the scripts then do."""
 
 from copy import copy
+from math import inf
 
 from tiered._store import events, protocol
-from tiered._store.memory import MemoryStore
+from tiered._store.memory.edits import Call
+from tiered._store.memory.store import MemoryStore
 from tiered._store.protocol import NOWHERE, Action, Full, Glance, Loss
+from tiered._store.writes import Receipt
 
 PREFIX = "sim"
 _BOOKKEEPING = (
     *("head", "era", "alive", "log", "log_bytes", "floors", "tags", "horizon", "followed"),
-    *("inputs", "inputs_horizon", "lineage", "damaged", "held", "due", "shown"),
+    *(
+        "inputs",
+        "inputs_horizon",
+        "lineage",
+        "damaged",
+        "held",
+        "due",
+        "shown",
+        "receipts",
+        "is_trimmed",
+    ),
 )
 
 
@@ -25,6 +38,8 @@ class Server(MemoryStore):
         self._scheduler = scheduler
         self._broadcast = broadcast
         self._blind = blind
+        # By request: its answer, and until when that is kept.
+        self.receipts = {}
         # Subscribers beyond the nodes that are simulated.
         self.audience = scheduler.chance.choice([0, 0, 1000, 10_000])
         super().__init__(PREFIX, lambda: scheduler.now + 9000, scheduler.chance.randbytes)
@@ -43,6 +58,7 @@ class Server(MemoryStore):
         self.held, self.shown = (), (NOWHERE, 0.0)
 
     def announce(self, event):
+        self.last_event = event
         self.held += (event,)
         self.publish_held(alone=len(self.held) == 1)
 
@@ -97,7 +113,7 @@ class Server(MemoryStore):
         """Plain reads, which repair nothing."""
         if self.damaged & {"meta", "all"}:
             return NOWHERE, []
-        later = [each for each, _ in self.log if events.unpack_event(each).position > cursor[1]]
+        later = [each for each in self.log if events.unpack_event(each).position > cursor[1]]
         return self.head, later[: protocol.NEWS_EVENTS]
 
     async def glance(self, call):
@@ -139,10 +155,40 @@ class Server(MemoryStore):
             return False
         return await super().put_blob(call, name, data, seconds, expect=expect)
 
-    async def delete(self, names):
-        for name in names:
-            self._put(name, b"", 0)
-        return [True] * len(names)
+    async def write(self, call, commit):
+        if earlier := self._receipt(commit.id):
+            return copy(earlier)
+        receipt = await super().write(call, commit)
+        if not commit.late:
+            self.receipts[commit.id] = copy(receipt), self.clock() + commit.deadline - commit.sent
+        return receipt
+
+    async def edit(self, commit, edits):
+        """As on a shard, which cannot see the log."""
+        replies, now = [], self.clock()
+        for edit in edits:
+            id = edit.attempt if commit.late else commit.id + edit.change.to_bytes(2)
+            reply = self._receipt(id) if commit.late or edit.verb or edit.terms else None
+            if commit.late or not reply:
+                applied = bool(reply and reply.ends_copies)
+                reply = self.apply(
+                    Call(commit, now, True, full=self.is_full(), applied=applied), edit
+                )
+            if not commit.late and (edit.verb or edit.terms):
+                longer = 1 if edit.verb else 5
+                self.receipts[id] = reply, now + commit.deadline - commit.sent + longer
+            replies.append(reply)
+        return replies
+
+    async def log_only(self, commit, logged):
+        stale, expired = self.is_stale(commit), self.clock() > commit.deadline
+        if logged and not expired:
+            self.append(commit.id, list(logged))
+        return Receipt(*self.head[:2], self.clock(), bool(logged) and not expired, stale, expired)
+
+    def _receipt(self, id):
+        answer, until = self.receipts.get(id, (None, inf))
+        return answer if self.clock() <= until else None
 
     def is_full(self):
         return self._scheduler.now < self.full_until

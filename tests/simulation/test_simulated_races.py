@@ -135,8 +135,7 @@ def test_the_late_copy_of_a_claim_does_not_let_an_overtaken_load_fill(world, mon
 
 def test_late_copies_of_a_set_do_not_bring_its_value_back(world, monkeypatch):
     here, there = spaces(world)
-    send_twice(world, monkeypatch, "append", late=0.1)
-    send_twice(world, monkeypatch, "swap", late=0.2)
+    send_twice(world, monkeypatch, "write", late=0.1)
     finish(world, 0, here.aset(1, "old"))
     assert finish(world, 1, there.aget(1)) == "old"
     assert finish(world, 1, there.ainvalidate(1))
@@ -163,16 +162,16 @@ def test_a_pause_during_a_catch_up_is_not_held_against_redis(world):
 
 def test_the_latest_invalidation_is_sent_again_whichever_reply_came_last(world, monkeypatch):
     (here, there), network = spaces(world), world.members[0].network
-    real = network.append
+    real = network.write
 
-    async def with_a_slow_reply(call, append):
-        monkeypatch.setattr(network, "append", real)
-        receipt = await real(call, append)
+    async def with_a_slow_reply(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        receipt = await real(call, commit)
         await world.scheduler.sleep(0.2)
         return receipt
 
     finish(world, 1, there.aget(1))
-    monkeypatch.setattr(network, "append", with_a_slow_reply)
+    monkeypatch.setattr(network, "write", with_a_slow_reply)
     begin(world, 0, here.ainvalidate(1))
     wait(world, 0.05)
     finish(world, 1, there.aget_or_load(1, loader(world, "old")))

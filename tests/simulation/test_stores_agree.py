@@ -9,7 +9,8 @@ from tiered._base.runtime import BLOCKING, drive
 from tiered._store import events, record
 from tiered._store.events import Change, Kind
 from tiered._store.open import open_store
-from tiered._store.protocol import NOWHERE, Action, Append, Put, Swap, Unless
+from tiered._store.protocol import NOWHERE, Action, Swap
+from tiered._store.writes import Commit, Edit, Verb
 
 SPACES, TEXTS, TAGS = ("a", "b", "c"), ("1", "2", "3"), ("t1", "t2", "t3")
 NAMES = [f"p:{space}:{text}".encode() for space in SPACES for text in TEXTS]
@@ -33,26 +34,20 @@ class Run:
         return [max(position - self.start.position, 0) for position in positions]
 
     def value(self):
-        return Put(record.new_stamp(self.chance) + self.chance.randbytes(8), 60_000)
+        return record.new_stamp(self.chance) + self.chance.randbytes(8), 60_000
 
-    def append(self):
-        chance, unless = self.chance, None
-        keys = [(space, self.some(TEXTS)) for space in self.some(SPACES)]
-        tags = self.some(TAGS) * (chance.random() < 0.3)
-        cleared = self.some(SPACES) * (chance.random() < 0.2)
-        changes = [Change(Kind.KEY, *each) for each in keys] + [Change(Kind.TAG, "", tags)]
-        entries = {f"p:{space}:{text}".encode(): None for space, texts in keys for text in texts}
-        if chance.random() < 0.5:
-            entries[next(iter(entries))] = self.value()
-            known = max(self.head.position - chance.randrange(3), self.start.position)
-            trace = events.trace_of((Kind.KEY, keys[0][0], keys[0][1][0]))
-            unless = Unless(self.start.epoch, known, [trace])
-        groups = [events.group_of(Kind.CLEAR, space) for space in cleared]
-        event = (chance.randbytes(16), events.pack_changes(changes), entries, groups, tags, keys)
-        receipt = self.call("append", Append(*event, unless))
-        self.head = self.head._replace(position=receipt.position)
-        rivals = [events.unpack_event(message).event_id for message, _ in receipt.rivals]
-        return self.since_start([receipt.position]), receipt.refused, rivals
+    def write(self):
+        chance = self.chance
+        changes = [Change(Kind.KEY, space, self.some(TEXTS)) for space in self.some(SPACES)]
+        edits = [
+            Edit(f"p:{change.namespace}:{text}".encode(), Verb.DROP, index)
+            for index, change in enumerate(changes)
+            for text in change.names
+        ]
+        changes += [Change(Kind.TAG, "", self.some(TAGS))] * (chance.random() < 0.3)
+        changes += [Change(Kind.CLEAR, chance.choice(SPACES), [""])] * (chance.random() < 0.2)
+        receipt = self.call("write", Commit(chance.randbytes(16), changes, edits))
+        return self.since_start([receipt.position]), receipt.replies
 
     def follow_keys(self):
         return self.call("follow_keys", self.start.epoch, [self.chance.choice(SPACES)])
@@ -64,7 +59,7 @@ class Run:
     def swap(self):
         name, action = self.chance.choice(NAMES), self.chance.choice(list(Action))
         [found] = self.call("read", [name])
-        stamp = found if found and self.chance.random() < 0.8 else self.value().data
+        stamp = found if found and self.chance.random() < 0.8 else self.value()[0]
         put = () if action is Action.DELETE else self.value()
         return self.call("swap", [Swap(name, stamp[: record.STAMP_BYTES], action, *put)])
 
@@ -83,7 +78,7 @@ class Run:
 def test_redis_and_memory_give_the_same_answers(server, seed):
     runs = Run(server.url, seed), Run(f"memory://agree{seed}", seed)
     steps = random.Random(seed).choices(
-        ["append", "claim", "swap", "follow_keys"], [9, 4, 4, 1], k=120
+        ["write", "claim", "swap", "follow_keys"], [9, 4, 4, 1], k=120
     )
     try:
         for step in steps:

@@ -22,7 +22,7 @@ from tiered._core.reading.request import Request
 from tiered._core.space import OWN_TTL, Update, tag_texts
 from tiered._core.stats import Stats
 from tiered._core.targets import input_tag
-from tiered._core.writing.edits import Edit
+from tiered._core.writing.edits import Key
 from tiered._keys.alias import alias_of
 from tiered._keys.text import each_key
 from tiered._store.events import Kind
@@ -425,12 +425,14 @@ class Namespace(NamespaceDecorator):
             updates[text] = Update(space, text, alias, parcel, began, suffix)
         return node.writer.set(Budget(runtime, self._timeout), list(updates.values()))
 
-    def _edit(self, runtime: Runtime, key: Any) -> Edit:
-        return Edit(Budget(runtime, self._timeout), self._reader, key)
+    def _key(self, runtime: Runtime, key: Any, call: str) -> Key:
+        self._node.edits.refuse_unshared(self._space, call)
+        return Key(Budget(runtime, self._timeout), self._space, key)
 
     async def _add(self, runtime: Runtime, key: Any, value: Any, ttl: Duration | None) -> bool:
         try:
-            return await self._node.edits.add(self._edit(runtime, key), value, _seconds(ttl))
+            put = self._node.edits.put
+            return await put(self._key(runtime, key, "add"), value, _seconds(ttl), if_live=False)
         except Unreachable:
             return False
 
@@ -440,22 +442,27 @@ class Namespace(NamespaceDecorator):
         for name, number in ("by", by), ("initial", 0 if initial is None else initial):
             if type(number) is not int:
                 raise TypeError(f"{name} must be an int, not a {type(number).__qualname__}")
-        return await self._node.edits.incr(self._edit(runtime, key), by, initial, _seconds(ttl))
+        return await self._node.edits.incr(
+            self._key(runtime, key, "incr"), by, initial, _seconds(ttl)
+        )
 
     async def _touch(self, runtime: Runtime, key: Any, ttl: Duration | None) -> bool:
         try:
-            return await self._node.edits.touch(self._edit(runtime, key), _seconds(ttl))
+            return await self._node.edits.touch(self._key(runtime, key, "touch"), _seconds(ttl))
         except Unreachable:
             return False
 
     async def _delete(self, runtime: Runtime, key: Any) -> bool:
-        edit = self._edit(runtime, key)
-        if self._node.edits.is_plain(edit):
-            return await self._node.edits.delete(edit)
+        space, edits = self._space, self._node.edits
+        if edits.is_plain(space):
+            return await edits.delete(Key(Budget(runtime, self._timeout), space, key))
+        text = space.key_text(key)
+        request = Request(runtime, self._timeout, space, {text: key}, {text: None}, None, FRESH)
+        request.counts = [0] * len(request.counts)  # It is no read.
         try:
-            return await self._reader.read(edit) is not None
+            return await self._reader.read(request) is not None
         finally:
-            await self._node.writer.invalidate(edit, [edit.target])
+            await self._node.writer.invalidate(request, [(Kind.KEY, space.name, text)])
 
     async def _invalidate(self, runtime: Runtime, texts: Iterable[str]) -> bool:
         node, name = self._node, self._space.name

@@ -21,6 +21,10 @@ class Held(NoReply):
     """Redis greets a new connection and lets the command wait, as a failover does with writes."""
 
 
+class TooLarge(NoReply):
+    """The server takes no request of that size, and is well otherwise."""
+
+
 class Unavailable(NoReply):
     """Redis is out of use for the whole node. The text names the cause and holds no secret."""
 

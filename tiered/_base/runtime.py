@@ -169,10 +169,16 @@ def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
 _TASKS: dict[asyncio.AbstractEventLoop, set[asyncio.Task[None]]] = {}
 
 
-def spawn_task(flow: Callable[[], Coroutine[Any, Any, None]], context: Context) -> None:
+def spawn_task(
+    flow: Callable[[], Coroutine[Any, Any, None]],
+    context: Context,
+    ended: Callable[[], None] | None = None,
+) -> None:
     """Run a flow on this thread's loop, outliving the caller, which anyio has no call for."""
     if loop := asyncio._get_running_loop():
-        task = loop.create_task(flow(), context=context)
+        task = asyncio.Task(flow(), loop=loop, context=context)  # A factory might start it at once.
+        if ended:
+            task.add_done_callback(lambda _: ended())
         _TASKS.setdefault(loop, set()).add(task)  # The loop holds its tasks weakly.
         task.add_done_callback(_forget_task)
     else:

@@ -13,14 +13,14 @@ _DRIFT = 2e-4
 class Clock:
     """Times in Redis are on the log server's clock, so no two machines ever compare theirs."""
 
-    __slots__ = ("_ceiling", "_real", "_related_at", "_skew", "now", "offset")
+    __slots__ = ("_ceiling", "_floor", "_real", "_related_at", "_skew", "now", "offset")
 
     def __init__(self, now: Callable[[], float]) -> None:
         self.now = self._real = now
         # Add to the node's time for the log server's.
         self.offset = 0.0
-        # What the true offset was at most, and when.
-        self._ceiling, self._related_at = math.inf, 0.0
+        # What the true offset was at least and at most, and when.
+        self._floor, self._ceiling, self._related_at = -math.inf, math.inf, 0.0
         self._skew = 0.0
 
     def log_time(self) -> float:
@@ -35,14 +35,20 @@ class Clock:
         now = self.now()
         least, most = log_time - now, log_time - sent
         self.offset = min(max(self.offset, least), most)
-        ceiling = self._ceiling + _DRIFT * (now - self._related_at)
-        self._ceiling, self._related_at = ceiling if least <= ceiling < most else most, now
+        drift = _DRIFT * (now - self._related_at)
+        floor, ceiling = max(self._floor - drift, least), min(self._ceiling + drift, most)
+        # Bounds that exclude each other tell of another server, or of a clock that was set.
+        self._floor, self._ceiling = (floor, ceiling) if floor <= ceiling else (least, most)
+        self._related_at = now
 
-    def is_surely_after(self, log_time: float, moment: float) -> bool:
-        """Whether the server's clock showed that time after the node's showed the moment."""
-        return log_time + self._skew > moment + self._ceiling + _DRIFT * abs(
-            moment - self._related_at
-        )
+    def bounds(self, moment: float) -> tuple[float, float]:
+        """Between which times the log server's clock was when the node's showed that one."""
+        drift = _DRIFT * abs(moment - self._related_at)
+        return moment + self._floor - drift, moment + self._ceiling + drift
+
+    def on_server(self, moment: float, *, latest: bool = False) -> float:
+        """One of those bounds as the server tells it, which a test's `advance` does not move."""
+        return self.bounds(moment)[latest] - self._skew
 
     async def spend(self, budget: Budget, signal: Signal, longest: float) -> None:
         """Wait for another caller's round trip, at this call's expense."""

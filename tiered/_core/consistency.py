@@ -57,8 +57,7 @@ class LogCheck:
             return False
         if head.epoch != asked.epoch or head.position <= asked.position:
             return head == asked
-        for message in messages:
-            log.hear(message)
+        log.hear(messages)
         return log.cursor.epoch == head.epoch and log.cursor.position >= head.position
 
     async def once(self, budget: Budget, blocks: list["Block"]) -> bool:

@@ -35,8 +35,17 @@ class Observer:
 
 class Observers:
     def __init__(self) -> None:
-        # Replaced, never changed, so that it can be walked while another joins.
-        self.all: tuple[Observer, ...] = ()
+        self.all = ()
+
+    @property
+    def all(self) -> tuple[Observer, ...]:
+        """Replaced, never changed, so that it can be walked while another joins."""
+        return self._all
+
+    @all.setter
+    def all(self, observers: tuple[Observer, ...]) -> None:
+        self._all = observers
+        self.of_changes = tuple(o for o in observers if type(o).changed is not Observer.changed)
 
 
 class Guard(Observer):

@@ -21,9 +21,12 @@ class Host:
         """Run one of the node's own loops. False if no thread is to be had."""
         return threads.start(name, lambda: drive(flow(BLOCKING))) is not None
 
-    def spawn(self, flow: Flow, context: Context) -> None:
-        """Run user code apart from its caller, as a task of the caller's loop."""
-        spawn_task(lambda: flow(ASYNC), context)
+    def spawn(self, flow: Flow, context: Context, ended: Callable[[], None] | None = None) -> None:
+        """Run it as a task of the caller's loop, from the next turn on.
+
+        asyncio can cancel a task before it begins, so only `ended` is sure to be called there.
+        """
+        spawn_task(lambda: flow(ASYNC), context, ended)
 
     def after_fork(self) -> None:
         self.random.seed()

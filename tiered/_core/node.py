@@ -46,17 +46,23 @@ class Node:
         self.health = health = NodeHealth(
             clock, alerts, settings.coherence_window, settings.recovery
         )
-        self.pulse = pulse = Pulse(clock, health, self._launch, lambda: self.heartbeat.step_here())
+        self.pulse = pulse = Pulse(
+            clock,
+            health,
+            self._launch,
+            lambda: self.heartbeat.step_here(),
+            lambda: remote.store.counters.connecting,
+        )
         self.spaces = spaces = Spaces(clock, health, settings.total_local_bytes, LOADING.get)
         self.leases = leases = Leases(remote, clock, health, pulse)
         self.outbox = outbox = Outbox(spaces, observers, pulse)
         self.log = log = Log(remote, spaces, outbox, health, observers, alerts)
         self.listener = Listener(remote, log, leases, health, pulse)
-        self.sender = sender = Sender(outbox, log, spaces, remote, health, pulse)
-        self.retries = Retries(outbox, sender, remote, clock, health, alerts, pulse.interval)
-        self.writer = Writer(spaces, outbox, sender, self.retries, remote, health, pulse)
         self.check = check = LogCheck(spaces, remote, log, health, pulse)
-        self.edits = Edits(spaces, remote, health, pulse, log, check, leases, self.writer)
+        self.sender = sender = Sender(outbox, log, spaces, remote, health, pulse, check, host)
+        self.retries = Retries(outbox, sender, remote, clock, health, alerts, pulse.interval)
+        self.writer = Writer(spaces, outbox, sender, self.retries, remote, health, pulse, log)
+        self.edits = Edits(spaces, remote, health, pulse, log, outbox, sender, self.writer)
         self.heartbeat = Heartbeat(
             remote,
             health,
@@ -151,7 +157,7 @@ class Node:
         self.host.after_fork()
         self.remote.rename()
         self.remote.store.after_fork()
-        for part in self.alerts, self.health, self.pulse, self.listener, self.sender, self.edits:
+        for part in self.alerts, self.health, self.pulse, self.listener, self.sender.gatherer:
             part.after_fork()
         self.spaces.after_fork(torn=torn)
         self.outbox.after_fork()

@@ -14,6 +14,8 @@ _BEATS_A_WINDOW = 4
 # Leases are renewed between heartbeats, whatever the window.
 LONGEST_INTERVAL = 0.5
 _SLICES = 4
+# For a node's first connection, whose steps have timeouts of their own, a call waits so many more.
+_CONNECTING = 2
 
 
 class Pulse:
@@ -23,7 +25,9 @@ class Pulse:
         health: NodeHealth,
         launch: Callable[[], bool],
         step_here: Callable[[], None],
+        is_connecting: Callable[[], bool],
     ) -> None:
+        self._is_connecting = is_connecting
         self._step_here = step_here
         self._clock = clock
         self._health = health
@@ -73,6 +77,7 @@ class Pulse:
         forks.check()
         needed = self._sent + 1
         self.start()
+        joining, left, spare = not self._reached, budget.left, budget.timeout * _CONNECTING
         while True:
             stepped = self.stepped
             if not (self.started or self._health.closed):
@@ -83,6 +88,10 @@ class Pulse:
             if self._health.down:
                 return False
             if self._reached >= needed or enough():
+                if (
+                    joining
+                ):  # A new process's first call gets as long for its work as later ones do.
+                    budget.left = left
                 return True
             if budget.left <= 0:
                 return False
@@ -91,8 +100,13 @@ class Pulse:
             # A busy loop wakes its tasks late, and a pause stops the heartbeat too. Neither is
             # time spent waiting for Redis, so it costs one slice of the call's time at most.
             began, longest = self._clock.now(), min(budget.timeout / _SLICES, budget.left)
+            connecting = joining and spare > 0 and self._is_connecting()
             woken = await budget.runtime.wait(stepped, longest)
-            budget.left -= min(max(self._stepped_at - began, 0), longest) if woken else longest
+            spent = min(max(self._stepped_at - began, 0), longest) if woken else longest
+            if connecting:
+                spare -= spent
+            else:
+                budget.left -= spent
 
     def rearm(self) -> Signal:
         """For the heartbeat, like the next two: what the next nudge fires."""

@@ -21,8 +21,8 @@ class Remote:
         self._events = itertools.count()
 
     def new_event_id(self) -> bytes:
-        """Sixteen bytes that no node has used before, and that name this one."""
-        return self.node_id + next(self._events).to_bytes(8)
+        """Sixteen bytes that name this node, and that no node has used lately."""
+        return self.node_id + (next(self._events) & 0xFFFFFFFF).to_bytes(8)
 
     def budget(self, runtime: Runtime) -> Budget:
         return Budget(runtime, self.timeout)

@@ -23,6 +23,7 @@ from tiered._keys.text import key_text, unsealed
 from tiered._store import record
 from tiered._store.events import Change, Kind, Target, group_of
 from tiered._store.protocol import Put
+from tiered._store.record import COUNTABLE, COUNTER, STORED, Record
 from tiered._values.coder import Coder, Raised
 
 MAX_TAGS = 10_000
@@ -94,6 +95,7 @@ class Space:
         self.stale_ttl: float = math.inf if settings.stale_ttl is None else settings.stale_ttl
         # No entry that got its ttl from the namespace outlives this, whoever wrote it.
         self.longest_ttl: float = settings.ttl if isinstance(settings.ttl, float) else math.inf
+        self._kept_stale = min(self.stale_ttl, LONGEST_STAY) if settings.serves_expired else 0
         self.asks_ttl = callable(settings.ttl)
         # Whether an entry's times differ from those that its ttl gives.
         self.retimes = bool(settings.refresh_ahead or settings.local_ttl)
@@ -116,6 +118,8 @@ class Space:
         self.bypassed = False
         # Like plain Redis, it serves what a restart or a failover has kept, right or not.
         self.needs_no_witness = False
+        # Whether a key is that of a session, which is as durable as a lock.
+        self.is_session: Callable[[str], bool] = lambda text: False
         # No loader waits for its loads, so they are part of no deadlock.
         self.outermost = False
         # What has been logged once already.
@@ -232,17 +236,39 @@ class Space:
             entry.expires = now + settings.local_ttl
             entry.fresh_until = min(entry.fresh_until, entry.expires)
 
-    def put(
-        self, parcel: Parcel, epoch: bytes, position: int, born: float, stamp: bytes = b""
-    ) -> Put:
+    def put(self, parcel: Parcel, epoch: bytes, position: int, born: float) -> Put:
         """For Redis, under a stamp of its own, which no late release or renewal can match."""
         facts = (parcel.kind, epoch, position, born, born + parcel.ttl, parcel.tags)
-        stamp = stamp or record.new_stamp(self._chance)
-        data = record.pack(record.Record(stamp, 0.0, *facts, self.version + parcel.payload))
-        stay = parcel.ttl if parcel.ttl < math.inf else LONGEST_STAY
-        if self.settings.serves_expired:
-            stay += min(self.stale_ttl, LONGEST_STAY)
-        return Put(data, math.ceil(stay * 1000))
+        entry = Record(record.new_stamp(self._chance), 0.0, *facts, self.version + parcel.payload)
+        return Put(record.pack(entry), self.stay(parcel.ttl))
+
+    def stored(
+        self,
+        parcel: Parcel,
+        epoch: bytes,
+        position: int,
+        born: float,
+        event_id: bytes,
+        stored_at: float,
+        marks: int = 0,
+    ) -> tuple[bytes, int]:
+        """As `put`, for a value that was written and not loaded."""
+        marks |= (
+            STORED | COUNTABLE if type(parcel.held) is int and parcel.kind < COUNTER else STORED
+        )
+        stamp, payload = record.marked_stamp(marks, event_id), self.version + parcel.payload
+        facts = (parcel.kind, epoch, position, born, born + parcel.ttl, parcel.tags, payload, marks)
+        return record.pack(Record(stamp, -stored_at, *facts)), self.stay(parcel.ttl)
+
+    def stay(self, ttl: float) -> int:
+        """For how many milliseconds Redis keeps an entry with that ttl."""
+        stay = ttl if ttl < math.inf else LONGEST_STAY
+        return max(math.ceil((stay + self._kept_stale) * 1000), 1)
+
+    def refuse_oversize(self) -> None:
+        self.counters.uncacheable += 1
+        cause = "a value was not stored in Redis: it is over the server's limit on a request"
+        self.report_once("uncacheable", cause)
 
     def apply(self, change: Change, *, repeated: bool) -> None:
         """Under the node's lock.
@@ -313,12 +339,18 @@ class Update(msgspec.Struct, eq=False):
     suffix: str = ""
 
     @property
-    def name(self) -> bytes:
-        return self.space.prefix + (self.text + self.suffix).encode()
+    def entry(self) -> Target:
+        """Its own, which for a variant is not its key's."""
+        return Kind.KEY, self.space.name, self.text + self.suffix
 
     @property
     def target(self) -> Target:
         return Kind.KEY, self.space.name, self.text
+
+    def keep(self, now: float) -> None:
+        """Under the node's lock."""
+        space = self.space
+        space.local.put(self.text + self.suffix, self.alias, space.entry(self.parcel, now, now))
 
     def covered_by(self) -> list[Target]:
         return covering(self.space.name, self.text, self.parcel.tags)

@@ -32,6 +32,11 @@ def target_of(tag: str) -> Target:
     return Kind.KEY if namespace else Kind.TAG, namespace, text
 
 
+def tag_of(target: Target) -> str:
+    _, namespace, name = target
+    return input_tag(namespace, name) if namespace or not name else name
+
+
 def covering(namespace: str, text: str, tags: Iterable[str]) -> list[Target]:
     return [
         (Kind.KEY, namespace, text),

@@ -90,7 +90,7 @@ class Answers:
         if failure := next((raw for raw in found if isinstance(raw, NoReply)), None):
             raise failure
         copies = []
-        for (text, entry), stored in zip(held.items(), record.unpack_all(found), strict=True):
+        for (text, entry), stored in zip(held.items(), map(record.unpack, found), strict=True):
             value = None if _is_absent(entry) else entry.copy()
             own = fingerprint(value)
             theirs = _stored_fingerprint(space, stored) if space.shared else None

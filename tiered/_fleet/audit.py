@@ -30,7 +30,7 @@ from tiered._core.local.entry import Entry
 from tiered._core.node import Node
 from tiered._core.reading.request import Request
 from tiered._core.space import Space
-from tiered._store.events import Kind
+from tiered._store.events import Cause, Kind
 from tiered._values.coder import Raised
 from tiered._values.fingerprint import fingerprint
 
@@ -129,7 +129,7 @@ class Auditor(Observer):
             # Only now, so that none is cleared by another's invalidation.
             for text, each in due:
                 if each.steady and not node.health.closed:
-                    node.writer.owe((Kind.KEY, each.space.name, context.plain(text)))
+                    node.writer.owe([(Kind.KEY, each.space.name, context.plain(text))], Cause.AUDIT)
             messages = [self._count(text, each) for text, each in due]
             for text, each in due:
                 self.suspects.pop((each.space.name, text), None)

@@ -3,11 +3,13 @@
 An event is the same bytes in both: `E`, the epoch (8 bytes), the position (16 digits), the
 previous event's id, its own (16 bytes each), then MessagePack `[format, changes]`.
 
-A change is `[kind, namespace, names, again]`. `again` is the id of the event that a repeated change
-first came in. With `=` in front it announces an `add`, `incr` or `touch`, which ends the nodes'
-copies and spares the entry in Redis.
+A change is `[kind, namespace, names, again, cause, earliest, latest, late]`, and may end after any
+of them from the third on. Release 0.2 reads and writes the first four.
 """
 
+import math
+import re
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -19,12 +21,13 @@ _ID_BYTES = 16
 # The channel also carries `W` and an entry's name when a wanted lease ends, and `N` for an epoch.
 WAKE = b"W"
 NEW_EPOCH = b"N"
-# Several events, each after its length and a space. Release 0.1 takes it for the wake of an entry
-# that cannot exist, and gets the events with its next heartbeat.
+# Several events, each after its length and a space.
 BUNDLE = WAKE + b"\xff"
 PAYLOAD_AT = 57
-# Before an id, as a change's `again`: the keys' entries were replaced in Redis, and are right.
-EDITED = b"="
+# An epoch begins at the server's time in these units, so positions only grow.
+POSITIONS_A_SECOND = 100_000
+# Before the id in a change's `again`: release 0.2 must not delete these entries a second time.
+SPARING = b"="
 
 
 class Kind(IntEnum):
@@ -42,16 +45,57 @@ Target = tuple[Kind, str, str]
 EVERY_TAG: Target = (Kind.ALL_TAGS, "", "")
 
 
-class Change(msgspec.Struct, array_like=True, frozen=True):
+class Cause(IntEnum):
+    """The kind of call that made a change."""
+
+    INVALIDATE = 0
+    DELETE = 1
+    # The audit has found the entry stale.
+    AUDIT = 2
+    # It stands for more invalidations than a node could queue.
+    OVERFLOW = 3
+    # The second half of `invalidate_again_after`.
+    REPEAT = 4
+    SET = 5
+    # The rest say nothing against the earlier value, so sending them again deletes no entry.
+    # A SAVE is the `set` of a session, or one with a condition.
+    SAVE = 6
+    ADD = 7
+    INCR = 8
+    TOUCH = 9
+
+
+class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     kind: Kind
     namespace: str
     names: list[str]
     # For a change sent again in a new epoch: the id of the event that first carried it.
     again: bytes = b""
+    # A `Cause`, or a number that a later release has added.
+    cause: int = Cause.INVALIDATE
+    # Its call began between these two times on the log server's clock. 0 if they are not known.
+    earliest: float = 0.0
+    latest: float = 0.0
+    # It was queued or is sent again, so it spares the values that were stored after `latest`.
+    late: bool = False
 
     @property
-    def is_an_edit(self) -> bool:
-        return len(self.again) > _ID_BYTES
+    def ends_entries(self) -> bool:
+        """And not only the nodes' copies."""
+        return self.cause <= Cause.SET if self.latest else len(self.again) <= _ID_BYTES
+
+    @property
+    def first_event(self) -> bytes:
+        return self.again[-_ID_BYTES:]
+
+    @property
+    def spares_durable(self) -> bool:
+        """No call has asked for the end of a lock, a counter or a session."""
+        return self.cause in (Cause.OVERFLOW, Cause.REPEAT)
+
+    def spares(self, stored_at: float) -> bool:
+        """Whether a value that was stored then is its own, or a newer one."""
+        return self.latest < stored_at or (self.cause == Cause.SET and self.earliest == stored_at)
 
 
 class Event(NamedTuple):
@@ -62,6 +106,7 @@ class Event(NamedTuple):
     payload: bytes
 
 
+_TAG_GROUP = re.compile("sql:[^:]*|[^:,]*[:,]")
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Change]])
 
 
@@ -70,14 +115,51 @@ def group_of(kind: Kind, namespace: str) -> str:
     return f"{kind:d}{namespace}"
 
 
+def group_of_tag(tag: str) -> str:
+    """Its table, or its text up to the first colon or comma. A flood ends only its own group."""
+    return found[0] if (found := _TAG_GROUP.match(tag)) else ""
+
+
+def note_clear(groups: dict[str, int], change: Change, position: int) -> None:
+    """Raise a group's floor, in whichever order its events come.
+
+    A late CLEAR spares newer stored values, so their namespace gets further floors: `L`, the last
+    late clear; `P`, the last prompt one; `A`, when the last late one's call began; and `S`, the
+    same for one that spares durable values too. Times are in the units of positions.
+    """
+    namespace, group = change.namespace, group_of(change.kind, change.namespace)
+    raised = {group: position}
+    if change.kind is Kind.CLEAR:
+        last_late = groups.get("L" + namespace, 0)
+        if change.late:
+            if last_late < groups.get(group, 0):
+                raised["P" + namespace] = groups[group]
+            time = ("S" if change.spares_durable else "A") + namespace
+            raised |= {"L" + namespace: position, time: as_position(change.latest)}
+        elif last_late > position:
+            raised["P" + namespace] = position
+    groups.update({name: max(at, groups.get(name, 0)) for name, at in raised.items()})
+
+
+def is_spared_by_clears(
+    groups: Mapping[str, int], namespace: str, position: int, stored_at: float, *, durable: bool
+) -> bool:
+    """For a stored value below its namespace's floor: whether only older calls have cleared it."""
+    if groups.get("L" + namespace, 0) < groups.get(group_of(Kind.CLEAR, namespace), 0):
+        return False
+    began = max(groups.get("A" + namespace, 0), 0 if durable else groups.get("S" + namespace, 0))
+    return position >= groups.get("P" + namespace, 0) and stored_at * POSITIONS_A_SECOND > began
+
+
+def as_position(time: float) -> int:
+    return math.ceil(time * POSITIONS_A_SECOND)
+
+
+pack_change = msgspec.msgpack.Encoder().encode
+
+
 def pack_changes(changes: list[Change]) -> bytes:
     return msgspec.msgpack.encode((VERSION, changes))
-
-
-def trace_of(target: Target) -> bytes:
-    """Bytes that the payload of every event with that target holds."""
-    kind, namespace, name = target
-    return msgspec.msgpack.encode(name) if name else msgspec.msgpack.encode((kind, namespace))[1:]
 
 
 def unpack_changes(payload: bytes) -> list[Change] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tiered._store.memory import memory_store
+from tiered._store.memory.store import memory_store
 from tiered._store.protocol import Store
 
 

@@ -1,7 +1,7 @@
 """What the engine needs from a shared tier.
 
-A store keeps bytes and makes no judgement: which entry is valid, and whether the log still
-continues a node's history, is decided once, in the engine, for Redis and memory alike.
+Which entry a read may use, and whether the log still continues a node's history, is decided in the
+engine, for Redis and memory alike. Only writes are judged by the store: see `writes`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tiered._base.budget import Budget, NoReply
 from tiered._store.link.protocol import Counters, Subscription
+from tiered._store.writes import Commit, Receipt
 
 # The log keeps between one and two such spans of its newest events.
 LOG_SPAN_BYTES = 4 << 20
@@ -18,10 +19,15 @@ EVENT_OVERHEAD = 32
 PAGE_EVENTS = 500
 NEWS_EVENTS = 64
 PAGE_BYTES = 1 << 20
-# An append that would have to look through more events than this is refused.
-MOST_EVENTS_CHECKED = 256
-# Past this, the oldest floors merge into one horizon, which only tagged entries have to clear.
+# Of tags, and of inputs. Past this, old floors of the largest group merge into its horizon.
 MAX_TAG_FLOORS = 131_072
+# On a small Redis, its `maxmemory` divided by these bounds a span's bytes, and the number of floors
+# of tags and of inputs. Together they take about a tenth of it.
+LOG_SHARE, FLOORS_SHARE = 48, 5120
+# To find the group that has the most floors, so many are looked at.
+SAMPLES, FEWEST_TO_STAND_OUT = 64, 4
+# For so many seconds after the last heartbeat of release 0.2, writes allow for its nodes.
+OLD_NODES_LINGER = 600
 # Of namespaces that were cleared or are inputs. Past this, the older half is forgotten.
 MAX_GROUP_FLOORS = 65_536
 # From this many subscribers on, publishes are spaced by so many seconds for each, which keeps them
@@ -45,12 +51,10 @@ class Cursor(NamedTuple):
 NOWHERE = Cursor(b"", 0, b"")
 
 
-# An epoch begins at the server's time, so positions only grow. Release 0.1 began each at zero.
-POSITIONS_A_SECOND = 100_000
+# Release 0.1 began each epoch at zero, and not at the server's time.
 FIRST_TIMED_POSITION = 10**14
 # For so long after a break, a witness may still come.
 WITNESS_SECONDS = 10
-TOMBSTONE_SECONDS = 120
 
 
 class Loss(IntEnum):
@@ -103,16 +107,6 @@ class Testimony(NamedTuple):
     tags: Mapping[str, int]
 
 
-class Round(NamedTuple):
-    """One node's turn to look for tombstones. Each age goes to the first that asks in a second."""
-
-    second: int
-    # By age, the second of the fleet's last turn.
-    last: dict[int, int]
-    # The position of the last event that left any.
-    buried: int
-
-
 class Page(NamedTuple):
     head: Cursor
     # The log server's clock, in seconds.
@@ -127,7 +121,11 @@ class Page(NamedTuple):
     # The time of the last `Glance.shown` before this page.
     shown_at: float = 0.0
     first_this_second: bool = False
-    round: Round | None = None
+    # By the age of the events that it is this node's turn to check again: the second of the fleet's
+    # last turn. Each age goes to the first node that asks in a second.
+    turns: Mapping[int, int] = {}
+    # Whether nodes of release 0.2 are about.
+    has_old_nodes: bool = False
 
 
 class Glance(NamedTuple):
@@ -155,47 +153,10 @@ class Put(NamedTuple):
     milliseconds: int
 
 
-class Unless(NamedTuple):
-    """Refuses an append if an event after that place in the log holds any of the traces."""
-
-    epoch: bytes
-    position: int
-    traces: Sequence[bytes]
-
-
-class Append(NamedTuple):
-    """One event, and what it does to the shared tier."""
-
-    event_id: bytes
-    payload: bytes
-    # Entries to replace, or with None to delete. A sharded store can only delete.
-    entries: Mapping[bytes, Put | None] = {}
-    groups: Sequence[str] = ()
-    tags: Sequence[str] = ()
-    # By namespace, the keys' texts, for the namespaces whose keys leave floors.
-    keys: Sequence[tuple[str, Sequence[str]]] = ()
-    unless: Unless | None = None
-    # In a sharded store: the values that its sender has already sent to their shards.
-    placed: Mapping[bytes, Put] = {}
-
-
-class Receipt(NamedTuple):
-    epoch: bytes
-    # Of the event, or of the log's head if it was refused.
-    position: int
-    refused: bool = False
-    # The events that it was refused for, each with its time on the log server's clock or 0.
-    rivals: Sequence[tuple[bytes, float]] = ()
-    # Entries on a shard that could not be reached. The event was logged all the same.
-    missed: frozenset[bytes] = frozenset()
-
-
 class Action(IntEnum):
     PUT = 0
     PATCH = 1
     DELETE = 2
-    # A PUT that leaves the entry alone, and answers `Full`, if it finds no memory.
-    REPLACE = 3
 
 
 class Swap(NamedTuple):
@@ -210,19 +171,6 @@ class Swap(NamedTuple):
     offset: int = 0
     # Tell the nodes that marked the entry as wanted.
     wake: bool = False
-
-
-class Count(NamedTuple):
-    """A step of a counter's tally, if its entry still begins with `stamp`."""
-
-    name: bytes
-    stamp: bytes
-    id: bytes
-    # The id of the last step that its sender saw.
-    seen: bytes
-    by: int
-    # What replaces all of the entry but its tally, if anything.
-    put: Put | None = None
 
 
 class Full(NoReply):
@@ -242,8 +190,10 @@ class Store(Protocol):
     sharded: bool
     # Told the name of each entry that was deleted, since its value is too large to send.
     on_oversize: Callable[[bytes], None]
-    # The ages of the tombstones that `follow` asks a `Round` for.
-    ages: Sequence[int]
+
+    @property
+    def hides_shards(self) -> bool:
+        """Whether a shard could be set back with nothing to show it."""
 
     async def read(self, budget: Budget, names: Sequence[bytes]) -> list[Found]: ...
 
@@ -253,18 +203,21 @@ class Store(Protocol):
     async def swap(self, budget: Budget, swaps: Sequence[Swap]) -> list[bool | NoReply]:
         """Whether each stamp matched. A PUT that finds no memory deletes the entry instead."""
 
-    async def count(self, budget: Budget, count: Count) -> int | None:
-        """The total after that step. None: the stamp is gone, or the step that it saw."""
-
-    async def append(self, budget: Budget, append: Append) -> Receipt:
-        """Apply the change, log it, and publish it in its turn. Only a put raises `Full`."""
+    async def write(self, budget: Budget, commit: Commit) -> Receipt:
+        """Raises `TooLarge`, with nothing changed, if the server takes no request of that size."""
 
     async def follow(
-        self, budget: Budget, cursor: Cursor, retire: bytes = b"", base: int = 0
+        self,
+        budget: Budget,
+        cursor: Cursor,
+        retire: bytes = b"",
+        base: int = 0,
+        ages: Sequence[int] = (),
     ) -> Page:
         """The heartbeat. Starts a new epoch if the current one is damaged or is `retire`.
 
         Publishes what is held back and due. The floors come if the log's base is below `base`.
+        The page has this node's `turns` for the `ages`.
         """
 
     async def glance(self, budget: Budget) -> Glance | None:
@@ -281,9 +234,6 @@ class Store(Protocol):
 
     async def bookmarks(self, budget: Budget, era: Era) -> list[Bookmark] | None:
         """Of the shards that may have been set back. None if one cannot tell."""
-
-    async def tombstones(self, budget: Budget, events: Mapping[bytes, int]) -> dict[bytes, bool]:
-        """Of the entries within reach: whether the event at that position has left its own."""
 
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
         """The first sets the base. Later ones may restore more of the tags' floors."""

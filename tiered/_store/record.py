@@ -1,44 +1,52 @@
 """The bytes of an entry in the shared tier, format 1.
 
-An entry is a lease, a value, or a value with a lease beside it, so all have one header. The lease
-fields come first and are patched in place; the checksum covers everything after itself.
-
-Numbers are little-endian, and times are doubles, in seconds.
+An entry is a lease, a value, or a value with a lease beside it, so all have one header. Numbers are
+little-endian, and times are doubles, in seconds on the log server's clock.
 
     Bytes  Field
     1      format
-    12     a token; with the format, the *stamp*
+    12     a token; with the format, the *stamp*, which changes whenever the entry is replaced
     1      whether another node waits for the lease
-    8      until when it is leased, or 0
+    8      until when it is leased, or 0; negative in a *marked* entry
     8      XXH3-64 of all that follows, but for a tally; 0 in a bare lease
     1      kind: see below
     8, 8   the epoch and the log position
     8, 8   when it was loaded, and when it expires
     4      the length of the tags
            the tags, joined by newlines; a zero and 8 bytes if it has a version; the value
-           only in a COUNTER, its `tally`
+           only in a COUNTER, its *tally*: up to 32 steps, and then one byte with their number
+
+A script cannot work out the checksum, so all that it changes lies outside of it. In a marked entry
+the negative time is when the value was stored, and the token's first byte holds the marks. Its last
+eight are the new expiry of a TOUCHED value, or the checksum that a COUNTABLE one has as a COUNTER.
+
+A counter's number is its value plus the total of its last step. A step is an id and that total, of
+8 bytes each. Release 0.2 adds a step for each increment, and this one overwrites its own last.
 
 The tag of an input is `{NAMESPACE}KEY`, and `{NAMESPACE}%@HEX` tells which version of that
 namespace was read.
 """
 
 import struct
-from collections.abc import Iterable
 from random import Random
 
 import msgspec
-from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
-
-from tiered._store import tally
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
 VERSION = 1
 # The kinds. The odd ones hold a value: one whose ttl its writer chose, or its namespace did. An
 # absent that was an error holds that error.
 LEASE, VALUE, ABSENT, ORDINARY_VALUE, RAISED = range(5)
-# Values that change without an event, so no node keeps a copy. The first ends in a `tally`.
+# Values that change without an event, so no node keeps a copy. The second has no tally yet.
 COUNTER, NEW_COUNTER = 5, 7
 # The payload of an absent whose ttl is its namespace's.
 ORDINARY_ABSENT = b"\1"
+
+# The marks. A STORED value was written and not loaded, so it may be the only copy. A DURABLE one is
+# never a copy of a row: a lock, a counter or a session.
+STORED, DURABLE, COUNTABLE, TOUCHED = 1, 2, 4, 8
+# A tally's total stays below this, so that it is exact as a number of Lua's.
+LARGEST_TOTAL = 2**46
 
 TOKEN_BITS = 96
 # The version and the token: what a swap compares.
@@ -50,17 +58,21 @@ LEASE_MILLISECONDS = 60_000
 
 DEADLINE = struct.Struct("<d")
 _LOCK = struct.Struct("<13sxd")
-_CHECKSUM = struct.Struct("<Q")
+_START = struct.Struct("<13sxdQ")
 _FACTS = struct.Struct("<B8sQddI")
 _HEADER = struct.Struct("<13sxdQB8sQddI")
-_HEADER_BYTES = _HEADER.size
-_CHECKED_FROM = _LOCK.size + _CHECKSUM.size
+_STEP = struct.Struct("<8sq")
+HEADER_BYTES = _HEADER.size
+_CHECKED_FROM = _START.size
+_SPARE_AT = STAMP_BYTES - 8
+_FIRST_STEP, _LATER_STEP = b"tiered:1", b"tiered:n"
+_MOST_STEPS = 32
+# From this size on, a copy of the bytes costs more than the means to avoid one.
+_LARGE = 1 << 14
 _NO_TAGS: tuple[str, ...] = ()
 
 
 class Record(msgspec.Struct, gc=False):
-    """Times are on the log server's clock."""
-
     stamp: bytes
     leased_until: float
     kind: int
@@ -71,17 +83,33 @@ class Record(msgspec.Struct, gc=False):
     expires: float
     tags: tuple[str, ...]
     payload: bytes
+    marks: int = 0
     # To a counter's value, by its tally.
     added: int = 0
+
+    @property
+    def stored_at(self) -> float:
+        """0 for a loaded value."""
+        if not self.marks & STORED:
+            return 0.0
+        return -self.leased_until if self.leased_until < 0 else self.born
 
 
 def new_stamp(chance: Random) -> bytes:
     return (VERSION << TOKEN_BITS | chance.getrandbits(TOKEN_BITS)).to_bytes(STAMP_BYTES)
 
 
-def stamp_for(event_id: bytes) -> bytes:
-    """Of the values that an event stores, which so can be told from those that it ends."""
-    return bytes([VERSION]) + xxh3_128_digest(event_id)[: STAMP_BYTES - 1]
+def marked_stamp(marks: int, event_id: bytes) -> bytes:
+    return b"\1%c%b%b" % (marks, event_id[:7], event_id[12:])
+
+
+def fence_stamp(event_id: bytes) -> bytes:
+    """Of the lease that holds a deleted entry's place on its shard until that event is logged."""
+    return b"\1" + event_id[:8] + event_id[12:]
+
+
+def event_of_fence(stamp: bytes) -> bytes:
+    return stamp[1:9] + bytes(4) + stamp[9:]
 
 
 def version_prefix(version: str) -> bytes:
@@ -89,8 +117,12 @@ def version_prefix(version: str) -> bytes:
     return b"\0" + xxh3_64_digest(version.encode())
 
 
+def version_of(payload: bytes) -> bytes:
+    return payload[:9] if payload[:1] == b"\0" else b""
+
+
 def without_version(payload: bytes) -> bytes:
-    return payload[9:] if payload[:1] == b"\0" else payload
+    return payload[len(version_of(payload)) :]
 
 
 def pack_lock(stamp: bytes, until: float) -> bytes:
@@ -102,46 +134,90 @@ def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int) -> bytes
 
 
 def pack(record: Record) -> bytes:
-    names = "\n".join(record.tags).encode()
-    facts = (record.kind, record.epoch, record.position, record.born, record.expires, len(names))
-    checked = _FACTS.pack(*facts) + names + record.payload
-    lock = _LOCK.pack(record.stamp, record.leased_until)
-    return lock + _CHECKSUM.pack(xxh3_64_intdigest(checked)) + checked
-
-
-def redating(data: bytes, position: int) -> tuple[bytes, int, bytes]:
-    """The stamp of a packed value, and the offset and bytes that give it another position."""
-    *_, kind, epoch, _, born, expires, names = _HEADER.unpack_from(data)
-    facts = _FACTS.pack(kind, epoch, position, born, expires, names)
-    checksum = xxh3_64_intdigest(facts + data[_HEADER_BYTES:])
-    return data[:STAMP_BYTES], _LOCK.size, _CHECKSUM.pack(checksum) + facts
-
-
-def unpack_all(raws: Iterable[object]) -> list[Record | None]:
-    """None for no entry, another format, or damage."""
-    records: list[Record | None] = []
-    header = _HEADER.unpack_from
-    for raw in raws:
-        found = None
-        if type(raw) is bytes and len(raw) >= _HEADER_BYTES and raw[0] == VERSION:
-            stamp, until, checksum, kind, epoch, position, born, expires, names = header(raw)
-            added = 0
-            if kind == COUNTER and tally.start_of(raw) >= _HEADER_BYTES and raw[-1]:
-                added, raw = tally.last_of(raw).total, raw[: tally.start_of(raw)]
-            if (
-                checksum == xxh3_64_intdigest(raw[_CHECKED_FROM:]) and kind <= NEW_COUNTER
-                if kind
-                else len(raw) == _HEADER_BYTES
-            ):
-                end, tags = _HEADER_BYTES + names, _NO_TAGS
-                if names:
-                    tags = tuple(raw[_HEADER_BYTES:end].decode(errors="replace").split("\n"))
-                found = Record(stamp, until, kind, epoch, position, born, expires, tags, raw[end:])
-                if added:
-                    found.added = added
-        records.append(found)
-    return records
+    names, stamp, payload = "\n".join(record.tags).encode(), record.stamp, record.payload
+    facts = _FACTS.pack(
+        record.kind, record.epoch, record.position, record.born, record.expires, len(names)
+    )
+    if len(payload) < _LARGE:
+        checksum = xxh3_64_intdigest(facts + names + payload)
+    else:
+        (hashed := xxh3_64(facts + names)).update(payload)
+        checksum = hashed.intdigest()
+    if record.marks & COUNTABLE:
+        as_counter = xxh3_64_digest(b"%c%b%b%b" % (COUNTER, facts[1:], names, payload))
+        stamp = stamp[:_SPARE_AT] + as_counter[::-1]
+    tally = _STEP.pack(_FIRST_STEP, record.added) + b"\1" if record.kind == COUNTER else b""
+    start = _START.pack(stamp, record.leased_until, checksum)
+    return b"".join((start, facts, names, payload, tally))
 
 
 def unpack(raw: object) -> Record | None:
-    return unpack_all((raw,))[0]
+    """None for no entry, another format, or damage."""
+    if type(raw) is not bytes or len(raw) < HEADER_BYTES or raw[0] != VERSION:
+        return None
+    stamp, until, checksum, kind, epoch, position, born, expires, names = _HEADER.unpack_from(raw)
+    marks = added = 0
+    if until < 0:
+        marks = stamp[1]
+        if marks & TOUCHED:
+            [expires] = DEADLINE.unpack_from(stamp, _SPARE_AT)
+    if kind >= COUNTER:
+        marks |= STORED | DURABLE
+        if kind == COUNTER and _STEP.size < len(tally := tally_of(raw)) <= len(raw) - HEADER_BYTES:
+            added, raw = _last_step(tally)[1], raw[: -len(tally)]
+    checked = raw[_CHECKED_FROM:] if len(raw) < _LARGE else memoryview(raw)[_CHECKED_FROM:]
+    if not (
+        checksum == xxh3_64_intdigest(checked) and kind <= NEW_COUNTER
+        if kind
+        else len(raw) == HEADER_BYTES
+    ):
+        return None
+    end, tags = HEADER_BYTES + names, _NO_TAGS
+    if names:
+        tags = tuple(raw[HEADER_BYTES:end].decode(errors="replace").split("\n"))
+    return Record(stamp, until, kind, epoch, position, born, expires, tags, raw[end:], marks, added)
+
+
+# What the scripts do to an entry's bytes, for the store in memory.
+
+
+def tally_of(counter: bytes) -> bytes:
+    return counter[-1 - counter[-1] * _STEP.size :]
+
+
+def is_first_step(tally: bytes) -> bool:
+    return _last_step(tally)[0] == _FIRST_STEP
+
+
+def stepped(tally: bytes, step: int) -> bytes | None:
+    """None if the total would be too large."""
+    id, total = _last_step(tally)
+    if abs(total + step) >= LARGEST_TOTAL:
+        return None
+    steps = tally[: -1 - _STEP.size * (id in (_FIRST_STEP, _LATER_STEP))]
+    steps = (steps + _STEP.pack(_LATER_STEP, total + step))[-_MOST_STEPS * _STEP.size :]
+    return steps + bytes([len(steps) // _STEP.size])
+
+
+def as_counter(countable: bytes, step: int) -> bytes:
+    lock = b"\1%c%b" % (STORED | DURABLE, countable[2 : _LOCK.size])
+    checked = b"%c%b" % (COUNTER, countable[_CHECKED_FROM + 1 :])
+    return lock + countable[_SPARE_AT:STAMP_BYTES] + checked + _STEP.pack(_FIRST_STEP, step) + b"\1"
+
+
+def touched(entry: bytes, event_id: bytes, expires: float) -> bytes:
+    old = unpack(entry)
+    assert old is not None
+    marks = old.marks & (STORED | DURABLE) | TOUCHED
+    stamp = b"\1%c%b%b" % (marks, event_id[-3:], DEADLINE.pack(expires))
+    since = old.leased_until if old.leased_until < 0 else -old.born
+    return _LOCK.pack(stamp, since) + entry[_LOCK.size :]
+
+
+def stored_no_earlier(entry: bytes, time: float) -> bytes:
+    stamp, until = _LOCK.unpack_from(entry)
+    return _LOCK.pack(stamp, min(until, -time)) + entry[_LOCK.size :]
+
+
+def _last_step(tally: bytes) -> tuple[bytes, int]:
+    return _STEP.unpack_from(tally, len(tally) - 1 - _STEP.size)

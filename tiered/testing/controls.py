@@ -11,7 +11,7 @@ from tiered._config.units import Duration, seconds
 from tiered._core.node import Node
 from tiered._guard.guard import BloomGuard
 from tiered._store.events import Kind
-from tiered._store.memory import MemoryStore
+from tiered._store.memory.store import MemoryStore
 
 _CAUSE = "tiered.testing.outage"
 _POLL = 0.002
@@ -76,11 +76,8 @@ def reset_node(node: Node) -> None:
     node.outbox.queue_repeats(everything=True)
     targets = [(Kind.CLEAR, name, "") for name in list(node.readers)]
     if targets:
-        drive(
-            node.writer.deliver(
-                node.remote.budget(BLOCKING), node.writer.queue(targets, repeat=False)
-            )
-        )
+        ticket = node.writer.ticket(targets, repeat=False)
+        drive(node.writer.deliver(node.remote.budget(BLOCKING), ticket))
         _settle(node)
     with node.spaces.lock:
         node.health.end_recovery()

@@ -24,7 +24,9 @@ def judge_conduct(timeline):
             continue
         # A wait that a pause outlasts is not held against the call.
         pauses = sum(span.meets(call.start, call.end) for span in history.pauses)
-        if call.waited > (call.budgets + pauses) * plan.timeout + 0.01:
+        # A node's first calls are not charged for its joining the log.
+        joins = call.start < min(history.lives[call.node].jumps, default=inf)
+        if call.waited > (call.budgets + pauses + joins) * plan.timeout + 0.01:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis"
         if outage and call.waited:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis in a known outage"

@@ -43,12 +43,12 @@ class Timeline:
                 for name in change.names:
                     missed = f"sim:{change.namespace}:{name}".encode() in event.missed
                     for each in self._named_by(change, name):
-                        writers = event.node, senders.get(change.again)
+                        writers = event.node, senders.get(change.first_event)
                         call = each.call
                         if call.node in writers and call.start < event.sent:
                             self.mentions[each].append(event)
-                            began = call.queued if call.kind == "set" else call.start
-                            if began < sent.get(change.again, event.sent) and not missed:
+                            began = call.start
+                            if began < sent.get(change.first_event, event.sent) and not missed:
                                 self.carriers[each].append(event)
 
     def _named_by(self, change, name):

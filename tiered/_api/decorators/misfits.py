@@ -7,10 +7,11 @@ meant cannot be told, so a node that knows the function takes the event for a cl
 
 from tiered._api.decorators.direct import DirectKeys
 from tiered._base.budget import Budget
+from tiered._core.coherence.ticket import Ticket
 from tiered._core.context import plain
 from tiered._core.hooks import Observer
 from tiered._core.node import Node
-from tiered._store.events import Change, Kind
+from tiered._store.events import Cause, Change, Kind
 
 
 def watch(node: Node, namespace: str, keys: DirectKeys) -> None:
@@ -30,13 +31,13 @@ class _Misfits(Observer):
 
     def changed(self, change: Change, position: int | None) -> None:
         name = change.namespace
-        if position is None or not (keys := self.keys.get(name)) or change.is_an_edit:
+        if position is None or not (keys := self.keys.get(name)) or not change.ends_entries:
             return
         if change.kind is Kind.CLEAR:
             self._owed.discard(name)
         elif change.kind is Kind.KEY and not all(map(keys.may_mean, map(plain, change.names))):
-            self._node.log.floors.note(Kind.CLEAR, name, (), position)
-            self._node.spaces.apply(Change(Kind.CLEAR, name, [""]))
+            self._node.log.floors.note(clear := Change(Kind.CLEAR, name, [""]), position)
+            self._node.spaces.apply(clear)
             self._owed.add(name)
 
     async def tend(self, budget: Budget) -> None:
@@ -45,7 +46,9 @@ class _Misfits(Observer):
         with node.spaces.lock:
             owed, self._owed = self._owed, set()
         for name in owed:
-            node.outbox.settle(node.outbox.add([(Kind.CLEAR, name, "")]))
+            node.outbox.settle(
+                Ticket.of([(Kind.CLEAR, name, "")], Cause.INVALIDATE, node.clock.now())
+            )
             if space := node.spaces.get(name):
                 space.report_once(
                     "wide_invalidation",

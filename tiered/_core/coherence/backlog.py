@@ -3,9 +3,11 @@
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
-from tiered._store.events import EVERY_TAG, Change, Kind, Target
+import msgspec
+from msgspec.structs import replace
+
+from tiered._store.events import EVERY_TAG, Cause, Change, Kind, Target
 
 # Of each: undelivered, waiting to be repeated, and recently delivered.
 MAX_TARGETS = 100_000
@@ -19,9 +21,8 @@ def wider(target: Target) -> Target:
     return (Kind.CLEAR, namespace, "") if namespace else EVERY_TAG if kind is Kind.TAG else target
 
 
-def collapse(targets: Collection[Target], keep: int) -> tuple[list[Target], set[Target]]:
-    """Which targets to trade for which wider ones, largest group first, to get down to `keep`."""
-    excess = len(targets) - keep
+def collapse(targets: Collection[Target], excess: int) -> tuple[list[Target], set[Target]]:
+    """Which targets to trade for which wider ones, largest group first, to shed so many."""
     chosen = set()
     for group, size in Counter(map(wider, targets)).most_common():
         if excess <= 0:
@@ -31,15 +32,24 @@ def collapse(targets: Collection[Target], keep: int) -> tuple[list[Target], set[
     return [target for target in targets if wider(target) in chosen], chosen
 
 
-def changes_of(targets: Iterable[tuple[Target, bytes]]) -> list[Change]:
-    """Group targets, each with its `again`."""
-    names: dict[tuple[Kind, str, bytes], list[str]] = {}
-    for (kind, namespace, name), again in targets:
-        names.setdefault((kind, namespace, again), []).append(name)
-    return [Change(kind, space, some, again) for (kind, space, again), some in names.items()]
+def changes_of(targets: Iterable[Target]) -> Iterable[Change]:
+    changes: dict[tuple[Kind, str], Change] = {}
+    for kind, namespace, name in targets:
+        if change := changes.get((kind, namespace)):
+            change.names.append(name)
+        else:
+            changes[kind, namespace] = Change(kind, namespace, [name])
+    return changes.values()
 
 
-class Delivery(NamedTuple):
+def repeated(change: Change, event_id: bytes, latest: float) -> Change:
+    """To send again. `latest` is for release 0.2, which does not say when its call began."""
+    cause = change.cause if change.latest or change.ends_entries else Cause.TOUCH
+    again = change.again or event_id
+    return replace(change, again=again, cause=cause, latest=change.latest or latest)
+
+
+class Delivery(msgspec.Struct, gc=False):
     # When it was sent. Replies may come in another order.
     time: float
     event_id: bytes
@@ -53,8 +63,8 @@ class Recent:
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque()
         self._size = 0
-        # What stands for the deliveries that did not fit, and the time and position of the last.
-        self._overflow: dict[Target, tuple[float, int]] = {}
+        # What stands for the deliveries that did not fit.
+        self._overflow: dict[Target, Delivery] = {}
 
     def add(self, delivery: Delivery) -> None:
         self.deliveries.append(delivery)
@@ -63,34 +73,30 @@ class Recent:
         while self._size > MAX_TARGETS:
             oldest = self._pop()
             for change in oldest.changes:
-                self._overflow[wider((change.kind, change.namespace, ""))] = (
-                    oldest.time,
-                    oldest.position,
-                )
+                self._overflow[wider((change.kind, change.namespace, ""))] = oldest
 
     def prune(self, now: float) -> None:
         while self.deliveries and self.deliveries[0].time < now - RECENT_SECONDS:
             self._pop()
-        self._overflow = {
-            t: at for t, at in self._overflow.items() if at[0] >= now - RECENT_SECONDS
-        }
+        self._overflow = {t: d for t, d in self._overflow.items() if d.time >= now - RECENT_SECONDS}
 
-    def after(self, position: int) -> Iterator[tuple[Target, bytes]]:
-        """Each target logged after there, with the id of its first event, newest first."""
+    def after(self, position: int) -> Iterator[Change]:
+        """What was logged after there, to send again."""
         later = [each for each in self.deliveries if each.position > position]
         sent = [(delivery, change) for delivery in later for change in delivery.changes]
         # What was itself sent again comes from an earlier epoch.
-        sent.sort(key=lambda pair: (not pair[1].again, pair[0].time))
-        for delivery, change in reversed(sent):
-            for name in change.names:
-                yield (change.kind, change.namespace, name), change.again or delivery.event_id
-        for target, (_, last) in self._overflow.items():
-            if last > position:
-                yield target, b""
+        sent.sort(key=lambda pair: (not (pair[1].late and pair[1].again), pair[0].time))
+        for delivery, change in sent:
+            yield repeated(change, delivery.event_id, 0)
+        for (kind, namespace, _), last in self._overflow.items():
+            if last.position > position:
+                latest = max(change.latest for change in last.changes)
+                yield Change(kind, namespace, [""], b"", Cause.OVERFLOW, 0.0, latest)
 
     def _pop(self) -> Delivery:
         delivery = self.deliveries.popleft()
-        self._size -= sum(len(change.names) for change in delivery.changes)
+        for change in delivery.changes:
+            self._size -= len(change.names)
         return delivery
 
 

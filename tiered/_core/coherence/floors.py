@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 
 from tiered._core.history import HighWater
-from tiered._core.targets import ANY_TAG, covering_tags, input_tag, target_of
-from tiered._store.events import Kind, group_of
-from tiered._store.protocol import FIRST_TIMED_POSITION, Era, Testimony
+from tiered._core.space import Space
+from tiered._core.targets import ANY_TAG, covering_tags, tag_of, target_of
+from tiered._store import events
+from tiered._store.events import POSITIONS_A_SECOND, Change, Kind, group_of
+from tiered._store.protocol import FIRST_TIMED_POSITION, WITNESS_SECONDS, Era, Testimony
+from tiered._store.record import DURABLE, Record
 
 
 class Floors:
@@ -36,6 +39,26 @@ class Floors:
             and (position >= FIRST_TIMED_POSITION or epoch == self.root)
         )
 
+    def keeps(self, space: Space, text: str, entry: Record) -> bool:
+        """Whether neither a new epoch nor a clear has ended the entry. Its tags still may."""
+        durable = bool(entry.marks & DURABLE) or space.is_session(text)
+        if not self.admits(entry.epoch, entry.position, durable or space.needs_no_witness):
+            return False
+        floor = self.groups.get(space.cleared, 0)
+        if not entry.kind & 1:  # A lease may yet turn out an absent.
+            return entry.position >= max(floor, self.groups.get(space.absents_cleared, 0))
+        stored_at = entry.stored_at or durable * entry.born
+        return entry.position >= floor or events.is_spared_by_clears(
+            self.groups, space.name, entry.position, stored_at, durable=durable
+        )
+
+    def awaits_witness(self, space: Space, entry: Record, now: float) -> bool:
+        """Whether it is from before a break, and may count again in a moment."""
+        if self.base < self.start or now > self.start / POSITIONS_A_SECOND + WITNESS_SECONDS:
+            return False
+        unvouched = bool(entry.marks & DURABLE) or space.needs_no_witness
+        return not self.admits(entry.epoch, entry.position, unvouched)
+
     def carried_into(self, epoch: bytes, start: int) -> "Floors":
         """For a node that has missed nothing of this epoch or of the break that ended it."""
         root = self.root if self.start else self.epoch
@@ -60,18 +83,30 @@ class Floors:
         named = {str(name) or ANY_TAG: floor for name, floor in known.items()}
         return Testimony(self.epoch, self.base, self.root, {**self.groups}, horizon, named)
 
-    def note(self, kind: Kind, namespace: str, names: Iterable[str], position: int) -> None:
+    def note(self, change: Change, position: int) -> None:
         """Under the node's lock, like all that follows."""
         if position <= self.joined:
             return
-        self.top = max(self.top, position)
-        if kind <= Kind.TAG:
-            if floors := self._named.get(namespace):
-                for name in (*names, ""):
+        if position > self.top:
+            self.top = position
+        if change.kind <= Kind.TAG:
+            if floors := self._named.get(change.namespace):
+                for name in (*change.names, ""):
                     floors.note(name, position)
-        elif kind is not Kind.NOTICE:
-            group = group_of(kind, namespace)
-            self.groups[group] = max(position, self.groups.get(group, 0))
+        elif change.kind is not Kind.NOTICE:
+            events.note_clear(self.groups, change, position)
+
+    def at_most(self, tags: Iterable[str]) -> int:
+        """From which position on an entry with these tags surely clears their floors."""
+        floors = [0]
+        for kind, namespace, name in covering_tags(tags):
+            if kind > Kind.TAG:
+                floors.append(self.groups.get(group_of(kind, namespace), 0))
+            else:
+                floors.append(
+                    self._named[namespace].at_most(name) if namespace in self._named else self.top
+                )
+        return max(floors)
 
     def learn(self, tag: str, position: int) -> None:
         _, namespace, name = target_of(tag)
@@ -88,7 +123,7 @@ class Floors:
                 floors = floors or self._named.setdefault(namespace, HighWater(self.top))
                 floor = floors.exact(name) or 0
                 if position < floors.horizon and floors.exact(name) is None:
-                    unknown.append(input_tag(namespace, name) if namespace or not name else name)
+                    unknown.append(tag_of((kind, namespace, name)))
             if position < floor:
                 return None
         return unknown

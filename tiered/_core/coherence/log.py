@@ -13,7 +13,9 @@ reconnect are one case: the next heartbeat fills the gap. Three things break the
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import Signal
@@ -21,15 +23,15 @@ from tiered._core.alerts import Alerts
 from tiered._core.coherence.backlog import Delivery, Recent
 from tiered._core.coherence.floors import Floors
 from tiered._core.coherence.outbox import Outbox
-from tiered._core.coherence.witness import Heard, Witness, targets_of
+from tiered._core.coherence.witness import Heard, Witness, changes_in, endings_of
 from tiered._core.health import NodeHealth
 from tiered._core.history import HighWater
 from tiered._core.hooks import Observers
 from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 from tiered._store import events, protocol
-from tiered._store.events import Kind
-from tiered._store.protocol import NOWHERE, POSITIONS_A_SECOND, Cursor, Era, Loss, Page, Round
+from tiered._store.events import POSITIONS_A_SECOND
+from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page
 
 # How many events the listener may hold while a heartbeat fetches the ones before them.
 _EARLY_EVENTS = 1024
@@ -67,9 +69,12 @@ class Log:
         self.floors = Floors(b"", 0, {}, _NO_ERA)
         # The head of the log at the last heartbeat.
         self.head = 0
-        # Set when it is this node's turn to look for tombstones.
-        self.round: Round | None = None
-        # The ids of the events that it has applied lately.
+        # Whether nodes of release 0.2 were about then.
+        self.has_old_nodes = False
+        # See `take_turns`.
+        self._ages: Sequence[int] = ()
+        self._turns: tuple[int, Mapping[int, int]] = 0, {}
+        # By id, the positions of the events that it has applied lately.
         self._seen = HighWater()
         self._beats = 0
         # Events that Redis acknowledged and the log has yet to show: their beat and position.
@@ -93,22 +98,24 @@ class Log:
         # Alerts that wait for the lock to be released.
         self._news: list[tuple[str, str]] = []
 
-    def hear(self, message: bytes) -> bool:
-        """Take a message from the channel. False if it calls for a heartbeat."""
-        event = events.unpack_event(message)
+    def hear(self, messages: list[bytes]) -> bool:
+        """Take messages from the channel. False if they call for a heartbeat."""
+        expected = True
         with self._lock:
-            if not event or event.epoch != self.cursor.epoch:
-                if event:
-                    self._rescue(event)
-                return False
-            if event.position <= self.cursor.position:
-                return bool(self._seen.exact(event.event_id))
-            if self._advance(event):
-                self._apply_early()
-                return True
-            if len(self._early) < _EARLY_EVENTS:
-                self._early[event.position] = event
-            return False
+            for event in map(events.unpack_event, messages):
+                if not event or event.epoch != self.cursor.epoch:
+                    expected = False
+                    if event:
+                        self._rescue(event)
+                elif event.position <= self.cursor.position:
+                    expected &= bool(self._seen.exact(event.event_id))
+                elif not self._advance(event):
+                    expected = False
+                    if len(self._early) < _EARLY_EVENTS:
+                        self._early[event.position] = event
+                elif self._early:
+                    self._apply_early()
+        return expected
 
     def acknowledge(self, delivery: Delivery) -> None:
         """Under the lock: the log that this node follows has taken its event."""
@@ -128,8 +135,9 @@ class Log:
                 self._needs_floors, self._overgrown = True, floors.epoch  # Reading prunes them.
         store, sent = self._remote.store, self._clock.now()
         base = _ANY_BASE if self._needs_floors else floors.base
-        page = await store.follow(budget, asked, self._retire, base)
-        self._retire, self.round = b"", page.round
+        page = await store.follow(budget, asked, self._retire, base, self._ages)
+        self._retire, self._turns = b"", (int(page.time), page.turns)
+        self.has_old_nodes = page.has_old_nodes
         self._clock.relate(page.time, sent)
         self._doubt = self._clock.now() - sent + GLANCING * _DRIFT
         mended = True
@@ -199,6 +207,26 @@ class Log:
             floors.followed.update(new)
         return bool(new)
 
+    async def floor_of(self, budget: Budget, tags: Sequence[str], position: int) -> float:
+        """Of an entry with these tags, as exactly as that position needs. Asks Redis if it must."""
+        floors = self.floors
+        with self._lock:
+            unknown = floors.judge(tags, position)
+        if not unknown:
+            return math.inf if unknown is None else 0
+        if (told := await self._remote.store.tag_floors(budget, floors.epoch, unknown)) is None:
+            raise NoReply("the epoch is over")
+        return max(told)
+
+    def position_of(self, event_id: bytes) -> int:
+        """0 unless the node has lately applied that event, or knows it to be logged."""
+        return self._seen.exact(event_id) or self._owed.get(event_id, (0, 0))[1]
+
+    def take_turns(self, ages: Sequence[int]) -> tuple[int, Mapping[int, int]]:
+        """The last heartbeat's second and `Page.turns`. The next ones ask for these ages."""
+        turns, self._turns, self._ages = self._turns, (0, {}), ages
+        return turns
+
     def lose_place(self) -> None:
         """Start over, as a new node does."""
         self.cursor, self.floors = NOWHERE, Floors(b"", 0, {}, _NO_ERA)
@@ -232,7 +260,9 @@ class Log:
             self._read_on(page)
             missed = [(mark, self.witness.after(mark.cursor)) for mark in marks or ()]
         for mark, heard in missed:
-            if heard is None or not await self.witness.mend_shard(budget, mark.holds, heard):
+            endings = endings_of(self._remote, heard or [])
+            there = {name: ending for name, ending in endings.items() if mark.holds(name)}
+            if heard is None or await self.witness.mend(budget, there):
                 return False
         return marks is not None
 
@@ -274,28 +304,30 @@ class Log:
                 self.witness.look_away()
 
     def _advance(self, event: events.Event) -> bool:
-        cursor = self.cursor
-        if (event.position, event.previous) != (cursor.position + 1, cursor.event_id):
+        _, position, previous, id, payload = event
+        cursor, outbox = self.cursor, self._outbox
+        if position != cursor.position + 1 or previous != cursor.event_id:
             return False
-        changes = events.unpack_changes(event.payload)
-        if changes is None:
+        if (changes := events.unpack_changes(payload)) is None:
             return False
-        # A forked child has a new id, and is still owed the events of its parent.
-        own = event.event_id.startswith(self._remote.node_id) or event.event_id in self._owed
+        # This node has applied its own changes, unless their caller left without an answer.
+        own = self._owed.pop(id, None) or id in outbox.on_the_wire
+        floors = self._shelved or self.floors
         for change in changes:
-            floors = self._shelved or self.floors
-            floors.note(change.kind, change.namespace, change.names, event.position)
-            if change.again:
-                self._outbox.sent_by_another(change)
-            for observer in self._observers.all:
-                observer.changed(change, event.position)
-            if not own:  # This node applied its own changes before it sent them.
-                repeated = bool(change.again and self._seen.exact(change.again))
+            floors.note(change, position)
+            repeated = False
+            if change.again and (change.late or not change.latest):
+                outbox.sent_by_another(change)
+                repeated = bool(self._seen.exact(change.first_event))
+            for observer in self._observers.of_changes:
+                observer.changed(change, position)
+            if not own:
+                if outbox.storing:
+                    outbox.overtake(change)
                 self._spaces.apply(change, repeated=repeated)
-        self.cursor = Cursor(cursor.epoch, event.position, event.event_id)
-        self.witness.note(self.cursor, event.payload)
-        self._seen.note(event.event_id, 1)
-        self._owed.pop(event.event_id, None)
+        self.cursor = cursor = Cursor(cursor.epoch, position, id)
+        self.witness.note(cursor, payload)
+        self._seen.note(id, position)
         return True
 
     def _apply_early(self) -> None:
@@ -342,8 +374,9 @@ class Log:
             # A Bloom filter is built anew: a key that it lacks has no ttl to bring it back.
             if pruned or not self.witness.is_same(page):
                 self._tell_observers()
-        again = [*self._recent.after(kept), *targets_of(heard)]
-        self._outbox.send_again(again)
+        self._outbox.send_again(
+            [*changes_in(heard, era.start / POSITIONS_A_SECOND), *self._recent.after(kept)]
+        )
         for event in early:
             self._rescue(event)
         return page.head == start
@@ -361,8 +394,8 @@ class Log:
         lost = event.epoch == self._prior.epoch and event.position > self._prior.position
         if lost and not self._seen.exact(event.event_id):
             heard: Heard = Cursor(event.epoch, event.position, event.event_id), event.payload
-            targets = [target for target, _ in targets_of([heard]) if target[0] is not Kind.NOTICE]
-            self._outbox.settle(self._outbox.add(targets))
+            changes = changes_in([heard], self.floors.start / POSITIONS_A_SECOND)
+            self._outbox.send_again([replace(each, again=b"") for each in changes], apply=True)
 
     def _lose_log(self) -> None:
         cause = "Redis lost its data, was rolled back or failed over"
@@ -401,4 +434,4 @@ class Log:
 
     def _note_floors(self, delivery: Delivery) -> None:
         for change in delivery.changes:
-            self.floors.note(change.kind, change.namespace, change.names, delivery.position)
+            self.floors.note(change, delivery.position)

@@ -1,60 +1,24 @@
-"""The only way out for an invalidation, healthy or not.
+"""The record of this node's writes that Redis has not acknowledged.
 
 In one step under the node's lock, an invalidation is applied here and becomes *pending*. Reads of
 what is pending stay away from Redis, which may still hold the old value. It stops being pending
 only after Redis has acknowledged it and its floor is known here, so there is no moment at which
 the old value can come back. A lost reply leaves it pending, and the heartbeat sends it again.
 
-This is the record of what is pending. `sender` puts it on the wire, and `retries` has the rest.
+`sender` puts it on the wire, and `retries` has the heartbeat's part.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from tiered._base.runtime import Signal
 from tiered._core.coherence import backlog
-from tiered._core.history import History
+from tiered._core.coherence.ticket import Item, Rival, Ticket
 from tiered._core.hooks import Observers
 from tiered._core.pulse import Pulse
-from tiered._core.space import Update
 from tiered._core.spaces import Spaces
 from tiered._core.targets import first_among
-from tiered._store.events import Change, Target
-
-
-class Ticket:
-    """One call's invalidations."""
-
-    __slots__ = (
-        "again",
-        "settled",
-        "spares",
-        "targets",
-        "tick",
-        "tried",
-        "unacknowledged",
-        "updates",
-    )
-
-    def __init__(self, targets: Sequence[Target], again: bytes = b"") -> None:
-        self.targets = targets
-        self.unacknowledged = set(targets)
-        # When sent again in a new epoch: the id of the event that first carried it.
-        self.again = again
-        # The values to store with them. Only its own call sends these, so they are never late.
-        self.updates: dict[Target, Update] = {}
-        # Whether it ends the nodes' copies alone, and leaves the entries in Redis.
-        self.spares = False
-        # Whether it has been on the wire. Others may then count on this node to see it through.
-        self.tried = False
-        # Its place among this node's own invalidations.
-        self.tick = 0
-        # Fires when its caller is done with it. What is pending then is the heartbeat's to send.
-        self.settled = Signal()
-
-
-Item = tuple[Target, Ticket]
+from tiered._store.events import Cause, Change, Kind, Target
 
 
 class Outbox:
@@ -64,8 +28,10 @@ class Outbox:
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
         self.pending: OrderedDict[Target, Ticket] = OrderedDict()
-        # This node's own invalidations, whose order the log does not decide.
-        self.history = History()
+        # By key, the calls that have yet to store a value.
+        self.storing: dict[Target, list[Ticket]] = {}
+        # The ids of the events on the wire whose changes this node has applied already.
+        self.on_the_wire: set[bytes] = set()
         self._repeats = backlog.Repeats()
         # Since when something is pending that no caller is sending, and whether it cannot wait.
         self.stuck_since: float | None = None
@@ -76,35 +42,97 @@ class Outbox:
     def outstanding(self) -> int:
         return len(self.pending) + len(self._repeats)
 
-    def add(self, targets: Sequence[Target], updates: Iterable[Update] = ()) -> Ticket:
+    def add(self, ticket: Ticket) -> None:
         """Apply and queue. The caller must then `settle` the ticket."""
-        ticket = Ticket(targets)
+        pending, owed = self.pending, ticket.owed
         with self._lock:
-            self.pending.update(dict.fromkeys(targets, ticket))
-            for change in backlog.changes_of([(target, b"") for target in targets]):
-                for observer in self._observers.all:
-                    observer.changed(change, None)
-                self._spaces.apply(change)
-                self.history.note(change.kind, change.namespace, change.names)
-            ticket.tick = self.history.tick
-            for update in updates:
-                space, now = update.space, self._clock.now()
-                space.local.put(
-                    update.text + update.suffix, update.alias, space.entry(update.parcel, now, now)
-                )
-                if space.shared:
-                    ticket.updates[update.target] = update
-        return ticket
+            if ticket.rivals:
+                self.give_way(ticket)
+            for target in owed:
+                pending[target] = ticket
+            for change in backlog.changes_of(owed):
+                if self.storing:
+                    self.overtake(change, ticket)
+                self.apply(change)
+            for update in ticket.updates:
+                if not (ticket.rivals and update.target in ticket.rivals):
+                    update.keep(self._clock.now())
+                    self.watch(ticket, update.target)
+            ticket.applied = True
 
-    def overtaken(self, update: Update, since: int) -> bool:
-        """By a later invalidation of this node, in whichever order the two would land.
+    def apply(self, change: Change) -> None:
+        """Under the lock, for a change of this node's own."""
+        for observer in self._observers.of_changes:
+            observer.changed(change, None)
+        self._spaces.apply(change)
 
-        Another node's may be older than the `set`, however late it is heard: the log orders those.
-        """
-        own = self.history
-        return own.key_invalidated(update.space.name, update.text, since) or own.tags_changed(
-            update.parcel.tags, since
-        )
+    def watch(self, ticket: Ticket, target: Target) -> None:
+        """Under the lock: from now on, note the calls that overtake its value for the key."""
+        tickets = self.storing.setdefault(target, [])
+        if ticket not in tickets:
+            tickets.append(ticket)
+
+    def overtake(self, change: Change, own: Ticket | None = None) -> None:
+        """Under the lock: tell the values on their way that the change is of a later call."""
+        kind, namespace, storing = change.kind, change.namespace, self.storing
+        if not (change.ends_entries or change.cause == Cause.SAVE) or (
+            change.again and not change.latest
+        ):
+            return
+        keys: list[Target]
+        if kind is Kind.KEY:
+            # Release 0.2 does not say when its call began, nor whether it was a `delete`.
+            overwrites = (
+                own.cause != Cause.DELETE if own else change.latest and change.cause != Cause.DELETE
+            )
+            rival = Rival.OVERWRITE if overwrites else Rival.DELETE
+            keys = [(kind, namespace, name) for name in change.names]
+        elif kind in (Kind.TAG, Kind.CLEAR, Kind.ALL_TAGS):
+            ended: dict[Target, bool] = {(kind, namespace, name): True for name in change.names}
+            values = (each for tickets in storing.values() for t in tickets for each in t.updates)
+            rival = Rival.WIDE
+            keys = [each.target for each in set(values) if first_among(ended, each.covered_by())]
+        else:
+            return
+        for key in keys:
+            for ticket in storing.get(key, ())[:]:
+                if own is None and change.latest and change.earliest <= self.latest(ticket):
+                    continue
+                if own is not None and own.began < ticket.began:
+                    continue
+                if ticket is not own:
+                    ticket.rivals = ticket.rivals or {}
+                    ticket.rivals[key] = rival
+                    self._unwatch(ticket, key)
+                    if own and kind is Kind.KEY:
+                        own.behind = (ticket if ticket.tried else ticket.behind) or own.behind
+
+    def give_way(self, ticket: Ticket) -> None:
+        """Under the lock: its values that were overtaken before they landed are not stored."""
+        for update in ticket.updates:
+            rival = ticket.rivals and ticket.rivals.get(update.target)
+            if not rival or update.entry not in ticket.owed or update.entry in ticket.deferred:
+                continue
+            if rival is Rival.WIDE and ticket.eager:
+                self.defer(ticket, update.entry)
+            else:
+                ticket.refused |= rival is Rival.DELETE
+                self.release(update.entry, ticket)
+
+    def defer(self, ticket: Ticket, target: Target) -> None:
+        """It is to be sent as a late write."""
+        if isinstance(ticket.deferred, frozenset):
+            ticket.deferred = set()
+        ticket.deferred.add(target)
+
+    def latest(self, ticket: Ticket) -> float:
+        """Dates the ticket, as soon as the node knows the log server's clock."""
+        if not ticket.latest:
+            earliest, latest = self._clock.bounds(ticket.began)
+            if latest == math.inf:
+                return latest
+            ticket.earliest, ticket.latest = earliest, latest
+        return ticket.latest
 
     def repeat(self, targets: Sequence[Target], delay: float) -> None:
         """Invalidate them again after the delay."""
@@ -118,27 +146,32 @@ class Outbox:
         return first_among(self.pending, targets)
 
     def owes(self, ticket: Ticket) -> bool:
-        return any(self.pending.get(target) is ticket for target in ticket.unacknowledged.copy())
+        return any(self.pending.get(target) is ticket for target in ticket.owed.copy())
 
     def settle(self, ticket: Ticket) -> None:
         """Hand what is left of the ticket to the heartbeat."""
-        ticket.updates = {}
-        ticket.settled.fire()
-        if ticket.unacknowledged and self.owes(ticket):
+        ticket.abandoned = True
+        if ticket.owed or ticket.updates:
             with self._lock:
-                self._note_stuck()
-            self._pulse.nudge()
+                if ticket.owed and not ticket.applied:
+                    self._add_unfinished(ticket)
+                for update in ticket.updates:
+                    self._unwatch(ticket, update.target)
+                ticket.updates, ticket.condition, ticket.behind = (), None, None
+                if stuck := ticket.owed and self.owes(ticket):
+                    ticket.owed = dict.fromkeys(ticket.owed)
+                    self.latest(ticket)
+                    ticket.settled.fired = True
+                    self._note_stuck()
+            if stuck:
+                self._pulse.nudge()
+        ticket.settled.fire()
 
-    def release(self, items: Iterable[Item], missed: set[Target]) -> None:
-        """Under the lock: these are pending no more, but for those whose shard missed them."""
-        for target, ticket in items:
-            if target not in missed:
-                ticket.unacknowledged.discard(target)
-            if self.pending.get(target) is ticket:
-                if target in missed:
-                    self.pending.move_to_end(target)  # A dead shard holds up no other.
-                else:
-                    del self.pending[target]
+    def release(self, target: Target, ticket: Ticket) -> None:
+        """Under the lock: it is pending no more."""
+        if self.pending.get(target) is ticket:
+            del self.pending[target]
+        ticket.owed.pop(target, None)
 
     def items(self, *, settled_only: bool = False) -> list[Item]:
         with self._lock:
@@ -147,18 +180,26 @@ class Outbox:
                 self.stuck_since = None
             return items
 
-    def collapse(self, keep: int) -> None:
-        """Trade all but about `keep` for wider ones."""
+    def adopt(self, began_before: float) -> None:
+        """Take over from the callers that an exception has carried off before they could settle."""
         with self._lock:
-            # Not applied here: this node has applied each of them, and needs its other values.
-            narrow, wide = backlog.collapse(self.pending, keep)
-            ticket = Ticket(tuple(wide))
-            ticket.settled.fire()
-            self.pending.update(dict.fromkeys(sorted(wide), ticket))
-            for target in narrow:
-                if target not in wide:
-                    del self.pending[target]
-            self._collapsed += len(narrow)
+            oldest = next(iter(self.pending.values()), None)
+            if oldest is None or not (oldest.began < began_before or self.stuck_since):
+                return
+            for ticket in set(self.pending.values()):
+                if ticket.began < began_before and not ticket.settled.fired:
+                    if not ticket.applied:
+                        self.add(ticket)
+                    ticket.settled.fire()
+                    self._note_stuck()
+
+    def collapse(self, keep: int) -> None:
+        """Trade all but about `keep` for wider ones, the deletions of stored values last."""
+        with self._lock:
+            for rank in range(3):
+                lesser = [t for t, ticket in self.pending.items() if self._rank(t, ticket) <= rank]
+                narrow, wide = backlog.collapse(lesser, len(self.pending) - keep)
+                self._widen(narrow, wide)
 
     def take_collapsed(self) -> int:
         with self._lock:
@@ -172,19 +213,23 @@ class Outbox:
     def queue_repeats(self, *, everything: bool = False) -> None:
         with self._lock:
             if due := self._repeats.take_due(math.inf if everything else self._clock.now()):
-                self.add(due).settled.fire()
-                self._note_stuck()
+                self._queue_late(Ticket.of(due, Cause.REPEAT, self._clock.now()), apply=True)
 
     def next_repeat(self) -> float:
         with self._lock:
             return self._repeats.next_due()
 
-    def send_again(self, recent: Iterable[tuple[Target, bytes]]) -> None:
-        """Under the lock, in a new epoch: Redis may have acknowledged these and lost them."""
-        for target, again in recent:
-            if target not in self.pending:
-                self.pending[target] = ticket = Ticket((target,), again)
-                ticket.settled.fire()
+    def send_again(self, changes: Iterable[Change], *, apply: bool = False) -> None:
+        """Under the lock, in a new epoch: Redis may have lost these. Oldest first."""
+        for change in changes:
+            targets = [(change.kind, change.namespace, name) for name in change.names]
+            ticket = Ticket.of(targets, change.cause, self._clock.now())
+            ticket.earliest, ticket.latest, ticket.again = (
+                change.earliest,
+                change.latest,
+                change.again,
+            )
+            self._queue_late(ticket, apply=apply)
         if self.pending:
             self._urgent = True
             self._note_stuck()
@@ -194,16 +239,78 @@ class Outbox:
         for name in change.names:
             target = change.kind, change.namespace, name
             ticket = self.pending.get(target)
-            if ticket and ticket.again == change.again and not ticket.tried:
+            if (
+                ticket
+                and ticket.again
+                and ticket.again.endswith(change.first_event)
+                and not ticket.tried
+            ):
                 del self.pending[target]
 
     def after_fork(self) -> None:
         """The child keeps what is pending, since it must not read the old values either."""
+        self.storing, self.on_the_wire = {}, set()
         for ticket in self.pending.values():
-            ticket.updates, ticket.settled = {}, Signal()
+            ticket.settled.wakers.clear()
             ticket.settled.fire()
         if self.pending:
             self._note_stuck()
+
+    def _unwatch(self, ticket: Ticket, target: Target) -> None:
+        tickets = self.storing.get(target)
+        if tickets and ticket in tickets:
+            tickets.remove(ticket)
+            if not tickets:
+                del self.storing[target]
+
+    def _add_unfinished(self, ticket: Ticket) -> None:
+        if ticket.eager:
+            self.add(ticket)
+        elif ticket.unanswered or ticket.deferred:  # Redis may have changed the entry.
+            self._queue_late(ticket, apply=True)
+
+    def _queue_late(self, ticket: Ticket, *, apply: bool) -> None:
+        """Two late writes of a key become one, which ends all that either would."""
+        ticket.applied = ticket.settled.fired = True
+        for target in ticket.owed:
+            other = self.pending.get(target)
+            if not other:
+                self.pending[target] = ticket
+            elif other.settled.fired or self._reach(other) < self._reach(ticket):
+                self.pending[target] = merged = Ticket.of([target], 0, ticket.began)
+                further = max(ticket, other, key=self._reach)
+                merged.cause, merged.earliest, merged.latest = (
+                    further.cause,
+                    further.earliest,
+                    further.latest,
+                )
+                # A node that has applied only the earlier one must not take this for a repeat.
+                merged.again, merged.attempt = other.again and ticket.again, further.attempt
+                merged.applied = merged.settled.fired = True
+        for change in backlog.changes_of(ticket.owed) if apply else ():
+            self.apply(change)
+        self._note_stuck()
+
+    def _reach(self, ticket: Ticket) -> tuple[bool, bool, float]:
+        partial = ticket.cause in (Cause.OVERFLOW, Cause.REPEAT)
+        return ticket.ends_entries, not partial, self.latest(ticket)
+
+    def _rank(self, target: Target, ticket: Ticket) -> int:
+        """The clear that stands for an overflow spares sessions and locks, so it deletes none."""
+        space = self._spaces.get(target[1])
+        return 2 if space and space.is_session(target[2]) else ticket.cause == Cause.DELETE
+
+    def _widen(self, narrow: list[Target], wide: set[Target]) -> None:
+        """Not applied here: this node has applied each of them, and needs its other values."""
+        began = max((self.pending[target].began for target in narrow), default=0.0)
+        for target in sorted(wide):
+            cause = self.pending[target].cause if target in self.pending else Cause.OVERFLOW
+            self.pending[target] = ticket = Ticket.of([target], cause, began)
+            ticket.applied = ticket.settled.fired = True
+        for target in narrow:
+            if target not in wide:
+                del self.pending[target]
+        self._collapsed += len(narrow)
 
     def _note_stuck(self) -> None:
         if self.stuck_since is None:

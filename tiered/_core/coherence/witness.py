@@ -11,15 +11,19 @@ Their writers send those again; and a writer that closes has them published firs
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import takewhile
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from tiered._base.batches import batches
 from tiered._base.budget import Budget, NoReply
 from tiered._core.clock import Clock
+from tiered._core.coherence.backlog import repeated
 from tiered._core.remote import Remote
-from tiered._store import events, names, record
-from tiered._store.events import Target
+from tiered._store import events, record
+from tiered._store.events import Change, Kind, Target
 from tiered._store.protocol import Action, Cursor, Page, Swap
 
 # How much of the log a node remembers, and what it reckons an event to take beside its payload.
@@ -32,6 +36,22 @@ _SLACK = 1.0
 _CHECKED_AT_ONCE = 1000
 
 Heard = tuple[Cursor, bytes]
+
+
+class Ending(NamedTuple):
+    """An event that has deleted or replaced an entry."""
+
+    target: Target
+    change: Change
+    cursor: Cursor
+
+    def ends(self, entry: record.Record) -> bool:
+        if entry.stored_at and self.change.latest:
+            durable = entry.marks & record.DURABLE and self.change.spares_durable
+            return not (durable or self.change.spares(entry.stored_at))
+        # Release 0.2 makes a value's stamp from the id of its event.
+        its_own = entry.stamp[1:] == xxh3_128_digest(self.cursor.event_id)[: record.STAMP_BYTES - 1]
+        return entry.position < self.cursor.position and not its_own
 
 
 class Witness:
@@ -104,40 +124,53 @@ class Witness:
             and page.era.alive - _SLACK - self._window < self._contact > page.time - LONGEST_ABSENCE
         )
 
-    async def mend_shard(
+    async def mend(
         self,
         budget: Budget,
-        holds: Callable[[bytes], bool],
-        heard: list[Heard],
-        on_old: Callable[[], object] = lambda: None,
-    ) -> bool:
-        """Delete again what these events should have ended there. False if it gave no answer."""
-        store = self._remote.store
-        last = {name: at for at, payload in heard for name in names.ended_by(store.prefix, payload)}
-        for some in batches(list(filter(holds, last)), _CHECKED_AT_ONCE):
+        endings: Mapping[bytes, Ending],
+        on_old: Callable[[Ending], object] = lambda ending: None,
+    ) -> set[bytes]:
+        """Delete again the entries that have come back. Returns those out of reach."""
+        store, unreached = self._remote.store, set()
+        for names in batches(list(endings), _CHECKED_AT_ONCE):
             budget.left, swaps = budget.timeout, []
-            found = await store.read(budget, some)
-            for name, entry in zip(some, record.unpack_all(found), strict=True):
-                event = last[name]
-                its_own = entry and entry.stamp == record.stamp_for(event.event_id)
-                if entry and entry.position < event.position and not its_own:
+            for name, raw in zip(names, await store.read(budget, names), strict=True):
+                if isinstance(raw, NoReply):
+                    unreached.add(name)
+                elif (entry := record.unpack(raw)) and endings[name].ends(entry):
                     swaps.append(Swap(name, entry.stamp, Action.DELETE))
-            if swaps:
-                on_old()
-            replies = (*found, *(await store.swap(budget, swaps) if swaps else ()))
-            if any(isinstance(reply, NoReply) for reply in replies):
-                return False
-        return True
+            try:
+                replies = await store.swap(budget, swaps) if swaps else []
+            finally:
+                for swap in swaps:
+                    on_old(endings[swap.name])
+            unreached |= {
+                s.name for s, r in zip(swaps, replies, strict=True) if isinstance(r, NoReply)
+            }
+        return unreached
 
     def is_same(self, page: Page) -> bool:
         return bool(page.server) and page.server == self._server
 
 
-def targets_of(heard: list[Heard]) -> list[tuple[Target, bytes]]:
-    """Each with the id of the event that first carried it, newest first."""
+def endings_of(remote: Remote, heard: list[Heard]) -> dict[bytes, Ending]:
+    """By entry, the last of the events that delete or replace it."""
+    endings = {}
+    for cursor, payload in heard:
+        for change in events.unpack_changes(payload) or ():
+            if change.kind is Kind.KEY and change.ends_entries:
+                prefix = remote.entry_prefix(change.namespace)
+                for text in change.names:
+                    target = Kind.KEY, change.namespace, text
+                    endings[prefix + text.encode()] = Ending(target, change, cursor)
+    return endings
+
+
+def changes_in(heard: list[Heard], latest: float) -> list[Change]:
+    """To send again. None of their calls began after `latest`."""
     return [
-        ((change.kind, change.namespace, name), change.again or cursor.event_id)
-        for cursor, payload in reversed(heard)
+        repeated(change, cursor.event_id, latest)
+        for cursor, payload in heard
         for change in events.unpack_changes(payload) or ()
-        for name in change.names
+        if change.kind is not Kind.NOTICE
     ]

@@ -229,6 +229,7 @@ class LocalTier:
     def drop(self, text: str) -> None:
         for shelf in self._values, self._absents:
             if entry := shelf.entries.get(text):
+                self.index.pop(entry.alias, None)  # First, so that an interrupt leaves no hit.
                 del shelf.lru[text]
                 self._forget(shelf, text, entry)
 

@@ -3,6 +3,8 @@
 Heartbeats keep the promises without it. Only a server that refuses it for good makes an outage.
 """
 
+from time import monotonic, sleep
+
 from tiered._base.budget import NoReply, Unavailable
 from tiered._base.runtime import Runtime, Signal
 from tiered._core.coherence.log import Log
@@ -15,6 +17,10 @@ from tiered._store.link.protocol import Subscription
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
+# Waking costs more than an event does. So once so many messages in a row have come within the gap,
+# the listener reads only after each pause, unless more is waiting than one read brings.
+_BUSY_AFTER, _BUSY_GAP, _BUSY_PAUSE = 8, 0.001, 0.002
+_BACKLOG_BYTES = 1 << 15
 
 
 class Listener:
@@ -67,9 +73,14 @@ class Listener:
         self._subscription, self._log.witness.listening = subscription, True
         self._pulse.nudge()  # For what was published before now.
         try:
+            busy = 0
             while not self._stopping:
-                message = subscription.receive()
-                self.hear(message)
+                began = monotonic()
+                messages = [subscription.receive(), *subscription.drain()]
+                busy = busy + 1 if monotonic() - began < _BUSY_GAP else 0
+                self.hear(messages)
+                if busy > _BUSY_AFTER and sum(map(len, messages)) < _BACKLOG_BYTES:
+                    sleep(_BUSY_PAUSE)
         except NoReply:
             self._pulse.nudge()
         finally:
@@ -77,17 +88,18 @@ class Listener:
             subscription.close()
         return True
 
-    def hear(self, message: bytes) -> None:
-        self._heard = True
+    def hear(self, messages: list[bytes]) -> None:
+        self._heard, logged = True, []
         if self._health.isolation is not None:
             return
-        if message.startswith(events.BUNDLE):
-            for each in events.unbundle(message):
-                if not self._log.hear(each):
-                    self._pulse.nudge()
-        elif message[:1] == events.WAKE:
-            self._leases.wake(message[1:])
-        elif not self._log.hear(message):
+        for message in messages:
+            if message[:1] != events.WAKE:
+                logged.append(message)
+            elif message.startswith(events.BUNDLE):
+                logged += events.unbundle(message)
+            else:
+                self._leases.wake(message[1:])
+        if not self._log.hear(logged):
             self._pulse.nudge()
 
     def check(self, position: int) -> None:

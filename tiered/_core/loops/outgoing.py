@@ -22,8 +22,4 @@ class Outgoing(Observer):
     def _count(self, name: bytes) -> None:
         for space in self._spaces.all():
             if name.startswith(space.prefix):
-                space.counters.uncacheable += 1
-                cause = (
-                    "a value was not stored in Redis: it is over the server's limit on a request"
-                )
-                space.report_once("uncacheable", cause)
+                space.refuse_oversize()

@@ -27,7 +27,7 @@ from tiered._core.reading.request import PATIENCE, Request
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, input_tag, version_tag
-from tiered._store.record import LEASE, Record
+from tiered._store.record import LEASE, TOUCHED, Record
 from tiered._values.coder import Raised
 
 _loading, _open = loads.LOADING.get, transactions.OPEN.get
@@ -296,7 +296,10 @@ class Reader:
         now, lapsed = self._clock.log_time(), {}
         for text, (raw, entry) in misses.occupied.items():
             if entry is None or now >= entry.leased_until:
-                lapsed[text] = raw, entry is not None and entry.kind != LEASE
+                lapsed[text] = (
+                    raw,
+                    bool(entry and entry.kind != LEASE and not entry.marks & TOUCHED),
+                )
             elif self.local.may_carry(request, text):
                 request.answer_stale(text)
             elif request.patience(self._clock.now()) <= 0:

@@ -30,8 +30,10 @@ from tiered._store.record import (
     ORDINARY_ABSENT,
     ORDINARY_VALUE,
     RAISED,
+    TOUCHED,
     Record,
-    unpack_all,
+    event_of_fence,
+    unpack,
 )
 from tiered._values.coder import Unreadable
 
@@ -114,7 +116,7 @@ class RedisStage:
                     }
             if store.counters.opened != self._pulse.checked:
                 await self._check_server(request)
-            records = unpack_all(found)
+            records = list(map(unpack, found))
             tagged = request.tags or space.settings.tags
             for record in records:
                 if record is not None and (tagged or record.tags):
@@ -157,7 +159,7 @@ class RedisStage:
         space, floors, values = self._space, self._log.floors, request.values
         clock, offset = self._clock.now, self._clock.offset
         now, epoch, generation = clock(), floors.epoch, space.local.generation
-        unpack, longest, plain = space.coder.unpack, space.longest_ttl, not space.version
+        open_payload, longest, plain = space.coder.unpack, space.longest_ttl, not space.version
         floor = absent_floor = 0
         if floors.groups:
             floor = floors.groups.get(space.cleared, 0)
@@ -171,18 +173,24 @@ class RedisStage:
             kind = record.kind
             try:
                 # A lease may yet turn out an absent.
-                if record.position < (floor if kind & 1 else absent_floor) or (
-                    record.epoch != epoch
-                    and not floors.admits(record.epoch, record.position, space.needs_no_witness)
-                ):
+                if (
+                    record.position < (floor if kind & 1 else absent_floor) or record.epoch != epoch
+                ) and (record.position == _GONE or not floors.keeps(space, text, record)):
                     record = None
-                elif kind:
+                elif not kind:
+                    if self._log.position_of(event_of_fence(record.stamp)):
+                        record = None
+                else:
                     if kind & 1 and plain:
-                        value, held, thaw, size = unpack(record.payload)
+                        value, held, thaw, size = open_payload(record.payload)
                     else:
                         value, held, thaw, size = self._open(record)
                     born, expires = record.born - offset, record.expires - offset
-                    if kind == ORDINARY_VALUE and (expires - born > longest or space.asks_ttl):
+                    if (
+                        kind == ORDINARY_VALUE
+                        and not record.marks & TOUCHED
+                        and (expires - born > longest or space.asks_ttl)
+                    ):
                         expires = self._shortened(value, born, expires, now)
                     entry = Entry(held, thaw, size, born, expires, expires, generation)
                     if record.tags:
@@ -305,9 +313,9 @@ class RedisStage:
         self, request: Request, floors: Floors, texts: list[str], records: list[Record | None]
     ) -> None:
         """Give each record the tags that its reader would, and void it if one of them is gone."""
-        tagged, unvouched = {}, self._space.needs_no_witness
+        tagged = {}
         for text, record in zip(texts, records, strict=True):
-            if record is not None and floors.admits(record.epoch, record.position, unvouched):
+            if record is not None and floors.keeps(self._space, text, record):
                 if inputs.is_of_another_version(self._spaces, self._space, record.tags):
                     record.position = _GONE
                     continue

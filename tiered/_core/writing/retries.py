@@ -14,6 +14,8 @@ from tiered._core.remote import Remote
 from tiered._core.writing import sender
 
 ALERT_AFTER = 10.0
+# No call takes so many times `redis_timeout`, but for a huge batch.
+_OVERDUE = 4
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 
@@ -59,7 +61,7 @@ class Retries:
                 if len(outbox.pending) < len(items):  # It is getting through, so go on.
                     self._due = -math.inf
                 return True
-            await self._sender.send(remote.budget(runtime), items[start : start + size])
+            await self._sender.send_late(remote.budget(runtime), items[start : start + size])
         if not outbox.items(settled_only=True):
             self._due, self._pause, self._alerted = -math.inf, _FIRST_PAUSE, False
         return False
@@ -71,16 +73,17 @@ class Retries:
         items = outbox.items()
         try:
             while items and budget.left > budget.timeout / 2:
-                await self._sender.send(budget, items[:size], last=True)
+                await self._sender.send_late(budget, items[:size], last=True)
                 del items[:size]
             if items:
                 # There is time for about one more event, and a clear is better than a loss.
                 outbox.collapse(size // 2)
-                await self._sender.send_all(budget, outbox.items(), last=True)
+                await self._sender.send_late(budget, outbox.items(), last=True)
         except NoReply as error:
             self._health.fail(error)
 
     def tend(self) -> None:
+        self._outbox.adopt(self._clock.now() - _OVERDUE * self._remote.timeout)
         if collapsed := self._outbox.take_collapsed():
             message = f"{collapsed} undelivered invalidations were too many, and became a clear"
             self._alerts.emit("outbox_overflow", logging.WARNING, message)

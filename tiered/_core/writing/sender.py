@@ -1,36 +1,40 @@
-"""Turns pending invalidations into events, and lets callers who write at once share one."""
+"""Puts tickets on the wire, and takes Redis's answers back to them.
 
-from functools import partial
+One attempt is one request, which the store applies, logs and publishes in one step. A request is
+refused, with nothing changed, if it may undo a call that began later, or if it rests on floors
+that have risen. The node then reads the log, and either gives way to that call or tries again.
+"""
 
-from tiered._base.budget import Budget, NoReply
-from tiered._base.runtime import Signal
+from collections.abc import Sequence
+
+from tiered._base.batches import batches
+from tiered._base.budget import Budget, NoReply, TooLarge
 from tiered._core.coherence import backlog
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Item, Outbox, Ticket
+from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.ticket import Item, Ticket
+from tiered._core.consistency import LogCheck
+from tiered._core.gatherer import Gatherer
 from tiered._core.health import NodeHealth
+from tiered._core.host import Host
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
-from tiered._core.space import Update
 from tiered._core.spaces import Spaces
-from tiered._core.writing.puts import Puts
-from tiered._store import events
-from tiered._store.events import Change, Kind, Target
-from tiered._store.protocol import Append, Full, Receipt
+from tiered._core.writing.commits import Composer
+from tiered._store import record
+from tiered._store.events import Change, Target
+from tiered._store.writes import Commit, Edit, Outcome, Receipt, Reply, Verb, logged_changes
 
 TARGETS_AN_EVENT = 500
-# How long a batch waits for the one on the wire.
-_GATHER = 0.02
-
-
-class _Batch:
-    def __init__(self) -> None:
-        self.tickets: list[Ticket] = []
-        self.done = Signal()
+# Each further attempt follows a refusal, so this only bounds a store that takes no time.
+MOST_ATTEMPTS = 64
+# A task with a larger value does not make others wait for it.
+_SHARED_BYTES = 1 << 16
+_AGAIN, _UNKNOWN = Reply(Outcome.AGAIN), Reply(Outcome.UNKNOWN, True)
+_DONE = Reply(Outcome.DONE, True)
 
 
 class Sender:
-    """With `last`, no heartbeat will follow and the call's time is never renewed."""
-
     def __init__(
         self,
         outbox: Outbox,
@@ -39,7 +43,10 @@ class Sender:
         remote: Remote,
         health: NodeHealth,
         pulse: Pulse,
+        check: LogCheck,
+        host: Host,
     ) -> None:
+        self._check = check
         self._outbox = outbox
         self._log = log
         self._spaces = spaces
@@ -47,166 +54,247 @@ class Sender:
         self._health = health
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
-        self._puts = Puts(remote, spaces.clock, log)
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self._on_the_wire: _Batch | None = None
-        self._forming: _Batch | None = None
+        self._composer = Composer(remote, spaces, log, outbox)
+        self.gatherer = Gatherer(host, self._attempt)
 
     async def deliver(self, budget: Budget, ticket: Ticket) -> bool:
-        """The caller's attempt. Returns whether Redis has acknowledged all of the ticket."""
-        if budget.runtime.stalls_a_loop():
-            await self._attempt(budget, [ticket])
-            return not ticket.unacknowledged
-        if len(ticket.targets) > TARGETS_AN_EVENT:
+        """The caller's part. Returns whether Redis has acknowledged all of the ticket."""
+        for _ in range(MOST_ATTEMPTS):
+            await self.attempt(budget, ticket)
+            if len(ticket.owed) <= len(ticket.deferred) or not self.may_go_on(budget, ticket):
+                break
+        if ticket.deferred:
+            await self.send_deferred(budget, ticket)
+        if ticket.rivals and not ticket.owed:
+            return await self._are_covered(budget, ticket)
+        return not ticket.owed
+
+    async def attempt(self, budget: Budget, ticket: Ticket) -> None:
+        if ahead := ticket.behind:
+            # After its allowance, that `set` would be refused for this write.
+            await self._clock.spend(budget, ahead.settled, 2 * ahead.allowance)
+            ticket.behind = None
+        if budget.runtime.blocking or len(ticket.owed) > 1 or _is_large(ticket):
             await self._attempt(budget, [ticket])
         else:
-            await self._share(budget, ticket)
-        # A later call's invalidation of the same key does as well.
-        for target in sorted(ticket.unacknowledged):
-            later = self._outbox.pending.get(target)
-            if later and later.tick > ticket.tick:
-                await self._clock.spend(budget, later.settled, budget.left)
-            if self._is_covered(target, later):
-                ticket.unacknowledged.discard(target)
-        return not ticket.unacknowledged
+            await self.gatherer.serve(budget, ticket)
 
-    async def send_all(self, budget: Budget, items: list[Item], *, last: bool = False) -> bool:
-        for start in range(0, len(items), TARGETS_AN_EVENT):
-            if start and not last:
-                budget.left = budget.timeout  # A long job is not an unresponsive Redis.
-            if not await self.send(budget, items[start : start + TARGETS_AN_EVENT], last=last):
-                return False
-        return True
+    def may_go_on(self, budget: Budget, ticket: Ticket) -> bool:
+        return not (ticket.unanswered or self._health.down) and budget.left > 0
 
-    async def send(self, budget: Budget, items: list[Item], *, last: bool = False) -> bool:
-        """Send one event. False if it went to another log than the one that the node follows."""
-        updates: dict[Item, Update] = {}
-        for item in items:
-            item[1].tried = True
-            if item[1].updates and (update := item[1].updates.pop(item[0], None)):
-                updates[item] = update
-        known = Receipt(self._log.floors.epoch, self._log.floors.top)
-        # Keys that another node has written since: what Redis holds for them is newer.
-        spared: set[Target] = set()
-        while True:
-            if updates and not (items := self._drop_overtaken(items, updates)):
-                return True
-            changes = backlog.changes_of([(target, ticket.again) for target, ticket in items])
-            event_id, sent = self._remote.new_event_id(), self._clock.now()
-            names, append = self._describe(event_id, changes, items, spared)
-            if not updates:
-                receipt = await self._remote.store.append(budget, append)
-                break
-            try:
-                late = partial(self._overtaken, updates)
-                receipt = await self._puts.append(budget, append, [*updates.values()], known, late)
-            except Full:
-                updates = {}
-                continue
-            if not receipt.refused:
-                break
-            if receipt.epoch != self._log.floors.epoch or receipt.position < known.position:
-                for (target, ticket), update in updates.items():
-                    ticket.updates[target] = update
-                return False
-            known = receipt
-            for item, update in list(updates.items()):
-                later = self._puts.yields_to(update, receipt)
-                if later or budget.left < budget.timeout / 4:
-                    del updates[item]
-                    if update.target in later and len({i for i in items if i[0] == item[0]}) == 1:
-                        spared.add(update.target)
-        with self._lock:
-            if receipt.epoch == self._log.floors.epoch:
-                self._log.acknowledge(backlog.Delivery(sent, event_id, receipt.position, changes))
-            elif not last:
-                # This event may be on a server that no one follows. All stays pending until a
-                # heartbeat has settled that.
-                self._pulse.nudge()
-                return False
-            self._outbox.release(items, {names[name] for name in receipt.missed})
-        return True
-
-    async def _share(self, budget: Budget, ticket: Ticket) -> None:
-        """Tickets that arrive while a batch is on the wire share the next event."""
-        with self._lock:
-            ahead, batch = self._on_the_wire, self._forming
-            leads = batch is None
-            if batch is None:
-                batch = self._forming = _Batch()
-            batch.tickets.append(ticket)
-        if not leads:
-            # The leader may be cancelled, or its loop stalled, so half the time is kept back.
-            await self._clock.spend(budget, batch.done, budget.left / 2)
-            if self._outbox.owes(ticket):
-                await self._attempt(budget, [ticket])
-            return
+    async def send_deferred(self, budget: Budget, ticket: Ticket) -> None:
+        items = [(target, ticket) for target in ticket.owed if target in ticket.deferred]
         try:
-            if ahead:
-                await self._clock.spend(budget, ahead.done, _GATHER)
-            with self._lock:
-                self._forming, self._on_the_wire = None, batch
-            await self._attempt(budget, batch.tickets)
-        finally:
-            with self._lock:
-                if self._forming is batch:
-                    self._forming = None
-                if self._on_the_wire is batch:
-                    self._on_the_wire = None
-            batch.done.fire()
-
-    async def _attempt(self, budget: Budget, tickets: list[Ticket]) -> None:
-        if self._health.down:
-            return
-        items = [(target, ticket) for ticket in tickets for target in ticket.targets]
-        try:
-            send = self.send_all if len(items) > TARGETS_AN_EVENT else self.send
-            if not await send(budget, items) and await self._pulse.catch_up(budget):
-                await self.send_all(budget, [i for i in items if i[0] in i[1].unacknowledged])
+            if self.may_go_on(budget, ticket):
+                await self.send_late(budget, items)
         except NoReply as error:
             self._health.fail(error)
 
-    def _is_covered(self, target: Target, later: Ticket | None) -> bool:
-        if later:
-            return target not in later.unacknowledged
-        return self._outbox.blocking((target, backlog.wider(target))) is None
+    async def send_late(self, budget: Budget, items: Sequence[Item], *, last: bool = False) -> None:
+        """With `last`, no heartbeat will follow and the call's time is never renewed."""
+        for index, some in enumerate(batches(items, TARGETS_AN_EVENT)):
+            if index and not last:
+                budget.left = budget.timeout
+            with self._lock:
+                commit, edited = self._composer.late(budget, some)
+                for _, ticket in some:
+                    ticket.tried = True
+            await self._send(budget, commit, some, edited, last=last)
 
-    def _overtaken(self, updates: dict[Item, Update]) -> list[Item]:
+    async def _attempt(self, budget: Budget, tickets: list[Ticket]) -> None:
+        # Floors that are raised along with a value go first, or they would end it.
+        wide: list[Item] = []
+        keys: list[Item] = []
+        for ticket in tickets:
+            for target, update in ticket.owed.items():
+                if target not in ticket.deferred:
+                    (keys if update or ticket.condition else wide).append((target, ticket))
+        if not wide or not keys:
+            parts = [wide or keys]
+        elif any(target[0] or ticket.updates for target, ticket in wide):
+            parts = [wide, keys]
+        else:
+            parts = [wide + keys]
+        if len(wide) + len(keys) > TARGETS_AN_EVENT:
+            parts = [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
+        try:
+            for index, items in enumerate(parts):
+                if index and len(parts[index - 1]) == TARGETS_AN_EVENT:
+                    budget.left = budget.timeout  # A long job is not an unresponsive Redis.
+                if not self._health.down:
+                    await self._send_prompt(budget, items)
+        except NoReply as error:
+            self._health.fail(error)
+            for ticket in tickets:
+                ticket.unanswered += bool(ticket.owed and ticket.eager)
+                ticket.error = str(error)
+
+    async def _send_prompt(self, budget: Budget, items: list[Item]) -> None:
         with self._lock:
-            return [i for i, update in updates.items() if self._outbox.overtaken(update, i[1].tick)]
+            current = []
+            for item in items:
+                target, ticket = item
+                if ticket.rivals:
+                    self._outbox.give_way(ticket)
+                gone = ticket.abandoned or target not in ticket.owed or target in ticket.deferred
+                if not gone:
+                    ticket.tried = True
+                    ticket.unanswered += 1
+                    current.append(item)
+        if not current:
+            return
+        try:
+            commit, edited = self._composer.prompt(budget, current)
+            await self._send(budget, commit, current, edited)
+        except TooLarge:
+            budget.left = budget.timeout
+            for _, ticket in current:
+                ticket.unanswered -= 1
+            if len(current) > 1:
+                await self._send_prompt(budget, current[: len(current) // 2])
+                await self._send_prompt(budget, current[len(current) // 2 :])
+            elif self._refuse_large(*current[0]):
+                await self._send_prompt(budget, current)
 
-    def _drop_overtaken(self, items: list[Item], updates: dict[Item, Update]) -> list[Item]:
-        """A value that this node has invalidated since is not stored. If that was by key, the later
-        call sends the event: a second one could delete what a later `set` has stored."""
-        if items[0][1].tick == self._outbox.history.tick and len(items) == 1:
-            return items
+    async def _send(
+        self,
+        budget: Budget,
+        commit: Commit,
+        items: Sequence[Item],
+        edited: list[Item],
+        *,
+        last: bool = False,
+    ) -> None:
+        store, on_the_wire = self._remote.store, self._outbox.on_the_wire
+        sent, resent = self._clock.now(), store.counters.resent
+        try:
+            if all(ticket.applied for _, ticket in items):
+                on_the_wire.add(commit.id)
+            receipt = await store.write(budget, commit)
+            replies = receipt.replies
+            if (
+                receipt.stale
+                or receipt.epoch != self._log.floors.epoch
+                or _AGAIN in replies
+                or receipt.expired
+            ):
+                doubled = resent != store.counters.resent
+                replies = await self._look_again(budget, commit, receipt, items, sent, doubled)
+            with self._lock:
+                # If not, the event may be on a server that no one follows.
+                followed = last or receipt.epoch == self._log.floors.epoch
+                if receipt.logged and receipt.epoch == self._log.floors.epoch:
+                    changes = logged_changes(commit, receipt.replies)
+                    self._log.acknowledge(
+                        backlog.Delivery(sent, commit.id, receipt.position, changes)
+                    )
+                for (target, ticket), reply in zip(edited, replies, strict=True):
+                    self._take(target, ticket, reply, commit.late, followed)
+                if len(edited) < len(items):
+                    reply, done = (
+                        _DONE if receipt.logged and not receipt.expired else _AGAIN,
+                        set(edited),
+                    )
+                    for item in items:
+                        if item not in done:
+                            self._take(*item, reply, commit.late, followed)
+        finally:
+            on_the_wire.discard(commit.id)
+
+    async def _look_again(
+        self,
+        budget: Budget,
+        commit: Commit,
+        receipt: Receipt,
+        items: Sequence[Item],
+        sent: float,
+        doubled: bool,
+    ) -> Sequence[Reply]:
+        """Catch up with what the store knew. Returns the replies that stand."""
+        log, clock = self._log, self._clock
+        for _, ticket in items:
+            ticket.allowance = max(ticket.allowance, 2 * (clock.now() - sent))
+        behind = receipt.epoch != log.cursor.epoch or receipt.position > log.cursor.position
+        # A failover or a suspended machine can leave the node wrong about the server's clock.
+        misdated = receipt.time > clock.on_server(clock.now()) + items[0][1].allowance / 2
+        if commit.late and not any(ticket.deferred for _, ticket in items):
+            self._pulse.nudge()  # This is the heartbeat, or there is none.
+        elif misdated or commit.touches or receipt.position < commit.known:
+            if not await self._pulse.catch_up(budget):
+                budget.left = 0
+        elif behind and not await self._check.now(budget):
+            budget.left = 0
+        replies, unchecked = list(receipt.replies), receipt.stale and self._remote.store.sharded
+        for index, (edit, reply) in enumerate(zip(commit.edits, replies, strict=True)):
+            if reply.outcome is Outcome.AGAIN:
+                # The receipt of a first copy lasts only until the deadline.
+                if doubled and clock.on_server(clock.now(), latest=True) > commit.deadline:
+                    replies[index] = _UNKNOWN
+            elif unchecked and not self._stands(commit, edit, reply):
+                replies[index] = _AGAIN if budget.left > 0 else _UNKNOWN
+        return replies
+
+    def _stands(self, commit: Commit, edit: Edit, reply: Reply) -> bool:
+        """For an edit that a shard has made by floors that were out of date."""
+        if (
+            edit.verb is Verb.DROP
+            or commit.late
+            or reply.outcome in (Outcome.UNSURE, Outcome.UNKNOWN)
+        ):
+            return True
+        entry = reply.outcome is Outcome.DONE and record.unpack(reply.entry or edit.data)
+        space, floors = self._spaces.get(commit.changes[edit.change].namespace), self._log.floors
         with self._lock:
-            late = self._overtaken(updates)
-            left = {item for item in late if self._outbox.pending.get(item[0]) is not item[1]}
-        for item in late:
-            del updates[item]
-        return [item for item in items if item not in left] if left else items
+            kept = entry and space and floors.keeps(space, "", entry)
+            return bool(kept and entry and floors.judge(entry.tags, entry.position) is not None)
 
-    def _describe(
-        self, event_id: bytes, changes: list[Change], items: list[Item], spared: set[Target]
-    ) -> tuple[dict[bytes, Target], Append]:
-        names: dict[bytes, Target] = {}
-        groups, tags = [], []
-        keys = [(c.namespace, c.names) for c in changes if c.kind is Kind.KEY]
-        for target, ticket in items:
-            kind, namespace, name = target
-            if ticket.spares or target in spared:
-                continue
-            if kind is Kind.KEY:
-                space = self._spaces.get(namespace)
-                prefix = space.prefix if space else self._remote.entry_prefix(namespace)
-                names[prefix + name.encode()] = target
-            elif kind is Kind.TAG:
-                tags.append(name)
-            else:
-                groups.append(events.group_of(kind, namespace))
-        return names, Append(
-            event_id, events.pack_changes(changes), dict.fromkeys(names), groups, tags, keys
-        )
+    def _take(
+        self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
+    ) -> None:
+        """Under the lock."""
+        outbox, outcome = self._outbox, reply.outcome
+        if outcome is Outcome.UNKNOWN:
+            ticket.error = "the key's shard gave no answer"
+            if outbox.pending.get(target) is ticket:
+                outbox.pending.move_to_end(target)  # A dead shard holds up no other.
+            return
+        if not late:
+            ticket.reply = reply
+            if outcome is Outcome.FULL:
+                ticket.refused = True
+            # The local tier may hold a value that Redis has refused, or that this write has ended.
+            later = outbox.pending.get(target)
+            overlapped = later is not ticket and (later is None or later.tried)
+            if reply.ends_copies and (not ticket.applied or overlapped or outcome is Outcome.FULL):
+                outbox.apply(Change(target[0], target[1], [target[2]]))
+        if reply.ends_copies and not followed:
+            outbox.defer(ticket, target)
+        elif outcome is not Outcome.AGAIN and (late or reply.ends_copies or ticket.eager):
+            outbox.release(target, ticket)
+        ticket.unanswered -= not late
+
+    def _refuse_large(self, target: Target, ticket: Ticket) -> bool:
+        """Returns whether the key's old value is to go all the same."""
+        if space := self._spaces.get(target[1]):
+            space.refuse_oversize()
+        ticket.refused, ticket.reply = True, Reply(Outcome.FULL)
+        if not (ticket.eager and ticket.owed.get(target)):
+            return False
+        ticket.owed[target] = None
+        return True
+
+    async def _are_covered(self, budget: Budget, ticket: Ticket) -> bool:
+        """Whether the writes of this node's that it gave way to have been acknowledged."""
+        for target in ticket.rivals or ():
+            later = self._outbox.pending.get(target)
+            if later and not budget.runtime.stalls_a_loop():
+                await self._clock.spend(budget, later.settled, budget.left)
+            if target in later.owed if later else self._outbox.blocking([backlog.wider(target)]):
+                return False
+        return True
+
+
+def _is_large(ticket: Ticket) -> bool:
+    if ticket.condition:
+        return len(ticket.condition.edit.data) > _SHARED_BYTES
+    return bool(ticket.updates) and len(ticket.updates[0].parcel.payload) > _SHARED_BYTES

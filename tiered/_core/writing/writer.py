@@ -1,11 +1,15 @@
 """Invalidations, sets and the ends of transactions, as callers make them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
+from tiered._base.runtime import Signal
 from tiered._core import transactions
-from tiered._core.coherence.outbox import Outbox, Ticket
+from tiered._core.coherence.log import Log
+from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.ticket import Ticket
 from tiered._core.health import NodeHealth
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
@@ -14,9 +18,8 @@ from tiered._core.spaces import Spaces
 from tiered._core.transactions import Transaction
 from tiered._core.writing.retries import Retries
 from tiered._core.writing.sender import Sender
-from tiered._store import events
-from tiered._store.events import Change, Kind, Target
-from tiered._store.protocol import Append
+from tiered._store.events import Cause, Change, Kind, Target
+from tiered._store.writes import Commit
 
 
 class Writer:
@@ -31,6 +34,7 @@ class Writer:
         remote: Remote,
         health: NodeHealth,
         pulse: Pulse,
+        log: Log,
     ) -> None:
         self._spaces = spaces
         self._outbox = outbox
@@ -39,14 +43,30 @@ class Writer:
         self._remote = remote
         self._health = health
         self._pulse = pulse
+        self._log = log
+        self._clock = spaces.clock
 
     async def invalidate(self, budget: Budget, targets: Sequence[Target]) -> bool:
         forks.check()
-        return not self._deferred(targets) and await self.send(budget, targets)
+        if not targets:
+            return True
+        if transactions.OPEN.get() and self._deferred(targets):
+            return False
+        return await self.deliver(budget, self.ticket(targets))
 
-    async def send(self, budget: Budget, targets: Sequence[Target]) -> bool:
+    async def send(
+        self, budget: Budget, targets: Sequence[Target], cause: Cause = Cause.INVALIDATE
+    ) -> bool:
         """Invalidate now, whatever transactions are open."""
-        return not targets or await self.deliver(budget, self.queue(targets))
+        return not targets or await self.deliver(budget, self.ticket(targets, cause=cause))
+
+    async def send_or_drop(self, budget: Budget, targets: Sequence[Target]) -> bool | None:
+        """As `send`, but never later than the call. None if it is unknown whether Redis has it."""
+        ticket = self.ticket(targets, repeat=False)
+        ticket.eager = False
+        if await self._pulse.regain_trust(budget) and await self._sender.deliver(budget, ticket):
+            return True
+        return None if ticket.unanswered or len(ticket.owed) < len(targets) else False
 
     async def set(self, budget: Budget, updates: Sequence[Update]) -> bool:
         """The updates are for distinct keys of one namespace."""
@@ -57,48 +77,15 @@ class Writer:
             now = [each for each in updates if not any(t.stage(each) for t in around)]
         return (not now or await self.put(budget, now)) and len(now) == len(updates)
 
-    async def put(self, budget: Budget, updates: Sequence[Update]) -> bool:
-        """Set now, whatever transactions are open."""
-        outbox, targets = self._outbox, [each.target for each in updates]
-        shared = updates[0].space.shared
-        if shared and self._health.is_trusted():
-            return await self.deliver(budget, self.queue(targets, updates, repeat=False))
-        since = outbox.history.tick
-        try:
-            # A node that joins the log doubts what it holds. And with no copy in Redis, an earlier
-            # invalidation that is heard late would lose the value.
-            await (self._pulse.regain_trust(budget) if shared else self._pulse.catch_up(budget))
-        except BaseException:
-            outbox.settle(self.queue(targets, repeat=False))
-            raise
-        with self._spaces.lock:
-            current = [each for each in updates if not outbox.overtaken(each, since)]
-            ticket = self.queue(targets, current, repeat=False)
-        return await self.deliver(budget, ticket)
+    def put(self, budget: Budget, updates: Sequence[Update]) -> Coroutine[Any, Any, bool]:
+        """Set now, whatever transactions are open. False also if Redis had no room for a value."""
+        targets = [each.target for each in updates]
+        return self.deliver(budget, self.ticket(targets, updates, Cause.SET, repeat=False))
 
-    async def announce(self, budget: Budget, target: Target, *, ended: bool) -> bool:
-        """End the nodes' copies of a key whose entry the caller has just replaced, or `ended`."""
-        spaces, pending = self._spaces, self._outbox.pending
-        while True:
-            with spaces.lock:
-                # It would take the place of a write of this node's that is on the wire.
-                ahead = pending.get(target)
-                waits = ahead and not (ahead.spares or ahead.settled.fired) and budget.left > 0
-                if not (ahead and waits) or budget.runtime.stalls_a_loop():
-                    ticket = self._queue_sparing(target, ended=ended)
-                    break
-            try:
-                await spaces.clock.spend(budget, ahead.settled, budget.left)
-            except BaseException:
-                self.owe(target)
-                raise
-        return await self.deliver(budget, ticket)
-
-    def owe(self, target: Target, *, spare: bool = False) -> None:
-        """Leave an invalidation, or an announcement, to the heartbeat."""
+    def owe(self, targets: Sequence[Target], cause: Cause = Cause.INVALIDATE) -> None:
+        """Leave an invalidation to the heartbeat."""
         self._pulse.start()
-        ticket = self._queue_sparing(target, ended=False) if spare else self.queue([target])
-        self._outbox.settle(ticket)
+        self._outbox.settle(self.ticket(targets, cause=cause, repeat=cause <= Cause.SET))
 
     async def commit(self, transaction: Transaction, budget: Budget) -> bool:
         """End the transaction and send its invalidations, or leave them to those around it."""
@@ -113,36 +100,51 @@ class Writer:
             ticket = self.queue(targets)
         return await self.deliver(budget, ticket)
 
-    def queue(
-        self, targets: Sequence[Target], updates: Iterable[Update] = (), *, repeat: bool = True
+    def ticket(
+        self,
+        targets: Sequence[Target],
+        updates: Sequence[Update] = (),
+        cause: Cause = Cause.INVALIDATE,
+        *,
+        repeat: bool = True,
     ) -> Ticket:
-        """Apply invalidations, and values for some of their keys, on this node.
-
-        `deliver` or `Outbox.settle` must follow.
-        """
+        """For invalidations, and values for some of their keys. Nothing is applied yet."""
         forks.check()
         self._health.check_open()
-        repeats: dict[float, list[Target]] = {}
+        spaces, owed = self._spaces, dict[Target, Update | None].fromkeys(targets)
         for target in targets:
-            space = self._spaces.get(target[1])
-            if space:
+            if space := spaces.get(target[1]):
                 space.counters.invalidations += 1
-            # A tag reaches into every namespace.
-            spaces = (space,) if space else () if target[1] else self._spaces.delaying
-            for each in spaces if repeat else ():
-                if delay := each.settings.invalidate_again_after:
-                    repeats.setdefault(delay, []).append(target)
-        for delay, some in repeats.items():
-            self._outbox.repeat(some, delay)
-        return self._outbox.add(targets, [u for u in updates if u.space.in_use])
+        if repeat and spaces.delaying:
+            self._repeat(targets)
+        if updates and not all(each.space.in_use for each in updates):
+            updates = [each for each in updates if each.space.in_use]
+        for update in updates:
+            if update.space.shared and not update.parcel.local_only:
+                owed[update.entry] = update
+        began = updates[0].began if updates else self._clock.now()
+        return Ticket(targets, cause, began, owed, Signal(), updates)
+
+    def queue(self, targets: Sequence[Target], updates: Sequence[Update] = ()) -> Ticket:
+        """Apply them on this node. `deliver` or `Outbox.settle` must follow."""
+        ticket = self.ticket(targets, updates, Cause.SET if updates else Cause.INVALIDATE)
+        self._outbox.add(ticket)
+        return ticket
 
     async def deliver(self, budget: Budget, ticket: Ticket) -> bool:
+        trusted = self._clock.now() < self._health.trusted_until
         try:
-            if self._health.is_trusted() or await self._pulse.regain_trust(budget):
-                return await self._sender.deliver(budget, ticket)
+            for update in ticket.updates:
+                if update.suffix or not (trusted and ticket.owed.get(update.entry)):
+                    await self._prepare(budget, ticket)
+                    break
+            if not ticket.applied:
+                self._outbox.add(ticket)
+            if trusted or await self._pulse.regain_trust(budget):
+                return await self._sender.deliver(budget, ticket) and not ticket.refused
             if not self._pulse.started:  # There is no heartbeat to do it later.
                 await self._retries.flush(budget.runtime)
-            return not ticket.unacknowledged
+            return not (ticket.owed or ticket.updates)
         finally:
             self._outbox.settle(ticket)
 
@@ -150,18 +152,33 @@ class Writer:
         """Tell every node's observers to look at a blob. One attempt: raises `NoReply`."""
         if self._health.down:
             raise NoReply
-        payload = events.pack_changes([Change(Kind.NOTICE, namespace, [name])])
-        await self._remote.store.append(budget, Append(self._remote.new_event_id(), payload))
+        commit = Commit(self._remote.new_event_id(), [Change(Kind.NOTICE, namespace, [name])], [])
+        await self._remote.store.write(budget, commit)
 
-    def _queue_sparing(self, target: Target, *, ended: bool) -> Ticket:
+    async def _prepare(self, budget: Budget, ticket: Ticket) -> None:
+        """Before values that the node could otherwise not keep."""
         with self._spaces.lock:
-            ahead = self._outbox.pending.get(target)
-            ticket = self.queue([target], repeat=ended)
-            ticket.spares = ahead is None or ahead.spares  # It takes over what the other owed.
-            if ticket.spares and not ended:
-                # As if sent again: it tells of an earlier write, which no `set` has to yield to.
-                ticket.again = events.EDITED + self._remote.new_event_id()
-        return ticket
+            for update in () if ticket.applied else ticket.updates:
+                self._outbox.watch(ticket, update.target)
+        # With no copy in Redis, an earlier invalidation that is heard late would lose the value.
+        shared = all(ticket.owed.get(each.entry) for each in ticket.updates) or ticket.applied
+        # And a node that joins the log doubts what it holds.
+        if not await (self._pulse.regain_trust if shared else self._pulse.catch_up)(budget):
+            return
+        try:
+            await self._log.follow_keys(budget, {e.space.name for e in ticket.updates if e.suffix})
+        except NoReply as error:
+            self._health.fail(error)
+
+    def _repeat(self, targets: Sequence[Target]) -> None:
+        repeats: dict[float, list[Target]] = {}
+        for target in targets:
+            # A tag reaches into every namespace.
+            for space in self._spaces.delaying:
+                if target[1] in (space.name, ""):
+                    repeats.setdefault(space.settings.invalidate_again_after, []).append(target)
+        for delay, some in repeats.items():
+            self._outbox.repeat(some, delay)
 
     def _deferred(self, targets: Sequence[Target]) -> bool:
         """Note the targets in the open transactions. Returns whether they must wait for one."""

@@ -54,6 +54,7 @@ class ClusterLink(GatheringLink):
         if not self.slots.owners:
             await self.slots.discover(budget)
         replies: list[Any] = [None] * len(commands)
+        commands = list(commands)
         # The commands still to send, each with the shard that an ASK named, if any.
         pending: dict[int, Shard | None] = dict.fromkeys(range(len(commands)))
         rounds = 0
@@ -70,6 +71,9 @@ class ClusterLink(GatheringLink):
                     parts.sort(key=lambda part: part.begun is not None)
                 for part in parts:
                     await self.finish(budget, part, replies, pending)
+                for index in pending:
+                    if str(replies[index]).startswith("TRYAGAIN "):
+                        commands[index] = commands[index][0], self.while_split(commands[index][1])
             finally:
                 for part in parts:
                     if part.begun:

@@ -8,12 +8,12 @@ company for a while does not yield first, until another send overlaps with its o
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from math import ceil
 from typing import Any
 
 from tiered._base.budget import Budget, NoReply
-from tiered._store.link.protocol import Command
+from tiered._store.link.protocol import Command, Words
 from tiered._store.link.server import Shared
 from tiered._store.link.target import Target
 from tiered._store.link.waiting import SLICES, again
@@ -44,6 +44,7 @@ class GatheringLink(ABC):
         self.counters = self.shared.counters
         self.batches: dict[object, Batch] = {}
         self.lone_batches = 0
+        self.while_split: Callable[[Words], Words] = lambda words: words
 
     @abstractmethod
     def deliver(

@@ -8,6 +8,7 @@ look-up cannot be given a timeout, and one that is slow to open still serves the
 import contextlib
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -40,7 +41,8 @@ class Pool:
         self.dial = dial
         self.size = size
         self.closed = False
-        self.wires: set[Wire] = set()
+        # Weak, so that one which an interrupt kept from being returned does not hold its place.
+        self.wires = weakref.WeakSet[Wire]()
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -50,7 +52,7 @@ class Pool:
                 wire.close()
         # Reentrant, since the collector may finish an abandoned task while it is held.
         self.lock = threading.RLock()
-        self.wires = set()
+        self.wires = weakref.WeakSet()
         self.idle: list[Wire] = []
         self.waiters: deque[Waiter] = deque()
         self.dials: list[float] = []  # When each one in progress began.
@@ -113,7 +115,7 @@ class Pool:
             self.grow(len(self.waiters) + 1)
 
     async def acquire(self, budget: Budget) -> Wire:
-        waiter = Waiter()
+        waiter, left, is_first = Waiter(), budget.left, self.last_opened == -math.inf
         try:
             with self.lock:
                 self.timeout = budget.timeout
@@ -127,6 +129,8 @@ class Pool:
             raise
         outcome = self.withdraw(waiter)
         if isinstance(outcome, Wire):
+            if is_first:  # Its steps had timeouts of their own, which later calls do not pay for.
+                budget.left = left
             return outcome
         raise again(outcome) if outcome else self.overdue(budget, lost)
 

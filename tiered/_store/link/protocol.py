@@ -1,18 +1,22 @@
 """What the Redis store needs from a connection layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tiered._base.budget import Budget
 
 Argument = bytes | str | int
+Words = tuple[Argument, ...]
 # The key that decides the shard, and the command's words.
-Command = tuple[bytes, tuple[Argument, ...]]
+Command = tuple[bytes, Words]
 
 
 class Subscription(Protocol):
     def receive(self) -> bytes:
         """Block for the next message. Raises `Unavailable` once broken or closed."""
+
+    def drain(self) -> list[bytes]:
+        """The further messages that `receive` has read already."""
 
     def close(self) -> None:
         """Callable from any thread; wakes `receive`."""
@@ -21,7 +25,7 @@ class Subscription(Protocol):
 class Counters:
     """Plain attributes, as every read looks at them."""
 
-    __slots__ = ("opened", "resent", "server")
+    __slots__ = ("connecting", "opened", "resent", "server")
 
     def __init__(self) -> None:
         # Grows with each new command connection, before a reply from it is returned. The server
@@ -32,6 +36,8 @@ class Counters:
         self.server = b""
         # Grows before a command is sent again, whose first copy may still be on its way.
         self.resent = 0
+        # Until a link has opened its first connection.
+        self.connecting = False
 
 
 class Link(Protocol):
@@ -40,6 +46,8 @@ class Link(Protocol):
     database: int
     sharded: bool
     counters: Counters  # One object for the link's life.
+    # Gives the words to send again while a command's keys are split between two shards.
+    while_split: Callable[[Words], Words]
 
     async def send(self, budget: Budget, commands: Sequence[Command]) -> list[Any]:
         """Pipeline the commands and return their raw replies in order.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from redis.exceptions import ResponseError
 
-from tiered._base.budget import NoReply, Unavailable
+from tiered._base.budget import NoReply, TooLarge, Unavailable
 from tiered._base.text import printable
 
 OUT_OF_USE = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"}
@@ -21,10 +21,6 @@ _IN_SCRIPT = re.compile(r"(ERR Error running script [^:]*: )?(@user_script: ?\d+
 _OVER_THE_LIMIT = ("ERR Protocol error: invalid bulk length", "ERR max request size exceeded")
 # No server's limit on a request is below this many bytes.
 LARGE = 1 << 19
-
-
-class TooLarge(NoReply):
-    """The server takes no request of that size, and is well otherwise."""
 
 
 def quote(error: object) -> str:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from tiered._base.budget import Budget, Held, NoReply, Unavailable
+from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store.link import resp
 from tiered._store.link.credentials import POLL_SECONDS, Credentials
@@ -26,11 +26,11 @@ from tiered._store.link.dial import HUNG_UP, Dialer
 from tiered._store.link.errand import Errand
 from tiered._store.link.pool import Closed, Pool
 from tiered._store.link.protocol import Counters
-from tiered._store.link.refusals import LARGE, TooLarge, quote, verdict
+from tiered._store.link.refusals import LARGE, quote, verdict
 from tiered._store.link.subscription import WireSubscription
 from tiered._store.link.target import Address, Target
 from tiered._store.link.waiting import out_of_time
-from tiered._store.link.wire import BROKEN, Forgotten, TryAnother, Unfit, Wire
+from tiered._store.link.wire import BROKEN, Forgotten, TryAnother, Unfit, Wire, is_broken
 
 # A connection whose request is written and whose replies are not yet read.
 Begun = tuple[Pool, Wire]
@@ -42,6 +42,7 @@ class Shared:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.counters = Counters()
+        self.counters.connecting = True
         self.credentials = Credentials(target.options)
         self.heartbeat_thread = 0
         self.renewer = Errand(self.renew)
@@ -60,6 +61,7 @@ class Shared:
             server.renew_idle(budget.timeout)
 
     def after_fork(self) -> None:
+        self.counters.connecting = True
         self.heartbeat_thread = 0  # A new thread may get the id of the parent's.
         self.renewer.after_fork()
 
@@ -86,6 +88,7 @@ class Server:
         lines = replies[0].split() if replies and isinstance(replies[0], bytes) else ()
         if not (b"role:master" in lines and b"master_replid:" + known in lines):
             counters.opened += 1
+        counters.connecting = False
         return wire
 
     def dial_listener(self, timeout: float) -> Wire:
@@ -129,7 +132,7 @@ class Server:
                     break
                 except BaseException as error:
                     pool.discard(wire)
-                    if not isinstance(error, BROKEN):
+                    if not is_broken(error):
                         raise
                     self.shared.counters.resent += 1
                     if pool.closed:
@@ -176,7 +179,7 @@ class Server:
             await wire.exchange(budget, payload, 0)
         except BaseException as error:
             self.pool.discard(wire)
-            if isinstance(error, Exception):
+            if is_broken(error) or isinstance(error, NoReply):
                 self.shared.counters.resent += 1
                 return None
             raise

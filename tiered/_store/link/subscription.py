@@ -7,7 +7,7 @@ from tiered._base.runtime import BLOCKING, drive
 from tiered._store.link.credentials import Credentials
 from tiered._store.link.pool import Pool
 from tiered._store.link.resp import pack
-from tiered._store.link.wire import BROKEN, Wire
+from tiered._store.link.wire import BROKEN, INCOMPLETE, Garbled, Wire
 
 # How often the receiver looks for a new token. Under TLS no other thread may write meanwhile.
 WAKE_SECONDS = 5.0
@@ -34,10 +34,7 @@ class WireSubscription:
                     if isinstance(reply, list) and reply[0] == b"message":
                         return reply[2]  # type: ignore[no-any-return]
                     if isinstance(reply, Exception):
-                        if not str(reply).startswith("WRONGPASS"):
-                            break
-                        self.wire.refusals.clear()
-                        self.credentials.refused()
+                        self.refused(reply)
         except (NoReply, *BROKEN):
             pass
         finally:
@@ -45,6 +42,25 @@ class WireSubscription:
                 self.close()
         self.close()
         raise Unavailable(f"the subscription to {self.wire.name} has ended")
+
+    def drain(self) -> list[bytes]:
+        messages = []
+        try:
+            for reply in iter(self.wire.reader.gets, INCOMPLETE):
+                if isinstance(reply, list) and reply[0] == b"message":
+                    messages.append(reply[2])
+                elif isinstance(reply, Exception):
+                    self.refused(reply)
+        except Garbled:
+            self.close()
+        return messages
+
+    def refused(self, reply: Exception) -> None:
+        if str(reply).startswith("WRONGPASS"):
+            self.wire.refusals.clear()
+            self.credentials.refused()
+        else:
+            self.close()
 
     def log_in(self) -> None:
         # RESP2 takes no AUTH from a subscriber. Redis runs what one read brings with no other

@@ -53,6 +53,13 @@ class Forgotten(ConnectionError):
 BROKEN = (OSError, Garbled)
 
 
+def is_broken(error: BaseException) -> bool:
+    """A signal's handler may raise a `TimeoutError` too, but that has no `errno`."""
+    return isinstance(error, ConnectionError | Garbled) or (
+        isinstance(error, OSError) and error.errno is not None
+    )
+
+
 class Wire:
     """Methods raise one of `BROKEN` or `NoReply`. After any exception it is fit only to close."""
 

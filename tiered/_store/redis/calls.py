@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from tiered._base.budget import Budget, NoReply, Unavailable
+from tiered._base.budget import Budget, NoReply, TooLarge, Unavailable
 from tiered._store.link.protocol import Argument, Command, Link
-from tiered._store.link.refusals import LARGE, TooLarge, quote
+from tiered._store.link.refusals import LARGE, quote
 from tiered._store.protocol import Full
 from tiered._store.redis import scripts
 
@@ -75,6 +75,8 @@ class Calls:
             if isinstance(reply, Exception) and str(reply).startswith("NOSCRIPT")
         ]
         if unknown:
+            # Another shard may have used the time up, and would again at each retry.
+            budget.left = max(budget.left, budget.timeout / 8)
             again = [commands[index] for index in unknown]
             again = [(key, (b"EVAL", scripts.SOURCES[w[1]], *w[2:])) for key, w in again]  # type: ignore[index]
             for index, reply in zip(
@@ -83,13 +85,15 @@ class Calls:
                 replies[index] = reply
         return replies
 
-    async def one(self, budget: Budget, command: Command, largest: int = 0) -> Any:
+    async def one(
+        self, budget: Budget, command: Command, largest: int = 0, *, alone: bool = False
+    ) -> Any:
         """A command with a large value goes alone, since the server may hang up on it."""
         large = largest > LARGE
         if large and largest >= self._too_large and monotonic() - self._refused_at < _LIMIT_KEPT:
             raise TooLarge("Redis has refused a value of that size")
         try:
-            [reply] = await self.send(budget, [command], alone=large)
+            [reply] = await self.send(budget, [command], alone=large or alone)
             if isinstance(reply, Exception):
                 raise refusal_of(reply)
         except TooLarge:
@@ -114,11 +118,15 @@ class Calls:
             afresh = afresh or monotonic() - self._timed_at > _TIME_KEPT
             told = await self._look(budget) if afresh else self._tell_time()
         try:
-            return await self.one(budget, scripts.call(digest, keys, told, *arguments), largest)
+            return await self.one(
+                budget, scripts.call(digest, keys, told, *arguments), largest, alone=True
+            )
         except _Hidden:
             self._hidden = True
         told = await self._look(budget)
-        return await self.one(budget, scripts.call(digest, keys, told, *arguments), largest)
+        return await self.one(
+            budget, scripts.call(digest, keys, told, *arguments), largest, alone=True
+        )
 
     async def explain(self, budget: Budget, error: Unavailable) -> Unavailable:
         """After a heartbeat has failed: the same error, or one that names what the server lacks."""

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tiered._base.budget import Budget, NoReply
+from tiered._base.budget import Budget, NoReply, TooLarge
 from tiered._store.link.protocol import Command, Link
-from tiered._store.link.refusals import LARGE, TooLarge
+from tiered._store.link.refusals import LARGE
 from tiered._store.protocol import (
     Action,
-    Count,
     Found,
     Full,
     Swap,
@@ -20,8 +19,6 @@ from tiered._store.redis.calls import Calls, CrossSlot, refusal_of
 # Far below what Lua's unpack and managed services accept in one command.
 KEYS_A_COMMAND = 1000
 _LEASE_MILLISECONDS = b"%d" % LEASE_MILLISECONDS
-# The swap script's action for a `Count`.
-_COUNT = b"+"
 
 
 class Entries:
@@ -87,13 +84,6 @@ class Entries:
             refusal_of(reply) if isinstance(reply, Exception) else reply == 1 for reply in replies
         ]
 
-    async def count(self, budget: Budget, count: Count) -> int | None:
-        name, stamp, step, seen, by, put = count
-        data, milliseconds = put or (b"", 0)
-        arguments = (stamp, _COUNT, step + seen + data, milliseconds, by, b"")
-        reply = await self._one(budget, scripts.call(scripts.SWAP, (name,), *arguments))
-        return reply[0] if reply else None
-
     async def _swap_large(self, budget: Budget, swap: Swap) -> Any:
         """A value that the server will not take is like one that it has no memory for."""
         name, stamp, action, data, ms, at, wake = swap
@@ -106,8 +96,6 @@ class Entries:
             self.on_oversize(name)
         except NoReply as error:
             return error
-        if action is Action.REPLACE:
-            return Full("the value is over the server's limit on a request")
         budget.left = budget.timeout
         return (await self.swap(budget, [Swap(name, stamp, Action.DELETE, wake=wake)]))[0]
 

@@ -3,15 +3,14 @@
 import re
 from typing import Any
 
+from tiered._store.events import POSITIONS_A_SECOND
 from tiered._store.protocol import (
     NOWHERE,
-    POSITIONS_A_SECOND,
     Cursor,
     Era,
     Glance,
     Loss,
     Page,
-    Round,
 )
 
 GLANCED = (b"epoch", b"head", b"mark", b"base", b"alive", b"due", b"shown")
@@ -19,7 +18,7 @@ GLANCED = (b"epoch", b"head", b"mark", b"base", b"alive", b"due", b"shown")
 
 def page_of(reply: Any) -> Page:
     epoch, position, event_id, seconds, microseconds, messages, meta = reply[:7]
-    server, start, base, root, prior, withheld, shown, first, buried, turns = reply[7:]
+    server, start, base, root, prior, withheld, shown, first, old_nodes, turns = reply[7:]
     fields = pairs(meta)
     floors = {
         # A floor that cannot be read may be anywhere up to the head.
@@ -30,9 +29,9 @@ def page_of(reply: Any) -> Page:
     intact, horizon = _position(fields.get("intact"), base), _position(fields.get("horizon"), 0)
     era = _with_prior(Era(start, base, root, intact, horizon=horizon, withheld=withheld), prior)
     head, time = Cursor(epoch, position, event_id), int(seconds) + int(microseconds) / 1e6
-    turn = Round(int(seconds), dict(turns), buried) if turns else None
     shown_at = _shown(epoch, shown)[1]
-    return Page(head, time, messages, floors, era, server, shown_at, bool(first), turn)
+    fleet = shown_at, bool(first), dict(turns), bool(old_nodes)
+    return Page(head, time, messages, floors, era, server, *fleet)
 
 
 def glance_of(reply: Any) -> Glance | None:

@@ -6,12 +6,13 @@ days. The other names follow `PREFIX::{PREFIX}`:
 
     meta        hash: `format` (1), the epoch and how it began, the log's head and size, the
                 primaries' ids, `floor:GROUP` for clears, `follow:{NAMESPACE}` where keys leave
-                floors, `intact` (since when no clear's floor was lost), and for tombstones
-                `buried` and `lookedAGE`
+                floors, `intact` (since when no clear's floor was lost), `room` (Redis's
+                `maxmemory`), `old` (when release 0.2 was last seen), and `recheckedAGE`
     log         stream: the last 4 to 8 MiB of events, with ids `POSITION-0` and their times;
                 and for each epoch's start an event's header, with `S` in place of `E`
     tags        sorted set: the last 131,072 floors of tags; older ones count as `horizon`
-    inputs      the same for keys that are inputs; their horizon is the score of the empty name
+    inputs      the same for keys that are inputs; a namespace's horizon is its `follow:` field
+    ID          string: the receipt of a write, for as long as a copy of it could still arrive
     blob:NAME   string that expires: Bloom snapshots, orders, nodes' settings and drill records;
                 `question:ID` and `answer:ID:NODE` of `tiered why`, for 15 s; and `name:NODE`, a
                 writer's name, for 6 hours
@@ -19,97 +20,49 @@ days. The other names follow `PREFIX::{PREFIX}`:
     probe       string: written and deleted by a node that checks whether an outage is over
 
 `PREFIX::{N}bookmark`, on each shard of a Cluster, holds the log's head when it was written.
-`PREFIX::{ENTRY}POSITION` is an empty tombstone that lasts 120 s, where a shard's rollback would not
-show otherwise. The channel is `PREFIX::DATABASE`.
+`PREFIX::{ENTRY}ID` is the receipt of a write on a shard. The channel is `PREFIX::DATABASE`.
 """
 
 import contextlib
 import math
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
-from tiered._base.budget import Budget, Held, NoReply, Unavailable
+from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._store import protocol
-from tiered._store.events import EPOCH_BYTES
+from tiered._store.events import POSITIONS_A_SECOND
 from tiered._store.link.cluster import ClusterLink
-from tiered._store.link.protocol import Argument, Command, Link, Subscription
-from tiered._store.link.refusals import LARGE, TooLarge
-from tiered._store.names import ended_by
-from tiered._store.protocol import (
-    NOWHERE,
-    POSITIONS_A_SECOND,
-    Append,
-    Bookmark,
-    Cursor,
-    Era,
-    Full,
-    Glance,
-    Page,
-    Put,
-    Receipt,
-    Testimony,
-)
-from tiered._store.record import redating
+from tiered._store.link.protocol import Argument, Link, Subscription
+from tiered._store.protocol import NOWHERE, Bookmark, Cursor, Era, Full, Glance, Page, Testimony
 from tiered._store.redis import pages, scripts
 from tiered._store.redis.bookmarks import Bookmarks
 from tiered._store.redis.calls import CrossSlot
-from tiered._store.redis.entries import KEYS_A_COMMAND, Entries
-
-_LIMITS = b"%d %d %d %d" % (
-    protocol.EVENT_OVERHEAD,
-    protocol.LOG_SPAN_BYTES,
-    protocol.MAX_TAG_FLOORS,
-    protocol.MOST_EVENTS_CHECKED,
-)
-_DELETE = (b"", 0)
-# Of a call's time. More than half, which a verdict on a silent shard takes.
-_FIRST_DELETE = 2 / 3
-# How an append ended, beside 0.
-_REFUSED, _HELD = 1, 2
+from tiered._store.redis.commits import Commits
+from tiered._store.redis.entries import KEYS_A_COMMAND
 
 
-class RedisStore(Entries):
+class RedisStore(Commits):
     def __init__(self, link: Link, prefix: str) -> None:
         super().__init__(link, prefix)
         self._report_keys = (self._own + b"reports", self._own + b"deadlines")
         # The primaries' ids: now, and when this node last found its own epoch.
         self._shard_ids = self._former_ids = b""
         self._bookmarks = Bookmarks(link, self.prefix) if isinstance(link, ClusterLink) else None
-        self.ages: Sequence[int] = ()
-        self._held = False
 
-    async def append(self, budget: Budget, append: Append) -> Receipt:
-        if not self.sharded:
-            try:
-                return await self._log_what_fits(budget, append)
-            except CrossSlot:  # Refused whole, by a proxy in front of shards.
-                self.sharded = True
-        if append.unless and any(append.entries.values()):
-            # Its sender took the store for one server, and will now place the values itself.
-            return Receipt(append.unless.epoch, append.unless.position, refused=True)
-        # A script cannot reach other slots. The entries go before the event, so that a node which
-        # hears it cannot read them back, and again after it, so that a lease taken in between by
-        # a node that could not yet know of the event is void.
-        first = Budget(budget.runtime, budget.timeout)
-        # A Cluster's shard that holds its writes must leave time for the event.
-        first.left = share = budget.left * (_FIRST_DELETE if self.link.sharded else 1)
-        try:
-            missed = await self._delete(first, append.entries)
-        finally:
-            budget.left -= share - first.left
-        unseen = not self._bookmarks or self._bookmarks.has_blind_spots()
-        ended = ended_by(self.prefix, append.payload) if unseen else {}
-        receipt = await self._log(budget, append, {}, buries=bool(ended))
-        after = [] if receipt.refused else self._burial(ended, append.placed, receipt.position)
-        reached = [name for name in append.entries if name not in missed]
-        return receipt._replace(missed=missed | await self._delete(budget, reached, after))
+    @property
+    def hides_shards(self) -> bool:
+        return self.sharded and (not self._bookmarks or self._bookmarks.has_blind_spots())
 
     async def follow(
-        self, budget: Budget, cursor: Cursor, retire: bytes = b"", base: int = 0
+        self,
+        budget: Budget,
+        cursor: Cursor,
+        retire: bytes = b"",
+        base: int = 0,
+        ages: Sequence[int] = (),
     ) -> Page:
         self._shard_ids = b" ".join(self.link.survey(budget))
         try:
-            page = await self._page(budget, cursor, b"beat", retire, base)
+            page = await self._page(budget, cursor, b"beat", retire, base, ages)
         except Unavailable as error:
             raise await self._calls.explain(budget, error) from None
         era, self.counters.server = page.era, page.server
@@ -162,11 +115,6 @@ class RedisStore(Entries):
             if self._bookmarks
             else []
         )
-
-    async def tombstones(self, budget: Budget, events: Mapping[bytes, int]) -> dict[bytes, bool]:
-        keys = [self._tombstone(*each) for each in events.items()]
-        found = zip(events, await self.read(budget, keys), strict=True)
-        return {name: raw is not None for name, raw in found if not isinstance(raw, NoReply)}
 
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
         epoch, base, root, groups, horizon, tags = testimony
@@ -241,64 +189,19 @@ class RedisStore(Entries):
     def _blob(self, name: str) -> bytes:
         return b"%bblob:%b" % (self._own, name.encode())
 
-    def _epoch_arguments(self) -> list[Argument]:
-        return [self._channel, os.urandom(EPOCH_BYTES), int(self.link.sharded)]
-
-    async def _log_what_fits(self, budget: Budget, append: Append) -> Receipt:
-        """Values over the server's limit become deletions, the largest first."""
-        if not append.unless:
-            return await self._log(budget, append, append.entries)
-        entries, dropped = dict(append.entries), []
-        sizes = sorted((len(put.data), name) for name, put in entries.items() if put)
-        while True:
-            try:
-                receipt = await self._log(budget, append, entries, sizes[-1][0] if sizes else 0)
-                break
-            except TooLarge:
-                if not sizes:
-                    raise
-            # If no one value is to blame, their sum is.
-            for _ in range(1 if sizes[-1][0] > LARGE else math.ceil(len(sizes) / 2)):
-                dropped.append(sizes.pop()[1])
-                entries[dropped[-1]] = None
-            budget.left = budget.timeout
-        for name in () if receipt.refused else dropped:
-            self.on_oversize(name)
-        return receipt
-
-    async def _log(
+    async def _page(
         self,
         budget: Budget,
-        append: Append,
-        entries: Mapping[bytes, Put | None],
-        largest: int = 0,
-        *,
-        buries: bool = False,
-    ) -> Receipt:
-        epoch, since, traces = append.unless or (b"", b"", ())
-        arguments = self._epoch_arguments()
-        arguments += append.event_id, append.payload, epoch, since
-        counts = len(traces), len(append.groups), len(append.keys), buries
-        arguments += b"%d %d %d %d" % counts, _LIMITS
-        for put in entries.values():
-            arguments += put or _DELETE
-        keys = ["\n".join((f"{{{namespace}}}", *texts)) for namespace, texts in append.keys]
-        arguments += (*traces, *append.groups, *keys, *append.tags)
-        digest = scripts.APPEND_VALUES if any(entries.values()) else scripts.APPEND
-        names = (*self.log_keys, *entries)
-        reply = await self._calls.informed(budget, digest, names, arguments, largest=largest)
-        epoch, position, outcome, *rivals = reply
-        if outcome != _REFUSED:
-            self._held = outcome == _HELD
-        return Receipt(epoch, position, outcome == _REFUSED, [(e, float(at)) for e, at in rivals])
-
-    async def _page(
-        self, budget: Budget, cursor: Cursor, role: bytes, retire: bytes = b"", base: int = 0
+        cursor: Cursor,
+        role: bytes,
+        retire: bytes = b"",
+        base: int = 0,
+        ages: Sequence[int] = (),
     ) -> Page:
         beats = role == b"beat"
         arguments = self._epoch_arguments()
         arguments += cursor.epoch, cursor.position, retire, self._shard_ids * beats, base, role
-        arguments += self.ages if beats else ()
+        arguments += ages
         # A key of another slot finds a proxy out, which a node that only deletes never would.
         keys = self.log_keys if self.sharded else (*self.log_keys, self.prefix + b"::elsewhere")
         try:
@@ -309,34 +212,5 @@ class RedisStore(Entries):
             if keys is self.log_keys:
                 raise
             self.sharded = True
-            return await self._page(budget, cursor, role, retire, base)
+            return await self._page(budget, cursor, role, retire, base, ages)
         return pages.page_of(reply)
-
-    def _burial(
-        self, names: Collection[bytes], placed: Mapping[bytes, Put], position: int
-    ) -> list[Command]:
-        """Tombstones, for where a shard could be set back unnoticed.
-
-        The event's own values get its position, which a `touch` or an `incr` hands on. Without the
-        tombstone, nothing else would tell what those made from a value that has come back.
-        """
-        commands: list[Command] = []
-        for name in names:
-            if put := placed.get(name):
-                commands += [scripts.call(scripts.REDATE, (name,), *redating(put.data, position))]
-            key = self._tombstone(name, position)
-            commands += [(key, (b"SET", key, b"", b"EX", protocol.TOMBSTONE_SECONDS))]
-        return commands
-
-    def _tombstone(self, name: bytes, position: int) -> bytes:
-        """In the entry's slot."""
-        return b"%b::{%b}%d" % (self.prefix, name, position)
-
-    async def _delete(
-        self, budget: Budget, names: Collection[bytes], after: Sequence[Command] = ()
-    ) -> frozenset[bytes]:
-        """Returns those out of reach."""
-        replies = await self._send(budget, [*((name, (b"UNLINK", name)) for name in names), *after])
-        return frozenset(
-            n for n, r in zip(names, replies, strict=False) if isinstance(r, Exception)
-        )

@@ -118,7 +118,7 @@ class Examiner:
         for some in batches(texts, _ENTRIES_A_READ):
             found = operator.run(self._read, some)
             sizes += (None if raw is None else len(raw) for raw in found)
-            records += record.unpack_all(found)
+            records += map(record.unpack, found)
             if len(texts) > _ENTRIES_A_READ:  # A listing: keep no more than tells the version.
                 for each in filter(None, records[-len(found) :]):
                     each.payload = each.payload[:16]

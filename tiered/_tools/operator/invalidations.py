@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from tiered._base.errors import TieredError
 from tiered._fleet import messages
 from tiered._store import events
-from tiered._store.events import Event, Kind, Target
-from tiered._store.protocol import POSITIONS_A_SECOND, Cursor
+from tiered._store.events import POSITIONS_A_SECOND, Event, Kind, Target
+from tiered._store.protocol import Cursor
 from tiered._tools.operator import browse, key_names, search, words
 from tiered._tools.operator.operator import Operator
 
@@ -188,7 +188,7 @@ def _invalidations(event: Event, when: float | None) -> list[Invalidation] | Non
             when,
             (change.kind, change.namespace, name),
             event.event_id[:8].hex(),
-            again=bool(change.again) and not change.is_an_edit,
+            again=change.late or (bool(change.again) and change.ends_entries and not change.latest),
         )
         for change in changes
         if change.kind is not Kind.NOTICE

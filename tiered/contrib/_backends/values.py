@@ -23,15 +23,17 @@ from tiered._core.local.tier import MISS
 from tiered._core.reading.freshness import UNEXPIRED, Mode
 from tiered._core.reading.request import Request
 from tiered._core.space import Update
-from tiered._core.writing.edits import Edit
+from tiered._core.writing.edits import Key
 from tiered._keys.alias import alias_of
-from tiered._store.events import Kind
+from tiered._keys.text import key_text
+from tiered._store.events import Cause, Kind
 from tiered.contrib._backends.sealing import Frozen
 
 _VOUCHED = Mode(stale=False, expired=False)
 # For no timeout. With no ttl at all, Redis would drop the entry after a month.
 _FOREVER = 100 * 365 * 86_400.0
 _SESSION = "session#"
+_SESSION_TEXT = key_text(_SESSION)
 # The longest stall that a session waits out, in `redis_timeout`s.
 _PATIENCE = 10
 
@@ -66,6 +68,7 @@ class KeyValues:
         self._check, self._timeout = node.check, node.remote.timeout
         self._reader, self._space = namespace._reader, namespace._space
         self._space.needs_no_witness = True  # No loader could bring a session back.
+        self._space.is_session = lambda text: text.startswith(_SESSION_TEXT)
         self._hit = self._space.local.hit
 
     def at_hand(self, key: str) -> Frozen | None:
@@ -119,20 +122,16 @@ class KeyValues:
             return True
         if (ttl := _seconds(ttl)) <= 0:
             return await self.delete_many(runtime, values)
-        timeout, health = self._timeout, self._node.health
-        patient = self.waits_for_sessions and any(map(is_session, values))
-        if patient and (health.is_trusted() or await self._wait_out_stall(runtime, values)):
-            timeout *= _PATIENCE  # In one attempt, since one that fails deletes the old value.
-        space, began, updates = self._space, self._node.clock.now(), []
+        space, began, updates, stored = self._space, self._node.clock.now(), [], True
         for key, frozen in values.items():
-            parcel = space.wrap(key, frozen, (), ttl)
-            updates.append(Update(space, space.key_text(key), alias_of(key), parcel, began))
-        if await self._node.writer.put(Budget(runtime, timeout), updates):
-            return True
-        with self._node.spaces.lock:
-            for key in filter(is_session, values):
-                space.local.drop(space.key_text(key))
-        return False
+            if is_session(key):
+                stored &= await self._save_session(runtime, key, frozen, ttl)
+            else:
+                parcel = space.wrap(key, frozen, (), ttl)
+                updates.append(Update(space, space.key_text(key), alias_of(key), parcel, began))
+        if updates:
+            stored &= await self._node.writer.put(Budget(runtime, self._timeout), updates)
+        return stored
 
     async def add(
         self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None, *, loud: bool = False
@@ -140,14 +139,10 @@ class KeyValues:
         """In an outage False, or if `loud`, `Unreachable`."""
         if (ttl := _seconds(ttl)) <= 0:
             return await self.get(runtime, key) is None and not self._node.health.down
-        add = self._node.edits.add
         try:
-            try:
-                return await add(self._edit(runtime, key), frozen, ttl)
-            except Unreachable:
-                if not await self._wait_out_stall(runtime, (key,)):
-                    raise
-            return await add(self._edit(runtime, key), frozen, ttl)
+            return await self._node.edits.put(
+                await self._key(runtime, key), frozen, ttl, if_live=False
+            )
         except Unreachable:
             if loud:
                 raise
@@ -159,32 +154,27 @@ class KeyValues:
         """Raises KeyError, TypeError and `Unreachable`. A new counter has no timeout."""
         if not isinstance(by, int):
             raise TypeError(f"a counter changes by an int, not by a {type(by).__qualname__}")
-        edit = await self._checked_edit(runtime, key)
-        return await self._node.edits.incr(edit, int(by), initial, _FOREVER)
+        return await self._node.edits.incr(
+            await self._key(runtime, key), int(by), initial, _FOREVER
+        )
 
     async def touch(self, runtime: Runtime, key: str, ttl: float | None) -> bool:
         if (ttl := _seconds(ttl)) <= 0:
             return await self.delete(runtime, key)
         try:
-            edit = await self._checked_edit(runtime, key)
-            return await self._node.edits.touch(edit, ttl)
+            return await self._node.edits.touch(await self._key(runtime, key), ttl)
         except Unreachable:
             return False
 
-    async def delete(self, runtime: Runtime, key: str, only: Frozen | None = None) -> bool:
-        edit = self._edit(runtime, key)
-        try:
-            await self._vouch(edit)
-        except BaseException:
-            if only is None and not self._node.health.closed:
-                self._node.writer.owe(edit.target)
-            raise
-        return await self._node.edits.delete(edit, only)
+    def delete(
+        self, runtime: Runtime, key: str, only: Frozen | None = None
+    ) -> Coroutine[Any, Any, bool]:
+        return self._node.edits.delete(Key(Budget(runtime, self._timeout), self._space, key), only)
 
     def delete_many(self, runtime: Runtime, keys: Iterable[str]) -> Coroutine[Any, Any, bool]:
         space = self._space
         targets = [(Kind.KEY, space.name, space.key_text(key)) for key in dict.fromkeys(keys)]
-        return self._node.writer.send(Budget(runtime, self._timeout), targets)
+        return self._node.writer.send(Budget(runtime, self._timeout), targets, Cause.DELETE)
 
     def clear(self, runtime: Runtime) -> Coroutine[Any, Any, bool]:
         target = (Kind.CLEAR, self._space.name, "")
@@ -192,19 +182,24 @@ class KeyValues:
 
     def check_again(self) -> None:
         """After an `add`, which may be a lock: its holder must see what the last one wrote."""
-        for block in self._blocks():
+        for block in self._blocks() if BLOCK.get() else ():
             block.begin_anew()
 
-    def _edit(self, runtime: Runtime, key: str) -> Edit:
-        edit = Edit(Budget(runtime, self._timeout), self._reader, key)
-        edit.suffix = ""
-        return edit
+    async def _key(self, runtime: Runtime, key: str) -> Key:
+        patient = self.waits_for_sessions and is_session(key)
+        if patient and not self._node.health.is_trusted():
+            patient = await self._wait_out_stall(runtime, (key,))
+        return Key(Budget(runtime, self._timeout * (_PATIENCE if patient else 1)), self._space, key)
 
-    async def _checked_edit(self, runtime: Runtime, key: str) -> Edit:
-        """So that it takes no entry for live that an unheard `clear` has ended."""
-        edit = self._edit(runtime, key)
-        await self._vouch(edit)
-        return edit
+    async def _save_session(self, runtime: Runtime, key: str, frozen: Frozen, ttl: float) -> bool:
+        """One that fails leaves the old session, unless the framework has the true copy."""
+        try:
+            if await self._node.edits.put(await self._key(runtime, key), frozen, ttl, if_live=None):
+                return True
+        except Unreachable:
+            if not self.waits_for_sessions:
+                self._node.writer.owe([(Kind.KEY, self._space.name, self._space.key_text(key))])
+        return False
 
     async def _wait_out_stall(self, runtime: Runtime, keys: Iterable[str]) -> bool:
         """If there is a session among the keys. Returns whether Redis is in use after it."""

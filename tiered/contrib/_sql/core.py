@@ -171,7 +171,7 @@ class Node:
 
 def pack(targets: Iterable[Target]) -> bytes:
     """The payload of an outbox row of version 1."""
-    return events.pack_changes(backlog.changes_of((target, b"") for target in targets))
+    return events.pack_changes(list(backlog.changes_of(targets)))
 
 
 def unpack(payload: bytes) -> list[Target] | None:

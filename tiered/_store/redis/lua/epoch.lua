@@ -14,13 +14,13 @@ local function run_id()
   return string.match(info('server') or '', 'run_id:(%x+)') or ''
 end
 
--- No more than every append needs.
+-- No more than every write needs.
 local function read_state()
   local got = redis.pcall('HMGET', meta, 'epoch', 'head', 'mark', 'lineage', 'bytes', 'span',
-    'floored', 'due', 'held', 'checked')
+    'room', 'due', 'held', 'checked')
   local state = {
     epoch = got[1], head = count(got[2]), mark = got[3], lineage = got[4], bytes = count(got[5]),
-    span = got[6], all_floored = (got[7] or '0') == got[2], due = got[8], held = got[9],
+    span = got[6], room = tonumber(got[7]) or math.huge, due = got[8], held = got[9],
     checked = got[10],
   }
   local whole = state.epoch and #state.epoch == 8 and state.mark and #state.mark == 16
@@ -29,7 +29,7 @@ local function read_state()
 end
 
 local function has_tags()
-  return type(redis.pcall('ZSCORE', tags, '')) == 'string'
+  return tonumber(redis.pcall('ZSCORE', tags, '')) ~= nil
 end
 
 -- Without `meta`, the log's last entry still tells where the epoch ended.
@@ -64,9 +64,9 @@ local function new_epoch(old, known_position, surveyed)
   if lost > 0 then
     redis.call('UNLINK', tags)
     redis.call('ZADD', tags, 0, '')
-    redis.call('HSET', meta, 'horizon', start, 'restored', start, 'unfloored', start)
-  elseif not old.all_floored then
-    redis.call('HSET', meta, 'unfloored', string.format('%d', old.head))
+    redis.call('HSET', meta, 'horizon', start, 'restored', start)
+    redis.call('HDEL', meta, 'general')
+    redis.call('UNLINK', KEYS[4])
   end
   local prior = tostring(lost)
   if ended then
@@ -79,7 +79,7 @@ local function new_epoch(old, known_position, surveyed)
     'bytes', old and old.bytes or 0, 'span', old and old.span or 0, 'floored', start,
     'start', start, 'base', start, 'root', '', 'prior', prior, 'run', run_id(),
     'withheld', old and old.held or 0)
-  redis.call('HDEL', meta, 'held', 'shown')
+  redis.call('HDEL', meta, 'held', 'shown', 'checked')
   if not redis.call('HMGET', meta, 'intact')[1] then redis.call('HSET', meta, 'intact', start) end
   if sharded and (surveyed or '') == '' then redis.call('HSET', meta, 'unsurveyed', 1) end
   redis.pcall('PUBLISH', channel, 'N')
@@ -97,16 +97,25 @@ local function is_the_same_server(state)
   return true
 end
 
+-- Release 0.2 writes `shown` with no zero in front.
+local function has_old_nodes()
+  local got = redis.call('HMGET', meta, 'shown', 'old')
+  return got[1] and string.byte(got[1]) ~= 48 or (tonumber(got[2]) or 0) > now[1] - OLD_NODES_LINGER
+end
+
 local state = read_state()
-local sound = state and has_tags() and type(redis.pcall('XLEN', log)) == 'number'
--- No restart or failover fits into the hundredth of a second in which an append has checked the
--- server, so only a heartbeat asks INFO again.
 local time = now[1] .. '.' .. string.sub('00000' .. now[2], -6)
 local moment = string.sub(time, 1, -5)
-if not (sound and state.checked == moment and ARGV[10] ~= 'beat') then
-  if not identify() then return {err = hidden} end
-  sound = sound and is_the_same_server(state)
+
+-- No restart or failover fits into the hundredth of a second in which a write has checked the
+-- server, so only a heartbeat looks again. The second result is an error to return.
+local function is_sound(always)
+  if state and state.checked == moment and not always then return true end
+  if not identify() then return false, {err = hidden} end
+  if state and has_tags() and type(redis.pcall('XLEN', log)) == 'number' and is_the_same_server(state) then
+    return true
+  end
+  -- An epoch has to name its server.
+  return false, told ~= '' and not string.find(told, 'run_id:') and {err = hidden}
 end
--- An epoch has to name its server.
-if not sound and told ~= '' and not string.find(told, 'run_id:') then return {err = hidden} end
 

@@ -1,5 +1,7 @@
 local epoch, position, retire = ARGV[5], tonumber(ARGV[6]), ARGV[7]
 local surveyed, known_base, role = ARGV[8], tonumber(ARGV[9]), ARGV[10]
+local sound, refusal = is_sound(role == 'beat')
+if refusal then return refusal end
 if not replication_id then identify() end
 
 -- A list from before this server became a primary would only end the epoch a second time.
@@ -26,11 +28,11 @@ if role == 'beat' then open_input_floors(KEYS[4], state.head) end
 
 local function read_era()
   local got = redis.call('HMGET', meta, 'start', 'base', 'root', 'prior', 'withheld', 'alive',
-    'run', 'shown', 'buried')
+    'run', 'shown')
   return {
     start = count(got[1]) or 0, base = count(got[2]) or 0, root = got[3] or '',
     prior = got[4] or '', withheld = count(got[5]) or 0, alive = got[6], run = got[7],
-    shown = got[8] or '', buried = count(got[9]) or 0,
+    shown = got[8] or '',
   }
 end
 
@@ -64,16 +66,21 @@ local all_published = not state.held or publish(state.head, state.mark, nil, rol
 -- A sign of life that replicas and snapshots get too: who heard nothing after it is no witness.
 local first_this_second = role == 'beat' and era.alive ~= now[1]
 if first_this_second then redis.call('HSET', meta, 'alive', now[1], 'run', era.run or run_id()) end
+if first_this_second or epoch == '' then
+  local room = tonumber(string.match(info('memory') or '', '\nmaxmemory:(%d+)')) or 0
+  if room > 0 then redis.call('HSET', meta, 'room', string.format('%d', room)) else redis.call('HDEL', meta, 'room') end
+end
+if era.shown ~= '' and string.byte(era.shown) ~= 48 then redis.call('HSET', meta, 'old', now[1]) end
 if role == 'beat' and all_published then
   redis.call('HSET', meta, 'shown', show(state.head, state.mark))
 end
 
--- ARGV[11..]: the ages of tombstones that the node would look for.
+-- ARGV[11..]: the ages of events that the node would check again on the shards.
 local turns = {}
-for i = 11, era.buried > 0 and #ARGV or 0 do
-  local looked = redis.call('HMGET', meta, 'looked' .. ARGV[i])[1]
+for i = 11, #ARGV do
+  local looked = redis.call('HMGET', meta, 'rechecked' .. ARGV[i])[1]
   if looked ~= now[1] then
-    redis.call('HSET', meta, 'looked' .. ARGV[i], now[1])
+    redis.call('HSET', meta, 'rechecked' .. ARGV[i], now[1])
     turns[#turns + 1] = {tonumber(ARGV[i]), count(looked) or 0}
   end
 end
@@ -91,4 +98,4 @@ if position < last then
 end
 return {state.epoch, state.head, state.mark, now[1], now[2], messages, floors, replication_id,
   era.start, era.base, era.root, era.prior, era.withheld, era.shown,
-  first_this_second and 1 or 0, era.buried, turns}
+  first_this_second and 1 or 0, has_old_nodes() and 1 or 0, turns}

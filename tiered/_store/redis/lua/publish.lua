@@ -2,7 +2,7 @@
 -- runs up a debt of time, `due`, and events that come before then are `held` for the next.
 -- `shown` is the last head that was all published on a checked server, and when.
 local function show(position, mark)
-  return string.format('%d %d ', clock(), position) .. mark
+  return string.format('0%d %d ', clock(), position) .. mark
 end
 
 local function publish(position, mark, message, forced)

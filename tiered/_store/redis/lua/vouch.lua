@@ -13,7 +13,7 @@ for i = 6, 5 + 2 * groups, 2 do
 end
 -- A witness that remembers more lowers the horizon, unless floors have been trimmed since.
 if horizon ~= '' and state[4] == state[5] and tonumber(horizon) < (tonumber(state[4]) or 0)
-  and type(redis.pcall('ZSCORE', tags, '')) == 'string' then
+  and tonumber(redis.pcall('ZSCORE', tags, '')) then
   for i = 6 + 2 * groups, #ARGV, 2 do
     redis.call('ZADD', tags, 'GT', ARGV[i], ARGV[i + 1])
   end

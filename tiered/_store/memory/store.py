@@ -1,52 +1,67 @@
-"""The shared tier without a server, for `memory://`."""
+"""The log, the floors and the entries, under one lock."""
 
+import math
 import os
 import queue
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice, takewhile
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from cachetools import TLRUCache
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply, Unavailable
-from tiered._store import events, protocol, record, tally
+from tiered._store import events, protocol, record
+from tiered._store.events import POSITIONS_A_SECOND, Change, Kind
 from tiered._store.link.protocol import Counters
+from tiered._store.memory.edits import Call, effect_of
 from tiered._store.protocol import (
     FIRST_TIMED_POSITION,
     NOWHERE,
-    POSITIONS_A_SECOND,
     Action,
-    Append,
     Bookmark,
-    Count,
     Cursor,
     Era,
     Found,
     Glance,
     Loss,
     Page,
-    Receipt,
     Swap,
     Testimony,
 )
+from tiered._store.writes import Commit, Edit, Receipt, Reply, Verb, logged_changes
 
 MAX_BYTES = 256 << 20
 
 
-def _raise(floors: OrderedDict[str, int], names: Sequence[str], position: int) -> int:
-    """Returns the highest floor that had to make room, or 0."""
-    for name in names:
+def _raise(floors: OrderedDict[str, int], names: list[str], position: int) -> None:
+    for name in sorted(names):
         floors[name] = position
         floors.move_to_end(name)
-    dropped = 0
-    while len(floors) > protocol.MAX_TAG_FLOORS:
-        dropped = floors.popitem(last=False)[1]
-    return dropped
+
+
+def _group(input_tag: str) -> str:
+    return input_tag[1:].rpartition("}")[0]
+
+
+def _trim(
+    floors: OrderedDict[str, int], group_of: Callable[[str], str]
+) -> tuple[str | None, dict[str, int]]:
+    """As in `raise.lua`."""
+    names, counts, largest = list(floors), Counter[str | None](), None
+    stride = math.ceil(len(names) / protocol.SAMPLES)
+    sample = list(map(group_of, names[::stride]))
+    for group in sample:
+        counts[group] += 1
+        if counts[group] > (counts[largest] or protocol.FEWEST_TO_STAND_OUT - 1):
+            largest = group
+    middle = 0 if largest is None else sample.index(largest) * stride
+    near = names[max(middle - stride + 1, 0) : middle + stride]
+    return largest, {group_of(n): floors.pop(n) for n in near if largest in (None, group_of(n))}
 
 
 class _Item(NamedTuple):
@@ -64,6 +79,9 @@ class _Subscription:
             raise Unavailable("the subscription was closed")
         return message
 
+    def drain(self) -> list[bytes]:
+        return []
+
     def close(self) -> None:
         self.messages.put(None)
 
@@ -75,7 +93,9 @@ def _position(message: bytes) -> int:
 class MemoryStore:
     """Does under one lock what the Lua scripts do. Nodes share one by holding the same object."""
 
-    sharded = False
+    sharded = hides_shards = False
+    # What Redis's `maxmemory` would be.
+    room = math.inf
     identity = b"memory"
 
     def __init__(
@@ -97,7 +117,6 @@ class MemoryStore:
         self.head, self.era = NOWHERE, Era(0, 0)
         self.alive = 0.0
         self.on_oversize: Callable[[bytes], None] = lambda name: None
-        self.ages: Sequence[int] = ()
         self.new_epoch(Loss.ALL)
         _STORES.add(self)
 
@@ -109,13 +128,13 @@ class MemoryStore:
             self.era = Era(start, start, b"", self.era.intact, loss, self.head, self.alive)
         else:
             self.era = Era(start, start, b"", start, loss)
-            # Each event with its time.
-            self.log: deque[tuple[bytes, float]] = deque()
+            self.log: deque[bytes] = deque()
             self.log_bytes = 0
             self.floors: dict[str, int] = {}
         if loss:
             self.tags: OrderedDict[str, int] = OrderedDict()
             self.horizon, self.era = start, self.era._replace(horizon=start)
+            self.is_trimmed = False
             self.followed: dict[str, int] = {}
             self.inputs: OrderedDict[str, int] = OrderedDict()
             self.inputs_horizon = start
@@ -146,48 +165,57 @@ class MemoryStore:
         with self.lock:
             return [self._swap(swap) for swap in swaps]
 
-    async def count(self, budget: Budget, count: Count) -> int | None:
+    async def write(self, budget: Budget, commit: Commit) -> Receipt:
+        """No request comes twice here, so none leaves a receipt."""
         with self.lock:
-            old, expires = self.items.get(count.name) or _Item(b"", 0.0)
-            steps = tally.steps_of(old) if old.startswith(count.stamp) else []
-            totals = dict(steps)
-            if count.id in totals or count.seen not in totals:
-                return totals.get(count.id)
-            steps.append(tally.Step(count.id, steps[-1].total + count.by))
-            kept = old[: tally.start_of(old)], (expires - self.clock()) * 1000
-            data, milliseconds = count.put or kept
-            self._put(count.name, data + tally.pack(steps), milliseconds)
-            return steps[-1].total
+            now, stale = self.clock(), self.is_stale(commit)
+            call = Call(commit, now, False, stale, self.head[1] != commit.known, self.is_full())
+            replies = [self.apply(call, edit) for edit in commit.edits]
+            changes = [] if now > commit.deadline else logged_changes(commit, replies)
+            if changes:
+                self.append(commit.id, changes)
+            expired = now > commit.deadline
+            return Receipt(*self.head[:2], now, bool(changes), stale, expired, replies)
 
-    async def append(self, budget: Budget, append: Append) -> Receipt:
-        with self.lock:
-            epoch, position, previous = self.head
-            if append.unless and (earlier := self._preempted(append)):
-                return earlier
-            position += 1
-            self.head = Cursor(epoch, position, append.event_id)
-            for name, put in append.entries.items():
-                self._put(name, *put or (b"", 0))
-            self.floors.update(dict.fromkeys(append.groups, position))
-            inputs = [
-                f"{{{namespace}}}{text}"
-                for namespace, texts in append.keys
-                if namespace in self.followed
-                for text in (*texts, "")
-            ]
-            self.horizon = _raise(self.tags, append.tags, position) or self.horizon
-            self.inputs_horizon = _raise(self.inputs, inputs, position) or self.inputs_horizon
-            event = events.Event(epoch, position, previous, append.event_id, append.payload)
-            message = events.pack_event(event)
-            self.log.append((message, self.clock()))
-            self.log_bytes += len(message) + protocol.EVENT_OVERHEAD
-            while self.log_bytes > protocol.LOG_SPAN_BYTES:
-                self.log_bytes -= len(self.log.popleft()[0]) + protocol.EVENT_OVERHEAD
-            self.announce(message)
-            return Receipt(epoch, position)
+    def is_full(self) -> bool:
+        """It evicts instead."""
+        return False
+
+    def is_stale(self, commit: Commit) -> bool:
+        judged = {e.change for e in commit.edits if e.terms or e.verb is not Verb.DROP}
+        cleared = [events.group_of(Kind.CLEAR, commit.changes[each].namespace) for each in judged]
+        floors = [self.floors.get(group, 0) for group in (*cleared, *commit.groups)]
+        highest = max([0, *floors, *map(self._floor, commit.tags)])
+        return commit.epoch != self.head.epoch or not highest <= commit.known <= self.head.position
+
+    def apply(self, call: Call, edit: Edit) -> Reply:
+        entry, expires = self.items.get(edit.name) or _Item(b"", 0.0)
+        reply, data, milliseconds = effect_of(call, edit, entry)
+        if data is not None:
+            self._put(edit.name, data, milliseconds or (expires - self.clock()) * 1000)
+        return reply
+
+    def append(self, event_id: bytes, changes: list[Change]) -> None:
+        epoch, position, previous = self.head
+        position += 1
+        self.head = Cursor(epoch, position, event_id)
+        for change in changes:
+            self._raise_floors(change, position)
+        payload = events.pack_changes(changes)
+        message = events.pack_event(events.Event(epoch, position, previous, event_id, payload))
+        self.log.append(message)
+        self.log_bytes += len(message) + protocol.EVENT_OVERHEAD
+        while self.log_bytes > protocol.LOG_SPAN_BYTES:
+            self.log_bytes -= len(self.log.popleft()) + protocol.EVENT_OVERHEAD
+        self.announce(message)
 
     async def follow(
-        self, budget: Budget, cursor: Cursor, retire: bytes = b"", base: int = 0
+        self,
+        budget: Budget,
+        cursor: Cursor,
+        retire: bytes = b"",
+        base: int = 0,
+        ages: Sequence[int] = (),
     ) -> Page:
         with self.lock:
             if retire == self.head.epoch:
@@ -196,10 +224,8 @@ class MemoryStore:
             if with_floors and len(self.floors) + len(self.followed) > protocol.MAX_GROUP_FLOORS:
                 self._prune()
             self.alive = self.clock()
-            unread = takewhile(
-                lambda each: _position(each[0]) > cursor.position, reversed(self.log)
-            )
-            messages = [message for message, _ in unread if message[1:9] == cursor.epoch][::-1]
+            unread = takewhile(lambda each: _position(each) > cursor.position, reversed(self.log))
+            messages = [message for message in unread if message[1:9] == cursor.epoch][::-1]
             page = messages[: protocol.PAGE_EVENTS]
             floors = {**self.floors} if with_floors else {}
             return Page(self.head, self.alive, page, floors, self.era, self.identity)
@@ -218,16 +244,12 @@ class MemoryStore:
     async def bookmarks(self, budget: Budget, era: Era) -> list[Bookmark] | None:
         return []
 
-    async def tombstones(self, budget: Budget, events: Mapping[bytes, int]) -> dict[bytes, bool]:
-        """No deletion is lost here."""
-        return dict.fromkeys(events, True)
-
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
         epoch, base, root, groups, horizon, tags = testimony
         with self.lock:
             if epoch == self.head.epoch:
                 self.floors.update({g: max(at, self.floors.get(g, 0)) for g, at in groups.items()})
-                if horizon is not None and horizon < self.horizon == self.era.horizon:
+                if horizon is not None and horizon < self.horizon and not self.is_trimmed:
                     merged = sorted({**tags, **self.tags}.items(), key=lambda pair: pair[1])
                     self.tags, self.horizon = OrderedDict(merged), horizon
                     self.era = self.era._replace(horizon=horizon)
@@ -300,32 +322,33 @@ class MemoryStore:
 
     def _floor(self, tag: str) -> int:
         if tag == "{}":
-            return next(reversed(self.tags.values()), self.horizon)
+            return max(next(reversed(self.tags.values()), 0), self.horizon)
         if not tag.startswith("{"):
-            return self.tags.get(tag, self.horizon)
+            horizon = max(self.horizon, self.floors.get("H" + events.group_of_tag(tag), 0))
+            return self.tags.get(tag, horizon)
         floor = self.inputs.get(tag, self.inputs_horizon)
-        return max(floor, self.followed.get(tag[1:].rpartition("}")[0], self.head.position))
+        return max(floor, self.followed.get(_group(tag), self.head.position))
 
-    def _preempted(self, append: Append) -> Receipt | None:
-        assert append.unless is not None
-        epoch, since, traces = append.unless
-        refusal, behind = Receipt(*self.head[:2], refused=True), self.head.position - since
-        if epoch != refusal.epoch or not 0 <= behind <= min(
-            len(self.log), protocol.MOST_EVENTS_CHECKED
-        ):
-            return refusal
-        rivals = []
-        for message, logged_at in self._last(behind):
-            event = events.unpack_event(message)
-            assert event is not None
-            if event.event_id == append.event_id:
-                return Receipt(epoch, event.position)
-            if any(trace in event.payload for trace in traces):
-                rivals.append((message, logged_at))
-        return refusal._replace(rivals=rivals) if rivals else None
-
-    def _last(self, count: int) -> list[tuple[bytes, float]]:
-        return list(islice(reversed(self.log), max(count, 0)))[::-1]
+    def _raise_floors(self, change: Change, position: int) -> None:
+        most = min(protocol.MAX_TAG_FLOORS, self.room / protocol.FLOORS_SHARE)
+        if change.kind is Kind.TAG:
+            _raise(self.tags, change.names, position)
+            while len(self.tags) > most:
+                largest, horizons = _trim(self.tags, events.group_of_tag)
+                self.is_trimmed, highest = True, max(horizons.values())
+                if largest is None:
+                    self.horizon = max(self.horizon, highest)
+                else:
+                    self.floors["H" + largest] = max(self.floors.get("H" + largest, 0), highest)
+        elif change.kind is Kind.KEY and change.namespace in self.followed:
+            names = [f"{{{change.namespace}}}{text}" for text in ("", *change.names)]
+            _raise(self.inputs, names, position)
+            while len(self.inputs) > most:
+                for name, horizon in _trim(self.inputs, _group)[1].items():
+                    if name in self.followed:
+                        self.followed[name] = max(horizon, self.followed[name])
+        elif change.kind not in (Kind.KEY, Kind.NOTICE):
+            events.note_clear(self.floors, change, position)
 
     def _get(self, name: bytes) -> bytes | None:
         item = self.items.get(name)

@@ -1,0 +1,1 @@
+"""The shared tier without a server, for `memory://`."""
