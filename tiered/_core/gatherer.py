@@ -70,7 +70,8 @@ class Gatherer(Generic[T]):
             batch.futures.append(future := loop.create_future())
             await future
         else:
-            await budget.runtime.wait(batch.done, math.inf)
+            while not await budget.runtime.wait(batch.done, timeout):
+                pass
         budget.left -= max(batch.most - batch.left, 0)
         if batch.error:
             raise batch.error

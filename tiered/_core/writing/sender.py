@@ -217,8 +217,8 @@ class Sender:
         behind = receipt.epoch != log.cursor.epoch or receipt.position > log.cursor.position
         # A failover or a suspended machine can leave the node wrong about the server's clock.
         misdated = receipt.time > clock.on_server(clock.now()) + items[0][1].allowance / 2
-        if commit.late and not any(ticket.deferred for _, ticket in items):
-            self._pulse.nudge()  # This is the heartbeat, or there is none.
+        if commit.late or self._health.closed:
+            self._pulse.nudge()  # This may be the heartbeat, or there may be none.
         elif misdated or commit.touches or receipt.position < commit.known:
             if not await self._pulse.catch_up(budget):
                 budget.left = 0

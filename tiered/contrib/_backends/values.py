@@ -140,9 +140,7 @@ class KeyValues:
         if (ttl := _seconds(ttl)) <= 0:
             return await self.get(runtime, key) is None and not self._node.health.down
         try:
-            return await self._node.edits.put(
-                await self._key(runtime, key), frozen, ttl, if_live=False
-            )
+            return await self._put(runtime, key, frozen, ttl, if_live=False)
         except Unreachable:
             if loud:
                 raise
@@ -154,22 +152,20 @@ class KeyValues:
         """Raises KeyError, TypeError and `Unreachable`. A new counter has no timeout."""
         if not isinstance(by, int):
             raise TypeError(f"a counter changes by an int, not by a {type(by).__qualname__}")
-        return await self._node.edits.incr(
-            await self._key(runtime, key), int(by), initial, _FOREVER
-        )
+        return await self._node.edits.incr(self._key(runtime, key), int(by), initial, _FOREVER)
 
     async def touch(self, runtime: Runtime, key: str, ttl: float | None) -> bool:
         if (ttl := _seconds(ttl)) <= 0:
             return await self.delete(runtime, key)
         try:
-            return await self._node.edits.touch(await self._key(runtime, key), ttl)
+            return await self._node.edits.touch(self._key(runtime, key), ttl)
         except Unreachable:
             return False
 
     def delete(
         self, runtime: Runtime, key: str, only: Frozen | None = None
     ) -> Coroutine[Any, Any, bool]:
-        return self._node.edits.delete(Key(Budget(runtime, self._timeout), self._space, key), only)
+        return self._node.edits.delete(self._key(runtime, key), only)
 
     def delete_many(self, runtime: Runtime, keys: Iterable[str]) -> Coroutine[Any, Any, bool]:
         space = self._space
@@ -185,16 +181,25 @@ class KeyValues:
         for block in self._blocks() if BLOCK.get() else ():
             block.begin_anew()
 
-    async def _key(self, runtime: Runtime, key: str) -> Key:
-        patient = self.waits_for_sessions and is_session(key)
-        if patient and not self._node.health.is_trusted():
-            patient = await self._wait_out_stall(runtime, (key,))
-        return Key(Budget(runtime, self._timeout * (_PATIENCE if patient else 1)), self._space, key)
+    def _key(self, runtime: Runtime, key: str, patience: int = 1) -> Key:
+        return Key(Budget(runtime, self._timeout * patience), self._space, key)
+
+    async def _put(
+        self, runtime: Runtime, key: str, frozen: Frozen, ttl: float, *, if_live: bool | None
+    ) -> bool:
+        put, patient = self._node.edits.put, self.waits_for_sessions and is_session(key)
+        patience = _PATIENCE if patient and self._node.health.is_trusted() else 1
+        try:
+            return await put(self._key(runtime, key, patience), frozen, ttl, if_live=if_live)
+        except Unreachable:
+            if not await self._wait_out_stall(runtime, (key,)):
+                raise
+        return await put(self._key(runtime, key), frozen, ttl, if_live=if_live)
 
     async def _save_session(self, runtime: Runtime, key: str, frozen: Frozen, ttl: float) -> bool:
         """One that fails leaves the old session, unless the framework has the true copy."""
         try:
-            if await self._node.edits.put(await self._key(runtime, key), frozen, ttl, if_live=None):
+            if await self._put(runtime, key, frozen, ttl, if_live=None):
                 return True
         except Unreachable:
             if not self.waits_for_sessions:
