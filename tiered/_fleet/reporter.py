@@ -39,6 +39,7 @@ class Reporter:
         self.id = node.remote.node_id.hex()
         self.name = node.settings.node_name or f"{self._host}:{self._pid}"
         self._started = node.clock.now()
+        self._left = False
         self._last: Report | None = None
         self._looked_at = self._posted_at = self._profile_at = -math.inf
         self._named_at = -math.inf
@@ -61,7 +62,7 @@ class Reporter:
         node, profiler = self._node, self._profiler
         now, store = node.clock.now(), node.remote.store
         await self._store_name(budget)
-        if now < self._looked_at + INTERVAL:
+        if self._left or now < self._looked_at + INTERVAL:
             return
         self._looked_at = now
         report = self._report(drill)
@@ -75,6 +76,8 @@ class Reporter:
             await self._put(budget, report, KEPT_IF_LOST)
 
     async def leave(self, budget: Budget) -> None:
+        """Post the last report."""
+        self._left = True
         await self._store_name(budget)
         if self._last is not None:
             last = msgspec.structs.replace(self._report(None), state=messages.LEFT, cause=None)

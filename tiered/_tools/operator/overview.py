@@ -1,7 +1,7 @@
 """The nodes' reports, put together as JSON values."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -81,7 +81,7 @@ class Overview:
                 "nodes": len(nodes),
                 **figures,
                 **{each: sum(node.stats[name].get(each, 0) for node in nodes) for each in _LEVELS},
-                "reads_per_second": rates and figures["recent"]["reads"],
+                "reads_per_second": rates and rates["reads"],
                 "loads_per_second": rates and rates["loads"],
                 "per_second": rates,
                 "bypassed_on": sum(name in node.bypassed for node in nodes),
@@ -175,19 +175,20 @@ def settings(
     ]
 
 
-def _figures(parts: Iterable[Mapping[str, float]], rates: Rates | None = None) -> dict[str, Any]:
-    """The totals, and under `recent` the same figures as rates a second, if those are known."""
-    sums: Counter[str] = Counter()
+def _figures(parts: Iterable[Mapping[str, float]], rates: Rates | None) -> dict[str, Any]:
+    """The totals, and under `recent` the rates a second, if those are known."""
+    sums: dict[str, Any] = dict.fromkeys(Stats.__slots__, 0)
     for part in parts:
-        sums.update(part)
-    fields = {name: sums[name] for name in Stats.__slots__}
+        for name, count in part.items():
+            sums[name] = sums.get(name, 0) + count
+    fields = {name: sums.pop(name) for name in Stats.__slots__}
     stats = Stats(**fields)
-    reasons = (item for item in sums.most_common() if item[0].startswith(NOT_STORED))
+    reasons = (item for item in sorted(sums.items()) if item[0].startswith(NOT_STORED))
     return {
         "reads": stats.reads,
         "hits": stats.hits,
         "hit_ratio": stats.hit_ratio,
         **fields,
         "not_stored": {name.removeprefix(NOT_STORED): count for name, count in reasons},
-        "recent": rates and _figures([rates]),
+        "recent": rates,
     }

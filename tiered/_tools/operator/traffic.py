@@ -1,22 +1,19 @@
 """Recent traffic, worked out from the growth of the counts in the nodes' reports."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from tiered._fleet import reporter
 from tiered._fleet.messages import Report
 
 # Recent figures cover this many seconds, and the history this many.
 RECENT, HISTORY = 10, 300
-_RATED = (
-    *("local_hits", "redis_hits", "stale_served", "bloom_rejections", "shared", "misses"),
-    *("loads", "load_errors", "overloaded"),
-)
+_HITS = ("local_hits", "redis_hits", "stale_served", "bloom_rejections")
+_RATED = {*_HITS, "shared", "misses", "loads", "load_errors", "overloaded"}
 
 Rates = dict[str, float]
-_Second = defaultdict[str | None, Counter[str]]
+_Second = defaultdict[str | None, defaultdict[str, float]]
 _IDLE = _Second()
 
 
@@ -31,6 +28,7 @@ class Traffic:
     def __init__(self) -> None:
         # By live node, its reports of the recent seconds and the last one before those.
         self._reports: dict[str, deque[Report]] = {}
+        self._rates: dict[str, dict[str | None, Rates]] = {}
         self._seconds: dict[int, _Second] = {}
         self._known: deque[int] = deque(maxlen=HISTORY)
         self._known_until = self._now = math.inf
@@ -39,12 +37,17 @@ class Traffic:
         """With no nodes, as when Redis is down, the time until the next report is a gap."""
         self._now = now
         self._reports = {node.id: self._reports.get(node.id) or deque([node]) for node in nodes}
+        rates = {}
         for node in nodes:
             if (reports := self._reports[node.id])[-1].time < node.time:
                 self._spread(reports[-1], node)
                 reports.append(node)
             while len(reports) > 1 and reports[1].time <= now - RECENT:
                 reports.popleft()
+            # A node that posts nothing new is idle.
+            if (seconds := max(node.time, now - report_delay()) - reports[0].time) > 0:
+                rates[node.id] = _rates(reports[0], node, seconds)
+        self._rates = rates
         if nodes and self._known_until < math.inf:
             until = math.floor(min(now - report_delay(), max(node.time for node in nodes)))
             self._known.extend(range(max(int(self._known_until), until - HISTORY), until))
@@ -55,14 +58,14 @@ class Traffic:
 
     def recent(self, nodes: Iterable[Report], namespace: str | None) -> Rates | None:
         """Counts a second, summed over the nodes. None until one has been watched long enough."""
-        known = []
-        for reports in filter(None, (self._reports.get(node.id) for node in nodes)):
-            # A node that posts nothing new is idle.
-            seconds = max(reports[-1].time, self._now - report_delay()) - reports[0].time
-            if seconds > 0:
-                known.append((_growth(reports[0], reports[-1], namespace), seconds))
-        rates = {name: sum(grown[name] / seconds for grown, seconds in known) for name in _RATED}
-        return rates if known else None
+        if not (known := [each for node in nodes if (each := self._rates.get(node.id))]):
+            return None
+        rates: Rates = dict.fromkeys(_RATED, 0.0)
+        for each in known:
+            for name, rate in each.get(namespace, {}).items():
+                rates[name] += rate
+        hits = sum(rates[name] for name in _HITS)
+        return rates | {"hits": hits, "reads": hits + rates["shared"] + rates["misses"]}
 
     def history(self, namespace: str | None) -> dict[int, Mapping[str, float]]:
         """The counts in each second for which there is data."""
@@ -71,20 +74,27 @@ class Traffic:
 
     def _spread(self, old: Report, new: Report) -> None:
         """Shares out what was counted between two reports over the seconds between them."""
-        growths = {name: +_growth(old, new, name) for name in (None, *new.stats)}
+        rates = _rates(old, new, new.time - old.time)
         for at in range(int(max(old.time, new.time - HISTORY)), math.ceil(new.time)):
-            share = (min(at + 1, new.time) - max(at, old.time)) / (new.time - old.time)
-            second: Any = self._seconds.setdefault(at, defaultdict(Counter))
-            for name, grown in growths.items():
-                for count, amount in grown.items():
-                    second[name][count] += amount * share
+            length = min(at + 1, new.time) - max(at, old.time)
+            second = self._seconds.setdefault(at, _Second(lambda: defaultdict(float)))
+            for namespace, each in rates.items():
+                for name, rate in each.items():
+                    second[namespace][name] += rate * length
 
 
-def _growth(old: Report, new: Report, namespace: str | None) -> Counter[str]:
-    if namespace is not None and old.unlisted and namespace not in old.stats:
-        return Counter()  # Its earlier counts are not known.
-    grown: Counter[str] = Counter()
-    for report, add in (new, grown.update), (old, grown.subtract):
-        for name in report.stats if namespace is None else [namespace]:
-            add({count: n for count, n in report.stats.get(name, {}).items() if count in _RATED})
-    return +grown
+def _rates(old: Report, new: Report, seconds: float) -> dict[str | None, Rates]:
+    """By namespace, those that are not zero."""
+
+    def between(before: Mapping[str, float], after: Mapping[str, float]) -> Rates:
+        grown = ((name, after[name] - before.get(name, 0)) for name in _RATED & after.keys())
+        return {name: amount / seconds for name, amount in grown if amount > 0}
+
+    def total(report: Report) -> Rates:
+        return {name: sum(each.get(name, 0) for each in report.stats.values()) for name in _RATED}
+
+    rates: dict[str | None, Rates] = {None: between(total(old), total(new))}
+    for namespace, after in new.stats.items():
+        if namespace in old.stats or not old.unlisted:  # Or its earlier counts are not known.
+            rates[namespace] = between(old.stats.get(namespace, {}), after)
+    return rates

@@ -67,6 +67,7 @@ async function refresh() {
     if (page && !held() && !pressed) {
       const part = onward?.closest("[id]");
       const id = part && page.getElementById(part.id) ? part.id : "main";
+      document.title = page.title;
       const focused = document.activeElement.getAttribute("href");
       morph(document.getElementById(id), page.getElementById(id));
       if (focused) one(`a[href="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
