@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 import pytz
 from dateutil import parser, tz
-from value_samples import DataRow, check_round_trip, coder_for, copies, opens, spelled
+from value_samples import PARIS, DataRow, check_round_trip, coder_for, copies, opens, spelled
 
 from tiered import ConfigError, EncodeError, register_type
 from tiered._values.coder import Unreadable
@@ -35,7 +35,7 @@ SCALARS = [
     *(np.float64("nan"), np.float16(1.5), np.longlong(1), np.uint8(255), np.True_, np.str_("")),
     *(np.complex64(1j), np.datetime64("2024-01"), np.timedelta64(1, "h"), np.bytes_(b"a")),
     *(np.dtype("<U3"), pd.NA, pd.NaT, pd.Timedelta(1), pd.Period("2024Q1"), pd.Interval(1, 2)),
-    *(pd.Timestamp(1), pd.Timestamp(AMBIGUOUS, tz="Europe/Paris", fold=1)),
+    *(pd.Timestamp(1), pd.Timestamp(AMBIGUOUS, tz=PARIS, fold=1)),
 ]
 GRID = np.arange(24.0).reshape(2, 3, 4)
 ARRAYS = [

@@ -127,7 +127,9 @@ def _reduce(instance: Any) -> Any:
     """The model's own pickle, less the clear password."""
     make, given, parts, *rest = instance.__reduce_ex__(PROTOCOL)
     if type(parts) is dict and "_state" in parts:
-        parts = parts | {"_state": (state := copy.copy(parts["_state"]))}
+        state = copy.copy(parts["_state"])
+        state.fields_cache = state.fields_cache.copy()  # A state clears it when it is freed.
+        parts = parts | {"_state": state}
         if "_password" in parts:
             parts["_password"] = None
         where, digest = vars(state).pop("tiered_read", (None, None))
