@@ -138,7 +138,9 @@ def test_size_is_near_the_memory_really_held(value):
     payload, _, _, size = coder.pack(value)
     tracemalloc.start()
     try:
-        kept = [coder.unpack(bytes(bytearray(payload)))[1] for _ in range(5)]
+        kept = [coder.unpack(bytes(bytearray(payload)))[1:3] for _ in range(5)]
+        for held, thaw in kept:
+            thaw(held)
         gc.collect()
         assert size == pytest.approx(tracemalloc.get_traced_memory()[0] / len(kept), rel=0.2)
     finally:

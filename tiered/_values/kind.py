@@ -44,7 +44,7 @@ def extensions(number: int, parts: list[Any]) -> list[Ext]:
 class Buffer:
     """Large bytes among a kind's parts. They go after the MessagePack, to be copied only once.
 
-    `build` gets a bytearray that it may keep, or a read-only view if its copier is sure to follow.
+    `build` gets a view of them.
     """
 
     data: memoryview

@@ -38,8 +38,8 @@ def _split(array: Any) -> list[Any]:
 def _build(parts: list[Any]) -> Any:
     descr, shape, turned, cells = parts
     dtype = descr_to_dtype(descr)
-    if type(cells) is not list:  # numpy refuses to take bytes for pointers
-        flat = np.frombuffer(bytearray(cells) if type(cells) is bytes else cells, dtype)
+    if type(cells) is not list:
+        flat = np.frombuffer(cells, dtype).copy()  # which refuses to take bytes for pointers
     elif dtype.kind == "O":
         flat = np.fromiter(cells, object, len(cells))
     else:

@@ -16,6 +16,9 @@ from tiered._values.kind import Copy, Kind, atom
 from tiered._values.refusal import Refusal
 
 _OBJECT = np.dtype(object)
+_MOST_BLOCKS = 50  # pandas warns of a frame that grows past 100.
+# From pandas 3 on. It makes a frame several times quicker than the constructor.
+_from_blocks = getattr(getattr(pd.api, "internals", None), "create_dataframe_from_blocks", None)
 
 
 def _cells(column: Any) -> Any:
@@ -51,10 +54,9 @@ def _in_zone(times: Any, zone: Any) -> Any:
     return times.tz_localize("UTC").tz_convert(zone)
 
 
-def _dressed(table: Any, index: Any, attrs: Any, unique: bool) -> Any:
-    if len(index) != len(table) and table.shape[1:] != (0,):
-        raise ValueError
-    table.index, table.attrs = index, dict.copy(attrs)
+def _dressed(table: Any, attrs: Any, unique: bool) -> Any:
+    if attrs:
+        table.attrs = dict.copy(attrs)
     table.flags.allows_duplicate_labels = unique
     return table
 
@@ -64,21 +66,37 @@ def _dress(table: Any) -> list[Any]:
 
 
 def _split_frame(frame: Any) -> list[Any]:
-    dtypes = set(frame.dtypes)
+    dtypes = set(frame.dtypes.tolist())
     if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
         return [frame.to_numpy(), frame.columns, *_dress(frame)]
     return [[_cells(column) for _, column in frame.items()], frame.columns, *_dress(frame)]
 
 
-def _build_frame(cells: Any, columns: Any, *dress: Any) -> Any:
-    if type(cells) is list:
-        frame = pd.DataFrame(dict(enumerate(map(_series, cells))))
+def _build_frame(cells: Any, columns: Any, index: Any, *dress: Any) -> Any:
+    if not (isinstance(columns, pd.Index) and isinstance(index, pd.Index)):
+        raise TypeError
+    if type(cells) is not list:
+        frame = pd.DataFrame(_array(cells), index, columns, cells.dtype, copy=False)
+    elif _from_blocks and 0 < len(cells) <= _MOST_BLOCKS:
+        if len(cells) != len(columns) or any(_array(each).shape != index.shape for each in cells):
+            raise ValueError
+        places = np.arange(len(cells)).reshape(-1, 1)
+        frame = _from_blocks([*zip(map(_block, cells), places, strict=True)], index, columns)
     else:
-        frame = pd.DataFrame(_array(cells), dtype=cells.dtype, copy=False)
-    if len(columns) != frame.shape[1]:
-        raise ValueError
-    frame.columns = columns
+        frame = pd.DataFrame(dict(enumerate(map(_series, cells))), range(len(index)))
+        frame.index, frame.columns = index, columns
     return _dressed(frame, *dress)
+
+
+def _block(cells: Any) -> Any:
+    is_2d = isinstance(cells, np.ndarray | arrays.DatetimeArray | arrays.PeriodArray)
+    return cells.reshape(1, -1) if is_2d else cells
+
+
+def _build_series(cells: Any, name: Any, index: Any, *dress: Any) -> Any:
+    if not isinstance(index, pd.Index):
+        raise TypeError
+    return _dressed(pd.Series(_array(cells), index, cells.dtype, name, copy=False), *dress)
 
 
 def _index(cells: Any, name: Any) -> Any:
@@ -104,11 +122,14 @@ def _masked(cls: Any) -> Kind:
 def _text(cls: Any) -> Kind:
     def build(cells: Any, storage: str, missing: Any) -> Any:
         dtype = pd.StringDtype(storage) if missing is pd.NA else pd.StringDtype(storage, missing)
-        return pd.array(_array(cells), dtype)
+        return pd.array(_array(cells), dtype, copy=False)
 
-    return _kind(
-        cls, lambda a: [a.to_numpy(object, na_value=None), a.dtype.storage, a.dtype.na_value], build
-    )
+    def split(texts: Any) -> list[Any]:
+        missing = texts.dtype.na_value
+        cells = texts.to_numpy(object, na_value=None) if missing is pd.NA else np.asarray(texts)
+        return [cells, texts.dtype.storage, missing]
+
+    return _kind(cls, split, build)
 
 
 def _copy(value: Any) -> Any:
@@ -165,7 +186,7 @@ registry.add(
     _kind(
         pd.Series,
         lambda series: [_cells(series), series.name, *_dress(series)],
-        lambda cells, name, *dress: _dressed(_series(cells).rename(name), *dress),
+        _build_series,
         lambda series: is_flat(_cells(series)),
     ),
     *(_kind(cls, lambda index: [_cells(index), index.name], _index) for cls in _PLAIN_INDEXES),

@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from tiered._base.interrupts import suppress_failure
 from tiered._values.kind import Copy, Kind
 
 Plan = Any
@@ -31,6 +32,27 @@ entities: ContextVar[Sequence[Any]] = ContextVar("entities")  # of the value tha
 
 def entity_at(index: int) -> Any:
     return entities.get()[index]
+
+
+class Deferred:
+    """A value that is held as its bytes until its first local hit, which may never come."""
+
+    __slots__ = ("_copy", "_held")
+
+    def __init__(self, data: Any, decode: Copy, copy: Copy) -> None:
+        self._held = decode, data
+        self._copy: Copy | None = copy
+
+    def thaw(self) -> Any:
+        make, source = self._held
+        copy, self._copy = self._copy, None
+        if copy is not None:
+            value = make(source)
+            with suppress_failure():  # If its plan does not fit, each hit decodes it.
+                twin = copy(value)
+                self._held = copy, value
+                return twin
+        return make(source)
 
 
 def container_plan(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan:

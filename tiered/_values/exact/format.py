@@ -12,7 +12,7 @@ from tiered._values import classes, registry
 from tiered._values.declared import Declared
 from tiered._values.exact import inspection, legend, models, standard
 from tiered._values.exact.columns import ColumnWalk
-from tiered._values.exact.copying import SHARE, Plan, compile_plan
+from tiered._values.exact.copying import SHARE, Deferred, Plan, compile_plan
 from tiered._values.exact.walk import Walk
 from tiered._values.format import (
     LONGEST_RECIPE,
@@ -56,6 +56,7 @@ class ExactFormat:
 
     def _write(self, value: Any, walk: Walk) -> Packed:
         wire, plan = walk.visit(value, ())
+        held: object
         if walk.roll and walk.roll.kinds:
             payload, held, thaw, size = self._write_with_legend(value, walk, wire, plan)
         else:
@@ -70,8 +71,8 @@ class ExactFormat:
             elif thaw is self._decode:
                 held, size = data, getsizeof(data)
             elif thaw and large:
-                held, size = [data], max(size, len(data))
-                thaw = partial(_copy_later, self._decode, thaw)
+                held, thaw = Deferred(data, self._decode, thaw), Deferred.thaw
+                size = max(size, len(data))
             else:
                 held = self._decode(data)
         return payload, held, Converted(thaw or same) if walk.converted else thaw, size
@@ -90,7 +91,6 @@ class ExactFormat:
         if recipe in legend.RECIPES:
             return partial(self._open_with_legend, recipe)
         read, read_size, thaw = self._decode, SIZE.unpack_from, self._copier(decode(recipe))
-        later = partial(_copy_later, read, thaw or same)
 
         def open_body(payload: Data, start: int) -> Unpacked:
             (size,) = read_size(payload, start)
@@ -107,7 +107,9 @@ class ExactFormat:
                 return value, value, None, size
             if thaw is read:
                 return value, data, read, getsizeof(b"") + len(data)
-            return (value, [data], later, size) if large else (thaw(value), value, thaw, size)
+            if large:
+                return value, Deferred(data, read, thaw), Deferred.thaw, size
+            return thaw(value), value, thaw, size
 
         return open_body
 
@@ -119,11 +121,9 @@ class ExactFormat:
         start, reader = self._header(recipe), self._legend(text)
         payload = b"".join((start, SIZE.pack(walk.size), *chunks))
         # Reading it back proves that others can. For a large value, that takes too long.
-        if reader.copies_alone and len(data) > LARGE and not walk.converted:
+        if reader.copies_alone and len(payload) > LARGE and not walk.converted:
             return payload, reader.copy(value), reader.copy, walk.size
         _, body = legend.split(recipe, memoryview(payload)[len(start) + SIZE.size :])
-        if reader.copies_alone and walk.buffers:
-            return payload, *reader.hold(body, walk.size)
         return payload, *reader.open(body, walk.size)[1:]
 
     def _open_with_legend(self, recipe: bytes, payload: Data, start: int) -> Unpacked:
@@ -132,13 +132,6 @@ class ExactFormat:
             raise too_large()
         text, body = legend.split(recipe, memoryview(payload)[start + SIZE.size :])
         return self._legend(text).open(body, max(size, len(payload) // 8))
-
-
-def _copy_later(decode: Thaw, copy: Thaw, held: list[Any]) -> Any:
-    """A large value is held as its bytes until its first local hit, which may never come."""
-    if type(value := held[0]) in (bytes, memoryview):
-        value = held[0] = decode(value)
-    return copy(value)
 
 
 def _check(data: bytes, total: int = 0) -> None:

@@ -28,13 +28,23 @@ from tiered._values.exact.copying import (
     EACH_ITEM,
     LINK,
     SHARE,
+    Deferred,
     Plan,
     compile_plan,
     entities,
     entity_at,
 )
-from tiered._values.format import Data, Thaw, Unpacked
-from tiered._values.kind import BUFFER, ENTITY, LARGE, Copy, Kind, decoder, encode, labelled_number
+from tiered._values.format import Data, Unpacked
+from tiered._values.kind import (
+    BUFFER,
+    ENTITY,
+    LARGE,
+    Copy,
+    Kind,
+    decoder,
+    encode,
+    labelled_number,
+)
 from tiered._values.memory import footprint
 from tiered._values.refusal import Refusal
 
@@ -152,22 +162,19 @@ class Legend:
         ]
 
     def open(self, body: Body, size: int) -> Unpacked:
-        held, thaw, size = self.hold(body, size)
-        return held if thaw is None else thaw(held), held, thaw, size
-
-    def hold(self, body: Body, size: int) -> tuple[Any, Thaw | None, int]:
-        """What the local tier holds, its thaw and its size."""
         sorts, states, value, buffers = body
+        held: Any
         if self._shared:
             made = self._thaw((sorts, _split_states(states), value, buffers))
-            return made, None, footprint(made) if sorts else size
+            return made, made, None, footprint(made) if sorts else size
         if not self._planned:
             parts = sorts, list(map(bytes, _split_states(states))), bytes(value)
-            return (*parts, buffers), self._thaw, footprint(parts) + sum(map(len, buffers))
-        read = self._reader(buffers)
+            held = *parts, buffers
+            return self._thaw(held), held, self._thaw, footprint(parts) + sum(map(len, buffers))
         if not sorts:
-            # A view keeps the whole payload alive.
-            return read(value), self.copy, size + len(value) * bool(buffers)
+            held = Deferred(body, self._decode, self.copy)
+            return self._decode(body), held, Deferred.thaw, size
+        read = self._reader(buffers)
         token = entities.set(range(len(sorts)))  # each index stands for itself
         try:
             # Each index costs a call to decode, and the next value is likely to have the same.
@@ -176,9 +183,13 @@ class Legend:
                 last = value.copy(), read(value)
                 if self._only_entities and len(sorts) <= _MOST_REMEMBERED:
                     self._last = last
-            return (sorts, read(states), last[1], []), self._thaw, size
+            held = sorts, read(states), last[1], []
         finally:
             entities.reset(token)
+        return self._thaw(held), held, self._thaw, size
+
+    def _decode(self, body: Body) -> Any:
+        return self._reader(body[3])(body[2])
 
     def _reader(self, buffers: list[memoryview]) -> Copy:
         """For one reading of a body."""
@@ -186,11 +197,11 @@ class Legend:
             return self._read
         left = limits.MAX_MEMORY
 
-        def buffer(index: int) -> memoryview | bytearray:
+        def buffer(index: int) -> memoryview:
             nonlocal left
             if (left := left - len(buffers[index])) < 0:
                 raise limits.too_large()
-            return buffers[index] if self._planned else bytearray(buffers[index])
+            return buffers[index]
 
         return decoder(self._builders | {BUFFER: buffer})
 

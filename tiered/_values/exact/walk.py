@@ -39,6 +39,7 @@ class Walk:
     ascii = True
     converted = False  # whether the stored form differs from the loader's
     roll: Roll | None = None
+    _in_atom = False  # There, plans are not used, and not worked out with care.
     _links = 0  # rises whenever an entity may have been met
 
     def __init__(self, kinds: Mapping[type, tuple[int, Kind]], declared: list[type]) -> None:
@@ -79,7 +80,8 @@ class Walk:
             else:
                 wire, plan = self._other(value, trail)
             if self.size - before > _WORTH_REMEMBERING:
-                self._visited[id(value)] = wire, plan, self.size - before, len(trail), value
+                sure = None if self._in_atom else plan
+                self._visited[id(value)] = wire, sure, self.size - before, len(trail), value
         if self.size > MAX_MEMORY:
             raise too_large()
         return wire, plan
@@ -173,20 +175,23 @@ class Walk:
             number = self._rolled().number(kind)
             if kind.blank:
                 return self._link(value, number, kind), LINK
-        size, links, buffers = self.size, self._links, len(self.buffers)
+        size, links = self.size, self._links
         parts = kind.split(value)
         plan: Plan
         if kind.atom:
+            inner, self._in_atom = self._in_atom, True
             wire, plan = self.visit(parts, ())[0], FLAT_LIST
+            self._in_atom = inner
             if kind.frozen:
                 self.size = size + footprint(value)
-            if self._links != links or (kind.copier_suffices and not kind.copier_suffices(value)):
+            suffices = inner or not kind.copier_suffices or kind.copier_suffices(value)
+            if self._links != links or not suffices:
                 plan = None
         else:
             visit = self._dict if type(parts) is dict else self._list
             wire, plan = visit(parts, value, trail, kind)
             self.size += own_size(value, parts, kind)
-            if kind.opaque and (self._links != links or len(self.buffers) != buffers):
+            if kind.opaque and self._links != links:
                 plan = None
         if self.size > MAX_MEMORY:
             raise too_large()
