@@ -23,6 +23,7 @@ from value_samples import Line, Order, Route, coder_for
 
 from tiered import Cache, EncodeError, register_type
 from tiered._values.coder import Unreadable
+from tiered.contrib import dogpile
 
 UNPICKLED = []
 
@@ -75,6 +76,14 @@ def test_the_first_secret_signs_and_all_verify(things):
     assert things("new").get(1) is things().get(1) is None
     things(["new", "old"]).set(1, Route([2]))
     assert (things("new").get(1).stops, things("old").get(1)) == ([2], None)
+
+
+def test_a_backends_node_takes_its_secret(lasting_server, node):
+    prefix = uuid.uuid4().hex
+    settings = {"url": lasting_server.url, "prefix": prefix, "redis_timeout": 10, "secret": "key"}
+    with dogpile.CacheBackend(settings).tiered as own:
+        assert source(own.namespace("things")) == "origin"
+    assert source(node(settings.pop("url"), **settings).namespace("things")) == "redis"
 
 
 class Tripwire:

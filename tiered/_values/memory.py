@@ -20,10 +20,9 @@ _PLAIN = frozenset({list, tuple, set, frozenset, bytes, str})
 STR, LIST, DICT = getsizeof(""), getsizeof([]), getsizeof({}) - {}.__sizeof__()
 INT, FLOAT, POINTER = 32, 24, 8
 _LONG_TEXT = 256  # from here on, it is worth asking whether a str was counted already
-_MOST_NAMES = 1024
+MOST_NAMES = 128  # Up to here a dict's str keys count as field names, which all dicts share.
+LONGEST_NAME = 32
 _MOST_OBJECTS = 1_000_000
-# Short keys that were counted once, by id. Both Python and msgspec share those among dicts.
-_names: dict[int, str] = {}
 
 
 def footprint(value: Any) -> int:
@@ -49,14 +48,14 @@ def footprint(value: Any) -> int:
             seen.add(identity)
             size += item.__sizeof__() + DICT
             waiting += item.values()
-            for key in [*item]:  # a copy, since another thread may be editing it
-                if id(key) not in _names:
-                    waiting += _new_keys(list(item))
-                    break
+            keys = [*item]  # a copy, since another thread may be editing it
+            for key in keys:
+                if type(key) is not str or len(key) > LONGEST_NAME or len(keys) > MOST_NAMES:
+                    waiting.append(key)
         elif cls in _PLAIN:
             seen.add(identity)
             size += getsizeof(item)
-            waiting += _new_keys(list(item)) if cls is set else get_referents(item)
+            waiting += get_referents(item)
         elif not (issubclass(cls, _PROGRAM_WIDE) or str(cls.__module__).startswith(_SCHEMA)):
             seen.add(identity)
             if id(cls) not in seen:  # what its class holds, such as a mapper, is not its own
@@ -72,13 +71,3 @@ def _hidden_in(array: Any) -> list[Any]:
     if array.base is not None:
         return [array.base]
     return list(array.flat) if array.dtype == object else []
-
-
-def _new_keys(keys: list[Any]) -> list[Any]:
-    if len(keys) > _MOST_NAMES // 8 or set(map(type, keys)) != {str}:
-        return keys
-    if len(_names) > _MOST_NAMES:
-        _names.clear()
-    keys = [key for key in keys if id(key) not in _names]
-    _names.update({id(key): key for key in keys if len(key) < 32})
-    return keys

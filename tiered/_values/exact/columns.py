@@ -22,10 +22,10 @@ from tiered._values.exact.copying import (
     Plan,
     container_plan,
 )
-from tiered._values.exact.walk import LONGEST_NAME, Trail, Walk, enter, kind_plan, own_size
+from tiered._values.exact.walk import Trail, Walk, enter, kind_plan, own_size
 from tiered._values.kind import Kind, extensions
 from tiered._values.limits import MAX_MEMORY, too_large
-from tiered._values.memory import FLOAT, INT, LIST, POINTER, STR, footprint
+from tiered._values.memory import FLOAT, INT, LIST, LONGEST_NAME, POINTER, STR, footprint
 from tiered._values.refusal import Refusal, key_step
 
 _LONG = 24  # With fewer cells, a walk item by item is quicker.

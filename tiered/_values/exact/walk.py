@@ -20,13 +20,21 @@ from tiered._values.exact.legend import Roll
 from tiered._values.exact.standard import ForeignZone, is_foreign_zone
 from tiered._values.kind import BUFFER, ENTITY, Buffer, Kind, extension
 from tiered._values.limits import MAX_DEPTH, MAX_ENTITIES, MAX_MEMORY, too_deep, too_large
-from tiered._values.memory import DICT, FLOAT, INT, LIST, POINTER, STR, footprint
+from tiered._values.memory import (
+    DICT,
+    FLOAT,
+    INT,
+    LIST,
+    LONGEST_NAME,
+    MOST_NAMES,
+    POINTER,
+    STR,
+    footprint,
+)
 from tiered._values.refusal import Refusal, key_step, name_of
 
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 _WORTH_REMEMBERING = 2048  # bytes
-_MOST_NAMES = 128  # Up to here a dict's keys are field names, which all dicts share.
-LONGEST_NAME = 32
 
 Trail = tuple[int, ...]  # the ids of the enclosing objects
 
@@ -137,7 +145,7 @@ class Walk:
         plan = container_plan(True, len(mapping), mutable) if mutable else FLAT_DICT
         if respelled:
             mapping = mapping | respelled
-        if len(mapping) <= _MOST_NAMES:
+        if len(mapping) <= MOST_NAMES:
             for key in mapping:
                 if type(key) is not str or len(key) > LONGEST_NAME or not key.isascii():
                     break
