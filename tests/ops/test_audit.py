@@ -268,6 +268,7 @@ def test_an_operator_switches_it_on_for_a_while(make_node, tiered, monkeypatch):
     [found] = tiered("status", "--json").json["namespaces"]["prices"]["findings"]
     assert (found["key"], found["age"] < 60) == ("7", True)
     assert f"The audit on {found['node']} found it stale" in tiered("why", "prices", 7).out
+    eventually(lambda: "dropped by the audit" in tiered("why", "prices", 7).out)
     assert "unless: unless= refused the value" in tiered("status").out
     assert tiered("status", "--json").json["namespaces"]["prices"]["not_stored"] == {"unless": 1}
 

@@ -1,8 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import probe
 import pytest
 from support import eventually
 
 from tiered import Bloom
+from tiered._store.events import Kind
+from tiered._tools.operator import actions
+from tiered._tools.operator.operator import Operator
 from tiered._tools.rig import RedisServer
 
 
@@ -62,8 +67,25 @@ def test_an_undelivered_invalidation_is_a_failure(make_node, command, server, pr
     fleet = ("--url", proxy.url, "--prefix", "shop", "--timeout", "0.3")
     ran = command("invalidate", "products", 1, "--json", *fleet)
     assert (ran.status, ran.json["delivered"]) == (1, False)
-    assert ran.err.startswith("tiered: not delivered")
+    assert ran.err.startswith(("tiered: not delivered", "tiered: not confirmed"))
     assert ran.json["error"] in ran.err
+
+
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_a_clear_that_got_no_answer_says_so_and_is_never_done_later(cache, proxy, lost):
+    before, clear = held(cache), b"\x02\xa8products"
+    hold = proxy.hold_request(clear) if lost == "request" else proxy.hold_reply(to=clear)
+    with Operator(proxy.url, "shop", timeout=0.5) as operator, ThreadPoolExecutor() as pool:
+        sending = pool.submit(actions.clear(operator, "products").perform)
+        hold.wait()
+        proxy.refuse() if lost == "reply" else proxy.stall()
+        assert actions.failure(sending.exception()).result == "unknown"
+        if lost == "reply":
+            cache.namespace("products").set(2, "since")
+        proxy.heal()
+        hold.release()
+        operator.invalidate([(Kind.KEY, "users", "1")])  # Nothing is left over from the outage.
+    assert held(cache) == (before[:3] if lost == "request" else [("products", 2)])
 
 
 def test_a_full_redis_takes_an_invalidation_and_a_bypass(cache, tiered, server):

@@ -174,11 +174,18 @@ def test_a_counter_is_shown_with_all_its_increments(fleet, tiered):
     assert [line.split(":")[0] for line in found["verdict"]] == ["sold is a counter"]
 
 
-def test_an_edit_is_not_taken_for_a_repeat(fleet, tiered):
-    [prices] = fleet("web")
-    assert (prices.add(7, "held"), prices.touch(7, 60), prices.incr(8)) == (True, True, 1)
-    lines = tiered("tail", "--no-follow").out.splitlines()
-    assert [line.split(maxsplit=4)[4] for line in lines] == ["7", "7", "8"]
+def test_the_log_names_each_kind_of_call_and_marks_a_delay(make_node, tiered, proxy):
+    cache = make_node(proxy.url)
+    prices = cache.namespace("prices")
+    assert all((prices.set(1, 1), prices.add(2, 1), prices.touch(2, 60), prices.incr(3)))
+    assert prices.delete(1) and prices.invalidate(4)
+    proxy.refuse()
+    assert not prices.invalidate(5)
+    proxy.heal()
+    eventually(lambda: not cache.health().pending)
+    *prompt, late = (line.split("  ")[2] for line in tiered("tail", "--no-follow").out.splitlines())
+    assert prompt == ["set", "add", "touch", "incr", "delete", "invalidate"]
+    assert late.startswith("invalidate, delayed by ")
 
 
 def test_what_could_not_be_compared_is_not_said_to_agree(fleet, make_node, tiered):

@@ -21,7 +21,7 @@ from tiered._config.urls import redact_url
 from tiered._tools.console import guards, pages
 from tiered._tools.console.watch import Watch
 from tiered._tools.operator import key_names, tables, traffic, words
-from tiered._tools.operator.actions import Outcome
+from tiered._tools.operator.actions import failure
 from tiered._tools.operator.operator import Operator
 
 logger = logging.getLogger("tiered.console")
@@ -102,7 +102,10 @@ class Console:
     def _page(
         self, request: Request, path: str, query: pages.Query, deed: Deed | None = None
     ) -> Response:
-        view, code = self._views[path], 503 if deed and deed.result == "failed" else 200
+        view, code = (
+            self._views[path],
+            503 if deed and deed.result in ("failed", "unknown") else 200,
+        )
         render = partial(self._render, request, path, query, deed=deed)
         try:
             return render(view.__name__, code, **view(query))
@@ -122,7 +125,9 @@ class Console:
             return render("refusal", 403, reason="that came from another site")
         path, _, given = query.get("back", "").partition("?")
         path, back = (path, dict(parse_qsl(given))) if path in self._views else ("", {})
-        title = _sentence(query.get("action", ""))
+        title = " ".join(
+            query.get(name, "") for name in ("action", "namespace", "key", "tag")
+        ).strip()
         try:
             action = self._pages.action(query)
             if not (posted and action.perform):
@@ -132,13 +137,15 @@ class Console:
                     action=action,
                     back=_url(request, path, **back),
                 )
-            title, outcome = f"{action.title}.", action.perform()
+            title = action.title
+            outcome = action.perform()
         except ConfigError as error:
             return render("refusal", 400, reason=str(error))
         except TieredError as error:
             if not posted:
                 return render("waiting", 200, failure=str(error))
-            outcome = Outcome(f"{title} {_sentence(str(error))}", "failed")
+            outcome = failure(error)
+            outcome = outcome._replace(text=f"{title}: {outcome.text}.")
         deed = Deed(time.time(), _who(request), outcome.text.replace("\n", " "), outcome.result)
         self._deeds.appendleft(deed)
         logger.warning("%s", printable(f"{deed.who}: {deed.result}: {deed.text}"))

@@ -4,7 +4,7 @@ afterwards what came of it. The commands and the console share them."""
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tiered._base.errors import ConfigError
+from tiered._base.errors import ConfigError, TieredError
 from tiered._base.text import counted, some
 from tiered._config import units
 from tiered._core.context import plain
@@ -14,7 +14,7 @@ from tiered._store.events import Kind, Target
 from tiered._tools.operator import hints, key_names, search, values
 from tiered._tools.operator.entries import Examiner
 from tiered._tools.operator.holders import Holders
-from tiered._tools.operator.operator import Operator, polls
+from tiered._tools.operator.operator import Operator, Unconfirmed, polls
 
 # By then a node has either confirmed an order or counts as lost.
 _PATIENCE = reporter.LIFETIME + reporter.INTERVAL
@@ -24,7 +24,7 @@ LOGS_OUT = "this is a framework's cache: users whose sessions are only in it are
 
 class Outcome(NamedTuple):
     text: str
-    # "done", "nothing" if it found nothing to act on, or "failed".
+    # "done", "nothing" if it found nothing to act on, "failed", or "unknown".
     result: str = "done"
     details: Mapping[str, Any] = {}
 
@@ -186,6 +186,12 @@ def forget_lost(operator: Operator) -> Action:
 
     effect = "They count as having left. One that is only cut off comes back with its next report."
     return Action(f"Forget {listed}", [some([node.name for node in lost], 10), effect], perform)
+
+
+def failure(error: TieredError) -> Outcome:
+    if isinstance(error, Unconfirmed):
+        return Outcome(f"not confirmed, so it may or may not have been done: {error}", "unknown")
+    return Outcome(f"not delivered, and it will not be sent later: {error}", "failed")
 
 
 def length(given: str, name: str, order: str) -> float:

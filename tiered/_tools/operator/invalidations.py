@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tiered._base.errors import TieredError
 from tiered._fleet import messages
 from tiered._store import events
-from tiered._store.events import POSITIONS_A_SECOND, Event, Kind, Target
+from tiered._store.events import POSITIONS_A_SECOND, Cause, Change, Event, Kind, Target
 from tiered._store.protocol import Cursor
 from tiered._tools.operator import browse, key_names, search, words
 from tiered._tools.operator.operator import Operator
@@ -28,7 +28,7 @@ class Invalidation(NamedTuple):
     time: float | None
     target: Target | None = None
     node: str = ""
-    again: bool = False
+    change: Change | None = None
 
 
 class Names:
@@ -61,14 +61,14 @@ class Names:
             "kind": "restart" if kind is None else kind.name.lower(),
             "namespace": namespace or None,
             "name": key_names.shown(name) or None,
-            "again": each.again,
+            **(_origin(each.change, each.time) if each.change else {}),
         }
 
     def _find(self, node: str) -> str:
         operator = self._operator
-        if signed := operator.run(operator.store.get_blob, messages.name_blob(node)):
-            return signed.decode(errors="replace")
-        if time.monotonic() > self._listed_at + _NAMELESS_FOR:  # As for a node of 0.1.0.
+        if stored := operator.run(operator.store.get_blob, messages.name_blob(node)):
+            return stored.decode(errors="replace")
+        if time.monotonic() > self._listed_at + _NAMELESS_FOR:  # It may only just have written.
             self._listed_at = time.monotonic()
             self._listed = {each.id: each.name for each in operator.nodes()}
         return self._listed.get(node, node)
@@ -172,6 +172,16 @@ def follow(
         raise TieredError("Redis did not come back")
 
 
+def _origin(change: Change, time: float | None) -> dict[str, Any]:
+    """The kind of call, which 0.2.0 did not record, and how long a queued event was delayed."""
+    known = change.latest and change.cause <= max(Cause)
+    return {
+        "cause": Cause(change.cause).name.lower() if known else None,
+        "again": bool(change.again) and change.again == change.first_event,
+        "delay": max(time - change.latest, 0.0) if time and change.late and change.latest else None,
+    }
+
+
 def _read(operator: Operator, first: int, last: int) -> list[tuple[Event, float | None]]:
     found = operator.run(browse.events, operator.store, first, last)
     read = ((events.unpack_event(message), when) for _, message, when in found)
@@ -188,7 +198,7 @@ def _invalidations(event: Event, when: float | None) -> list[Invalidation] | Non
             when,
             (change.kind, change.namespace, name),
             event.event_id[:8].hex(),
-            again=change.late or (bool(change.again) and change.ends_entries and not change.latest),
+            change,
         )
         for change in changes
         if change.kind is not Kind.NOTICE

@@ -45,6 +45,10 @@ _MOST_PROFILES = 1000
 ANSWER_PATIENCE = 2.0
 
 
+class Unconfirmed(TieredError):
+    """A write was sent and got no answer, so Redis may or may not have it."""
+
+
 class Operator:
     """Raises TieredError when Redis gives no answer. It is not listed among the nodes."""
 
@@ -68,7 +72,7 @@ class Operator:
 
     @cached_property
     def node(self) -> Node:
-        """The operator's own node, for its writes. It starts with the first write."""
+        """For the names in Redis, and to send notices. It is never started."""
         return Node(self.settings, self.store, Host())
 
     def run(self, flow: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
@@ -166,15 +170,20 @@ class Operator:
     # Acting
 
     def invalidate(self, targets: Sequence[Target]) -> None:
-        """Returns only if Redis has them, in the log that the nodes follow."""
-        node = self.node
-        name, signed = f"operator@{socket.gethostname()}", node.remote.node_id.hex()
-        self.run(
-            self.store.put_blob, messages.name_blob(signed), name.encode(), reporter.NAME_LIFETIME
-        )
-        budget = node.remote.budget(BLOCKING)
-        if not (drive(node.writer.send(budget, targets)) and drive(self._settled())):
-            raise TieredError(node.report().cause or "a Redis shard did not answer")
+        """Now or never. Returns only if Redis has them, in the log that the nodes follow."""
+        # A node of its own, so that nothing outlives the call: no queue, and no outage.
+        store = RedisStore(connect(self.settings.url, self.settings.redis), self.settings.prefix)
+        node = Node(self.settings, store, Host())
+        try:
+            blob = messages.name_blob(node.remote.node_id.hex())
+            name = f"operator@{socket.gethostname()}".encode()
+            self.run(self.store.put_blob, blob, name, reporter.NAME_LIFETIME)
+            sent = drive(node.writer.send_or_drop(node.remote.budget(BLOCKING), targets))
+            if not sent:
+                error = Unconfirmed if sent is None else TieredError
+                raise error(node.report().cause or "Redis, or one of its shards, did not answer")
+        finally:
+            drive(node.close(BLOCKING))
 
     def forget(self, node: Report) -> None:
         """Mark a lost node as having left. If it is alive after all, its next report undoes it."""
@@ -225,16 +234,6 @@ class Operator:
 
         return self._amend(change)
 
-    async def _settled(self) -> bool:
-        # An event that Redis took in an epoch which was about to end stays pending.
-        node = self.node
-        for _ in range(_ATTEMPTS):
-            if not await node.pulse.catch_up(node.remote.budget(BLOCKING)):
-                return False
-            if not node.outbox.pending:
-                return True
-        return False
-
     def _live(self) -> list[Report]:
         now = self.now()
         return [node for node in self.reports() if is_live(node, now)]
@@ -243,6 +242,8 @@ class Operator:
         return messages.unpack(self.run(self.store.get_blob, blob), kind)
 
     def _amend(self, change: Callable[[Orders, float], T]) -> T:
+        sent: list[bytes] = []
+
         async def attempt(budget: Budget, now: float) -> tuple[bool, T]:
             store, longest = self.store, messages.LONGEST_ORDER
             old = await store.get_blob(budget, messages.ORDERS) or b""
@@ -253,6 +254,7 @@ class Operator:
                     del timed[name]
             result = change(orders, now)
             new = messages.pack(orders)
+            sent.append(new)
             stored = await store.put_blob(budget, messages.ORDERS, new, longest, expect=old)
             # A command that was sent twice finds its own work.
             if stored := stored or await store.get_blob(budget, messages.ORDERS) == new:
@@ -260,7 +262,10 @@ class Operator:
             return stored, result
 
         for _ in range(_ATTEMPTS):
-            stored, result = self.run(attempt, self.now())
+            try:
+                stored, result = self.run(attempt, self.now())
+            except TieredError as error:
+                raise Unconfirmed(str(error)) if sent else error from None
             if stored:
                 return result
         raise TieredError("Redis did not take the order: it may be out of memory")

@@ -149,7 +149,7 @@ def events(found: Iterable[Document]) -> Iterator[Row]:
             what = Cell(words.RESTART, alarming=True)
         yield {
             "What": what,
-            "Event": Cell(words.event(each)),
+            "Event": Cell(words.event(each), alarming=each.get("delay") is not None),
             "By": Cell(each["node"] or ""),
             **_when(each),
         }

@@ -26,7 +26,14 @@ NOT_STORED = {
 
 
 RESTART = "a new log began: Redis was started, restarted or failed over, or it lost data"
-_EVENTS = {"key": "invalidate", "tag": "invalidate", "clear_absent": "clear absents"}
+_KINDS = {"tag": "invalidate", "all_tags": "invalidate", "clear_absent": "clear absents"}
+_CAUSES = {
+    None: "invalidate or write",
+    "audit": "dropped by the audit",
+    "overflow": "its queue overflowed",
+    "repeat": "invalidate_again_after",
+    "save": "set",
+}
 
 
 def number(amount: float | None) -> str:
@@ -63,8 +70,12 @@ def clock(time: str | None) -> str:
 
 
 def event(each: dict[str, Any]) -> str:
-    call = _EVENTS.get(each["kind"]) or each["kind"].replace("_", " ")
-    return call + (" (sent again)" if each["again"] else "")
+    kind, cause = each["kind"], each.get("cause")
+    text = _CAUSES.get(cause, cause)
+    if kind != "key":
+        text = _KINDS.get(kind, kind) + (f": {text}" if cause in ("overflow", "repeat") else "")
+    delay = "" if each.get("delay") is None else f", delayed by {span(each['delay'])}"
+    return f"{text}{delay}{' (sent again)' if each.get('again') else ''}"
 
 
 def share(figures: dict[str, Any] | None, count: str) -> str:

@@ -124,7 +124,6 @@ def bloom(options: argparse.Namespace, operator: Operator, output: Output) -> in
 def _carry_out(
     operator: Operator, output: Output, document: dict[str, Any], *plans: Callable[[], Action]
 ) -> int:
-    status = 0
     try:
         for action in [plan() for plan in plans]:
             hints.check_prefix(operator)
@@ -134,12 +133,13 @@ def _carry_out(
             output.note(*notes)
             outcome = action.perform()
             output.lines(outcome.text.splitlines())
-            document, status = {**document, **outcome.details}, int(outcome.result == "failed")
+            document = {**document, **outcome.details, "result": outcome.result}
     except ConfigError:
         raise
     except TieredError as error:
-        output.result({**document, "delivered": False, "error": str(error)})
-        output.aside(f"not delivered, so nodes may go on as before: {error}")
+        text, result, _ = actions.failure(error)
+        output.result({**document, "delivered": False, "result": result, "error": str(error)})
+        output.aside(text)
         return 1
     output.result({**document, "delivered": True})
-    return status
+    return int(document["result"] == "failed")

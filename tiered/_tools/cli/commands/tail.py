@@ -57,9 +57,7 @@ def run(options: argparse.Namespace, operator: Operator, output: Output) -> int:
         output.aside(f"following the prefix {operator.settings.prefix!r}")
     until = -math.inf if options.no_follow else time.monotonic() + length
     followed = invalidations.follow(operator, page.head if page else NOWHERE, until, output.aside)
-    # An event of 0.1.0 has no time, but one that has only just come needs none.
-    timed = (each._replace(time=each.time or time.time()) for each in filter(wanted, followed))
-    for each in chain(reversed(earlier), timed):
+    for each in chain(reversed(earlier), filter(wanted, followed)):
         line = names.describe(each, time.time())
         if not each.target:
             output.aside(f"{words.clock(line['time'])}  {words.RESTART}")
