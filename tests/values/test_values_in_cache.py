@@ -228,3 +228,17 @@ def test_a_large_value_is_compressed_in_redis_and_weighed_in_full_locally(node, 
     assert server.call("STRLEN", "shop:pages:1") < len(page) / 10
     assert there.get(1) == page
     assert there.stats().local_bytes == pytest.approx(len(page), rel=0.05)
+
+
+@pytest.mark.parametrize("rule", ["+rename", "-rename"])
+def test_a_large_fill_lands_unless_it_was_overtaken_and_leaves_nothing_behind(node, server, rule):
+    server.call("ACL", "SETUSER", "default", rule)
+    here, there = (node().namespace("pages", ttl=1000, jitter=0) for _ in range(2))
+    page = "<p>Hello</p>" * 10_000
+    here.get_or_load(1, lambda key: page)
+    here.get_or_load(2, lambda key: there.invalidate(key) and page)
+    assert there.get_many([1, 2]) == {1: page}
+    assert server.call("TTL", "shop:pages:1") == pytest.approx(1000, abs=30)
+    assert server.call("KEYS", "*pages*") == ["shop:pages:1"]
+    renames = server.info("INFO", "commandstats").get("cmdstat_rename", "")
+    assert renames.startswith("calls=1,") == (rule == "+rename")

@@ -15,7 +15,16 @@ pack: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command  # type: ig
 _WORDS = itemgetter(1)
 
 
+class Bulky(tuple[bytes, ...]):
+    """The words of a command with a large value, which hiredis would copy several times over."""
+
+
 def pack_all(commands: Sequence[Command]) -> bytes:
+    if commands and type(words := commands[0][1]) is Bulky:
+        pieces = [b"*%d\r\n" % len(words)]
+        for word in words:
+            pieces += b"$%d\r\n" % len(word), word, b"\r\n"
+        return b"".join((*pieces, pack_all(commands[1:])))
     return b"".join(map(pack, map(_WORDS, commands)))
 
 

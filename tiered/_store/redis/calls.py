@@ -86,14 +86,23 @@ class Calls:
         return replies
 
     async def one(
-        self, budget: Budget, command: Command, largest: int = 0, *, alone: bool = False
+        self,
+        budget: Budget,
+        command: Command,
+        largest: int = 0,
+        *,
+        alone: bool = False,
+        after: Sequence[Command] = (),
     ) -> Any:
-        """A command with a large value goes alone, since the server may hang up on it."""
+        """A command with a large value goes alone, since the server may hang up on it.
+
+        It is sent `after` those commands, in the same request. Their replies are dropped.
+        """
         large = largest > LARGE
         if large and largest >= self._too_large and monotonic() - self._refused_at < _LIMIT_KEPT:
             raise TooLarge("Redis has refused a value of that size")
         try:
-            [reply] = await self.send(budget, [command], alone=large or alone)
+            *_, reply = await self.send(budget, [*after, command], alone=large or alone)
             if isinstance(reply, Exception):
                 raise refusal_of(reply)
         except TooLarge:

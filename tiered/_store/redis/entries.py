@@ -1,11 +1,15 @@
 """The part of the Redis store that reads and changes entries, with no regard to the log."""
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 from tiered._base.budget import Budget, NoReply, TooLarge
 from tiered._store.link.protocol import Command, Link
 from tiered._store.link.refusals import LARGE
+from tiered._store.link.resp import Bulky
 from tiered._store.protocol import (
     Action,
     Found,
@@ -14,10 +18,12 @@ from tiered._store.protocol import (
 )
 from tiered._store.record import LEASE_MILLISECONDS
 from tiered._store.redis import scripts
-from tiered._store.redis.calls import Calls, CrossSlot, refusal_of
+from tiered._store.redis.calls import Calls, CrossSlot, Refused, refusal_of
 
 # Far below what Lua's unpack and managed services accept in one command.
 KEYS_A_COMMAND = 1000
+_WORTH_STAGING = 64 << 10  # bytes
+_STAGING_PAUSE = 300.0  # seconds, after it has failed
 _LEASE_MILLISECONDS = b"%d" % LEASE_MILLISECONDS
 
 
@@ -37,6 +43,7 @@ class Entries:
         self.on_oversize: Callable[[bytes], None] = lambda name: None
         # Redis 6.2 has no SET with both NX and GET.
         self._claims_by_set = True
+        self._stage_from = -math.inf
 
     async def read(self, budget: Budget, names: Sequence[bytes]) -> list[Found]:
         if len(names) == 1:
@@ -69,16 +76,17 @@ class Entries:
         return [refusal]
 
     async def swap(self, budget: Budget, swaps: Sequence[Swap]) -> list[bool | NoReply]:
-        channel = self._channel
+        # A batch keeps to one round trip as far as it can.
+        channel, most = self._channel, _WORTH_STAGING if len(swaps) == 1 else LARGE
         commands = [
             scripts.call(scripts.SWAP, (name,), stamp, int(action), data, ms, at, channel * wake)
             for name, stamp, action, data, ms, at, wake in swaps
-            if len(data) <= LARGE
+            if len(data) <= most
         ]
         replies = await self._send(budget, commands)
         if len(commands) < len(swaps):
             for index, swap in enumerate(swaps):
-                if len(swap.data) > LARGE:
+                if len(swap.data) > most:
                     replies.insert(index, await self._swap_large(budget, swap))
         return [
             refusal_of(reply) if isinstance(reply, Exception) else reply == 1 for reply in replies
@@ -89,6 +97,9 @@ class Entries:
         name, stamp, action, data, ms, at, wake = swap
         arguments = (stamp, int(action), data, ms, at, self._channel * wake)
         try:
+            may_stage = action is Action.PUT and not self.sharded and monotonic() > self._stage_from
+            if may_stage and (reply := await self._swap_staged(budget, swap)) is not None:
+                return reply
             return await self._one(
                 budget, scripts.call(scripts.SWAP, (name,), *arguments), len(data)
             )
@@ -98,6 +109,23 @@ class Entries:
             return error
         budget.left = budget.timeout
         return (await self.swap(budget, [Swap(name, stamp, Action.DELETE, wake=wake)]))[0]
+
+    async def _swap_staged(self, budget: Budget, swap: Swap) -> Any:
+        """Lua takes longer over a large argument than Redis does to store it. So a plain SET puts
+        the value under a name of its own, and the script renames it.
+
+        None if that did not work: the ACL lacks RENAME, Redis is full, or a proxy hides shards.
+        """
+        name, stamp, action, data, ms, at, wake = swap
+        staged = b"%b::{%b}%b" % (self.prefix, name, stamp.hex().encode())
+        put = (name, Bulky((b"SET", staged, data, b"PX", _LEASE_MILLISECONDS)))
+        arguments = (stamp, int(action), b"", ms, at, self._channel * wake)
+        rename = scripts.call(scripts.SWAP, (name, staged), *arguments)
+        with contextlib.suppress(Refused):
+            if (reply := await self._one(budget, rename, len(data), alone=True, after=[put])) >= 0:
+                return reply
+        self._stage_from = monotonic() + _STAGING_PAUSE
+        return None
 
     async def _by_groups(
         self, budget: Budget, names: Sequence[bytes], command: Callable[[Sequence[bytes]], Command]

@@ -1,16 +1,25 @@
 -- Change an entry only if it still begins with the stamp. A key of another type counts as empty.
 local name, stamp, action, data = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
 local milliseconds, offset, channel = ARGV[4], ARGV[5], ARGV[6]
+-- A large value is under this key already, and not in `data`. -1 says that it could not be moved.
+local staged = KEYS[2]
 
 local head = redis.pcall('GETRANGE', name, 0, 13)
 if type(head) == 'table' then
   if not string.find(head.err, 'WRONGTYPE') then return head end
   head = ''
 end
-if string.sub(head, 1, 13) ~= stamp then return 0 end
+local matches = string.sub(head, 1, 13) == stamp
+if staged and not (matches and not redis.pcall('RENAME', staged, name).err) then
+  redis.call('UNLINK', staged)
+  return matches and -1 or 0
+end
+if not matches then return 0 end
 
 local reply
-if action == '0' then
+if staged then
+  redis.call('PEXPIRE', name, milliseconds)
+elseif action == '0' then
   reply = redis.pcall('SET', name, data, 'PX', milliseconds)
 elseif action == '1' then
   reply = redis.pcall('SETRANGE', name, offset, data)
