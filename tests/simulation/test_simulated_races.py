@@ -182,3 +182,13 @@ def test_the_latest_invalidation_is_sent_again_whichever_reply_came_last(world, 
     world.primary.damaged.add("all")
     wait(world, 1.5)
     assert finish(world, 1, there.aget(1)) is None
+
+
+def test_a_cancelled_touch_hides_no_value_from_its_node(world):
+    here, _ = spaces(world)
+    finish(world, 0, here.aset(1, "session"))
+    touch = world.scheduler.spawn(world.members[0], here.atouch(1, "1h"))
+    while not touch.turn:
+        wait(world, 1e-5)
+    world.scheduler.cancel(touch, for_good=True)
+    assert finish(world, 0, here.aget(1)) == "session"

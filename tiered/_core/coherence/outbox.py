@@ -12,6 +12,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from tiered._base.budget import Budget
 from tiered._core.coherence import backlog
 from tiered._core.coherence.ticket import Item, Rival, Ticket
 from tiered._core.hooks import Observers
@@ -144,6 +145,13 @@ class Outbox:
 
     def blocking(self, targets: Iterable[Target]) -> Ticket | None:
         return first_among(self.pending, targets)
+
+    async def hurry(self, budget: Budget) -> None:
+        """Wait until the heartbeat has tried to send what is queued."""
+        self._urgent = True
+        # It sends them after one heartbeat has reached the log's head, and before the next.
+        if await self._pulse.catch_up(budget):
+            await self._pulse.catch_up(budget)
 
     def owes(self, ticket: Ticket) -> bool:
         return any(self.pending.get(target) is ticket for target in ticket.owed.copy())

@@ -293,7 +293,7 @@ class RedisStage:
 
     async def _askable(self, request: Request, texts: list[str], misses: Misses) -> list[str]:
         """Set aside the keys for which Redis may hold a value that this node has invalidated."""
-        askable = []
+        askable, may_hurry = [], request.loader is None
         for text in texts:
             targets = covering(self._space.name, text, tags := request.tags.get(text, ()))
             ticket = self._outbox.blocking(targets)
@@ -303,6 +303,11 @@ class RedisStage:
                 ticket = self._outbox.blocking(targets)
                 if request.left <= 0:
                     break
+            # With no loader a miss may be lost data, and what is queued spares newer values.
+            if ticket and may_hurry:
+                may_hurry = False
+                await self._outbox.hurry(request)
+                ticket = self._outbox.blocking(targets)
             if ticket or text in request.cut_off or request.touched(text, tags):
                 misses.to_load.append(text)
             else:

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import ConfigError, EncodeError, Unreachable
-from tiered._base.runtime import Signal
 from tiered._core import context, inputs, transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
@@ -33,9 +32,6 @@ from tiered._store.events import Cause, Kind
 from tiered._store.record import COUNTER, DURABLE, STORED, Record
 from tiered._store.writes import Edit, Outcome, Reply, Terms, Verb
 from tiered._values.coder import Unreadable
-
-# Between looks at an entry that a witness may still vouch for.
-_PAUSE = 0.02
 
 
 class Key(Budget):
@@ -258,14 +254,12 @@ class Edits:
             )
             return outcome is not Outcome.AGAIN and not changed
         old = record.unpack(reply.entry)
+        # A read can take it for a miss. This call would hand out a lock, or begin a count anew.
         if (
-            not reply.ends_copies
-            and old
-            and self._log.floors.awaits_witness(key.space, old, self._clock.log_time())
+            old
+            and not reply.ends_copies
+            and await self._sender.waits_for_witness(key, key.space, old)
         ):
-            # A read can take it for a miss. This call would hand out a lock, or begin a count anew.
-            await self._clock.spend(key, Signal(), _PAUSE)
-            await self._pulse.catch_up(key)
             return False
         key.is_live = bool(old and await self._is_live(key, old))
         key.old = old or Record(reply.entry[: record.STAMP_BYTES], 0, 0, b"", 0, 0, 0, (), b"")
@@ -302,7 +296,11 @@ class Edits:
         floors, clock, id = self._log.floors, self._clock, self._remote.new_event_id()
         now = clock.now()
         place = floors.epoch, floors.top, now + clock.offset
-        put = key.space.stored(parcel, *place, id, clock.bounds(now)[0], marks)
+        # A lock or a count is newer than the delete that let it in, even if its call began first.
+        # The log's server sees to that by its own clock. For a shard, this is when it will arrive.
+        is_first = verb is Verb.COUNT or bool(terms and terms.if_absent)
+        stored_at = clock.bounds(now)[is_first and self._remote.store.sharded]
+        put = key.space.stored(parcel, *place, id, stored_at, marks)
         return Edit(key.name, verb, 0, *put, 0.0, terms)
 
     def _rewriting(self, key: Key, old: Record, parcel: Parcel, expires: float, step: int) -> Edit:

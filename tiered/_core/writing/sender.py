@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from tiered._base.batches import batches
 from tiered._base.budget import Budget, NoReply, TooLarge
+from tiered._base.runtime import Signal
 from tiered._core.coherence import backlog
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
@@ -19,10 +20,12 @@ from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
+from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.writing.commits import Composer
 from tiered._store import record
 from tiered._store.events import Change, Target
+from tiered._store.record import Record
 from tiered._store.writes import Commit, Edit, Outcome, Receipt, Reply, Verb, logged_changes
 
 TARGETS_AN_EVENT = 500
@@ -30,6 +33,7 @@ TARGETS_AN_EVENT = 500
 MOST_ATTEMPTS = 64
 # A task with a larger value does not make others wait for it.
 _SHARED_BYTES = 1 << 16
+_WITNESS_PAUSE = 0.02
 _AGAIN, _UNKNOWN = Reply(Outcome.AGAIN), Reply(Outcome.UNKNOWN, True)
 _DONE = Reply(Outcome.DONE, True)
 
@@ -81,6 +85,15 @@ class Sender:
 
     def may_go_on(self, budget: Budget, ticket: Ticket) -> bool:
         return not (ticket.unanswered or self._health.down) and budget.left > 0
+
+    async def waits_for_witness(self, budget: Budget, space: Space, entry: Record) -> bool:
+        """True, after a pause, if the entry is from before a break and may yet count again."""
+        if not self._log.floors.awaits_witness(space, entry, self._clock.log_time()):
+            return False
+        await self._clock.spend(budget, Signal(), _WITNESS_PAUSE)
+        if not await self._pulse.catch_up(budget):
+            budget.left = 0
+        return True
 
     async def send_deferred(self, budget: Budget, ticket: Ticket) -> None:
         items = [(target, ticket) for target in ticket.owed if target in ticket.deferred]
@@ -230,11 +243,11 @@ class Sender:
                 # The receipt of a first copy lasts only until the deadline.
                 if doubled and clock.on_server(clock.now(), latest=True) > commit.deadline:
                     replies[index] = _UNKNOWN
-            elif unchecked and not self._stands(commit, edit, reply):
+            elif unchecked and not await self._stands(budget, commit, edit, reply):
                 replies[index] = _AGAIN if budget.left > 0 else _UNKNOWN
         return replies
 
-    def _stands(self, commit: Commit, edit: Edit, reply: Reply) -> bool:
+    async def _stands(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
         """For an edit that a shard has made by floors that were out of date."""
         if (
             edit.verb is Verb.DROP
@@ -243,10 +256,18 @@ class Sender:
         ):
             return True
         entry = reply.outcome is Outcome.DONE and record.unpack(reply.entry or edit.data)
-        space, floors = self._spaces.get(commit.changes[edit.change].namespace), self._log.floors
+        space = self._spaces.get(commit.changes[edit.change].namespace)
+        if not (entry and space):
+            return False
+        # Made again now, an `incr` would count twice once a witness has vouched for the first.
+        while edit.terms and await self.waits_for_witness(budget, space, entry):
+            if budget.left <= 0:
+                return False
         with self._lock:
-            kept = entry and space and floors.keeps(space, "", entry)
-            return bool(kept and entry and floors.judge(entry.tags, entry.position) is not None)
+            floors = self._log.floors
+            return floors.keeps(space, "", entry) and (
+                floors.judge(entry.tags, entry.position) is not None
+            )
 
     def _take(
         self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
@@ -262,6 +283,8 @@ class Sender:
             ticket.reply = reply
             if outcome is Outcome.FULL:
                 ticket.refused = True
+            elif ticket.rivals and outcome is Outcome.DONE and ticket.owed.get(target):
+                ticket.rivals.pop(target, None)  # Its value came first after all.
             # The local tier may hold a value that Redis has refused, or that this write has ended.
             later = outbox.pending.get(target)
             overlapped = later is not ticket and (later is None or later.tried)
