@@ -1,5 +1,7 @@
 """What goes wrong: one method for each name in `plan.FAULTS`, given how long it lasts."""
 
+from tiered._tools.drill.linearizability import Call
+
 from .history import Span
 from .member import Member
 from .server import Server
@@ -10,7 +12,7 @@ class Faults:
         self._world = world
         self._chance = world.chance
         self._scheduler = world.scheduler
-        self._snapshot = world.primary.snapshot()
+        self.take_snapshot()
         self._split_until = 0.0
 
     def strike(self, kind, member=None):
@@ -33,6 +35,7 @@ class Faults:
 
     def take_snapshot(self):
         self._snapshot = self._world.primary.snapshot()
+        self._note("snapshot")
         self._world.say("redis takes a snapshot")
 
     def pause(self, member, until):
@@ -70,9 +73,11 @@ class Faults:
     def flush(self, member, until):
         self._world.primary.items.clear()
         self._world.primary.damaged.add("all")
+        self._note("loss")
 
     def evict_log(self, member, until):
         server, gone = self._world.primary, self._chance.choice(("meta", "tags", "log", "meta log"))
+        self._world.history.breaks.append(self._scheduler.now)
         if "log" in gone:
             server.log.clear()
             server.log_bytes = 0
@@ -84,6 +89,7 @@ class Faults:
         for name in sorted(items):
             if self._chance.random() < 0.6:
                 del items[name]
+        self._note("loss")
 
     def restart(self, member, until):
         server = self._world.primary
@@ -113,8 +119,14 @@ class Faults:
         member.network.server = server
         self._world.say(f"{member} finds the new primary")
 
+    def _note(self, kind):
+        stamp = self._scheduler.stamp
+        self._world.history.setbacks.append(Call(kind, None, stamp(), stamp()))
+
     def _roll_back(self, server):
         world = self._world
+        self._note("rollback")
+        world.history.breaks.append(self._scheduler.now)
         server.restore(self._snapshot)
         server.replication_id += not world.plan.blind
         for event in world.history.events:

@@ -124,6 +124,20 @@ class Event:
 
 
 @dataclass(eq=False, slots=True)
+class Attempt:
+    """A call on a stored value."""
+
+    # As the drills' checker takes it.
+    call: object
+    consistent: bool
+    error: BaseException | None = None
+
+    def __str__(self):
+        call = self.call
+        return f"n{call.node} {'consistent ' * self.consistent}{call.kind} s[{call.key}] @{call.began:.4f}"
+
+
+@dataclass(eq=False, slots=True)
 class Life:
     """One node's."""
 
@@ -144,6 +158,13 @@ class History:
         self.sources = []
         self.invalidations = []
         self.events = []
+        self.attempts = []
+        # What Redis did to its entries, as calls for the drills' checker.
+        self.setbacks = []
+        # The faults after which the log begins a new epoch.
+        self.breaks = []
+        # When the last fault had ended and every node was at rest.
+        self.calm = inf
         # By an event's id: when its sender was done with it.
         self.acknowledged = {}
         self.lives = []

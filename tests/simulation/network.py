@@ -6,7 +6,7 @@ from tiered._base.budget import Held, NoReply, Unavailable
 from tiered._base.runtime import drive
 from tiered._store import events, record
 from tiered._store.link.protocol import Counters
-from tiered._store.writes import Outcome, Reply, write_on_shards
+from tiered._store.writes import Outcome, Receipt, Reply, write_on_shards
 
 from .history import Event, Span
 from .scheduler import suspend
@@ -275,6 +275,11 @@ class Network:
 def _show(reply):
     if isinstance(reply, list):
         return ", ".join(map(_show, reply))
+    if isinstance(reply, Receipt):
+        flags = [name for name in ("stale", "expired") if getattr(reply, name)]
+        return " ".join([_show([*reply.replies]), *flags])
+    if isinstance(reply, Reply):
+        return reply.outcome.name
     if not isinstance(reply, bytes):
         return type(reply).__name__ if isinstance(reply, tuple) else repr(reply)
     if event := events.unpack_event(reply):

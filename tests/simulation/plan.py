@@ -4,7 +4,7 @@ Each seed leaves most kinds out, since a few at a time reach states that all at 
 """
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tiered._core import history
 from tiered._core.coherence import backlog
@@ -27,7 +27,9 @@ SHRUNK = (
     (sender, "TARGETS_AN_EVENT", 2),
     (redis_stage, "FIRST_LUCK", 8),
 )
-
+# The namespace whose values have no loader, and what each of its keys may be used as.
+STORED = "s"
+ROLES = ("session", "lock", "counter", "mixed")
 
 VARIANT = ContextVar("variant", default=0)
 
@@ -61,6 +63,9 @@ class Plan:
     spaces: dict
     tagged: list
     filtered: list
+    # Of each key in the namespace `STORED`.
+    roles: list = field(default_factory=list)
+    stored_settings: dict = field(default_factory=dict)
 
     def may_learn_to_vary(self, space):
         """From the variants that its loads read. Its keys then change, and it loads them anew."""
@@ -93,6 +98,8 @@ def draw(chance):
         spaces=spaces,
         tagged=[name for name in spaces if chance.random() < 0.5],
         filtered=[name for name in spaces if chance.random() < 0.25],
+        roles=chance.choices(ROLES, k=pick(0, 0, 0, 1, 2, 2)),
+        stored_settings={"tiers": pick("both", "both", "redis")},
     )
 
 

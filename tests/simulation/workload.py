@@ -15,6 +15,7 @@ from .plan import VARIANT
 
 READS = ("lookup",) * 5 + ("load",) * 4 + ("fresh", "get", "peek", "many", "many")
 WRITES = ("invalidate",) * 4 + ("set", "set", "tags", "tags", "clear", "clear_absent", "several")
+WRITES += ("delete",)
 
 
 class Block:
@@ -133,6 +134,8 @@ class Client:
                 source.uncommitted = self.block is not None
                 self.world.say(f"{call} writes {value}")
                 call.result = await namespace.aset(self.key, value, tags=tags)
+            elif kind == "delete":
+                await namespace.adelete(self.key)
             elif kind == "tags":
                 call.result = await self.member.cache.ainvalidate_tags(*keys)
             elif keys:

@@ -11,9 +11,10 @@ from .faults import Faults
 from .history import History
 from .member import Member
 from .origin import Origin
-from .plan import SHRUNK, draw
+from .plan import SHRUNK, STORED, draw
 from .scheduler import Livelock, Scheduler
 from .server import PREFIX, Server
+from .stored_workload import StoredClient
 from .workload import Client
 
 # After the last fault: time for the slowest loads to queue up, and for leases to lapse.
@@ -88,6 +89,7 @@ class World:
             self.origin.healthy = True
             if self._settle():
                 self.say("all is calm")
+                self.history.calm = self.scheduler.stamp()
                 self._clients = [self.scheduler.spawn(m, self._look(m)) for m in self.living()]
                 self._settle()
         except Livelock as error:
@@ -103,14 +105,21 @@ class World:
 
         def strike(kind, target):
             # The first calls after a fault has begun, and after it has ended, are the telling ones.
-            for time in self.scheduler.now, faults.strike(kind):
+            first = "act" if target[0] == STORED else "read"
+            began = self.scheduler.now
+            for time in began, faults.strike(kind):
                 for _ in range(chance.randint(0, 3)):
-                    at(time + 0.004 * chance.random() ** 2, self._begin, *target, "read")
+                    at(time + 0.004 * chance.random() ** 2, self._begin, *target, first)
+            # What is queued meanwhile has to spare what other nodes store meanwhile.
+            for _ in range(chance.randint(0, 4) * (target[0] == STORED)):
+                at(chance.uniform(began, time), self._begin, *target, "write")
 
         bursts = []
         for _ in range(plan.bursts):
             if not bursts or chance.random() < 0.6:
-                target = chance.choice(list(plan.spaces)), chance.randrange(plan.keys)
+                stored = plan.roles and chance.random() < 0.85
+                space = STORED if stored else chance.choice(list(plan.spaces))
+                target = space, chance.randrange(plan.keys)
             moment = plan.duration * chance.random() * 0.9
             bursts.append((moment, target))
             for _ in range(chance.randint(3, 10)):
@@ -130,7 +139,8 @@ class World:
         if chance.random() < 0.15:
             key = chance.randrange(self.plan.keys)
         member = chance.choice(self.living())
-        task = scheduler.spawn(member, getattr(Client(self, member, space, key), what)())
+        client = (StoredClient if space == STORED else Client)(self, member, space, key)
+        task = scheduler.spawn(member, getattr(client, what)())
         self._clients.append(task)
         if chance.random() < 0.07:
             delay = chance.choice((0.002, 0.01, 0.3)) * chance.random()
@@ -159,6 +169,8 @@ class World:
         for space in self.plan.spaces:
             for key in range(self.plan.keys):
                 await Client(self, member, space, key).read("peek")
+        for key in range(len(self.plan.roles)):
+            await StoredClient(self, member, STORED, key).act()
 
 
 def simulate(seed, *, tracing=False):

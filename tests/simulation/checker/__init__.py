@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .answers import Answers
 from .conduct import judge_conduct
 from .loads import judge_loads
+from .stored import judge_stored
 from .timeline import Timeline
 
 
@@ -20,6 +21,7 @@ def check(history):
         *Answers(timeline).judge(),
         *judge_loads(timeline),
         *judge_conduct(timeline),
+        *judge_stored(timeline),
         *(("rest", text) for text in history.leftovers),
     ]
     return [Violation(*each) for each in found]

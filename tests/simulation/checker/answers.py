@@ -41,7 +41,10 @@ class Answers:
                     yield objection[0], f"{call} got {objection[1]}"
         for each in self._history.invalidations:
             if each.target[0] != REBUILD and self._history.lives[each.call.node].ended == inf:
-                events = self._timeline.carriers[each]
+                # Of two that are sent again, the later one stands for both.
+                same = self._timeline.by_target[each.target]
+                later = (other for other in same if other.call.start >= each.call.start)
+                events = (event for other in later for event in self._timeline.carriers[other])
                 if all(event.on_demoted or event.forgotten < inf for event in events):
                     yield "6", f"{each} never reached Redis for good: {each.target}"
 

@@ -23,10 +23,11 @@ def judge_conduct(timeline):
         if call.kind == "rebuild":  # It waits for the origin.
             continue
         # A wait that a pause outlasts is not held against the call.
-        pauses = sum(span.meets(call.start, call.end) for span in history.pauses)
+        pauses = [span for span in history.pauses if span.meets(call.start, call.end)]
+        paused = sum(end - start + plan.timeout for start, end in pauses)
         # A node's first calls are not charged for its joining the log.
         joins = call.start < min(history.lives[call.node].jumps, default=inf)
-        if call.waited > (call.budgets + pauses + joins) * plan.timeout + 0.01:
+        if call.waited > (call.budgets + joins) * plan.timeout + paused + 0.01:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis"
         if outage and call.waited:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis in a known outage"

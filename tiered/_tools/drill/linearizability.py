@@ -8,8 +8,8 @@ call's effect until some call ends ("just-in-time linearization"). It allows for
   once at most. A `set` or `delete` never overrides a write that began after it had ended.
 - Redis's own faults are calls too. A `rollback` returns to the last `snapshot`, and during a
   `loss` any value may vanish.
-- A `set` or `delete` from before a rollback may be sent again, which may remove older values only.
-  Once it is `settled`, they must be gone.
+- At a `rollback` or a `replay`, any earlier `set` or `delete` may be sent again, which may remove
+  older values only. Once it is `settled`, they must be gone.
 """
 
 import math
@@ -19,9 +19,8 @@ from typing import Any, Literal, NamedTuple
 
 from tiered._tools.drill.spans import grouped
 
-Kind = Literal[
-    "get", "set", "add", "incr", "touch", "delete", "invalidate", "snapshot", "rollback", "loss"
-]
+Setback = Literal["snapshot", "rollback", "loss", "replay"]
+Kind = Literal["get", "set", "add", "incr", "touch", "delete", "invalidate", Setback]
 _REMOVALS = ("set", "delete", "invalidate")
 _MOST_STATES, _STATES_A_CALL = 200_000, 100
 """A search that has found no order by then gives up, and reports the call that it is stuck at."""
@@ -57,6 +56,7 @@ class Violation(NamedTuple):
 class _Entry(NamedTuple):
     value: Any
     written: Call
+    """A counter's first call, since an `incr` keeps no queued `delete` from ending it."""
     timed: Call
     """The call that gave it its ttl."""
 
@@ -138,7 +138,7 @@ class _Search:
                 increments = [*increments, call]
             elif call.kind != "get":
                 unknown = [call, *unknown]
-            if call.kind == "rollback" and not ends:
+            if call.kind in ("rollback", "replay") and not ends:
                 unknown = unknown + [
                     replace(each, kind="invalidate", known=False)
                     for each in self._removals
@@ -155,6 +155,8 @@ class _Search:
                 steps.append(state._replace(entry=_EMPTY))
             elif call.kind == "snapshot":
                 steps.append(_State(entry, entry, done | {call}, counted))
+            elif call.kind == "replay":
+                return [state._replace(done=done | {call})]
             elif call.kind == "rollback":
                 steps += [_State(snapshot, snapshot, done | {call}, counted)] if snapshot else []
             elif (outcome := _apply(call, self._seen_by(call, entry))) == (entry, call.answer):
@@ -209,7 +211,7 @@ def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
             return _Entry(call.value, call, call), True
         case "incr":
             count = (entry.value or 0) + 1
-            return _Entry(count, call, entry.timed if live else call), count
+            return entry._replace(value=count) if live else _Entry(count, call, call), count
         case "touch":
             return entry._replace(timed=call) if live else entry, live
         case _:

@@ -1,0 +1,130 @@
+"""Promise 12: stored values. This tells the drills' checker which answers count, and when."""
+
+from dataclasses import replace
+from math import inf
+
+from tiered import TieredError, Unreachable
+from tiered._tools.drill.linearizability import Call, violations
+
+from ..plan import STORED
+from ..scheduler import Cancelled
+from .answers import PROMPTLY
+
+# A node knows Redis's clock to within a round trip or two. In a slow network its events say more.
+CLOCK_ERROR = 0.005
+REMOVALS = ("set", "delete", "invalidate")
+
+
+def judge_stored(timeline):
+    history, plan = timeline.history, timeline.plan
+    calls = [_as_known(timeline, each) for each in history.attempts]
+    calls += [*history.setbacks, *_unwitnessed(timeline)]
+    changes = [(event, each) for event in history.events for each in event.changes]
+    replays = [event.landed for event, each in changes if each.late and each.namespace == STORED]
+    calls += [
+        Call("replay", None, time - plan.timeout, time) for time in replays[:1] + replays[-1:]
+    ]
+    doubt = max((each.latest - each.earliest for _, each in changes), default=0)
+    for call, what in violations(calls, CLOCK_ERROR + min(2 * doubt, plan.timeout)):
+        yield "12", f"n{call.node} on {STORED}[{call.key}], by {call.ended:.4f}: {what}"
+    for attempt in history.attempts:
+        yield from _conduct(timeline, attempt)
+        if attempt.call.kind == "get":
+            yield from _own_writes(history, attempt)
+
+
+def _as_known(timeline, attempt):
+    call, plan = attempt.call, timeline.plan
+    life = timeline.history.lives[call.node]
+    if call.kind == "get":
+        return _as_read(timeline, attempt)
+    # False is also the answer of a call that could not reach Redis.
+    known = not attempt.error and (
+        call.answer is not False
+        or not (call.kind in ("set", "invalidate") or timeline.troubled(call.began, call.ended))
+    )
+    known &= not any(span.meets(call.began, call.ended) for span in life.misled)
+    ended = call.ended
+    if timeline.outage_around(call.node, call.began, ended):  # Nothing was sent.
+        call = replace(call, kind="invalidate" if call.kind in REMOVALS else "get")
+    elif not known:
+        ended = max(ended, call.began + plan.timeout)  # Its request may still be on its way.
+    settled = timeline.history.calm if life.ended == inf else inf
+    return replace(call, known=known, ended=ended, settled=settled)
+
+
+def _as_read(timeline, attempt):
+    """A local copy may be as old as promise 2 allows, so the read counts as begun that early."""
+    call, plan, history = attempt.call, timeline.plan, timeline.history
+    began, troubled = call.began, timeline.troubled(call.began, call.ended)
+    if plan.stored_settings["tiers"] != "redis" and (troubled or not attempt.consistent):
+        deaf = any(span.meets(began - plan.window, began) for span in history.deafness)
+        began -= plan.window if troubled or deaf else PROMPTLY
+    life = history.lives[call.node]
+    cut_off = troubled and (
+        call.answer is None
+        or call.ended - call.began >= plan.timeout - 1e-3
+        or timeline.in_outage(call.node, call.began, call.ended)
+        or any(span.meets(began, call.ended) for span in life.misled)
+    )
+    recovering = any(time < call.ended < time + plan.recovery for time in life.new_epochs)
+    # A `set` takes effect on its own node at once, whatever becomes of it.
+    early = any(
+        (own.node, own.key) == (call.node, call.key)
+        and own.kind in REMOVALS
+        and own.value == call.answer
+        and own.began < call.ended
+        and (call.began < own.ended or (own.value and not own.answer))
+        for own in (each.call for each in history.attempts)
+    )
+    known = not (attempt.error or cut_off or recovering or early)
+    return replace(call, began=began, known=known)
+
+
+def _unwitnessed(timeline):
+    """What `set` stored may be a copy of a row, and so may go if no node can vouch for it."""
+    return [
+        Call("loss", key, time, timeline.history.calm)
+        for time in timeline.history.breaks
+        for key, role in enumerate(timeline.plan.roles)
+        if role in ("session", "mixed")
+    ]
+
+
+def _conduct(timeline, attempt):
+    call, error, history = attempt.call, attempt.error, timeline.history
+    if isinstance(error, TieredError) and history.lives[call.node].ended < call.ended:
+        return
+    unreachable = isinstance(error, Unreachable) and timeline.troubled(call.began, call.ended)
+    if error and not (isinstance(error, Cancelled) or (unreachable and call.kind == "incr")):
+        yield "5", f"{attempt} raised {error!r}"
+    refused = call.kind in ("set", "invalidate") and call.answer is False
+    # A `set` that gives way to a `delete` says so, since that may have reported no value.
+    # So does one that gave way to a call which was then cancelled.
+    refused &= not any(
+        other.key == call.key and other.began < call.ended and other.ended > call.began
+        for other in (
+            each.call for each in history.attempts if each.error or each.call.kind == "delete"
+        )
+    )
+    if refused and not timeline.troubled(call.began, call.ended):
+        yield "12", f"{attempt} was not delivered, with nothing amiss"
+    took = call.ended - call.began
+    paused = any(span.meets(call.began, call.ended) for span in history.pauses)
+    # Tasks may share a batch so large that each of its parts has a deadline of its own.
+    renewed = "TARGETS_AN_EVENT" in timeline.plan.shrunk
+    # A node's first calls are not charged for its joining the log.
+    joins = call.began < min(history.lives[call.node].jumps, default=inf)
+    if took > (1 + joins) * timeline.plan.timeout + PROMPTLY and not (paused or renewed):
+        yield "5", f"{attempt} took {took:.3f} s"
+
+
+def _own_writes(history, read):
+    """Promise 1, which a read that counts as begun earlier could otherwise miss."""
+    calls = [each.call for each in history.attempts if each.call.key == read.call.key]
+    source = next((each for each in calls if each.value and each.value == read.call.answer), None)
+    for write in calls if source and source.answer else ():
+        removes = write.kind in REMOVALS and write.node == read.call.node
+        if removes and source.ended < write.began and write.ended < read.call.began:
+            yield "1", f"{read} got {source.value}, though its {write.kind} had returned"
+            return
