@@ -133,8 +133,8 @@ class Attempt:
     error: BaseException | None = None
 
     def __str__(self):
-        call = self.call
-        return f"n{call.node} {'consistent ' * self.consistent}{call.kind} s[{call.key}] @{call.began:.4f}"
+        call, manner = self.call, "consistent " * self.consistent
+        return f"n{call.node} {manner}{call.kind} s[{call.key}] @{call.began:.4f}"
 
 
 @dataclass(eq=False, slots=True)

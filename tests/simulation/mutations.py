@@ -117,7 +117,9 @@ _SILENCE = "pause partition"
 _LOST_LOG = "flush evict_log restart"
 MUTATIONS = {
     "lease-fence": Mutation(MemoryStore, "_swap", _fills_land_anyway, "1 3"),
-    "set-fence": Mutation(Outbox, "overtake", _answers(None), "1 3", "lossy twice slow"),
+    "set-fence": Mutation(
+        Outbox, "overtake", _answers(None), "1 12", "lossy slow freeze hold_writes"
+    ),
     "flight-revocation": Mutation(Flights, "revoke", _answers(None), "1 3"),
     "trust-deadline": Mutation(NodeHealth, "trust", _trust_never_lapses, "2", _SILENCE),
     "epoch-check": Mutation(RedisStage, "_sort", _every_epoch_counts, "1 2 3", _ROLLBACKS),

@@ -29,6 +29,8 @@ def first_to_notice(name):
         plan = draw(random.Random(seed))
         if mutation.needs and not {*mutation.needs.split()} & {*plan.faults}:
             continue
+        if bool(plan.roles) != ("12" in mutation.breaks):
+            continue
         if name.startswith("filter") and not plan.filtered:
             continue
         with mutated(name):
