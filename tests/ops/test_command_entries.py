@@ -1,5 +1,6 @@
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
@@ -154,6 +155,23 @@ def test_entries_of_an_ended_epoch_are_gone(make_node, tiered, server):
     assert states(tiered) == {"1": "gone"}
     make_node()
     assert states(tiered) == {"1": "gone"}
+
+
+def test_stored_values_that_nodes_still_serve_are_live(make_node, tiered, server, proxy):
+    with make_node() as cache:
+        cache.namespace("products").get_or_load("loaded", str)
+        cache.namespace("products").incr("count")
+    server.restart(server.snapshot())
+    late, products = make_node(proxy.url), make_node().namespace("products")
+    assert states(tiered) == {"loaded": "gone", "count": "live"}
+    proxy.refuse()
+    assert not late.namespace("products").clear()
+    time.sleep(0.05)  # More than a node can be wrong about Redis's clock.
+    products.set("since", 1)
+    proxy.heal()
+    eventually(lambda: not late.health().pending)
+    assert states(tiered) == {"loaded": "gone", "count": "gone", "since": "live"}
+    assert make_node().namespace("products").get_many(["count", "since"]) == {"since": 1}
 
 
 def test_a_key_that_is_being_loaded_is_not_live(make_node, tiered):

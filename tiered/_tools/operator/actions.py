@@ -219,7 +219,7 @@ def _warnings(
 ) -> list[str]:
     warnings = hints.about_namespace(operator, nodes, namespace)
     settings = operator.settings_of(nodes, namespace or "").values() if ends_sessions else ()
-    if any(str(each.get("codec")).endswith(values.BACKEND_CODEC) for each in settings):
+    if any(map(values.is_backend, settings)):
         warnings.append(LOGS_OUT)
     if lost := [node.name for node in operator.lost(namespace)]:
         warnings.append(f"lost nodes will not hear of it until they are back: {some(lost)}")

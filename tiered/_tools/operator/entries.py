@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from tiered._base.batches import batches
 from tiered._base.budget import Budget, NoReply
+from tiered._config.settings import NamespaceSettings
 from tiered._core import context
 from tiered._core.coherence.floors import Floors
 from tiered._core.targets import VERSION_MARK, covering_tags, namespaces_of, target_of, version_tag
@@ -25,7 +26,7 @@ MEANINGS = {
     "live": "nodes serve it",
     "absent": "nodes answer that the key does not exist",
     "expired": "it is served only as a stale value",
-    "loading": "a node is loading it",
+    "loading": "a node is loading it, or it has just been invalidated",
     "unreadable": "it is damaged or of another format, and counts as a miss",
     "missing": "Redis does not hold it",
 }
@@ -99,10 +100,15 @@ class Examiner:
     def __init__(self, operator: Operator, namespace: str, nodes: Sequence[Report]) -> None:
         self.operator = operator
         self.namespace = namespace
-        self.prefix = operator.node.remote.entry_prefix(namespace)
         # Any reader may serve an entry, so one whose settings are unknown leaves it as it is.
         readers = list(operator.settings_of(nodes, namespace).values())
         self.nodes = nodes
+        self._space = space = operator.node.new_space(namespace, NamespaceSettings())
+        space.is_session = values.is_session
+        space.needs_no_witness = any(
+            values.is_backend(s) or s.get("survive_restarts") for s in readers
+        )
+        self.prefix = space.prefix
         self._input_versions: dict[str, list[set[str]]] = {}
         known = readers if all(readers) else []
         self._versions = {bytes.fromhex(each.get(STORED_VERSION, "")) for each in known}
@@ -183,20 +189,18 @@ class Examiner:
             entry.expires = min(entry.expires, entry.born + self._absent_ttl)
 
     def _overtaken(self, text: str, entry: Record, floors: Floors) -> str | None:
-        def cleared(targets: Iterable[Target]) -> Target | None:
-            groups = (each for each in targets if each[0] > Kind.TAG)
-            floor = floors.groups.get
-            return next((t for t in groups if entry.position < floor(group_of(*t[:2]), 0)), None)
-
-        if not floors.admits(entry.epoch, entry.position):
-            return "Redis has since lost data, been rolled back or failed over"
-        kinds = (Kind.CLEAR,) if entry.kind & 1 else (Kind.CLEAR, Kind.CLEAR_ABSENT)
-        ended = cleared((kind, self.namespace, "") for kind in kinds)
-        if not ended and floors.judge(entry.tags, entry.position) is None:
+        if not floors.keeps(self._space, text, entry):
+            if not floors.admits(entry.epoch, entry.position):
+                return "Redis has since lost data, been rolled back or failed over"
+            whole = entry.position < floors.groups.get(group_of(Kind.CLEAR, self.namespace), 0)
+            return self._cause(
+                (Kind.CLEAR if whole else Kind.CLEAR_ABSENT, self.namespace, ""), text
+            )
+        if floors.judge(entry.tags, entry.position) is None:
             tag = next(tag for tag in entry.tags if floors.judge([tag], entry.position) is None)
-            ended = cleared(covering_tags([tag])) or target_of(tag)
-        if ended:
-            return self._cause(ended, text)
+            wide = (each for each in covering_tags([tag]) if each[0] > Kind.TAG)
+            cleared = (t for t in wide if entry.position < floors.groups.get(group_of(*t[:2]), 0))
+            return self._cause(next(cleared, target_of(tag)), text)
         version = entry.payload.removesuffix(record.without_version(entry.payload))
         if entry.kind and self._versions and version not in self._versions:
             return "it is of another version than the live nodes read"

@@ -60,7 +60,7 @@ class Holders:
         tag, alike = input_tag(self.examiner.namespace, text), self.alike(text)
         calls = self.examiner.examine(alike) if alike else ()
         found = [*self.entries(text), *(c for c in calls if c.record and tag in c.record.tags)]
-        return [each.text for each in found if each.state not in ("missing", "gone")]
+        return [each.text for each in found if each.state not in ("missing", "gone", "loading")]
 
     def copies(self, text: str) -> list[str]:
         """The names of the nodes that hold the key or a variant of it."""

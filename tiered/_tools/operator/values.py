@@ -2,6 +2,7 @@
 
 import math
 import pickletools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
@@ -11,7 +12,7 @@ from tiered._store import record
 from tiered._values import compression
 
 # The codec of the frameworks' backends: a signature, a letter for the kind, and the value.
-BACKEND_CODEC = "Sealed"
+_BACKEND_CODEC = "Sealed"
 _SIGNATURE_BYTES = 32
 _LARGEST_PICKLE = 1 << 20
 _DATES: dict[str, Any] = {"date": date, "datetime": datetime}
@@ -19,6 +20,10 @@ _DATES: dict[str, Any] = {"date": date, "datetime": datetime}
 SESSION = "it is a user's session"
 LOCAL = "this {} is kept out of Redis; show_values = true lets the tools see it"
 _UNREADABLE = "only the program's own codec can read it"
+
+
+def is_backend(settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("codec")).endswith(_BACKEND_CODEC)
 
 
 def is_session(text: str) -> bool:
@@ -31,7 +36,7 @@ def describe(payload: bytes, *, added: int = 0, as_json: bool = False) -> dict[s
 
     codec, readable, value = preview(payload := record.without_version(payload))
     try:
-        if codec == BACKEND_CODEC:
+        if codec == _BACKEND_CODEC:
             readable, value = True, _backend_value(payload)
         if readable:
             value = value + added if added and type(value) is int else value
