@@ -238,3 +238,14 @@ def test_nor_do_those_who_waited_for_it_go_without_the_change(ns):
     for thread in threads:
         thread.join()
     assert [each.status_code for each in responses] == [403, 403]
+
+
+@pytest.mark.parametrize("other", [False, None])
+def test_keys_with_no_alias_do_not_share_a_local_entry(cache, other):
+    @cache.namespace("balances").cached(key=lambda address, pending: (address, pending))
+    def balance(address, pending):
+        return address % 1000
+
+    ann, bob = 10**47 + 111, 10**47 + 222
+    assert [balance(each, other) for each in (ann, bob, ann, bob)] == [111, 222, 111, 222]
+    assert cache.stats().loads == 2

@@ -91,7 +91,9 @@ def probe_of(argument: Any) -> Hashable | None:
         return NONE
     elif kind is bool:
         return TRUE if argument else FALSE
-    return (_CALLED, alias_of(argument))
+    alias = alias_of(argument)
+    # An argument with no alias gets a probe that equals no other.
+    return object() if alias is None else (_CALLED, alias)
 
 
 def aliases_of(keys: list[Any]) -> list[Hashable | None]:
