@@ -92,7 +92,8 @@ def test_someone_on_call_with_a_keyboard(make_node, proxy, page):
 
 @one_width
 def test_the_token_stays_on_its_port_and_a_wikis_link_opens(make_node, server, page):
-    make_node().namespace("prices").set(7, 1200)
+    (prices := make_node().namespace("prices")).set(7, 1200)
+    prices.get_many(range(100, 220), lambda keys: {})
     port, heard = server.reserve_port(), []
 
     class Wiki(BaseHTTPRequestHandler):
@@ -120,6 +121,8 @@ def test_the_token_stays_on_its_port_and_a_wikis_link_opens(make_node, server, p
         wiki.shutdown()
         assert heard and token not in "".join(heard) and page.context.cookies() == []
         expect(page.get_by_text("start it with --allow-writes")).to_be_visible()
+        page.goto(f"{home}keys?namespace=prices&state=absent")
+        expect(page.get_by_text("120 absent in all")).to_be_visible()
         page.get_by_role("link", name="Fleet").click()
         expect(page.get_by_role("heading", name="Fleet")).to_be_visible()
     with console(*fleet):

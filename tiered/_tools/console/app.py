@@ -145,7 +145,7 @@ class Console:
             if not posted:
                 return render("waiting", 200, failure=str(error))
             outcome = failure(error)
-            outcome = outcome._replace(text=f"{title}: {outcome.text}.")
+            outcome = outcome._replace(text=_sentence(f"{title}: {outcome.text}"))
         deed = Deed(time.time(), _who(request), outcome.text.replace("\n", " "), outcome.result)
         self._deeds.appendleft(deed)
         logger.warning("%s", printable(f"{deed.who}: {deed.result}: {deed.text}"))

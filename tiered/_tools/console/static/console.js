@@ -102,7 +102,7 @@ addEventListener("submit", async (event) => {
   const form = event.target;
   if (form.method !== "post") return;
   event.preventDefault();
-  one("button", form).disabled = true;
+  Object.assign(one("button", form), { disabled: true, textContent: "Working…" });
   const page = await request(form.action, "POST");
   if (!page) return;
   show(page);
