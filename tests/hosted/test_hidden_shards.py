@@ -1,8 +1,11 @@
 """Behind a proxy that routes to two servers, and tells nothing of either."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import pytest
 from harness import wait_for_state
-from services import Shards
+from services import Shards, sharded
 from support import eventually
 
 from tiered._tools.rig import RedisServer
@@ -80,3 +83,26 @@ def test_a_proxy_that_greets_for_a_dead_server_is_an_outage(service, server, nod
     wait_for_state(cache, "outage")
     eventually(lambda: cause in cache.health().cause)
     assert "Lua" not in cache.health().cause
+
+
+def test_the_check_of_a_release_spares_a_lock_whose_call_began_before_it(service, shard, node):
+    holder, waiter = (node(service.url).namespace("items") for _ in range(2))
+    key = keys_on(service, shard)[0]
+    name, held, released, checks = b"tiered:items:%d" % key, Event(), Event(), []
+
+    def hold_the_add(words):
+        if name in words and not held.is_set():
+            held.set()
+            released.wait(20)
+        checks.extend([words] * (words[0] == b"MGET" and name in words))
+        return sharded(words)
+
+    assert holder.add(key, "first")
+    service.rule = hold_the_add
+    with ThreadPoolExecutor() as pool:
+        taken = pool.submit(waiter.add, key, "second")
+        assert held.wait(20) and holder.delete(key)
+        released.set()
+        assert taken.result()
+    eventually(lambda: len(checks) >= 2)
+    assert not holder.add(key, "third")

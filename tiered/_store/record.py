@@ -129,8 +129,9 @@ def pack_lock(stamp: bytes, until: float) -> bytes:
     return _LOCK.pack(stamp, until)
 
 
-def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int) -> bytes:
-    return _HEADER.pack(stamp, until, 0, LEASE, epoch, position, 0.0, 0.0, 0)
+def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int, born: float = 0.0) -> bytes:
+    """A fence is `born` when the call began that deleted the entry."""
+    return _HEADER.pack(stamp, until, 0, LEASE, epoch, position, born, 0.0, 0)
 
 
 def pack(record: Record) -> bytes:

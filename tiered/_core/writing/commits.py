@@ -154,5 +154,5 @@ class Composer:
         """On a shard, a lease takes the entry's place. A node takes it over once it has heard the
         event, so no load begins in between, on a snapshot that the event would have ruled out."""
         stamp, until = record.fence_stamp(commit.id), commit.now + budget.left
-        edit.data = record.pack_lease(stamp, until, commit.epoch, max(commit.known, 0))
+        edit.data = record.pack_lease(stamp, until, commit.epoch, max(commit.known, 0), edit.number)
         edit.milliseconds = max(math.ceil(budget.left * 1000), 1)

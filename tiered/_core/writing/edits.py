@@ -296,11 +296,7 @@ class Edits:
         floors, clock, id = self._log.floors, self._clock, self._remote.new_event_id()
         now = clock.now()
         place = floors.epoch, floors.top, now + clock.offset
-        # A lock or a count is newer than the delete that let it in, even if its call began first.
-        # The log's server sees to that by its own clock. For a shard, this is when it will arrive.
-        is_first = verb is Verb.COUNT or bool(terms and terms.if_absent)
-        stored_at = clock.bounds(now)[is_first and self._remote.store.sharded]
-        put = key.space.stored(parcel, *place, id, stored_at, marks)
+        put = key.space.stored(parcel, *place, id, clock.bounds(now)[0], marks)
         return Edit(key.name, verb, 0, *put, 0.0, terms)
 
     def _rewriting(self, key: Key, old: Record, parcel: Parcel, expires: float, step: int) -> Edit:

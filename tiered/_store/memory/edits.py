@@ -57,8 +57,10 @@ def effect_of(call: Call, edit: Edit, entry: bytes) -> Effect:
     if call.full and not (old and old.stored_at):
         return Effect(Reply(Outcome.FULL, not terms), None if terms else b"")
     data = edit.data
-    if (if_absent or verb is Verb.COUNT) and not call.on_shard:
-        data = record.stored_no_earlier(data, call.time)
+    if if_absent or verb is Verb.COUNT:
+        fence = record.unpack(entry) if len(entry) == record.HEADER_BYTES else None
+        after_fence = fence.born + 1e-6 if fence and not fence.kind else 0
+        data = record.stored_no_earlier(data, after_fence if call.on_shard else call.time)
     counter = edit.data if verb is Verb.COUNT else b""
     return Effect(Reply(Outcome.DONE, True, counter), data, edit.milliseconds)
 

@@ -45,11 +45,14 @@ local function judge(call, name, entry, old, at, floor, seen_live)
   return (string.byte(start) == 0 and start or '') == version
 end
 
-local function put(call, name, data, milliseconds, is_first)
+local function put(call, name, data, milliseconds, replaced)
   redis.call('SET', name, data, 'PX', milliseconds)
   -- A lock is newer than the delete that let it in, even if its call began first.
-  if is_first and call.on_log_clock and -call.time < struct.unpack('<d', data, 15) then
-    redis.call('SETRANGE', name, 14, struct.pack('<d', -call.time))
+  -- A shard's clock is not the log's, but there the delete has left a fence with its time.
+  local since = replaced and (call.on_log_clock and call.time
+    or #replaced == HEADER and string.byte(replaced, 31) == 0 and struct.unpack('<d', replaced, 48) + 1e-6)
+  if since and -since < struct.unpack('<d', data, 15) then
+    redis.call('SETRANGE', name, 14, struct.pack('<d', -since))
   end
 end
 
@@ -137,7 +140,7 @@ local function edit(call, name, at)
     if not judged then redis.call('UNLINK', name) end
     return change, after, FULL, not judged
   end
-  put(call, name, data, milliseconds, if_absent or verb == COUNT)
+  put(call, name, data, milliseconds, (if_absent or verb == COUNT) and entry)
   return change, after, DONE, true, verb == COUNT and data
 end
 
