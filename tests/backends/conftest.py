@@ -32,7 +32,8 @@ def set_up_django(monkeypatch, secrets=("secret",)):
         CACHES={},
         SESSION_ENGINE="django.contrib.sessions.backends.cache",
     )
-    monkeypatch.setattr("tiered.contrib.django._backend.settings", settings)
+    for module in "_backend", "_redis_calls":
+        monkeypatch.setattr(f"tiered.contrib.django.{module}.settings", settings)
     return settings
 
 

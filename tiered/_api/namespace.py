@@ -1,6 +1,14 @@
 """`Namespace`: each call tries the local hit, and otherwise runs one flow, blocking or async."""
 
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -8,6 +16,7 @@ from typing import Any
 from tiered._api.batch import BatchLoader, items_of, read_many, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
+from tiered._api.listing import Listing
 from tiered._api.result import Result
 from tiered._base.budget import Budget
 from tiered._base.errors import Unreachable
@@ -24,6 +33,7 @@ from tiered._core.stats import Stats
 from tiered._core.targets import input_tag
 from tiered._core.writing.edits import Key
 from tiered._keys.alias import alias_of
+from tiered._keys.patterns import Pattern
 from tiered._keys.text import each_key
 from tiered._store.events import Kind
 
@@ -266,6 +276,47 @@ class Namespace(NamespaceDecorator):
 
     async def adelete(self, key: Any) -> bool:
         return await self._delete(ASYNC, key)
+
+    def ttl(self, key: Any) -> float | None:
+        """The seconds until the key's value expires: None if never, and 0 if there is no value.
+
+        Like `keys`, it asks Redis, and raises `Unreachable` if that gives no answer. Both refuse a
+        namespace with `tiers="local"` or `vary_by`.
+        """
+        return drive(Listing(self._node, self._space, BLOCKING).ttl(key))
+
+    async def attl(self, key: Any) -> float | None:
+        return await Listing(self._node, self._space, ASYNC).ttl(key)
+
+    def keys(self, pattern: str = "*") -> list[str]:
+        """The keys that have a value and match Redis's glob pattern, as strings, in no order.
+
+        Any call takes such a string for its key: "7" for 7, and "(eu,7)" for ("eu", 7). A key of
+        over 200 bytes is matched by its first 48. It scans the whole database, 1,000 names a step.
+        """
+        return drive(Listing(self._node, self._space, BLOCKING).keys(Pattern(pattern)))
+
+    async def akeys(self, pattern: str = "*") -> list[str]:
+        return await Listing(self._node, self._space, ASYNC).keys(Pattern(pattern))
+
+    def iter_keys(self, pattern: str = "*") -> Iterator[str]:
+        """As `keys`, but it scans only as far as it is consumed."""
+        return Listing(self._node, self._space, BLOCKING).each_key(Pattern(pattern))
+
+    def aiter_keys(self, pattern: str = "*") -> AsyncIterator[str]:
+        return Listing(self._node, self._space, ASYNC).aeach_key(Pattern(pattern))
+
+    def delete_pattern(self, pattern: str) -> int:
+        """Delete the keys that match, and return how many had a value. A tag is much cheaper.
+
+        It acts at once in a transaction too, and raises `Unreachable` if Redis gives no answer. A
+        key of over 200 bytes goes if its first 48 could match, unless it is a lock or a counter.
+        It also drops the namespace's local copies and absents, and the values made from its keys.
+        """
+        return drive(Listing(self._node, self._space, BLOCKING).delete(Pattern(pattern)))
+
+    async def adelete_pattern(self, pattern: str) -> int:
+        return await Listing(self._node, self._space, ASYNC).delete(Pattern(pattern))
 
     def invalidate(self, key: Any) -> bool:
         """Call after any insert, update or delete. True: delivered. False: queued."""

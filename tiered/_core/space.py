@@ -21,7 +21,7 @@ from tiered._core.local.tier import LocalTier
 from tiered._core.targets import ANY_TAG, covering
 from tiered._keys.text import key_text, unsealed
 from tiered._store import record
-from tiered._store.events import Change, Kind, Target, group_of
+from tiered._store.events import Cause, Change, Kind, Target, group_of
 from tiered._store.protocol import Put
 from tiered._store.record import COUNTABLE, COUNTER, STORED, Record
 from tiered._values.coder import Coder, Raised
@@ -288,7 +288,10 @@ class Space:
         if repeated and change.kind is Kind.CLEAR:
             local.clear_generation()
         else:
-            local.clear(absent_only=change.kind is Kind.CLEAR_ABSENT)
+            # `delete_pattern` ends with this cause. It cannot know which keys only the nodes hold.
+            local.clear(
+                absent_only=change.kind is Kind.CLEAR_ABSENT and change.cause != Cause.DELETE
+            )
 
     def report_once(self, kind: str, message: str) -> None:
         if kind not in self.reported:

@@ -6,7 +6,7 @@ engine, for Redis and memory alike. Only writes are judged by the store: see `wr
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tiered._base.budget import Budget, NoReply
 from tiered._store.link.protocol import Counters, Subscription
@@ -196,6 +196,12 @@ class Store(Protocol):
         """Whether a shard could be set back with nothing to show it."""
 
     async def read(self, budget: Budget, names: Sequence[bytes]) -> list[Found]: ...
+
+    async def peek(self, budget: Budget, names: Sequence[bytes]) -> Sequence[bytes | None]:
+        """Enough of each entry to judge it by: its header, its tags and its version."""
+
+    async def scan(self, budget: Budget, prefix: bytes, place: Any) -> tuple[list[bytes], Any]:
+        """Some names with the prefix, and the next place. None is the first and the end."""
 
     async def claim(self, budget: Budget, names: Sequence[bytes], lease: bytes) -> list[Found]:
         """As `read`, and each entry reported as None now holds the lease."""

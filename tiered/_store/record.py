@@ -152,8 +152,8 @@ def pack(record: Record) -> bytes:
     return b"".join((start, facts, names, payload, tally))
 
 
-def unpack(raw: object) -> Record | None:
-    """None for no entry, another format, or damage."""
+def unpack(raw: object, whole: bool = True) -> Record | None:
+    """None for no entry, another format, or damage. Unless `whole`, its end is not looked at."""
     if type(raw) is not bytes or len(raw) < HEADER_BYTES or raw[0] != VERSION:
         return None
     stamp, until, checksum, kind, epoch, position, born, expires, names = _HEADER.unpack_from(raw)
@@ -164,10 +164,14 @@ def unpack(raw: object) -> Record | None:
             [expires] = DEADLINE.unpack_from(stamp, _SPARE_AT)
     if kind >= COUNTER:
         marks |= STORED | DURABLE
-        if kind == COUNTER and _STEP.size < len(tally := tally_of(raw)) <= len(raw) - HEADER_BYTES:
+        if (
+            whole
+            and kind == COUNTER
+            and _STEP.size < len(tally := tally_of(raw)) <= len(raw) - HEADER_BYTES
+        ):
             added, raw = _last_step(tally)[1], raw[: -len(tally)]
     checked = raw[_CHECKED_FROM:] if len(raw) < _LARGE else memoryview(raw)[_CHECKED_FROM:]
-    if not (
+    if whole and not (
         checksum == xxh3_64_intdigest(checked) and kind <= NEW_COUNTER
         if kind
         else len(raw) == HEADER_BYTES

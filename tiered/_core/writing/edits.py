@@ -7,6 +7,7 @@ judges that, and asks again with its verdict.
 No node keeps a copy of a *counter*, so only the increment that makes one is logged.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import ConfigError, EncodeError, Unreachable
+from tiered._base.runtime import Signal
 from tiered._core import context, inputs, transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
@@ -32,6 +34,10 @@ from tiered._store.events import Cause, Kind
 from tiered._store.record import COUNTER, DURABLE, STORED, Record
 from tiered._store.writes import Edit, Outcome, Reply, Terms, Verb
 from tiered._values.coder import Unreadable
+
+
+class _Changed(Exception):
+    """The entry was replaced after the node had read it."""
 
 
 class Key(Budget):
@@ -179,6 +185,54 @@ class Edits:
             return False
         return reply is not None and (reply.outcome is Outcome.DONE or key.is_live)
 
+    async def update(self, key: Key, change: Callable[[Any], Any]) -> Any:
+        """Replace a live value with `change(value)`, keep its expiry, and return the new value.
+
+        It takes two requests, and more if another write comes in between. Raises KeyError.
+        """
+        made: list[Any] = []
+
+        def edit() -> Edit:
+            if made:
+                raise _Changed
+            if key.old is None:
+                terms = self._terms(key, if_live=True)
+                return Edit(key.name, Verb.REWRITE, 0, terms=replace(terms, floor=math.inf))
+            if not key.is_live or (value := self._value(key, old := key.old)) is None:
+                raise KeyError(key.key)
+            made.append(change(value + old.added if old.added else value))
+            return self._rewriting(
+                key, old, self._wrap(key, made[0], None), old.expires, -old.added
+            )
+
+        for conflicts in itertools.count(1):
+            try:
+                reply = await self._run(key, self._ticket(key, Cause.INCR), edit)
+                break
+            except _Changed:
+                made.clear()
+                pause = self._remote.chance.uniform(0, min(conflicts, 20) / 1000)
+                await key.runtime.wait(Signal(), pause)
+                key.left = key.timeout  # Redis is answering.
+        if reply is None or reply.outcome is not Outcome.DONE:
+            raise KeyError(key.key)
+        return made[0]
+
+    async def is_live(
+        self, budget: Budget, space: Space, text: str, entry: Record, tags: tuple[str, ...] = ()
+    ) -> bool:
+        """Whether no invalidation has ended the entry. `tags` are those that it may not list."""
+        tags = (*entry.tags, *tags)
+        if record.version_of(entry.payload) != space.version:
+            return False
+        return self._log.floors.keeps(space, text, entry) and not (
+            tags
+            and (
+                inputs.is_of_another_version(self._spaces, space, entry.tags)
+                or entry.position < await self._log.floor_of(budget, tags, entry.position)
+            )
+        )
+
     def is_plain(self, space: Space) -> bool:
         """Whether a key has one entry, in Redis, which no transaction keeps from changing now."""
         forks.check()
@@ -261,20 +315,11 @@ class Edits:
             and await self._sender.waits_for_witness(key, key.space, old)
         ):
             return False
-        key.is_live = bool(old and await self._is_live(key, old))
+        key.is_live = bool(old and await self.is_live(key, key.space, key.text, old, key.tags))
         key.old = old or Record(reply.entry[: record.STAMP_BYTES], 0, 0, b"", 0, 0, 0, (), b"")
         if key.is_live and old:
             key.tags = old.tags
         return reply.ends_copies
-
-    async def _is_live(self, key: Key, old: Record) -> bool:
-        space, tags = key.space, (*old.tags, *key.tags)
-        return (
-            record.version_of(old.payload) == space.version
-            and self._log.floors.keeps(space, key.text, old)
-            and not inputs.is_of_another_version(self._spaces, space, old.tags)
-            and old.position >= await self._log.floor_of(key, tags, old.position)
-        )
 
     def _terms(
         self, key: Key, *, if_absent: bool = False, if_live: bool = False, only: bytes = b""

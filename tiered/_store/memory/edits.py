@@ -97,12 +97,14 @@ def _rewrite(edit: Edit, entry: bytes, old: Record | None) -> Effect:
     assert edit.terms is not None
     if not old or old.stamp != edit.terms.seen:
         return Effect(_UNMET)
-    data = edit.data
-    if data and old.kind == COUNTER:
+    data, new = edit.data, record.unpack(edit.data)
+    if new and old.kind == COUNTER and new.kind != COUNTER:
+        if old.added + edit.number:
+            return Effect(_UNMET)
+    elif data and old.kind == COUNTER:
         if not (tally := record.stepped(record.tally_of(entry), int(edit.number))):
             return Effect(_UNMET)
         data = data.removesuffix(record.tally_of(data)) + tally
-    new = record.unpack(data)
     counter = data if new and new.kind == COUNTER else b""
     return Effect(Reply(Outcome.DONE, True, counter), data, edit.milliseconds)
 

@@ -153,6 +153,14 @@ class MemoryStore:
         with self.lock:
             return [self._get(name) for name in names]
 
+    async def peek(self, budget: Budget, names: Sequence[bytes]) -> Sequence[bytes | None]:
+        with self.lock:
+            return [self._get(name) for name in names]
+
+    async def scan(self, budget: Budget, prefix: bytes, place: None) -> tuple[list[bytes], None]:
+        with self.lock:
+            return [name for name in self.items if name.startswith(prefix)], None
+
     async def claim(self, budget: Budget, names: Sequence[bytes], lease: bytes) -> list[Found]:
         with self.lock:
             found: list[Found] = [self._get(name) for name in names]

@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from tiered._base.budget import Budget, NoReply, TooLarge
 from tiered._store.link.protocol import Command, Link
@@ -17,7 +18,7 @@ from tiered._store.protocol import (
     Swap,
 )
 from tiered._store.record import LEASE_MILLISECONDS
-from tiered._store.redis import scripts
+from tiered._store.redis import scanning, scripts
 from tiered._store.redis.calls import Calls, CrossSlot, Refused, refusal_of
 
 # Far below what Lua's unpack and managed services accept in one command.
@@ -50,6 +51,19 @@ class Entries:
             [reply] = await self.link.send(budget, ((names[0], (b"MGET", names[0])),))
             return reply if type(reply) is list else [refusal_of(reply)]
         return await self._by_groups(budget, names, lambda keys: (keys[0], (b"MGET", *keys)))
+
+    async def peek(self, budget: Budget, names: Sequence[bytes]) -> Sequence[bytes | None]:
+        replies = await self._by_groups(budget, names, partial(scripts.call, scripts.PEEK))
+        for reply in replies:
+            if isinstance(reply, NoReply):
+                raise reply
+        return cast(list[bytes], replies)
+
+    async def scan(self, budget: Budget, prefix: bytes, place: Any) -> tuple[list[bytes], Any]:
+        primaries, cursor = place or (await scanning.primaries(budget, self.link), 0)
+        cursor, names = await scanning.scan(budget, self.link, primaries[0], prefix, cursor)
+        primaries = primaries if cursor else primaries[1:]
+        return names, (primaries, cursor) if primaries else None
 
     async def claim(self, budget: Budget, names: Sequence[bytes], lease: bytes) -> list[Found]:
         if len(names) > 1 or not self._claims_by_set:

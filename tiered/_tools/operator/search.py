@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tiered._base.errors import ConfigError
-from tiered._tools.operator import browse, key_names
+from tiered._store.redis import scanning
+from tiered._tools.operator import key_names
 from tiered._tools.operator.entries import Examiner, Finding
 
 # How long one call scans, however little it finds.
@@ -92,11 +93,11 @@ def _steps(examiner: Examiner, place: Place) -> Iterator[tuple[Place, list[str],
     """Each step's place, its texts, and the next step's place."""
     operator, prefix = examiner.operator, examiner.prefix
     link = operator.store.link
-    primaries = operator.run(browse.primaries, link)
+    primaries = operator.run(scanning.primaries, link)
     step = place if place.primary < len(primaries) else None
     while step:
         primary = primaries[step.primary]
-        cursor, found = operator.run(browse.scan, link, primary, prefix, step.cursor)
+        cursor, found = operator.run(scanning.scan, link, primary, prefix, step.cursor)
         texts = (name[len(prefix) :].decode(errors="surrogateescape") for name in found)
         at = step.primary + (not cursor)
         following = Place(at, cursor) if at < len(primaries) else None

@@ -9,15 +9,18 @@ So its calls wait out a Redis that stalls, as a plain client's do.
 """
 
 import math
-from collections.abc import Collection, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from hashlib import sha256
+from itertools import filterfalse
 from typing import Any
 
 from tiered._api.cache import Cache
+from tiered._api.listing import Listing
 from tiered._api.namespace import Namespace
 from tiered._base.budget import Budget, NoReply
-from tiered._base.errors import Unreachable
-from tiered._base.runtime import Runtime
+from tiered._base.errors import Overloaded, Unreachable
+from tiered._base.runtime import BLOCKING, Runtime, drive
+from tiered._core import inputs, loads
 from tiered._core.consistency import BLOCK, Block, open_blocks
 from tiered._core.local.tier import MISS
 from tiered._core.reading.freshness import UNEXPIRED, Mode
@@ -25,6 +28,7 @@ from tiered._core.reading.request import Request
 from tiered._core.space import Update
 from tiered._core.writing.edits import Key
 from tiered._keys.alias import alias_of
+from tiered._keys.patterns import Pattern
 from tiered._keys.text import key_text
 from tiered._store.events import Cause, Kind
 from tiered.contrib._backends.sealing import Frozen
@@ -114,6 +118,51 @@ class KeyValues:
             return vouched and request.trusted and not (request.strained or self._node.health.down)
         return vouched
 
+    async def load(
+        self, runtime: Runtime, key: str, make: Callable[[], Frozen], ttl: float | None
+    ) -> Frozen:
+        """After a miss: one caller in the fleet makes the value, and the others wait for it.
+
+        The value lasts for its ttl, whatever `make` reads and whichever transaction is open.
+        """
+        if (ttl := _seconds(ttl)) <= 0:
+            return make()
+        space, caller, has_run = self._space, loads.LOADING.get(), False
+
+        def loader() -> Frozen:
+            nonlocal has_run
+            has_run = True
+            if (
+                self._node.health.down
+            ):  # Redis may hold another value, which counts once it is back.
+                inputs.note_stand_in()
+            token = loads.LOADING.set(caller)
+            try:
+                return make()
+            finally:
+                loads.LOADING.reset(token)
+
+        text = space.key_text(key)
+        keys, aliases = {text: key}, {text: alias_of(key)}
+        request = Request(runtime, self._timeout, space, keys, aliases, loader, UNEXPIRED)
+        request.ttl, request.suffix = ttl, ""
+        try:
+            frozen: Frozen = await self._reader.read(request)
+        except Overloaded:
+            if has_run:
+                raise
+            return make()
+        if has_run and not space.local.peek(text):  # It was not stored.
+            return await self.add_or_get(runtime, key, frozen, ttl)
+        return frozen
+
+    async def add_or_get(
+        self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None
+    ) -> Frozen:
+        await self.add(runtime, key, frozen, ttl)
+        found = await self.get(runtime, key)
+        return frozen if found is None else found
+
     async def set_many(
         self, runtime: Runtime, values: Mapping[str, Frozen], ttl: float | None
     ) -> bool:
@@ -148,17 +197,34 @@ class KeyValues:
         finally:
             self.check_again()
 
+    async def replace(self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None) -> bool:
+        """Only if there is a value. In an outage False."""
+        if (ttl := _seconds(ttl)) <= 0:
+            return await self.delete(runtime, key)
+        try:
+            return await self._put(runtime, key, frozen, ttl, if_live=True)
+        except Unreachable:
+            return False
+
+    def update(
+        self, runtime: Runtime, key: str, change: Callable[[Frozen], Frozen]
+    ) -> Coroutine[Any, Any, Frozen]:
+        """Atomically, and with the same ttl. Raises KeyError and `Unreachable`."""
+        return self._node.edits.update(self._key(runtime, key), change)
+
     async def incr(self, runtime: Runtime, key: str, by: int, initial: int | None) -> int:
         """Raises KeyError, TypeError and `Unreachable`. A new counter has no timeout."""
         if not isinstance(by, int):
             raise TypeError(f"a counter changes by an int, not by a {type(by).__qualname__}")
         return await self._node.edits.incr(self._key(runtime, key), int(by), initial, _FOREVER)
 
-    async def touch(self, runtime: Runtime, key: str, ttl: float | None) -> bool:
+    async def touch(
+        self, runtime: Runtime, key: str, ttl: float | None, only: Frozen | None = None
+    ) -> bool:
         if (ttl := _seconds(ttl)) <= 0:
-            return await self.delete(runtime, key)
+            return await self.delete(runtime, key, only)
         try:
-            return await self._node.edits.touch(self._key(runtime, key), ttl)
+            return await self._node.edits.touch(self._key(runtime, key), ttl, only)
         except Unreachable:
             return False
 
@@ -172,6 +238,40 @@ class KeyValues:
         targets = [(Kind.KEY, space.name, space.key_text(key)) for key in dict.fromkeys(keys)]
         return self._node.writer.send(Budget(runtime, self._timeout), targets, Cause.DELETE)
 
+    async def count_and_delete(self, runtime: Runtime, keys: Collection[str]) -> int:
+        """How many had a value just before. In an outage none, and the deletes are queued."""
+        try:
+            texts = list(map(self._space.key_text, keys))
+            return len(await (await self._listing(runtime)).live(texts)) if texts else 0
+        except Unreachable:
+            return 0
+        finally:
+            await self.delete_many(runtime, keys)
+
+    async def ttl(self, runtime: Runtime, key: str) -> float | None:
+        """0 if there is no value. This and the next three raise `Unreachable`."""
+        left = await (await self._listing(runtime)).ttl(key)
+        return None if left is None or left > _FOREVER * 0.9 else left
+
+    async def keys(self, runtime: Runtime, pattern: str) -> list[str]:
+        keys = await (await self._listing(runtime)).keys(Pattern(pattern))
+        return [key for key in keys if not is_session(key)]
+
+    def each_key(self, pattern: str) -> Iterator[str]:
+        return filterfalse(is_session, drive(self._listing(BLOCKING)).each_key(Pattern(pattern)))
+
+    async def delete_pattern(self, runtime: Runtime, pattern: str, sessions: Iterable[str]) -> int:
+        """A session's key is not kept, so they go only if all that start like `sessions` match."""
+        parsed, count = Pattern(pattern), 0
+        if any(map(parsed.matches_all_after, sessions)):
+            count = await (await self._listing(runtime)).delete(Pattern(_SESSION + "*"))
+        return count + await (await self._listing(runtime)).delete(parsed)
+
+    def outage(self) -> str | None:
+        """Its cause, if there is one."""
+        health = self._node.health
+        return str(health.cause) if health.down else None
+
     def clear(self, runtime: Runtime) -> Coroutine[Any, Any, bool]:
         target = (Kind.CLEAR, self._space.name, "")
         return self._node.writer.send(Budget(runtime, self._timeout), [target])
@@ -180,6 +280,10 @@ class KeyValues:
         """After an `add`, which may be a lock: its holder must see what the last one wrote."""
         for block in self._blocks() if BLOCK.get() else ():
             block.begin_anew()
+
+    async def _listing(self, runtime: Runtime) -> Listing:
+        await self._vouch(Budget(runtime, self._timeout))
+        return Listing(self._node, self._space, runtime)
 
     def _key(self, runtime: Runtime, key: str, patience: int = 1) -> Key:
         return Key(Budget(runtime, self._timeout * patience), self._space, key)

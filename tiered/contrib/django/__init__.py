@@ -7,6 +7,7 @@ if not find_spec("django"):
     raise ImportError("tiered.contrib.django needs an extra: pip install 'tiered[django]'")
 
 from tiered.contrib.django._backend import CacheBackend
+from tiered.contrib.django._redis_calls import get_redis_connection
 
 if TYPE_CHECKING:
     from tiered.contrib.django._invalidator import Invalidator
@@ -23,4 +24,4 @@ else:
         return Invalidator
 
 
-__all__ = ["CacheBackend", "Invalidator"]
+__all__ = ["CacheBackend", "Invalidator", "get_redis_connection"]

@@ -1,14 +1,16 @@
 """The backend for `CACHES`."""
 
 from collections.abc import Coroutine, Iterable, Mapping
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
+from numbers import Number
 from typing import Any
 
 from asgiref.sync import SyncToAsync
 from django.conf import settings
 from django.core import signals
-from django.core.cache.backends.base import DEFAULT_TIMEOUT, MEMCACHE_MAX_KEY_LENGTH, BaseCache
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, MEMCACHE_MAX_KEY_LENGTH
 from django.core.exceptions import ImproperlyConfigured
 
 from tiered._api.cache import Cache
@@ -17,20 +19,20 @@ from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._core.consistency import BLOCK, Block, open_blocks
 from tiered.contrib._backends import requests
 from tiered.contrib._backends.nodes import open_values
-from tiered.contrib._backends.sealing import MISSING, freeze, thaw
+from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
 from tiered.contrib._backends.values import KeyValues, is_session, session_key
 from tiered.contrib.django._options import options_of
+from tiered.contrib.django._redis_calls import ListedKey, RedisCalls, Version
 
-Version = int | None
 
-
-class CacheBackend(BaseCache):  # type: ignore[misc]
+class CacheBackend(RedisCalls):
     """Django makes one for each thread and each ASGI request. They all share one node."""
 
     __module__ = "tiered.contrib.django"
 
     def __init__(self, location: str | list[str], params: dict[str, Any]) -> None:
         super().__init__(params)
+        self._location, self._params = location, params
         # Now, because `manage.py check` makes each backend and so finds a wrong block.
         given = params.get("OPTIONS") or {}
         name = f"django.{self.key_prefix}" if self.key_prefix else "django"
@@ -42,7 +44,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         self._values.waits_for_sessions = not settings.SESSION_ENGINE.endswith("db")  # cached_db
 
     @cached_property
-    def _sessions(self) -> tuple[str, ...]:
+    def _sessions(self) -> tuple[str, ...]:  # type: ignore[override]
         return _session_prefixes(settings.SESSION_ENGINE)
 
     @property
@@ -87,14 +89,29 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         return await self._has_key(ASYNC, key, version)
 
     def set(
-        self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
-    ) -> None:
-        drive(self._set_many(BLOCKING, {key: value}, timeout, version))
+        self,
+        key: Any,
+        value: Any,
+        timeout: Any = DEFAULT_TIMEOUT,
+        version: Version = None,
+        *,
+        nx: bool = False,
+        xx: bool = False,
+    ) -> bool:
+        """Whether Redis has it. `nx` stores only a new key, and `xx` only an existing one."""
+        return drive(self._set(BLOCKING, key, value, timeout, version, nx, xx))
 
     async def aset(
-        self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
-    ) -> None:
-        await self._set_many(ASYNC, {key: value}, timeout, version)
+        self,
+        key: Any,
+        value: Any,
+        timeout: Any = DEFAULT_TIMEOUT,
+        version: Version = None,
+        *,
+        nx: bool = False,
+        xx: bool = False,
+    ) -> bool:
+        return await self._set(ASYNC, key, value, timeout, version, nx, xx)
 
     def set_many(
         self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: Version = None
@@ -127,11 +144,16 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         made = self._key(key, version)
         return await self._in().touch(ASYNC, made, self.get_backend_timeout(timeout))
 
-    def incr(self, key: Any, delta: int = 1, version: Version = None) -> int:
-        return drive(self._incr(BLOCKING, key, delta, version))
+    def incr(
+        self, key: Any, delta: Any = 1, version: Version = None, *, ignore_key_check: bool = False
+    ) -> Any:
+        """With `ignore_key_check` a missing key counts as 0, and gets no timeout."""
+        return drive(self._or_none(self._incr(BLOCKING, key, delta, version, ignore_key_check)))
 
-    async def aincr(self, key: Any, delta: int = 1, version: Version = None) -> int:
-        return await self._incr(ASYNC, key, delta, version)
+    async def aincr(
+        self, key: Any, delta: Any = 1, version: Version = None, *, ignore_key_check: bool = False
+    ) -> Any:
+        return await self._or_none(self._incr(ASYNC, key, delta, version, ignore_key_check))
 
     def delete(self, key: Any, version: Version = None) -> bool:
         return drive(self._in().delete(BLOCKING, self._key(key, version)))
@@ -139,11 +161,12 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     async def adelete(self, key: Any, version: Version = None) -> bool:
         return await self._in().delete(ASYNC, self._key(key, version))
 
-    def delete_many(self, keys: Iterable[Any], version: Version = None) -> None:
-        drive(self._values.delete_many(BLOCKING, self._made(keys, version)))
+    def delete_many(self, keys: Iterable[Any], version: Version = None) -> int:
+        """Returns how many had a value."""
+        return drive(self._in().count_and_delete(BLOCKING, self._made(keys, version)))
 
-    async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> None:
-        await self._values.delete_many(ASYNC, self._made(keys, version))
+    async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> int:
+        return await self._in().count_and_delete(ASYNC, self._made(keys, version))
 
     def clear(self) -> bool:
         """Ends the entries that have this `KEY_PREFIX`, and touches nothing else in Redis."""
@@ -162,6 +185,8 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
             super().validate_key(key)  # It takes longer than a hit does.
 
     def _key(self, key: Any, version: Version) -> str:
+        if type(key) is ListedKey:
+            return key.made
         made: str = self.make_and_validate_key(key, version)
         secret = isinstance(key, str) and key.startswith(self._sessions)
         return session_key(made) if secret else made
@@ -190,15 +215,41 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     async def _set_default(
         self, runtime: Runtime, key: Any, default: Any, timeout: Any, version: Version
     ) -> Any:
-        """As Django's `get_or_set` after a miss, but it replaces an entry that no longer loads."""
-        default = default() if callable(default) else default
-        await self._add(runtime, key, default, timeout, version)
-        frozen = await self._in().get(runtime, self._key(key, version))
-        if (value := thaw(frozen, MISSING)) is not MISSING:
-            return value
-        if frozen is not None:
-            await self._set_many(runtime, {key: default}, timeout, version)
-        return default
+        """`get_or_set` after a miss. It replaces an entry that no longer loads."""
+        made, values, ttl = self._key(key, version), self._in(), self.get_backend_timeout(timeout)
+        own: list[Any] = []
+
+        def make() -> Frozen:
+            own.append(default() if callable(default) else default)
+            return freeze(own[0])
+
+        if callable(default):
+            frozen = await values.load(runtime, made, make, ttl)
+        else:  # It may be the start of a count, and so the only copy.
+            frozen = await values.add_or_get(runtime, made, make(), ttl)
+        if (value := thaw(frozen, MISSING)) is MISSING:
+            await values.set_many(runtime, {made: freeze(own[0]) if own else make()}, ttl)
+            return own[0]
+        return value
+
+    def _set(
+        self,
+        runtime: Runtime,
+        key: Any,
+        value: Any,
+        timeout: Any,
+        version: Version,
+        nx: bool,
+        xx: bool,
+    ) -> Coroutine[Any, Any, bool]:
+        if nx and xx:
+            raise ValueError("nx and xx exclude each other")
+        if nx:
+            return self._add(runtime, key, value, timeout, version)
+        made, ttl = self._key(key, version), self.get_backend_timeout(timeout)
+        if xx:
+            return self._values.replace(runtime, made, freeze(value), ttl)
+        return self._values.set_many(runtime, {made: freeze(value)}, ttl)
 
     def _set_many(
         self, runtime: Runtime, data: Mapping[Any, Any], timeout: Any, version: Version
@@ -216,12 +267,29 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
             runtime, made, freeze(value), self.get_backend_timeout(timeout), loud=loud
         )
 
-    async def _incr(self, runtime: Runtime, key: Any, delta: int, version: Version) -> int:
-        made = self._key(key, version)
-        try:
-            return await self._in().incr(runtime, made, delta, None)
-        except KeyError:
-            raise ValueError(f"Key '{made}' not found.") from None
+    async def _incr(
+        self, runtime: Runtime, key: Any, delta: Any, version: Version, creates: bool
+    ) -> Any:
+        made, values = self._key(key, version), self._in()
+        if not isinstance(delta, Number):
+            raise TypeError(f"incr adds a number, not a {type(delta).__qualname__}")
+        while True:
+            try:
+                if isinstance(delta, int):
+                    with suppress(TypeError):  # The value is no int, so Redis cannot add to it.
+                        return await values.incr(runtime, made, delta, 0 if creates else None)
+                return thaw(await values.update(runtime, made, partial(_plus, delta)), None)
+            except KeyError:
+                if not creates:
+                    raise ValueError(f"Key '{made}' not found.") from None
+            if await values.add(runtime, made, freeze(delta), None, loud=True):
+                return delta
+
+
+def _plus(delta: Any, frozen: Frozen) -> Frozen:
+    if not isinstance(value := thaw(frozen, None), Number):
+        raise TypeError(f"incr needs a number, and the key holds a {type(value).__qualname__}")
+    return freeze(value + delta)
 
 
 def _block_name(location: object, options: object) -> str:
@@ -236,7 +304,9 @@ def _block_name(location: object, options: object) -> str:
 def _session_prefixes(engine: str) -> tuple[str, ...]:
     """Django's own, and that of a subclass which has another."""
     prefixes = ["django.contrib.sessions."]
-    if not engine.startswith(prefixes[0]):
+    if engine.startswith(prefixes[0]):
+        prefixes.append(engine.replace(".backends", ""))  # For patterns, which need all of it.
+    else:
         store = import_module(engine).SessionStore
         if isinstance(prefix := getattr(store, "cache_key_prefix", None), str):
             prefixes.append(prefix)

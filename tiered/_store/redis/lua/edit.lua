@@ -123,7 +123,11 @@ local function edit(call, name, at)
       entry = whole(name, entry)
       local tally = stepped(string.sub(entry, -1 - 16 * string.byte(entry, -1)), number)
       if not tally then return change, after, UNMET end
-      data = string.sub(data, 1, -18) .. tally
+      if string.byte(data, 31) == COUNTER then
+        data = string.sub(data, 1, -18) .. tally
+      elseif struct.unpack('<i8', tally, #tally - 8) ~= 0 then
+        return change, after, UNMET  -- The new value has no tally for the steps that it missed.
+      end
     end
     put(call, name, data, milliseconds)
     return change, after, DONE, true, string.byte(data, 31) == COUNTER and data

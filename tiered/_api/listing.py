@@ -1,0 +1,127 @@
+"""What a namespace holds in Redis: its keys, their remaining ttl, and deleting them by pattern.
+
+Redis also holds leases, and entries that a clear or a tag has ended. So each name that SCAN finds
+is judged by its entry's header. No value is fetched, and the local tier is left as it is.
+"""
+
+import math
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tiered._base.budget import Budget, NoReply
+from tiered._base.errors import Unreachable
+from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
+from tiered._core import consistency, context
+from tiered._core.node import Node
+from tiered._core.space import Space
+from tiered._keys.patterns import Pattern, key_of
+from tiered._store import record
+from tiered._store.events import Cause, Kind
+from tiered._store.record import DURABLE, Record
+
+
+class Listing:
+    """For one call. It raises `Unreachable` if Redis gives no answer."""
+
+    def __init__(self, node: Node, space: Space, runtime: Runtime) -> None:
+        self._node, self._space, self._runtime = node, space, runtime
+        # Where the scan goes on, and the names that it has given, since one may come twice.
+        self._place: Any = None
+        self._seen: set[bytes] = set()
+        self._is_done = False
+
+    async def ttl(self, key: Any) -> float | None:
+        self._node.edits.refuse_unshared(self._space, "ttl")
+        text = self._space.key_text(key)
+        if (entry := (await self.live([text])).get(text)) is None:
+            return 0.0
+        left = max(entry.expires - self._node.clock.log_time(), 0.001)
+        return None if left == math.inf else left
+
+    async def keys(self, pattern: Pattern) -> list[str]:
+        keys: list[str] = []
+        while not self._is_done:
+            keys += await self._next_keys(pattern)
+        return keys
+
+    def each_key(self, pattern: Pattern) -> Iterator[str]:
+        assert self._runtime is BLOCKING
+        while not self._is_done:
+            yield from drive(self._next_keys(pattern))
+
+    async def aeach_key(self, pattern: Pattern) -> AsyncIterator[str]:
+        assert self._runtime is ASYNC
+        while not self._is_done:
+            for key in await self._next_keys(pattern):
+                yield key
+
+    async def delete(self, pattern: Pattern) -> int:
+        space, count = self._space, 0
+        if not space.shared:
+            self._node.edits.refuse_unshared(space, "delete_pattern")
+        while not self._is_done:
+            texts = dict.fromkeys(map(context.plain, await self._next_texts(pattern)))
+            doubted = [text for text in texts if "#" in text and not pattern.matches(text)]
+            doubted = list(filter(pattern.may_match, doubted))
+            matching = list(filter(pattern.matches, texts))
+            live = await self.live(matching + doubted)
+            # In doubt a cached value goes, but a lock or a counter stays.
+            matching += [t for t in doubted if t not in live or not live[t].marks & DURABLE]
+            count += len(live.keys() & matching)
+            await self._send([(Kind.KEY, space.name, text) for text in matching])
+        # Redis may have evicted a key that a node still holds, or that another value was made from.
+        await self._send([(Kind.CLEAR_ABSENT, space.name, "")])
+        return count
+
+    async def live(self, texts: Sequence[str]) -> dict[str, Record]:
+        """The entries that hold a value, without their payloads."""
+        if not texts:
+            return {}
+        node, space, found = self._node, self._space, {}
+        with self._asking() as budget:
+            await self._catch_up(budget)
+            names = [space.prefix + text.encode() for text in texts]
+            heads, now = await node.remote.store.peek(budget, names), node.clock.log_time()
+            for text, head in zip(texts, heads, strict=True):
+                entry = record.unpack(head, whole=False)
+                if not (entry and entry.kind & 1 and now < entry.expires):
+                    continue
+                if entry.tags:  # Their floors may take a round trip.
+                    budget.left = budget.timeout
+                if await node.edits.is_live(budget, space, text, entry):
+                    found[text] = entry
+        return found
+
+    async def _next_keys(self, pattern: Pattern) -> list[str]:
+        self._node.edits.refuse_unshared(self._space, "keys")
+        texts = filter(pattern.matches, await self._next_texts(pattern))
+        return list(map(key_of, await self.live([t for t in texts if context.SEPARATOR not in t])))
+
+    async def _next_texts(self, pattern: Pattern) -> list[str]:
+        prefix, store = self._space.prefix, self._node.remote.store
+        with self._asking() as budget:
+            await self._catch_up(budget)
+            names, self._place = await store.scan(budget, prefix + pattern.prefix, self._place)
+        self._is_done = self._place is None
+        names = [name for name in names if name not in self._seen]
+        self._seen.update(names)
+        return [name[len(prefix) :].decode(errors="replace") for name in names]
+
+    async def _catch_up(self, budget: Budget) -> None:
+        node = self._node
+        is_consistent = await consistency.before_read(node.spaces, budget)
+        if not (is_consistent and await node.pulse.regain_trust(budget)):
+            raise NoReply(node.health.cause or "no reply in time")
+
+    async def _send(self, targets: list[tuple[Kind, str, str]]) -> None:
+        """If Redis fails now they are queued, and the next step raises."""
+        await self._node.writer.send(self._node.remote.budget(self._runtime), targets, Cause.DELETE)
+
+    @contextmanager
+    def _asking(self) -> Iterator[Budget]:
+        """Each step has its own deadline. A refusal of SCAN is no reason to begin an outage."""
+        try:
+            yield self._node.remote.budget(self._runtime)
+        except NoReply as error:
+            raise Unreachable(f"Redis is needed for this call: {error}") from None

@@ -1,0 +1,198 @@
+"""The calls that django-redis adds to Django's cache, with its signatures and return values."""
+
+import logging
+import time
+from collections.abc import Coroutine, Iterator, Mapping
+from datetime import datetime, timedelta
+from typing import Any, Self, TypeVar
+
+from django.conf import settings
+from django.core.cache import caches
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache, get_key_func
+
+from tiered._base.errors import Unreachable
+from tiered._base.runtime import BLOCKING, drive
+from tiered._config.units import flag
+from tiered._keys.patterns import literal
+from tiered.contrib._backends.values import KeyValues
+from tiered.contrib.django._redis_client import client_of
+from tiered.contrib.django._redis_lock import Lock, RedisUnreachable
+
+T = TypeVar("T")
+Version = int | None
+
+_ON_THE_CONNECTION = """
+    sadd scard sdiff sdiffstore sinter sinterstore sismember smembers smismember smove spop
+    srandmember srem sscan sscan_iter sunion sunionstore hset hdel hlen hkeys hexists zadd zcard
+    zcount zincrby zpopmax zpopmin zrange zrangebyscore zrank zrem zremrangebyscore zrevrange
+    zrevrangebyscore zscore
+""".split()  # noqa: SIM905
+
+
+class ListedKey(str):
+    """A key from `keys` that was too long to keep whole. It knows its entry."""
+
+    made: str
+
+
+class RedisCalls(BaseCache):  # type: ignore[misc]
+    """A base of `CacheBackend`, which supplies the attributes."""
+
+    _values: KeyValues
+    _location: str | list[str]
+    _params: Mapping[str, Any]
+    _sessions: tuple[str, ...]
+
+    def _key(self, key: Any, version: Version) -> str:
+        raise NotImplementedError
+
+    def _in(self) -> KeyValues:
+        raise NotImplementedError
+
+    @property
+    def client(self) -> Self:
+        """django-redis's client has the same calls as its backend."""
+        return self
+
+    def get_client(self, write: bool = True) -> Any:
+        """A redis-py client for the same server. It knows nothing of the backend's entries."""
+        return client_of(self._values.cache)
+
+    get_master_client = get_client  # What django-rq asks for if django-redis is not installed.
+
+    def lock(
+        self,
+        key: Any,
+        version: Version = None,
+        timeout: float | None = None,
+        sleep: float = 0.1,
+        blocking: bool = True,
+        blocking_timeout: float | None = None,
+        *,
+        thread_local: bool = True,
+    ) -> Lock:
+        waiting = {"sleep": sleep, "blocking": blocking, "blocking_timeout": blocking_timeout}
+        name = self._key(key, version)
+        return Lock(self._in(), name, timeout=timeout, thread_local=thread_local, **waiting)
+
+    def ttl(self, key: Any, version: Version = None) -> int | None:
+        """In seconds: None if it never expires, and 0 if there is no value."""
+        left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
+        return None if left is None else round(left)
+
+    def pttl(self, key: Any, version: Version = None) -> int | None:
+        left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
+        return None if left is None else round(left * 1000)
+
+    def expire(self, key: Any, timeout: Any, version: Version = None) -> bool:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        return bool(self.touch(key, seconds, version))
+
+    def pexpire(self, key: Any, timeout: Any, version: Version = None) -> bool:
+        is_number = isinstance(timeout, int | float)
+        return self.expire(key, timeout / 1000 if is_number else timeout, version)
+
+    def expire_at(self, key: Any, when: float | datetime, version: Version = None) -> bool:
+        moment = when.timestamp() if isinstance(when, datetime) else when
+        return self.expire(key, moment - time.time(), version)
+
+    def pexpire_at(self, key: Any, when: float | datetime, version: Version = None) -> bool:
+        return self.expire_at(key, when if isinstance(when, datetime) else when / 1000, version)
+
+    def persist(self, key: Any, version: Version = None) -> bool:
+        """False if there is no value, or it had no timeout."""
+        return bool(self.pttl(key, version)) and self.expire(key, None, version)
+
+    def keys(self, search: str, version: Version = None) -> list[str] | None:
+        """Sessions are not listed."""
+        made = drive(self._or_none(self._in().keys(BLOCKING, self._pattern(search, version))))
+        return None if made is None else list(self._given_keys(iter(made), version))
+
+    def iter_keys(
+        self, search: str, itersize: int | None = None, *, version: Version = None
+    ) -> Iterator[str]:
+        try:
+            yield from self._given_keys(
+                self._in().each_key(self._pattern(search, version)), version
+            )
+        except Unreachable as error:
+            self._raise_unless_ignored(error)
+
+    def delete_pattern(
+        self,
+        pattern: str,
+        version: Version = None,
+        prefix: str | None = None,
+        *,
+        itersize: int | None = None,
+    ) -> int | None:
+        if prefix not in (None, self.key_prefix):
+            other = type(self)(self._location, {**self._params, "KEY_PREFIX": prefix})
+            return other.delete_pattern(pattern, version)
+        sessions = [self.make_key(each, version) for each in self._sessions]
+        flow = self._in().delete_pattern(BLOCKING, self._pattern(pattern, version), sessions)
+        return drive(self._or_none(flow))
+
+    def incr_version(self, key: Any, delta: int = 1, version: Version = None) -> int:
+        """Unlike Django's own, it keeps the timeout."""
+        old: int = self.version if version is None else version
+        if (value := self.get(key, self._missing_key, old)) is self._missing_key:
+            raise ValueError(f"Key '{key}' not found")
+        try:
+            timeout = drive(self._in().ttl(BLOCKING, self._key(key, old)))
+        except Unreachable:
+            timeout = DEFAULT_TIMEOUT
+        self.set(key, value, timeout, old + delta)
+        self.delete(key, old)
+        return old + delta
+
+    def _pattern(self, pattern: str, version: Version) -> str:
+        version = self.version if version is None else version
+        return str(self.key_func(pattern, literal(self.key_prefix), literal(str(version))))
+
+    def _given_keys(self, made_keys: Iterator[str], version: Version) -> Iterator[str]:
+        reverse, start = self._params.get("REVERSE_KEY_FUNCTION"), self.make_key("", version)
+        reverse = get_key_func(reverse) if reverse else lambda made: made.removeprefix(start)
+        for made in made_keys:
+            key = reverse(made)
+            if type(made) is not str:
+                key = ListedKey(key)
+                key.made = made
+            yield key
+
+    async def _or_none(self, flow: Coroutine[Any, Any, T]) -> T | None:
+        try:
+            return await flow
+        except Unreachable as error:
+            self._raise_unless_ignored(error)
+            return None
+
+    def _raise_unless_ignored(self, error: Unreachable) -> None:
+        options = {k.upper(): v for k, v in (self._params.get("OPTIONS") or {}).items()}
+        default = getattr(settings, "DJANGO_REDIS_IGNORE_EXCEPTIONS", False)
+        if not flag(options.get("IGNORE_EXCEPTIONS", default) or False, "IGNORE_EXCEPTIONS"):
+            raise RedisUnreachable(str(error)) from None
+        if getattr(settings, "DJANGO_REDIS_LOG_IGNORED_EXCEPTIONS", False):
+            logger = getattr(settings, "DJANGO_REDIS_LOGGER", "django_redis.cache")
+            logging.getLogger(logger).error("Exception ignored", exc_info=error)
+
+
+def _elsewhere(name: str) -> property:
+    def refuse(self: object) -> None:
+        raise AttributeError(
+            f"tiered's backend has no sets or hashes: use get_redis_connection().{name}(...), "
+            "from tiered.contrib.django"
+        )
+
+    return property(refuse)
+
+
+for _name in _ON_THE_CONNECTION:
+    setattr(RedisCalls, _name, _elsewhere(_name))
+
+
+def get_redis_connection(alias: str = "default", write: bool = True) -> Any:
+    """A redis-py client for the server of that cache, as django-redis's function gives."""
+    if not hasattr(caches[alias], "client"):
+        raise NotImplementedError(f"the cache {alias!r} has no Redis connection")
+    return caches[alias].client.get_client(write)
