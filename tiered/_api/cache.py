@@ -122,16 +122,20 @@ class Cache(CacheDecorator):
     def invalidate_tags(self, *tags: Any) -> bool:
         """Invalidate the entries with any of the tags, in all namespaces, in constant time.
 
-        A tag is anything that can be a key, and an entry can have 10,000. A namespace's `tags`
-        function also gets absents, as None; if it raises for one, that entry goes with any tag. A
-        tuple that it returns is one tag, and so is each of its members.
+        Returns True once Redis has the invalidation, or False if it is queued.
 
-        Redis remembers the last 131,072 distinct tags that were invalidated. A tagged entry in
-        Redis that is older than all of them is a miss. Local and untagged entries are not affected.
+        A tag is anything that can be a key, and an entry can have 10,000. A namespace's `tags`
+        function is also called for a cached None; if it raises then, any tag's invalidation drops
+        that entry. A tuple that it returns is one tag, and so is each of its members.
+
+        Redis remembers up to 131,072 invalidated tags, and fewer under a small `maxmemory`. Past
+        that it forgets the oldest of the largest group, which is the tags that agree up to their
+        first `:` or `,`. Older entries in Redis with a tag of that group are then misses.
         """
         return drive(self._invalidate_tags(BLOCKING, tags))
 
     async def ainvalidate_tags(self, *tags: Any) -> bool:
+        """The async form of `invalidate_tags`."""
         return await self._invalidate_tags(ASYNC, tags)
 
     def catch_up(self) -> bool:
@@ -142,6 +146,7 @@ class Cache(CacheDecorator):
         return drive(self._catch_up(BLOCKING))
 
     async def acatch_up(self) -> bool:
+        """The async form of `catch_up`."""
         return await self._catch_up(ASYNC)
 
     def consistent(self) -> ConsistentBlock:
@@ -184,6 +189,7 @@ class Cache(CacheDecorator):
         drive(self._node.close(BLOCKING))
 
     async def aclose(self) -> None:
+        """The async form of `close`."""
         await self._node.close(ASYNC)
 
     def __enter__(self) -> Self:

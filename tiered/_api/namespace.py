@@ -202,21 +202,24 @@ class Namespace(NamespaceDecorator):
     def set(
         self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
     ) -> bool:
-        """Write through both tiers. Returns what `invalidate` would.
+        """Store the value in both tiers, in one round trip, or two in a Cluster.
 
-        Concurrent sets may land out of commit order: `invalidate` and `.refresh` cannot.
+        Returns True once Redis has it. Returns False in an outage or a transaction, where the other
+        nodes only lose the old value, and if Redis is full or the value is too large for it.
 
-        Readers get the old value or the new, never a miss. A `set` that is held up on its way
-        yields to a later write of the key. It may not if that is another node's, and came within
-        about a round trip after the `set` began, or on a sharded Redis before it returned. A `ttl`
-        given here is not jittered. If it raises `EncodeError`, nothing has changed. It takes one
-        round trip, and three in a Cluster.
+        Readers get the old value or the new, never a miss. A `set` that is held up gives way to a
+        later write of the key, unless that began within about 2 ms plus four round trips. Two
+        writers can still reach Redis in another order than they committed, so where a key has
+        several, use `invalidate`.
+
+        A `ttl` given here is not jittered. If it raises `EncodeError`, nothing has changed.
         """
         return drive(self._set(BLOCKING, [(key, value)], ttl, tags))
 
     async def aset(
         self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
     ) -> bool:
+        """The async form of `set`."""
         return await self._set(ASYNC, [(key, value)], ttl, tags)
 
     def set_many(
@@ -228,27 +231,32 @@ class Namespace(NamespaceDecorator):
     async def aset_many(
         self, values: Mapping[Any, Any], *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
     ) -> bool:
+        """The async form of `set_many`."""
         return await self._set(ASYNC, items_of(values), ttl, tags)
 
     def add(self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL) -> bool:
-        """Store only if there is no live value: one caller in the fleet wins, in an outage none.
+        """Store the value only if the key has none. Returns True for one caller in the fleet.
 
-        A cached absent is no live value. Like `incr` and `touch`, it acts at once in a transaction
-        too, and refuses a namespace with `tiers="local"` or `vary_by`. A call that lost its reply
-        answers as in an outage, and may have been applied. It takes four round trips.
+        A cached None counts as no value. If Redis is full or does not answer, it returns False, and
+        a value that Redis stored all the same is removed again.
+
+        Like `incr` and `touch`, it acts at once even in a transaction, and raises `ConfigError` in
+        a namespace with `tiers="local"` or `vary_by`.
         """
         return drive(self._add(BLOCKING, key, value, ttl))
 
     async def aadd(self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL) -> bool:
+        """The async form of `add`."""
         return await self._add(ASYNC, key, value, ttl)
 
     def incr(
         self, key: Any, by: int = 1, *, initial: int | None = 0, ttl: Duration | None = OWN_TTL
     ) -> int:
-        """Add to an int, atomically for the fleet, and return the sum. Never applied twice.
+        """Add to an int, atomically for the fleet, and return the sum.
 
         A missing key begins at `initial` and gets the `ttl`; with `initial=None` it is a KeyError.
-        Raises `Unreachable` if Redis gives no answer.
+        Raises `Unreachable` if Redis does not answer, or has no room for a new counter. The message
+        says whether the call may have counted.
 
         No node keeps a copy of a counter, so each read of one asks Redis. A loader that reads one
         is not stored, unless its namespace has `follow_reads=False`.
@@ -258,23 +266,26 @@ class Namespace(NamespaceDecorator):
     async def aincr(
         self, key: Any, by: int = 1, *, initial: int | None = 0, ttl: Duration | None = OWN_TTL
     ) -> int:
+        """The async form of `incr`."""
         return await self._incr(ASYNC, key, by, initial, ttl)
 
     def touch(self, key: Any, ttl: Duration | None = OWN_TTL) -> bool:
-        """Give a live value a new ttl. False if there is none, and in an outage."""
+        """Give the key's value a new ttl. Returns False if it has none, and in an outage."""
         return drive(self._touch(BLOCKING, key, ttl))
 
     async def atouch(self, key: Any, ttl: Duration | None = OWN_TTL) -> bool:
+        """The async form of `touch`."""
         return await self._touch(ASYNC, key, ttl)
 
     def delete(self, key: Any) -> bool:
-        """`invalidate`, and whether it ended a live value, which only one caller is told.
+        """Invalidate the key. Returns True for the one caller in the fleet that removed a value.
 
         In an outage the invalidation is queued, and the answer is False.
         """
         return drive(self._delete(BLOCKING, key))
 
     async def adelete(self, key: Any) -> bool:
+        """The async form of `delete`."""
         return await self._delete(ASYNC, key)
 
     def ttl(self, key: Any) -> float | None:
@@ -319,20 +330,26 @@ class Namespace(NamespaceDecorator):
         return await Listing(self._node, self._space, ASYNC).delete(Pattern(pattern))
 
     def invalidate(self, key: Any) -> bool:
-        """Call after any insert, update or delete. True: delivered. False: queued."""
+        """Drop the key on every node. Call it after any insert, update or delete has committed.
+
+        Returns True once Redis has the invalidation, or False if it is queued.
+        """
         return drive(self._invalidate(BLOCKING, [self._space.key_text(key)]))
 
     async def ainvalidate(self, key: Any) -> bool:
+        """The async form of `invalidate`."""
         return await self._invalidate(ASYNC, [self._space.key_text(key)])
 
     def invalidate_many(self, keys: Iterable[Any]) -> bool:
+        """`invalidate` each, in one round trip for every 500."""
         return drive(self._invalidate(BLOCKING, texts_of(self._space, keys)))
 
     async def ainvalidate_many(self, keys: Iterable[Any]) -> bool:
+        """The async form of `invalidate_many`."""
         return await self._invalidate(ASYNC, texts_of(self._space, keys))
 
     def clear(self, *, absent_only: bool = False) -> bool:
-        """Invalidate every entry, or every cached absent, in constant time.
+        """Invalidate every entry, or only every cached None, in constant time.
 
         Past 65,536 cleared namespaces Redis forgets the older half. Entries of any namespace from
         before the last forgotten clear are then misses, and Bloom filters are built anew.
@@ -340,6 +357,7 @@ class Namespace(NamespaceDecorator):
         return drive(self._clear(BLOCKING, absent_only))
 
     async def aclear(self, *, absent_only: bool = False) -> bool:
+        """The async form of `clear`."""
         return await self._clear(ASYNC, absent_only)
 
     def _at_hand(self, text: str, alias: Hashable, loader: object, absent: Any = None) -> Any:

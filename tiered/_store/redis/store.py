@@ -5,19 +5,27 @@ expires with its ttl, plus `stale_ttl` where a setting serves expired values; wi
 days. The other names follow `PREFIX::{PREFIX}`:
 
     meta        hash: `format` (1), the epoch and how it began, the log's head and size, the
-                primaries' ids, `floor:GROUP` for clears, `follow:{NAMESPACE}` where keys leave
-                floors, `intact` (since when no clear's floor was lost), `room` (Redis's
-                `maxmemory`), `old` (when release 0.2 was last seen), and `recheckedAGE`
-    log         stream: the last 4 to 8 MiB of events, with ids `POSITION-0` and their times;
-                and for each epoch's start an event's header, with `S` in place of `E`
-    tags        sorted set: the last 131,072 floors of tags; older ones count as `horizon`
-    inputs      the same for keys that are inputs; a namespace's horizon is its `follow:` field
+                primaries' ids, and these fields:
+                  floor:GROUP         a clear's floor; `events.note_clear` has those of late clears
+                  floor:HGROUP        the horizon of one group of tags
+                  horizon, general    the horizons of all tags: see `floors.lua`
+                  follow:{NAMESPACE}  the horizon of a namespace whose keys are inputs
+                  intact              the position since which no clear's floor was lost
+                  room                Redis's `maxmemory`
+                  old                 when a node of release 0.2 was last seen
+                  recheckedAGE        when the entries of events of that age were last read again
+    log         stream: the newest events, with ids `POSITION-0` and their times; and for each
+                epoch's start an event's header, with `S` in place of `E`
+    tags        sorted set: the newest floors of tags; a forgotten one counts as its horizon
+    inputs      the same for keys that are inputs
     ID          string: the receipt of a write, for as long as a copy of it could still arrive
     blob:NAME   string that expires: Bloom snapshots, orders, nodes' settings and drill records;
                 `question:ID` and `answer:ID:NODE` of `tiered why`, for 15 s; and `name:NODE`, a
                 writer's name, for 6 hours
     reports     hash, with the sorted set `deadlines`: what `tiered status` shows
     probe       string: written and deleted by a node that checks whether an outage is over
+
+`protocol.py` limits the sizes of `log`, `tags` and `inputs`.
 
 `PREFIX::{N}bookmark`, on each shard of a Cluster, holds the log's head when it was written.
 `PREFIX::{ENTRY}ID` is the receipt of a write on a shard. The channel is `PREFIX::DATABASE`.
