@@ -57,7 +57,7 @@ class ExactFormat:
     def _write(self, value: Any, walk: Walk) -> Packed:
         wire, plan = walk.visit(value, ())
         held: object
-        if walk.roll and walk.roll.kinds:
+        if walk.named and walk.named.kinds:
             payload, held, thaw, size = self._write_with_legend(value, walk, wire, plan)
         else:
             start, thaw = self._planned(plan)
@@ -71,7 +71,7 @@ class ExactFormat:
             elif thaw is self._decode:
                 held, size = data, getsizeof(data)
             elif thaw and large:
-                held, thaw = Deferred(data, self._decode, thaw), Deferred.thaw
+                held, thaw = Deferred(memoryview(payload)[-len(data):], self._decode, thaw), Deferred.thaw
                 size = max(size, len(data))
             else:
                 held = self._decode(data)
@@ -114,8 +114,8 @@ class ExactFormat:
         return open_body
 
     def _write_with_legend(self, value: Any, walk: Walk, wire: Any, plan: Plan) -> Packed:
-        assert walk.roll
-        text, data = legend.write(walk.roll, wire, plan, walk.states())
+        assert walk.named
+        text, data = legend.write(walk.named, wire, plan, walk.states())
         recipe, chunks = legend.with_buffers(data, walk.buffers)
         _check(data, sum(map(len, chunks)))
         start, reader = self._header(recipe), self._legend(text)

@@ -64,7 +64,7 @@ _leads_back = lru_cache(maxsize=1024)(labels.leads_back)
 Body = tuple[list[int], Raw, Raw, list[memoryview]]  # sorts, states, value, buffers
 
 
-class Roll:
+class NamedClasses:
     """The classes of one legend. Writers and readers admit them by this one rule."""
 
     def __init__(self, declared: Iterable[type]) -> None:
@@ -93,10 +93,10 @@ class Roll:
 
 
 def write(
-    roll: Roll, wire: Any, plan: Plan, states: list[tuple[int, Any, Plan]]
+    named: NamedClasses, wire: Any, plan: Plan, states: list[tuple[int, Any, Plan]]
 ) -> tuple[bytes, bytes]:
     """The legend and the MessagePack. `states` has each entity's kind, spelling and plan."""
-    names = [labels.label_of(cls) for cls in roll.kinds]
+    names = [labels.label_of(cls) for cls in named.kinds]
     for planned in True, False:
         sorts: dict[tuple[int, Plan], int] = {}
         order = [
@@ -141,9 +141,9 @@ class Legend:
         inspection.inspect(legend)
         names, plan, sorts = _read_legend(legend)
         registry.load_adapters()
-        roll, kinds = Roll(declared), dict(listed)
+        named, kinds = NamedClasses(declared), dict(listed)
         for place, label in enumerate(names):
-            kind = roll.kind_for(labels.find(label, roll.admits))
+            kind = named.kind_for(labels.find(label, named.admits))
             assert kind
             kinds[labelled_number(place)] = kind
         self._builders = {ENTITY: entity_at} | {n: kind.build for n, kind in kinds.items()}

@@ -16,7 +16,7 @@ from tiered._values.exact.copying import (
     Plan,
     container_plan,
 )
-from tiered._values.exact.legend import Roll
+from tiered._values.exact.legend import NamedClasses
 from tiered._values.exact.standard import ForeignZone, is_foreign_zone
 from tiered._values.kind import BUFFER, ENTITY, Buffer, Kind, extension
 from tiered._values.limits import MAX_DEPTH, MAX_ENTITIES, MAX_MEMORY, too_deep, too_large
@@ -46,7 +46,7 @@ class Walk:
     # Most values need none of these, and are spared the time to set them.
     ascii = True
     converted = False  # whether the stored form differs from the loader's
-    roll: Roll | None = None
+    named: NamedClasses | None = None
     _in_atom = False  # There, plans are not used, and not worked out with care.
     _links = 0  # rises whenever an entity may have been met
 
@@ -180,7 +180,7 @@ class Walk:
                 self.converted = True
                 return self.visit(plain, trail)
             self.converted |= kind.inexact
-            number = self._rolled().number(kind)
+            number = self._named_classes().number(kind)
             if kind.blank:
                 return self._link(value, number, kind), LINK
         size, links = self.size, self._links
@@ -212,12 +212,12 @@ class Walk:
             self._entities.append((entity, number, kind))
         return extension(ENTITY, self._indexes[id(entity)])
 
-    def _rolled(self) -> Roll:
-        if self.roll is None:
-            self.roll = Roll(self._declared)
+    def _named_classes(self) -> NamedClasses:
+        if self.named is None:
+            self.named = NamedClasses(self._declared)
             self._entities: list[tuple[Any, int, Kind]] = []
             self._indexes: dict[int, int] = {}
-        return self.roll
+        return self.named
 
     def _is_native(self, value: Any, cls: type) -> bool:
         """Whether MessagePack has this scalar as it is."""
@@ -243,7 +243,7 @@ class Walk:
             return self._kinds[ForeignZone]
         if stand_in := undeclared.stand_in(cls):
             return self._kinds[stand_in]
-        if kind := self._rolled().kind_for(cls):
+        if kind := self._named_classes().kind_for(cls):
             return None, kind
         fix = f"Name {cls.__name__} in the return annotation or in type=, in a union if need be"
         raise Refusal(f"is of type {name_of(cls)}", fix if classes.is_model(cls) else "")
