@@ -17,6 +17,7 @@ _EQUAL = {str, int, bool, bytes, NoneType, date, timedelta, UUID}
 _SPELLED = {float, complex, Decimal}  # nan is unequal to itself; -0.0 and 1.0 equal 0.0 and 1.00
 IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
 _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _FLAT = _EQUAL | {float}
 _CONVERTED = (0, 0)  # among those seen, once a part has come back as its plain equivalent
 
@@ -77,15 +78,15 @@ def _is_same_flat(value: Any, back: Any) -> bool:
 
 def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) -> bool:
     cls = type(value)
-    if isinstance(value, datetime | time):
+    if isinstance(value, (datetime, time)):
         return (
             value.isoformat() == back.isoformat()
             and (value.fold, value.tzname()) == (back.fold, back.tzname())
             and type(value.tzinfo) is type(back.tzinfo)
         )
-    if classes.is_orm(cls):
-        return True  # reading its fields could send queries
-    sized = isinstance(value, dict | list | tuple | deque | set | frozenset)
+    if _is_opaque(cls):
+        return True
+    sized = isinstance(value, _CONTAINERS)
     if sized and len(value) != len(back):
         return False
     if not sized and classes.field_names(cls) is None:
@@ -103,10 +104,14 @@ def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) ->
     return True
 
 
+@classes.by_class
+def _is_opaque(cls: type) -> bool:
+    """Whether its type is all to go by. Reading an ORM instance's fields could send queries."""
+    return classes.is_orm(cls) or not (classes.compares_by_value(cls) or classes.field_names(cls))
+
+
 def _equal(value: Any, back: Any) -> bool:
     """An object with no yes-or-no notion of equality (an array, say) is taken on its type."""
-    if not classes.compares_by_value(type(value)):
-        return True
     try:
         return (value == back) is not False
     except (TypeError, ValueError) as error:
@@ -117,9 +122,10 @@ def _equal(value: Any, back: Any) -> bool:
 def _members(value: Any, back: Any) -> Iterator[tuple[Any, Any, Any]]:
     if isinstance(value, dict):
         for (key, item), (other_key, other) in zip(value.items(), back.items(), strict=True):
-            yield "[a key]", key, other_key
+            if type(key) is not str or type(other_key) is not str or key != other_key:
+                yield "[a key]", key, other_key
             yield (key,), item, other
-    elif isinstance(value, list | tuple | deque):
+    elif isinstance(value, (list, tuple, deque)):
         for index, (item, other) in enumerate(zip(value, back, strict=True)):
             yield f"[{index}]", item, other
     elif isinstance(value, set | frozenset):

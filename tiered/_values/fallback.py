@@ -24,7 +24,7 @@ from tiered._values.format import Converted, Data, Opener, Packed, Thaw, Unpacke
 from tiered._values.limits import MAX_MEMORY, too_large
 from tiered._values.memory import footprint
 from tiered._values.refusal import WAYS_OUT, OverLimit, Refusal, Unreadable, name_of
-from tiered._values.responses import refuse_personal_response
+from tiered._values.responses import is_response, refuse_personal_response
 from tiered._values.signing import Signer
 
 Name = tuple[str, str]  # a module, and a qualified name in it
@@ -132,19 +132,26 @@ class _Pickler(pickling.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         self.last, cls = value, type(value)
+        self.met[cls], kind = None, registry.kind_for(cls)
+        if kind is None and _is_ordinary(cls):
+            return NotImplemented
         if cls is object:
             raise Refusal("is of type object", "No copy would equal it: use an enum member")
-        if cls not in self.met:
-            self.met[cls] = registry.kind_for(cls)
         refuse_personal_response(value)
         if classes.is_secret(cls):
             self.secret = f"a {name_of(cls)}"
         elif name := classes.excluded_field(value):
             self.secret = f"{cls.__name__}.{name}, a field with exclude=True"
-        if (kind := self.met[cls]) is None:
+        if kind is None:
             return NotImplemented
         self.inexact |= kind.inexact
         return kind.reduce(value) if kind.reduce else NotImplemented
+
+
+@classes.by_class
+def _is_ordinary(cls: type) -> bool:
+    has_secrets = classes.is_secret(cls) or classes.excluded_fields(cls)
+    return not (cls is object or has_secrets or is_response(cls))
 
 
 class _Unpickler(pickle.Unpickler):

@@ -71,7 +71,10 @@ class ExactFormat:
             elif thaw is self._decode:
                 held, size = data, getsizeof(data)
             elif thaw and large:
-                held, thaw = Deferred(memoryview(payload)[-len(data):], self._decode, thaw), Deferred.thaw
+                held, thaw = (
+                    Deferred(memoryview(payload)[-len(data) :], self._decode, thaw),
+                    Deferred.thaw,
+                )
                 size = max(size, len(data))
             else:
                 held = self._decode(data)
