@@ -87,10 +87,12 @@ def _drop(call: Call, edit: Edit, entry: bytes, old: Record | None, live: bool |
             return Effect(Reply(Outcome.UNMET, True))
         if newer and call.time > call.commit.prompt:
             return Effect(_AGAIN)
+    # A full shard takes a fence only from a script that has a receipt's key to begin writing with.
+    fence = b"" if call.full and not (edit.terms or edit.attempt) else edit.data
     if edit.terms and live is None:
-        return Effect(Reply(Outcome.UNSURE, True, entry), edit.data, edit.milliseconds)
+        return Effect(Reply(Outcome.UNSURE, True, entry), fence, edit.milliseconds)
     outcome = Outcome.UNMET if live is False else Outcome.DONE
-    return Effect(Reply(outcome, True), edit.data, edit.milliseconds)
+    return Effect(Reply(outcome, True), fence, edit.milliseconds)
 
 
 def _rewrite(edit: Edit, entry: bytes, old: Record | None) -> Effect:

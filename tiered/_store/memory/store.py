@@ -124,18 +124,19 @@ class MemoryStore:
         now = FIRST_TIMED_POSITION + int(self.clock() * POSITIONS_A_SECOND)
         epoch, start = self.random_bytes(events.EPOCH_BYTES), max(now, known + 1)
         if head_kept or not loss:
-            start = max(start, self.head.position + 1)
+            start, horizon = max(start, self.head.position + 1), self.era.horizon
             self.era = Era(start, start, b"", self.era.intact, loss, self.head, self.alive)
+            self.era = self.era._replace(horizon=horizon)
         else:
             self.era = Era(start, start, b"", start, loss)
             self.log: deque[bytes] = deque()
             self.log_bytes = 0
             self.floors: dict[str, int] = {}
+            self.followed: dict[str, int] = {}
         if loss:
             self.tags: OrderedDict[str, int] = OrderedDict()
             self.horizon, self.era = start, self.era._replace(horizon=start)
             self.is_trimmed = False
-            self.followed: dict[str, int] = {}
             self.inputs: OrderedDict[str, int] = OrderedDict()
             self.inputs_horizon = start
         self.head = Cursor(epoch, start, epoch * 2)
@@ -263,6 +264,7 @@ class MemoryStore:
                     self.era = self.era._replace(horizon=horizon)
                 if self.era.base == self.era.start:
                     self.era = self.era._replace(base=base, root=root)
+                self.era = self.era._replace(intact=min(base, self.era.intact))
 
     async def read_log(self, budget: Budget, cursor: Cursor) -> Page:
         return await self.follow(budget, cursor)
@@ -344,6 +346,7 @@ class MemoryStore:
             while len(self.tags) > most:
                 largest, horizons = _trim(self.tags, events.group_of_tag)
                 self.is_trimmed, highest = True, max(horizons.values())
+                self.era = self.era._replace(horizon=max(highest, self.era.horizon))
                 if largest is None:
                     self.horizon = max(self.horizon, highest)
                 else:
