@@ -8,7 +8,7 @@ BIN = .venv-$@-$(VERSION)/bin
 # Where .ci/servers.py puts the servers that it takes from conda-forge.
 export PATH := $(CURDIR)/.venv-servers/redis/bin:$(CURDIR)/.venv-servers/postgres/bin:$(PATH):$(CURDIR)/.venv-servers/mysql/bin
 
-.PHONY: test drill bench matrix package django
+.PHONY: test docs drill bench matrix package django
 .NOTPARALLEL:
 
 test: .venv-test-$(VERSION)/installed
@@ -19,6 +19,12 @@ test: .venv-test-$(VERSION)/installed
 	$(BIN)/lint-imports
 	@$(BIN)/python -m compileall -q tiered
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 4 $(ARGS)
+
+# ruff lays out the signatures, and is found on PATH.
+docs: .venv-docs-$(VERSION)/installed
+	@rm -rf build/manual && mkdir -p build/manual && cp -R README.md CHANGELOG.md LICENSE docs build/manual
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/zensical build --clean --strict $(ARGS)
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 drill: .venv-drill-$(VERSION)/installed
 	@$(BIN)/python .ci/servers.py redis

@@ -15,6 +15,7 @@ def pip_arguments(target):
     return {
         "test": tests,
         "matrix": tests,
+        "docs": ["--group", "docs"],
         "drill": ["--editable", ".[cli]"],
         "django": ["--editable", ".[django]"],
         "package": ["--editable", ".", "build>=1.4"],
