@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import tiered
+from tiered import testing
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHANGELOG = ROOT / "CHANGELOG.md"
@@ -76,7 +79,19 @@ def test_the_links_resolve(page):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
-        assert not anchor or anchor in anchors_of(target), link
+        # The reference's anchors exist only in the site, whose build checks them.
+        assert not anchor or anchor.startswith("tiered.") or anchor in anchors_of(target), link
+
+
+def test_the_site_lists_every_page():
+    listed = text_of(ROOT / "zensical.toml")
+    assert [page.name for page in PAGES[1:] if f'"docs/{page.name}"' not in listed] == []
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: (.*)$", "".join(map(text_of, PAGES)), re.M))
+    public = {f"{each.__name__}.{name}" for each in (tiered, testing) for name in each.__all__}
+    assert public - listed == set()
 
 
 def test_the_readme_lists_every_page():

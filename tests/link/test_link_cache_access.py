@@ -39,7 +39,7 @@ def test_the_documented_acl_lists_just_the_commands_in_use():
         used.update(re.findall(r"redis\.p?call\('([A-Z]+)'", file.read_text()))
     for file in [*Path(store.__file__).parent.glob("*.py"), Path(browse.__file__)]:
         used.update(re.findall(r'\(\s*b"([A-Z]+)",', file.read_text()))
-    rules = documented_acl("The `tiered` command")
+    rules = documented_acl("The `tiered` command") + documented_acl("Values of 64 KiB")
     assert {rule[1:].partition("|")[0].upper() for rule in rules if rule[0] == "+"} == used
 
 

@@ -22,35 +22,48 @@ _LOOK_AGAIN = 0.25
 
 @dataclass(frozen=True, slots=True)
 class BloomInfo:
-    """A node's filter at one moment. While it is not `ready`, every key gets through."""
+    """A node's filter at one moment.
+
+    Attributes:
+        ready: Whether the node has a filter. Until then, every key gets through.
+        building: Whether it is building or loading one, beside any that is in use.
+        builds: How many filters this node has built itself.
+        error: Why its last build failed, if it did.
+        capacity: How many keys the filter is sized for.
+        keys: How many keys the source yielded at the last build.
+        age: The seconds since that build ended.
+        nbytes: The memory that the filter takes.
+        fill: The share of its bits that are set.
+        estimated_error_rate: The share of nonexistent keys that get through.
+    """
 
     ready: bool
-    # A filter is being built or loaded on this node, beside the one in use if there is one.
     building: bool
-    # How many this node has built itself, and why the last attempt failed, if it did.
     builds: int
     error: str | None
     capacity: int
-    # What `keys()` yielded at the last build, and how many seconds ago that ended.
     keys: int = 0
     age: float = 0.0
     nbytes: int = 0
-    # The share of bits that are set, and of absent keys that get through.
     fill: float = 0.0
     estimated_error_rate: float = 1.0
 
 
 class BloomControl:
-    """A node gets its filter at its first read, `wait_ready` or `info`. Reads never wait for it.
+    """The controls of a namespace's Bloom filter.
 
-    One node builds it and stores a snapshot in Redis, which the others load. If Redis refuses the
-    snapshot, each node builds its own. The old filter works on during a build for `rebuild_every`,
-    for `rebuild()`, or because the estimated error rate has passed `error_rate`. Every key gets
-    through while a node loads another's snapshot, and from a `clear`, a loss of Redis's data or a
-    gap in the log until the next build.
+    A node gets its filter at its first read, `wait_ready` or `info`. Reads never wait for it. One
+    node builds it and stores a snapshot in Redis, which the others load. If Redis refuses the
+    snapshot, each node builds its own.
 
-    In an outage a rejection is a stale "absent": it is given for up to `stale_ttl`, the origin is
-    asked as far as `outage_refresh_rate` allows, and `fresh=True` refuses it.
+    The filter is rebuilt after `rebuild_every`, by `rebuild()`, and when its estimated error rate
+    passes `error_rate`. The old one stays in use meanwhile. But every key gets through while a node
+    loads a snapshot. So it does until the next build after a `clear`, a loss of Redis's data, or
+    invalidations that the node has missed.
+
+    In an outage, another node may have added a key unheard, so a rejection counts as stale. It is
+    given for up to `stale_ttl`, the loader is asked as often as `outage_refresh_rate` allows, and
+    `fresh=True` always asks the loader.
     """
 
     def __init__(self, node: Node, space: Space, owner: object) -> None:
@@ -64,30 +77,33 @@ class BloomControl:
         return drive(self._wait_ready(BLOCKING, timeout))
 
     async def await_ready(self, timeout: Duration | None = None) -> bool:
+        """The async form of `wait_ready`."""
         return await self._wait_ready(ASYNC, timeout)
 
     def add(self, keys: Iterable[Any]) -> bool:
-        """Tell the fleet that these keys now exist. True: delivered. False: queued.
+        """Tell the fleet that these keys now exist. Returns False if that is queued.
 
-        It invalidates them, which also ends any cached "absent".
+        It invalidates them, which also drops any cached None.
         """
         return drive(self._add(BLOCKING, keys))
 
     async def aadd(self, keys: Iterable[Any]) -> bool:
+        """The async form of `add`."""
         return await self._add(ASYNC, keys)
 
     def rebuild(self) -> bool:
         """Build from `keys()` now, for the whole fleet. Raises what `keys()` raises.
 
-        False: Redis is unreachable, and a `clear(absent_only=True)` is queued instead.
+        If Redis is unreachable, it queues a `clear(absent_only=True)` instead and returns False.
         """
         return drive(self._rebuild(BLOCKING))
 
     async def arebuild(self) -> bool:
+        """The async form of `rebuild`."""
         return await self._rebuild(ASYNC)
 
     def info(self) -> BloomInfo:
-        """Never waits for Redis."""
+        """The state of this node's filter. It never waits for Redis."""
         guard = self._guard()
         guard.visit()
         replica, upkeep = guard.replicas.current, guard.upkeep

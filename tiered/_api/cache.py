@@ -37,10 +37,9 @@ class _Owner:
 class Cache(CacheDecorator):
     """A node of the fleet. It serves threads, event loops and forked children, with no hooks.
 
-    Making one never blocks or fails for want of Redis.
-
-    Its two threads start at its first use. One that is dropped closes itself once it has delivered
-    its invalidations, unless a function in its settings refers back to it.
+    Making one never connects to Redis. Its two threads start at its first use. A cache that nothing
+    refers to any more delivers its invalidations and closes itself, unless a function in its
+    settings refers back to it.
 
     `memory://` needs no server and uses the real codec. Caches of one process that name the same
     `memory://NAME` are nodes of one fleet. It holds 256 MiB at most, and is not shared between
@@ -92,17 +91,21 @@ class Cache(CacheDecorator):
 
     @property
     def settings(self) -> CacheSettings:
+        """Its settings, as attributes that cannot be changed."""
         return self._node.settings
 
     def namespace(self, name: str, **settings: Unpack[NamespaceOptions]) -> Namespace:
-        """The namespace of that name. Asking again with no or equal settings returns the same.
+        """Open the namespace of that name.
+
+        A later call with no settings, or with equal ones, returns the same namespace. One with
+        other settings raises `ConfigError`.
 
         A name is printable text of up to 200 characters. Two functions in settings are equal if
-        they are the same code in one module, around the same values, so a lambda survives a reload.
+        they have the same code, module and captured values, so a lambda survives a module's reload.
 
         `refresh_ahead` with `ttl=None` is refused, and so is `rebuild="background"` or `stale_on`
-        with `stale_ttl=0`. If the ttl comes from a later source of settings than the feature, it
-        turns the feature off instead.
+        with `stale_ttl=0`. But if that ttl comes from a source of settings that overrides the
+        feature's source, such as a variable over a file, it turns the feature off instead.
         """
         if not settings and isinstance(name, str) and name in self._namespaces:
             return self._namespaces[name]
@@ -139,9 +142,9 @@ class Cache(CacheDecorator):
         return await self._invalidate_tags(ASYNC, tags)
 
     def catch_up(self) -> bool:
-        """After True, this node reflects every invalidation delivered before the call.
+        """Apply every invalidation that was delivered before this call.
 
-        False: Redis is unreachable. In an outage that answer comes at once.
+        Returns False if Redis is unreachable. In an outage that answer comes at once.
         """
         return drive(self._catch_up(BLOCKING))
 
@@ -150,41 +153,42 @@ class Cache(CacheDecorator):
         return await self._catch_up(ASYNC)
 
     def consistent(self) -> ConsistentBlock:
-        """Reads inside reflect all invalidations delivered before it began. `async with` too.
+        """A block whose reads reflect every invalidation that was delivered before it began.
 
-        It costs one round trip, at its first read. In an outage, local values stand in as ever.
-
-        It covers its own thread or task, and the tasks started in it.
+        Use it with `with` or `async with`. It costs one round trip, at its first read, and covers
+        its own thread or task and the tasks started in it. In an outage it cannot check, so its
+        reads may get stale values.
         """
         return ConsistentBlock(self._node, self._owner)
 
     def transaction(self) -> TransactionBlock:
-        """Goes around a database transaction, commit included. Nests; `async with` too.
+        """A block to put around a database transaction, commit included.
+
+        Use it with `with` or `async with`. It covers its own thread or task and the tasks started
+        in it, and blocks may nest.
 
         Inside, invalidations return False and wait for the end of the outermost block. They are
-        sent even if it raised, since the commit may have happened; `.delivered` then tells whether
-        Redis has them. A `set` is only an invalidation. What the block has invalidated is read from
-        the loader, and no load is stored or shared. A block covers its own thread or task, and the
-        tasks started in it.
+        sent even if it raised, since the commit may have happened. Afterwards the block's
+        `delivered` tells whether Redis has them. A `set` only invalidates its key.
+
+        A key that the block has invalidated is read from the loader. What is loaded inside is
+        neither cached nor shared with other callers, since it may be uncommitted.
         """
         return TransactionBlock(self._node, self._owner)
 
     def health(self) -> Health:
-        """For people and alerts, not for a readiness probe: a node in an outage serves on."""
+        """Whether the node is in an outage. Not for a readiness probe, since it serves on."""
         return self._node.report()
 
     def stats(self) -> stats.CacheStats:
-        """The totals of this process, as a snapshot. Index it by name for one namespace.
-
-        `Namespace.stats` explains the fields.
-        """
+        """A snapshot of the counts in this process. Index it by name for one namespace."""
         return stats.total({space.name: space.stats() for space in self._node.spaces.all()})
 
     def close(self) -> None:
         """Try to deliver what is pending, then free the threads and sockets.
 
         The attempt takes one `redis_timeout`, and a backlog too long for that becomes a `clear`.
-        Second deletes of `invalidate_again_after` go at once. Later calls raise `TieredError`.
+        The repeats of `invalidate_again_after` are sent at once. Later calls raise `TieredError`.
         """
         drive(self._node.close(BLOCKING))
 

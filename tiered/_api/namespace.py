@@ -49,7 +49,10 @@ def _seconds(ttl: Duration | None) -> Any:
 class Namespace(NamespaceDecorator):
     """Keys that share settings. Made by `Cache.namespace`.
 
-    Each call that may touch Redis has an async twin, whose loader may be async or not.
+    Each call that may touch Redis has an async form with an `a` in front. Its loader may be async.
+
+    A `ttl` is a number of seconds, a `timedelta`, text such as `"30m"`, or None for no expiry. The
+    default, `OWN_TTL`, is the namespace's `ttl` setting.
     """
 
     __module__ = "tiered"
@@ -67,35 +70,21 @@ class Namespace(NamespaceDecorator):
 
     @property
     def name(self) -> str:
+        """Its name, which is part of its keys in Redis."""
         return self._space.name
 
     @property
     def settings(self) -> NamespaceSettings:
+        """Its settings, as attributes that cannot be changed."""
         return self._space.settings
 
     @property
     def bloom(self) -> BloomControl:
+        """The controls of its Bloom filter. They raise `ConfigError` if it has none."""
         return BloomControl(self._node, self._space, self._owner)
 
     def stats(self) -> Stats:
-        """Counts since it was opened in this process. A forked child starts from zero.
-
-        Each key read adds one to `local_hits`, `redis_hits`, `stale_served`, `bloom_rejections`,
-        `shared` (another caller's work answered) or `misses`. `hits` is the sum of the first four,
-        and `reads` of all six. `loads` counts calls of a loader, a batch as one. `overloaded`
-        counts the keys that got the fallback or `Overloaded`, and `unreadable` the entries in Redis
-        that were damaged or of another type. `not_stored` counts loaded values by reason:
-
-            uncacheable       it would not have come back the same
-            too_large         it does not fit in `local_bytes`
-            unless, zero_ttl  `unless=` refused it; its ttl or `absent_ttl` was zero
-            stand_in          the loader used a stale value
-            unstorable_input  the loader read something whose changes cannot be followed
-            transaction       the loader may have seen uncommitted rows or an old snapshot
-            overtaken         the key, a tag or an input was invalidated during the load
-            no_lease          Redis was out of reach or full, or another load held the lease
-            bypass, disabled  the namespace was switched off
-        """
+        """A snapshot of its counts in this process. A forked child starts from zero."""
         return self._space.stats()
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -297,6 +286,7 @@ class Namespace(NamespaceDecorator):
         return drive(Listing(self._node, self._space, BLOCKING).ttl(key))
 
     async def attl(self, key: Any) -> float | None:
+        """The async form of `ttl`."""
         return await Listing(self._node, self._space, ASYNC).ttl(key)
 
     def keys(self, pattern: str = "*") -> list[str]:
@@ -308,6 +298,7 @@ class Namespace(NamespaceDecorator):
         return drive(Listing(self._node, self._space, BLOCKING).keys(Pattern(pattern)))
 
     async def akeys(self, pattern: str = "*") -> list[str]:
+        """The async form of `keys`."""
         return await Listing(self._node, self._space, ASYNC).keys(Pattern(pattern))
 
     def iter_keys(self, pattern: str = "*") -> Iterator[str]:
@@ -315,18 +306,21 @@ class Namespace(NamespaceDecorator):
         return Listing(self._node, self._space, BLOCKING).each_key(Pattern(pattern))
 
     def aiter_keys(self, pattern: str = "*") -> AsyncIterator[str]:
+        """The async form of `iter_keys`."""
         return Listing(self._node, self._space, ASYNC).aeach_key(Pattern(pattern))
 
     def delete_pattern(self, pattern: str) -> int:
         """Delete the keys that match, and return how many had a value. A tag is much cheaper.
 
         It acts at once in a transaction too, and raises `Unreachable` if Redis gives no answer. A
-        key of over 200 bytes goes if its first 48 could match, unless it is a lock or a counter.
-        It also drops the namespace's local copies and absents, and the values made from its keys.
+        key of over 200 bytes is deleted if its first 48 could match, unless it is a lock or a
+        counter. It also drops the namespace's local copies, every cached None in it, and the values
+        made from its keys.
         """
         return drive(Listing(self._node, self._space, BLOCKING).delete(Pattern(pattern)))
 
     async def adelete_pattern(self, pattern: str) -> int:
+        """The async form of `delete_pattern`."""
         return await Listing(self._node, self._space, ASYNC).delete(Pattern(pattern))
 
     def invalidate(self, key: Any) -> bool:

@@ -10,10 +10,12 @@ from tiered._core.reading.request import Source
 class Result(msgspec.Struct, frozen=True):
     """A value, and where it came from.
 
-    value   None for a key that is absent, or that was not found
-    source  None if there was no loader and no tier had the key
-    stale   it has expired, or the node cannot vouch that it has not been invalidated
-    age     seconds since it came from the origin
+    Attributes:
+        value: None for a key that does not exist, or that was not found.
+        source: `"local"`, `"redis"`, `"origin"` (the loader), `"bloom"` or `"fallback"`. None if
+            there was no loader and no tier had the key.
+        stale: Whether it has expired, or may have been invalidated without this node hearing of it.
+        age: The seconds since it was loaded.
     """
 
     __module__ = "tiered"

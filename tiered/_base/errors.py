@@ -20,12 +20,12 @@ class EncodeError(TieredError):
 
 
 class Overloaded(TieredError):
-    """The origin limits held a load back for longer than `queue_timeout`."""
+    """The limits on loads would have held this one back for longer than `queue_timeout`."""
 
     __module__ = "tiered"
 
 
 class Unreachable(TieredError):
-    """The call has no honest answer without Redis, which is out of use, too slow or full."""
+    """The call needs Redis, and Redis is unreachable, too slow or full."""
 
     __module__ = "tiered"

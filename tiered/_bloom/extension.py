@@ -75,7 +75,9 @@ if TYPE_CHECKING:
 
     class Keyed:
         def _allocate(self, blocks: int, rounds: int, /) -> int: ...
-        def add(self, key: object, /) -> None: ...
+        def add(self, key: object, /) -> None:
+            """Add a key. `key in filter` is true from then on."""
+
         def __contains__(self, key: object, /) -> bool: ...
 
 else:

@@ -64,10 +64,12 @@ class BloomFilter(Keyed):
 
     @property
     def capacity(self) -> int:
+        """How many keys it is sized for."""
         return self._header.capacity
 
     @property
     def error_rate(self) -> float:
+        """The share of other keys that it may claim, at `capacity`."""
         return self._header.error_rate
 
     @property

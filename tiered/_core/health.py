@@ -30,12 +30,18 @@ _LATE_BEATS = 3
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """What `Cache.health` returns.
+
+    Attributes:
+        state: `"ok"`, `"outage"` or `"recovering"`.
+        cause: What began the outage or the recovery. None when the state is `"ok"`.
+        pending: How many invalidations Redis has not acknowledged.
+    """
+
     __module__ = "tiered"
 
     state: State
-    # What began the outage or the recovery; None when the state is "ok".
     cause: str | None
-    # Invalidations that Redis has not acknowledged.
     pending: int
 
 

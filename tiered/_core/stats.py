@@ -67,6 +67,29 @@ class Stats(_Reasons):
     """Counts since the namespace was opened in this process.
 
     Each key that a caller reads adds one to exactly one of the first six.
+
+    Attributes:
+        local_hits: Reads that this process's memory answered.
+        redis_hits: Reads that Redis answered.
+        stale_served: Reads that got a stale value.
+        bloom_rejections: Reads that the Bloom filter turned away.
+        shared: Reads that waited for another caller in this process, and got its result.
+        misses: Reads that ended in their own load, the fallback, the default or an error.
+        loads: Calls of a loader, in the background too. A batch is one call.
+        load_errors: Loads that raised.
+        load_seconds: The time spent in loaders.
+        overloaded: Keys that got the fallback or `Overloaded`.
+        uncacheable: Values that could not be cached, as when they would not come back the same.
+        unreadable: Entries in Redis that were damaged, or of another type or format.
+        invalidations: Keys that this node invalidated or set, and its clears.
+        evictions: Values that the local tier dropped to make room.
+        local_entries: The entries that the local tier holds now.
+        local_bytes: The memory that they take.
+        audits: Hits that were checked against the loader.
+        audit_mismatches: Entries that the audit found stale.
+        audit_unsteady: Checks that proved nothing, since the loader's answer kept changing.
+        not_stored (Mapping[str, int]): Loaded values that were not stored, by reason. The manual's
+            page on monitoring lists the reasons.
     """
 
     __module__ = "tiered"
@@ -75,28 +98,18 @@ class Stats(_Reasons):
     redis_hits: int = 0
     stale_served: int = 0
     bloom_rejections: int = 0
-    # Answered by the work of another caller in this process.
     shared: int = 0
-    # Left to the caller's own loader, its fallback or its default, or ended by an error.
     misses: int = 0
-    # Calls of a loader, in the background too. A batch is one call.
     loads: int = 0
     load_errors: int = 0
     load_seconds: float = 0.0
-    # Keys that got the fallback or `Overloaded`.
     overloaded: int = 0
-    # Loaded values that would not have come back the same.
     uncacheable: int = 0
-    # Entries in Redis that were damaged, or of another shape or format.
     unreadable: int = 0
-    # Keys that this node invalidated or set, and its clears.
     invalidations: int = 0
     evictions: int = 0
-    # What the local tier holds now.
     local_entries: int = 0
     local_bytes: int = 0
-    # Hits that were checked against the loader; the entries that proved stale; and the checks that
-    # proved nothing, since the loader never gave the same answer twice.
     audits: int = 0
     audit_mismatches: int = 0
     audit_unsteady: int = 0
@@ -111,15 +124,18 @@ class Stats(_Reasons):
 
     @property
     def hits(self) -> int:
+        """The sum of the first four counts."""
         return self.reads - self.misses - self.shared
 
     @property
     def reads(self) -> int:
+        """The sum of the first six counts."""
         cached = self.local_hits + self.redis_hits + self.stale_served + self.bloom_rejections
         return cached + self.shared + self.misses
 
     @property
     def hit_ratio(self) -> float:
+        """`hits` divided by `reads`, or 0 before any read."""
         return self.hits / self.reads if self.reads else 0.0
 
 
@@ -129,7 +145,7 @@ del Stats.not_stored  # type: ignore[misc]
 
 @dataclass(frozen=True, slots=True)
 class CacheStats(Stats):
-    """The totals over a cache's namespaces. Index it by name for one of them."""
+    """The `Stats` of all a cache's namespaces, added up. Index it by name for one of them."""
 
     __module__ = "tiered"
 

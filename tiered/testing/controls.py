@@ -34,7 +34,7 @@ def use_memory(cache: Cache) -> None:
 
 
 def advance(cache: Cache, duration: Duration) -> None:
-    """Move the cache's clock forward: entries age in both tiers, and second deletes fall due.
+    """Move the cache's clock forward: entries age in both tiers, and delayed repeats are sent.
 
     Advance every cache that shares the entries.
     """
@@ -54,6 +54,7 @@ def wait_idle(cache: Cache, timeout: Duration = 10) -> None:
 
 
 async def await_idle(cache: Cache, timeout: Duration = 10) -> None:
+    """The async form of `wait_idle`."""
     await _wait_idle(cache._node, ASYNC, timeout)
 
 
