@@ -76,12 +76,12 @@ def output_of(program):
 
 
 def documented_acl(case=None):
-    """The rules in docs/redis.md, with those that its table adds for a case."""
+    """The rules in docs/redis.md, with those that its list adds for a case."""
     page = (Path(__file__).parents[2] / "docs" / "redis.md").read_text(encoding="utf-8")
     rules = re.search(r">PASSWORD(.*?)```", page, re.DOTALL)[1]
     if case:
-        rules += " " + re.search(rf"^\| {case}[^|]*\| `(\+.*?)`", page, re.MULTILINE)[1]
-    return rules.replace("\\", "").split()
+        rules += " " + re.search(rf"^- {case}[^:]*: `(\+.*?)`", page, re.MULTILINE)[1]
+    return rules.split()
 
 
 def work_through(one, other):

@@ -93,11 +93,12 @@ class Bloom(_Settings):
     """Guards a namespace with a Bloom filter, so that keys which do not exist cost no load.
 
     `keys()` yields every key that exists. With up to `capacity` of them, a share of `error_rate`
-    of the absent keys gets through. A rebuild forgets deleted keys; None turns that off.
+    of all other keys gets through. The filter is rebuilt after `rebuild_every`, which forgets
+    deleted keys. None turns that off.
 
     `keys()` returns an iterable, an async iterable or an awaitable of either, which is streamed. It
-    yields keys as reads give them: for a function of two arguments, pairs. A tuple of one, such as
-    a cursor's row, also stands for its content.
+    yields keys in the form that reads use: for a function of two arguments, pairs. A tuple of one,
+    such as a cursor's row, adds both the tuple and its member.
 
     It is called anew for each build, on a thread of tiered's, so it opens its own connection. An
     async source runs on the event loop of a recent caller, or else on an asyncio loop of its own.
@@ -107,8 +108,8 @@ class Bloom(_Settings):
 
     `error_rate` is from 1e-9 to below 1, `capacity` at most 10 billion, and a filter at most 16
     GiB. Each process holds a filter, and two during a swap, and so does Redis. `invalidate_tags`
-    adds no keys. The hash has no secret: a key that gets through can be repeated, and then meets
-    `absent_ttl`.
+    adds no keys. The hash has no secret, so a client can find a key that gets through and repeat
+    it. The cached None then answers, for `absent_ttl`.
     """
 
     __module__ = "tiered"
