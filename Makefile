@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/.venv-servers/redis/bin:$(CURDIR)/.venv-servers/postgre
 .NOTPARALLEL:
 
 test: .venv-test-$(VERSION)/installed
-	@$(BIN)/python .ci/servers.py redis postgres mysql chromium
+	@$(BIN)/python .ci/servers.py redis postgres mysql mariadb chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict

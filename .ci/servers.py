@@ -14,7 +14,16 @@ from tiered._base.errors import TieredError
 from tiered._tools.rig import find_server
 
 ROOT = Path(__file__).resolve().parent.parent
-CONDA_PREFIXES = ROOT / ".venv-servers"  # The Makefile puts these on PATH.
+PREFIXES = ROOT / ".venv-servers"  # The Makefile puts these on PATH.
+# MariaDB's packages conflict with MySQL's and bring a `mysqld` of their own. So they are unpacked,
+# with the libraries that the system lacks, and not installed.
+MARIADB = "mariadb-server-core mariadb-client-core"
+UNPACK = """
+mkdir -p "$1" && cd "$1" &&
+needed=$(apt-get -s --no-install-recommends install $2 | awk '/^Inst/ {print $2}') &&
+apt-get -qq download $2 $needed &&
+for package in *.deb; do dpkg-deb -x "$package" . && rm "$package"; done
+"""
 
 
 def find_redis():
@@ -43,6 +52,13 @@ def find_mysql():
     return mysql_server.find_server()
 
 
+def find_mariadb():
+    sys.path.insert(0, str(ROOT / "tests"))
+    import mysql_server
+
+    return mysql_server.find_mariadb()
+
+
 def find_browser():
     sys.path.insert(0, str(ROOT / "tests"))
     from chromium import find_chromium
@@ -62,8 +78,9 @@ class Server:
 SERVERS = {
     "redis": Server("Redis 7 or newer", find_redis, "redis-server", "redis", "redis-server"),
     "postgres": Server("PostgreSQL", find_postgres, "postgresql", "postgresql@17", "postgresql"),
-    # Debian has only MariaDB.
+    # Debian has only MariaDB, and conda-forge only MySQL.
     "mysql": Server("MySQL", find_mysql, None, "mysql", "mysql-server"),
+    "mariadb": Server("MariaDB", find_mariadb, MARIADB, "mariadb", None),
     "chromium": Server("Chromium", find_browser, "chromium", "chromium", None),
 }
 
@@ -71,7 +88,7 @@ SERVERS = {
 def conda_command(name, package):
     """The command that installs a conda-forge package, or None without conda."""
     conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
-    place = ["--prefix", str(CONDA_PREFIXES / name)]
+    place = ["--prefix", str(PREFIXES / name)]
     channel = ["--override-channels", "--channel", "conda-forge"]
     return conda and [conda, "create", "--yes", "--quiet", *place, *channel, package]
 
@@ -83,6 +100,13 @@ def ways_to_install(name):
     apt = [[*apt_get, "update"], [*apt_get, "install", "--no-install-recommends", server.apt]]
     root = os.geteuid() == 0
     has_apt = server.apt and shutil.which("apt-get")
+    if name == "mariadb":
+        if has_apt:
+            unpack = ["sh", "-c", UNPACK, "sh", str(PREFIXES / name), server.apt]
+            yield [apt[0], unpack] if root else [unpack]
+        if not root and shutil.which("brew"):
+            yield [["brew", "install", "--skip-link", server.brew]]
+        return
     if root and has_apt:
         yield apt
     if not root and shutil.which("brew"):
