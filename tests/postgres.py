@@ -25,7 +25,13 @@ PACKAGE_DIRECTORIES = [
 INIT_AND_SERVE = """
 "$1/initdb" --no-sync --pgdata=data --username=postgres --pwfile=password --auth=scram-sha-256 \
     --encoding=UTF8 --locale=C &&
-exec "$1/postgres" -D data -h "$2" -p "$3" -k '' -c fsync=off -c shared_buffers=16MB
+exec "$1/postgres" -D data -h "$2" -p "$3" -k '' -c fsync=off -c shared_buffers=16MB \
+    -c max_prepared_transactions=4
+"""
+COPY_AND_SERVE = """
+"$1/pg_basebackup" --no-sync --checkpoint=fast --write-recovery-conf -D data -d "$4" &&
+exec "$1/postgres" -D data -h "$2" -p "$3" -k '' -c fsync=off -c shared_buffers=16MB \
+    -c max_prepared_transactions=4
 """
 
 
@@ -47,10 +53,11 @@ class PostgresServer(Throwaway):
     host = LOOPBACK
     user = database = "postgres"
 
-    def __init__(self):
+    def __init__(self, primary=None):
         super().__init__()
         self._binaries = find_binaries()
-        self.password = secrets.token_hex()
+        self._primary = primary
+        self.password = primary.password if primary else secrets.token_hex()
         self._numbers = itertools.count()
         port = Port()
         self._resources.callback(port.release)
@@ -71,6 +78,10 @@ class PostgresServer(Throwaway):
             connection.execute(f"CREATE DATABASE {name}")
         return name
 
+    def standby(self):
+        """A streaming replica, which is yet to be started."""
+        return PostgresServer(self)
+
     def connect(self, database=None, **options):
         import psycopg
 
@@ -85,7 +96,9 @@ class PostgresServer(Throwaway):
             for path in (self.directory, self.directory / "password"):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         arguments = [self._binaries, self.host, str(self.port)]
-        self._sandbox.spawn(["/bin/sh", "-c", INIT_AND_SERVE, "sh", *arguments], **identity)
+        script = COPY_AND_SERVE if self._primary else INIT_AND_SERVE
+        arguments += [self._primary.url()] if self._primary else []
+        self._sandbox.spawn(["/bin/sh", "-c", script, "sh", *arguments], **identity)
         wait_until(self._is_ready, "PostgreSQL to start")
         return self
 
@@ -93,4 +106,4 @@ class PostgresServer(Throwaway):
         log = self._sandbox.log()
         if not self._sandbox.pid:
             raise TieredError(f"PostgreSQL did not start:\n{log}")
-        return "ready to accept connections" in log
+        return "ready to accept" in log

@@ -3,7 +3,7 @@ import django_shop
 import pytest
 import stores
 from django.db import router
-from mysql_server import MysqlServer
+from mysql_server import MariadbServer, MysqlServer
 from sql_fleet import Fleet
 from sqlalchemy import create_engine
 
@@ -23,6 +23,12 @@ def mysql():
         yield server
 
 
+@pytest.fixture(scope="session")
+def mariadb():
+    with MariadbServer() as server:
+        yield server
+
+
 @pytest.fixture
 def fleet(node, lasting_server):
     lasting_server.call("FLUSHALL")
@@ -30,11 +36,12 @@ def fleet(node, lasting_server):
 
 
 @pytest.fixture(scope="session")
-def urls(postgres, mysql, tmp_path_factory):
+def urls(postgres, mysql, mariadb, tmp_path_factory):
     made = {
         "sqlite": f"sqlite:///{tmp_path_factory.mktemp('sql') / 'shop.db'}",
         "postgres": postgres.url(postgres.create_database(), "postgresql+psycopg"),
         "mysql": mysql.url(mysql.create_database()),
+        "mariadb": mariadb.url(mariadb.create_database(), "mariadb+pymysql"),
     }
     for url in made.values():
         engine = create_engine(url)
@@ -61,7 +68,7 @@ def invalidator(fleet, engine):
 
 
 @pytest.fixture(scope="session")
-def databases(postgres, mysql, tmp_path_factory):
+def databases(postgres, mysql, mariadb, tmp_path_factory):
     from django.core.management import call_command
     from django.db import connections
 
@@ -80,20 +87,23 @@ def databases(postgres, mysql, tmp_path_factory):
             "OPTIONS": {"init_command": "PRAGMA synchronous=OFF"},
         },
         "postgres": server,
-        "mysql": {
-            "ENGINE": "django.db.backends.mysql",
-            "NAME": mysql.create_database(),
-            "HOST": mysql.host,
-            "PORT": mysql.port,
-            "USER": mysql.user,
-            "PASSWORD": mysql.password,
+        **{
+            alias: {
+                "ENGINE": "django.db.backends.mysql",
+                "NAME": each.create_database(),
+                "HOST": each.host,
+                "PORT": each.port,
+                "USER": each.user,
+                "PASSWORD": each.password,
+            }
+            for alias, each in (("mysql", mysql), ("mariadb", mariadb))
         },
         "pooled": {**server, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 20}}},
         # 3 is REPEATABLE READ.
         "snapshot": {**server, "OPTIONS": {"isolation_level": 3}, "ATOMIC_REQUESTS": True},
     }
     django_shop.configure(made)
-    for alias in ("default", "postgres", "mysql"):
+    for alias in ("default", "postgres", "mysql", "mariadb"):
         call_command("migrate", database=alias, run_syncdb=True, verbosity=0)
     yield made
     connections.close_all()

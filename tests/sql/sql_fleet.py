@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import probe
 from support import eventually
 
+from tiered.contrib._sql.execution import Execution
+
 
 class Fleet:
     """`here` writes. `there` is another node."""
@@ -41,6 +43,18 @@ def in_background(function):
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread
+
+
+def just_before(monkeypatch, start, action):
+    """Runs the action after tiered's look-ups for the next statement that starts so."""
+    before, waiting = Execution.before, [action]
+
+    def then_act(execution, **options):
+        before(execution, **options)
+        if waiting and execution.plan.step.text.startswith(start):
+            waiting.pop()()
+
+    monkeypatch.setattr(Execution, "before", then_act)
 
 
 def wait_for_a_lock(postgres):

@@ -6,7 +6,7 @@ import re
 import alchemy_shop
 import pytest
 from django.db import connections, transaction
-from sqlalchemy import URL, ForeignKey, MetaData, String, Table, event, select, text, update
+from sqlalchemy import URL, ForeignKey, MetaData, String, Table, select, text, update
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
@@ -14,6 +14,7 @@ from tiered.contrib import django, sqlalchemy
 
 VENDORS = ["sqlite", "postgres", "mysql"]
 ALL = [f"{orm}-{vendor}" for orm in ("sqlalchemy", "django") for vendor in VENDORS]
+MARIADB = ["sqlalchemy-mariadb", "django-mariadb"]
 DRIVERS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
 SERIAL = {
     "sqlite": "INTEGER",
@@ -25,7 +26,7 @@ CREATE TABLE shelf (id INTEGER PRIMARY KEY, sale INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE item (
   id {serial} PRIMARY KEY, sku VARCHAR(40) NOT NULL UNIQUE,
   tenant VARCHAR(40) NOT NULL DEFAULT 'north', price INTEGER NOT NULL DEFAULT 10, shelf_id INTEGER,
-  FOREIGN KEY (shelf_id) REFERENCES shelf (id) ON DELETE CASCADE ON UPDATE CASCADE
+  FOREIGN KEY (shelf_id) REFERENCES shelf (id) ON DELETE {on_delete} ON UPDATE CASCADE
 )"""
 ROWS = """
 DELETE FROM item; DELETE FROM shelf; DELETE FROM tiered_outbox;
@@ -36,6 +37,7 @@ INSERT INTO item VALUES (1, 'kettle', 'north', 10, 1), (2, 'teapot', 'south', 10
 def on(*names):
     """Each name is an ORM, a database, or both as in "django-mysql"."""
     chosen = [each for each in ALL if {each, *each.split("-")} & set(names)]
+    chosen += [each for each in MARIADB if {each, "mariadb"} & set(names)]
     return pytest.mark.parametrize("store", chosen, indirect=True)
 
 
@@ -66,18 +68,22 @@ class Item(Base):
 class Store:
     """Starts with a kettle (1, north, on shelf 1, which has a sale) and a teapot (2, south, 2)."""
 
-    def __init__(self, vendor, url):
-        self.vendor = vendor
+    def __init__(self, server, url):
+        self.server, self.vendor = server, server.replace("mariadb", "mysql")
         self.url = url
         self._other = alchemy_shop.connect(url)
         self._stack = contextlib.ExitStack()
         self._stack.callback(self._other.dispose)
 
     def __enter__(self):
-        self.outside(*TABLES.format(serial=SERIAL[self.vendor]).split(";"))
-        self.later("DROP TABLE item", "DROP TABLE shelf")
-        self.restock()
+        self.create()
+        self.later("DROP TABLE IF EXISTS item", "DROP TABLE IF EXISTS shelf")
         return self
+
+    def create(self, on_delete="CASCADE"):
+        tables = TABLES.format(serial=SERIAL[self.vendor], on_delete=on_delete)
+        self.outside(*tables.split(";"))
+        self.restock()
 
     def __exit__(self, *exception):
         self._stack.close()
@@ -138,15 +144,6 @@ class AlchemyStore(Store):
         with self.session() as session:
             result = session.execute(text(sql), parameters)
             return [tuple(row) for row in result] if result.returns_rows else None
-
-    def ahead_of(self, start, action):
-        """Runs the action just before the next statement that starts so."""
-        waiting = [action]
-
-        @event.listens_for(self.engine, "before_cursor_execute")
-        def listen(connection, cursor, sql, *rest):
-            if waiting and sql.startswith(start):
-                waiting.pop()()
 
     def price(self, id):
         with self.session() as session:
@@ -209,7 +206,7 @@ class DjangoStore(Store):
         login = [
             settings.get(part) or None for part in ("USER", "PASSWORD", "HOST", "PORT", "NAME")
         ]
-        super().__init__(vendor, URL.create(DRIVERS[vendor], *login))
+        super().__init__(vendor, URL.create(DRIVERS[vendor.replace("mariadb", "mysql")], *login))
         self.alias = alias
         self.Item, self.Shelf, self._OldItem = models.Item, models.Shelf, models.OldItem
 
@@ -228,16 +225,6 @@ class DjangoStore(Store):
             run = cursor.executemany if isinstance(parameters, list) else cursor.execute
             run(re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql), parameters)
             return list(cursor.fetchall()) if cursor.description else None
-
-    def ahead_of(self, start, action):
-        waiting = [action]
-
-        def listen(execute, sql, *rest):
-            if waiting and sql.startswith(start):
-                waiting.pop()()
-            return execute(sql, *rest)
-
-        self._stack.enter_context(connections[self.alias].execute_wrapper(listen))
 
     def price(self, id):
         item = self.Item.objects.filter(pk=id).first()

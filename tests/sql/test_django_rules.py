@@ -6,14 +6,14 @@ from django.db import connections, transaction
 from django.db.models import Exists, F, OuterRef, Value
 from django.db.models.functions import Concat
 from django.test.utils import CaptureQueriesContext
-from sql_fleet import elsewhere, in_background, wait_for_a_lock
+from sql_fleet import elsewhere, in_background, just_before, wait_for_a_lock
 
 from tiered import ConfigError
 from tiered.contrib.django import Invalidator
 
 KETTLE = {"products:1", "slugs:kettle", "tag:category:1"}
 TEAPOT = {"products:2", "slugs:teapot", "tag:category:2"}
-EVERYTHING = {"products:*", "slugs:*", "tag:*"}
+NAMESPACES = {"products:*", "slugs:*"}
 # A rule keeps to its own tags where no row has left one.
 CLEARED = {"products:*", "slugs:*", "tag:category:1", "tag:category:2"}
 only_postgres = pytest.mark.parametrize("alias", ["postgres"], indirect=True)
@@ -122,16 +122,14 @@ def test_a_rename_that_commits_while_a_save_waits_is_seen(
 
 @only_postgres
 def test_a_row_that_slips_in_ahead_of_a_bulk_update_is_covered(
-    tracker, fleet, shop, postgres, databases
+    tracker, fleet, shop, postgres, databases, monkeypatch
 ):
-    def slip_in(execute, sql, *rest):
-        if sql.startswith("UPDATE"):
-            with postgres.connect(databases["postgres"]["NAME"]) as other:
-                other.execute("INSERT INTO django_shop_product (price) VALUES (5)")
-        return execute(sql, *rest)
+    def slip_in():
+        with postgres.connect(databases["postgres"]["NAME"]) as other:
+            other.execute("INSERT INTO django_shop_product (price) VALUES (5)")
 
-    with connections["postgres"].execute_wrapper(slip_in):
-        assert shop.Product.objects.filter(price__lt=20).update(price=1) == 3
+    just_before(monkeypatch, "UPDATE", slip_in)
+    assert shop.Product.objects.filter(price__lt=20).update(price=1) == 3
     assert fleet.sent() >= CLEARED
 
 
@@ -145,7 +143,7 @@ def test_a_rule_on_the_primary_key_costs_no_query(fleet, shop, alias):
     with Invalidator(fleet.here) as tracker, CaptureQueriesContext(connections[alias]) as queries:
         tracker.track(shop.Product, fleet.products, key="pk")
         kettle.save()
-    assert [query["sql"].split()[0] for query in queries] == ["BEGIN", "UPDATE", "COMMIT"]
+    assert [query["sql"].split()[0] for query in queries] == ["UPDATE"]
     assert fleet.sent() == {"products:1"}
 
 
@@ -158,7 +156,7 @@ def test_raw_writes_are_announced(tracker, fleet, shop, alias):
         assert fleet.sent() == set()
     assert fleet.sent() == KETTLE
     tracker.announce(shop.Product)
-    assert fleet.sent() == EVERYTHING
+    assert fleet.sent() == NAMESPACES
 
 
 @pytest.mark.parametrize("alias", ["default"], indirect=True)
@@ -228,17 +226,15 @@ def test_a_row_that_takes_anothers_place_while_an_update_waits_is_covered(
 
 @only_postgres
 def test_a_child_that_slips_in_ahead_of_its_parents_update_is_covered(
-    tracker, fleet, shop, postgres, databases
+    tracker, fleet, shop, postgres, databases, monkeypatch
 ):
     tracker.track(shop.Book, fleet.here.namespace("isbn"), key="isbn")
 
-    def slip_in(execute, sql, *rest):
-        if sql.startswith("UPDATE"):
-            with postgres.connect(databases["postgres"]["NAME"]) as other:
-                other.execute("INSERT INTO django_shop_product (id, price) VALUES (3, 5)")
-                other.execute("INSERT INTO django_shop_book VALUES (3, '978')")
-        return execute(sql, *rest)
+    def slip_in():
+        with postgres.connect(databases["postgres"]["NAME"]) as other:
+            other.execute("INSERT INTO django_shop_product (id, price) VALUES (3, 5)")
+            other.execute("INSERT INTO django_shop_book VALUES (3, '978')")
 
-    with connections["postgres"].execute_wrapper(slip_in):
-        shop.Product.objects.filter(price__lt=20).update(price=1)
+    just_before(monkeypatch, "UPDATE", slip_in)
+    shop.Product.objects.filter(price__lt=20).update(price=1)
     assert "isbn:*" in fleet.sent()

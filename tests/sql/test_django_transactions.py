@@ -83,7 +83,8 @@ def test_a_commit_whose_reply_is_lost(fleet, alias, price, reprice, monkeypatch)
     assert price(1) == 10
     with monkeypatch.context() as patch, pytest.raises(OperationalError):
         patch.setattr(connection, "_commit", lose_the_reply)
-        reprice(1)
+        with transaction.atomic(alias):
+            reprice(1)
     assert price(1) == 11
     assert fleet.sent() == {"products:1"}
     # Once more, in case the commit had not landed yet.

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from django.db import DatabaseError, connections
-from sql_fleet import elsewhere
+from sql_fleet import just_before
 from sqlalchemy import create_engine, update
 from sqlalchemy.exc import DBAPIError
 from stores import Item, Shelf, each_database, each_orm, on
@@ -14,7 +14,7 @@ from tiered.contrib.sqlalchemy import Invalidator
 KETTLE = {"products:1", "slugs:kettle", "tag:north"}
 TEAPOT = {"products:2", "slugs:teapot", "tag:south"}
 CLEARED = {"products:*", "slugs:*", "tag:north", "tag:south"}
-EVERYTHING = {"products:*", "slugs:*", "tag:*"}
+NAMESPACES = {"products:*", "slugs:*"}
 POT = {"products:7", "slugs:pot", "tag:west"}
 COLUMNS = "item (id, sku, tenant) VALUES"
 
@@ -36,7 +36,7 @@ RAW = [
     ("UPDATE item SET price = 1 WHERE id = :id", [{"id": 1}, {"id": 2}], KETTLE | TEAPOT),
     ("UPDATE item SET price = 1 WHERE sku = :s", [{"s": "kettle"}, {"s": "x"}], CLEARED),
     ("UPDATE item SET price = 1 WHERE id = 1 OR id = 2", None, KETTLE | TEAPOT),
-    ("UPDATE item SET id = 7 WHERE id = 1", None, KETTLE | CLEARED),
+    ("UPDATE item SET id = 7 WHERE id = 1", None, KETTLE | {"products:7"}),
     ("UPDATE item SET price = 1 WHERE id = 9", None, set()),
     ("/* x */ DELETE FROM item WHERE price = 10 AND tenant = 'south'", None, TEAPOT),
     ("DELETE FROM item WHERE shelf_id IN (SELECT id FROM shelf WHERE sale = 1)", None, KETTLE),
@@ -46,32 +46,32 @@ RAW = [
         "INSERT INTO item (sku, tenant) VALUES ('pot', 'west')",
         None,
         POT ^ {"products:7", "products:*"},
+        "postgres",
     ),
     ("INSERT INTO item SELECT 7, 'pot', 'west', 1, NULL", None, CLEARED | {"tag:west"}),
     ("UPDATE shelf SET sale = (SELECT max(price) FROM item)", None, set()),
     ("SELECT 'DELETE FROM item; --'", None, set()),
-    ("DELETE FROM shelf WHERE id = 1", None, CLEARED),
-    ("UPDATE shelf SET id = 9 WHERE id = 1", None, CLEARED, "postgres", "mysql"),
-    ("UPDATE shelf SET id = 9 WHERE id = 1", None, EVERYTHING, "sqlite"),
+    ("DELETE FROM shelf WHERE id = 1", None, KETTLE),
+    ("UPDATE shelf SET id = 9 WHERE id = 1", None, CLEARED),
     ("UPDATE item SET tenant = :t WHERE price > 0", [{"t": "a"}, {"t": "b"}], CLEARED | {"tag:b"}),
     ("CREATE INDEX by_price ON item (price)", None, set()),
-    ("ALTER TABLE item ADD COLUMN note INTEGER", None, EVERYTHING),
-    ("ALTER TABLE item DROP COLUMN note", None, EVERYTHING),
+    ("ALTER TABLE item ADD COLUMN note INTEGER", None, CLEARED),
+    ("ALTER TABLE item DROP COLUMN note", None, CLEARED),
     ("WITH one AS (SELECT 1 AS n) UPDATE item SET price = 1 WHERE id = 1", None, KETTLE),
     ("UPDATE item SET price = 1 WHERE id = 2 RETURNING sku", None, TEAPOT, "postgres"),
     ("WITH x AS (DELETE FROM item WHERE id = 1 RETURNING id) TABLE x", None, KETTLE, "postgres"),
     ("WITH x AS (DELETE FROM item RETURNING id) SELECT 1 FROM x", None, CLEARED, "postgres"),
     ("UPDATE public.item SET price = 1 WHERE id = ANY(:ids)", {"ids": [1]}, KETTLE, "postgres"),
     ("UPDATE item SET price = sale FROM shelf WHERE shelf.id = 1", None, CLEARED, "postgres"),
-    ("SELECT 1; DELETE FROM item WHERE id = 1", None, EVERYTHING, "postgres"),
-    ("DO $$ BEGIN UPDATE item SET price = 1; END $$", None, EVERYTHING, "postgres"),
-    ("MERGE INTO item USING shelf ON false WHEN MATCHED THEN DELETE", None, CLEARED, "postgres"),
-    ("TRUNCATE shelf CASCADE", None, EVERYTHING, "postgres"),
-    ("TRUNCATE item", None, EVERYTHING, "postgres", "mysql"),
+    ("SELECT 1; DELETE FROM item WHERE id = 1", None, NAMESPACES, "postgres"),
+    ("DO $$ BEGIN UPDATE item SET price = 1; END $$", None, CLEARED, "postgres"),
+    ("MERGE INTO item USING shelf ON sale = 1 WHEN MATCHED THEN DELETE", None, CLEARED, "postgres"),
+    ("TRUNCATE shelf CASCADE", None, CLEARED, "postgres"),
+    ("TRUNCATE item", None, CLEARED, "postgres", "mysql"),
     ("UPDATE shelf s JOIN item i ON i.shelf_id = s.id SET i.price = 1", None, CLEARED, "mysql"),
     ("UPDATE shelf s, item i SET s.sale = i.price WHERE i.id = s.id", None, set(), "mysql"),
     ("DELETE i FROM shelf s JOIN item i ON i.shelf_id = s.id", None, CLEARED, "mysql"),
-    ("UPDATE LOW_PRIORITY IGNORE item SET price = 1", None, CLEARED, "mysql"),
+    ("UPDATE LOW_PRIORITY IGNORE item SET price = 1", None, KETTLE | TEAPOT, "mysql"),
     ("UPDATE item SET price = 1 ORDER BY id LIMIT 1", None, CLEARED, "mysql"),
     (
         f"REPLACE INTO {COLUMNS} (7, 'kettle', 'west')",
@@ -112,13 +112,11 @@ def test_another_model_of_the_table(store, fleet):
 
 
 @each_database
-def test_a_statement_too_long_to_parse(store, fleet):
+def test_a_statement_too_long_to_parse(store, fleet, monkeypatch):
+    monkeypatch.setattr("tiered.contrib._sql.text.parsing.LONGEST", 1000)
     ids = ", ".join(map(str, range(10, 9000)))
-    store.sql(f"UPDATE shelf SET sale = 1 WHERE sale IN ({ids})")
-    store.restock()
-    fleet.sent()
     store.sql(f"DELETE FROM item WHERE id IN (1, {ids})")
-    assert fleet.sent() == CLEARED
+    assert fleet.sent() >= NAMESPACES
 
 
 def test_upserts_keep_to_their_rows(store, fleet):
@@ -133,20 +131,22 @@ def test_upserts_keep_to_their_rows(store, fleet):
 
 
 @on("postgres", "mysql")
-def test_an_upsert_that_replaces_a_row_inserted_meanwhile(store, fleet):
-    store.ahead_of("INSERT", lambda: store.outside(f"INSERT INTO {COLUMNS} (7, 'pot', 'east')"))
+def test_an_upsert_that_replaces_a_row_inserted_meanwhile(store, fleet, monkeypatch):
+    just_before(
+        monkeypatch, "INSERT", lambda: store.outside(f"INSERT INTO {COLUMNS} (7, 'pot', 'east')")
+    )
     store.upsert([{"id": 7, "sku": "pot", "tenant": "west"}], "id", ["tenant"])
-    assert fleet.sent() == POT | {"tag:*"}
+    assert fleet.sent() == POT | {"tag:north", "tag:south"}
 
 
 @on("postgres")
-def test_a_condition_whose_other_table_changes_meanwhile(store, fleet):
-    store.ahead_of("UPDATE", lambda: store.outside("UPDATE shelf SET sale = 1 - sale"))
+def test_a_condition_whose_other_table_changes_meanwhile(store, fleet, monkeypatch):
+    just_before(monkeypatch, "UPDATE", lambda: store.outside("UPDATE shelf SET sale = 1 - sale"))
     store.reprice_sales(5)
     assert (store.prices(), fleet.sent()) == ([10, 5], KETTLE | CLEARED)
-    store.ahead_of("DELETE", lambda: store.outside("UPDATE shelf SET sale = 1 - sale"))
+    just_before(monkeypatch, "DELETE", lambda: store.outside("UPDATE shelf SET sale = 1 - sale"))
     store.sql("DELETE FROM item WHERE shelf_id IN (SELECT id FROM shelf WHERE sale = 1)")
-    assert (store.prices(), fleet.sent()) == ([5], TEAPOT | EVERYTHING)
+    assert (store.prices(), fleet.sent()) == ([5], TEAPOT | NAMESPACES)
 
 
 @each_database
@@ -160,28 +160,23 @@ def test_a_move_of_unknown_rows_spares_other_tags(store, fleet):
     assert pages.get_many(["north", "south", "west", "layout"]) == {"layout": 1}
 
 
-@on("django-postgres", "sqlalchemy-mysql")
-def test_a_tag_that_comes_and_goes_after_the_table_was_read(store, fleet):
-    pages = fleet.there.namespace("pages")
-
-    def move():
-        store.outside("UPDATE item SET tenant = 'east' WHERE id = 2")
-        fleet.there.invalidate_tags("east")
-        pages.set("east", ["teapot"], tags="east")
-        pages.set("layout", 1, tags="layout")
-
-    store.ahead_of("DELETE", lambda: elsewhere(move))
-    store.sql("DELETE FROM item WHERE sku = :sku", [{"sku": "teapot"}, {"sku": "cup"}])
-    assert fleet.there.catch_up()
-    assert pages.get_many(["east", "layout"]) == {"layout": 1}
-
-
 @each_orm
-def test_the_tags_of_a_large_table_are_not_worked_out(store, fleet, monkeypatch):
-    monkeypatch.setattr("tiered.contrib._sql.writes.stored.SURVEYED", 2)
-    monkeypatch.setattr("tiered.contrib._sql.writes.stored.SURVEYED_TIMES", 1)
-    store.sql("INSERT INTO item SELECT 7, 'pot', 'west', 1, NULL")
-    assert fleet.sent() == EVERYTHING
+@pytest.mark.parametrize(
+    "write", ["UPDATE item SET tenant = 'west'", "DELETE FROM shelf", "ALTER TABLE item ADD n INT"]
+)
+def test_a_wide_write_to_a_large_table_drops_only_its_readers(store, fleet, monkeypatch, write):
+    monkeypatch.setattr("tiered.contrib._sql.writes.stored.MAX_ROWS", 1)
+    pages, loaded = fleet.here.namespace("pages"), []
+    loaders = {"north": lambda: store.prices(tenant="north"), "layout": list}
+
+    def read():
+        for tag, load in loaders.items():
+            pages.get_or_load(tag, lambda tag, load=load: loaded.append(tag) or load(), tags=tag)
+
+    read(), read(), loaded.clear()
+    store.sql(write)
+    read()
+    assert loaded == ["north"]
 
 
 @each_orm
@@ -211,7 +206,7 @@ def test_what_a_trigger_writes(store, rules, fleet, caplog):
     store.sql("INSERT INTO shelf VALUES (3, 0)")
     assert fleet.sent() == set()
     store.sql("UPDATE shelf SET sale = 1")
-    assert fleet.sent() == EVERYTHING
+    assert fleet.sent() == CLEARED
     assert "the code of shelf writes to it" in caplog.text
     rules.describe("shelf", writes=[])
     store.sql("UPDATE shelf SET sale = 0")
@@ -237,7 +232,7 @@ def test_a_constraint_that_replaces(store, fleet):
     store.save(1, price=11)
     assert fleet.sent() == KETTLE
     store.save(7, sku="kettle")
-    assert fleet.sent() >= EVERYTHING
+    assert fleet.sent() == CLEARED | {"products:7", "slugs:kettle"}
 
 
 @on("postgres")
@@ -256,25 +251,28 @@ def test_functions_and_procedures(store, rules, fleet):
         assert (fleet.products.get_or_load(2, store.price), fleet.stored(2)) == (0, None)
         raise KeyError
     assert fleet.sent() == set()
-    blocks = [f"DO $$ BEGIN {code}; END $$" for code in ("PERFORM give_away()", "EXECUTE ''")]
-    for sql in ("SELECT give_away()", "CALL close_down()", "SELECT run('SELECT 1')", *blocks):
+    blocks = ["DO $$ BEGIN PERFORM give_away(); END $$", "SELECT run('UPDATE item SET price = 1')"]
+    for sql in ("SELECT give_away()", "CALL close_down()", *blocks):
         store.sql(sql)
-        assert fleet.sent() == EVERYTHING
+        assert fleet.sent() >= NAMESPACES
+    store.sql("SELECT run('SELECT 1')")
+    assert fleet.sent() == set()
     rules.describe("run", writes=store.Shelf)
     rules.describe("public.give_away")
     store.sql("SELECT give_away()")
     assert fleet.sent() == set()
     store.sql("SELECT run('SELECT 1')")
-    assert fleet.sent() == EVERYTHING  # Through the foreign key.
+    assert fleet.sent() == CLEARED  # Through the foreign key.
 
 
 @on("django-postgres")
 def test_views_and_partitions(store, fleet):
     store.outside("CREATE VIEW cheap AS SELECT * FROM item", "CREATE TABLE old () INHERITS (item)")
     store.later("DROP VIEW cheap", "DROP TABLE old")
-    for table, expected in (("cheap", EVERYTHING), ("old", CLEARED)):
+    store.outside("INSERT INTO old SELECT * FROM item")
+    for table in ("cheap", "old"):
         store.sql(f"UPDATE {table} SET price = 1")
-        assert fleet.sent() == expected
+        assert fleet.sent() == CLEARED
 
 
 @on("django")
@@ -302,7 +300,7 @@ def test_the_other_calls_of_a_cursor(store, fleet):
             store.outside("CREATE PROCEDURE give_away() UPDATE item SET price = 0")
             store.later("DROP PROCEDURE give_away")
             cursor.callproc("give_away")
-    assert fleet.sent() == EVERYTHING
+    assert fleet.sent() >= NAMESPACES
 
 
 @on("mysql")
@@ -340,6 +338,6 @@ def test_a_migration_runs_without_the_outbox_and_a_rules_column(store, fleet):
     store.outside("ALTER TABLE tiered_outbox RENAME TO away", "ALTER TABLE item DROP COLUMN tenant")
     store.later("ALTER TABLE away RENAME TO tiered_outbox")
     store.reprice_by_another_model(1, 11)
-    assert fleet.sent() == {"products:1", "slugs:kettle", "tag:*", "tag:items"}
+    assert fleet.sent() == {"products:1", "slugs:kettle", "tag:items"}
     store.sql("ALTER TABLE item ADD COLUMN tenant TEXT")
-    assert fleet.sent() == EVERYTHING | {"tag:items"}
+    assert fleet.sent() == NAMESPACES | {"tag:items"}

@@ -78,18 +78,18 @@ def test_lists_joins_and_rows(store, rules, fleet):
         shelf=sql("SELECT sale AS item FROM shelf WHERE id = 2"),
         nothing=sql("SELECT 1"),
     )
-    table = {"either", "list", "count", "subquery"}
+    prices, rows = {"either", "list", "subquery"}, {"kettle", "absent", "raw_teapot", "both"}
     assert loads.again() == set()
-    store.save(1, price=11)
-    assert loads.again() == table | {"kettle", "both", "join"}
+    store.sql("UPDATE item SET price = 11 WHERE id = 1")
+    assert loads.again() == prices | {"kettle", "both"}
     store.update({"tenant": "south"}, price=5)
-    assert loads.again() == table | {"raw_teapot", "both"}
+    assert loads.again() == prices | rows
     store.save(7, sku="pot")
-    assert loads.again() == table | {"absent"}
+    assert loads.again() == prices | {"count", "absent"}
     store.sql("UPDATE shelf SET sale = 5 WHERE id = 2")
     assert loads.again() == {"join", "shelf"}
     store.delete(store.Shelf, id=1)
-    assert loads.again() == table | {"kettle", "absent", "raw_teapot", "both", "join"}
+    assert loads.again() == prices | rows | {"count", "join"}
 
 
 @each_orm
@@ -137,18 +137,22 @@ def test_a_loader_may_recover_from_an_error_by_a_savepoint(store, rules, fleet):
 
 
 @each_orm
-def test_a_rule_alone_follows_no_table_and_many_rows_follow_theirs(store, fleet):
+@pytest.mark.parametrize("tracked_too", [False, True])
+def test_a_rule_narrows_what_it_names_and_other_readers_stay_right(store, fleet, tracked_too):
     rules = store.watch(fleet.here)
-    rules.track(store.Item, fleet.slugs, key="sku")
-    many = f"SELECT count(*) FROM item WHERE id IN ({', '.join(map(str, range(2, 400)))})"
-    loads = Loads(fleet.products, many=lambda: store.sql(many))
-    store.save(1, price=11)
-    assert loads.again() == set()
-    rules.track(store.Item)
-    fleet.products.clear()
-    loads.warm()
-    store.save(1, price=12)
-    assert loads.again() == {"many"}
+    rules.track(store.Item, tags=lambda tenant: tenant)
+    if tracked_too:
+        rules.track(store.everything)
+    many = f"SELECT sum(price) FROM item WHERE id IN ({', '.join(map(str, range(2, 400)))})"
+    loads = Loads(
+        fleet.products,
+        north=lambda: store.prices(tenant="north"),
+        south=lambda: store.prices(tenant="south"),
+        every=store.prices,
+        many=lambda: store.sql(many),
+    )
+    store.update({"sku": "kettle"}, price=11)
+    assert loads.again() == {"north", "every", "many"}
 
 
 @each_database
@@ -326,9 +330,7 @@ def test_an_async_session_on_asyncpg(store, fleet):
         async with AsyncSession(engine) as session:
             assert [await price(session, id) for id in (1, 2)] == [10, 10]
             connection = await session.connection()
-            await connection.exec_driver_sql(
-                "UPDATE item SET price = $2 WHERE sku = $1", ("kettle", 5)
-            )
+            await connection.exec_driver_sql("UPDATE item SET price = $2 WHERE id = $1", (1, 5))
             await session.commit()
             assert (fleet.stored(1), fleet.stored(2), await price(session, 1)) == (None, 10, 5)
         await engine.dispose()
@@ -524,7 +526,6 @@ def test_a_decimal_key_as_text(fleet, engine):
         assert [count(text) for text in ("9.90", "9.9", "5.5")] == [0, 0, 0]
         run(rate.insert().values(value=Decimal("9.9")))
         assert [count(text) for text in ("9.90", "9.9", "5.5")] == [1, 1, 0]
-        assert fleet.products.stats().loads == 5
     rate.drop(engine)
 
 

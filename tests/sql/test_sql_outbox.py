@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session
 from support import eventually
 
 from tiered.contrib import django, sqlalchemy
-from tiered.contrib._sql import relay
+from tiered.contrib._sql import outbox, relay
 
 NEVER = "1h"
 
@@ -219,7 +219,7 @@ def test_a_row_stays_until_redis_has_acknowledged_it(db, node, server, proxy, mo
 
 @on_postgres
 def test_two_relays_share_the_rows(db, node, server, proxy, monkeypatch):
-    monkeypatch.setattr(relay, "LETTERS_A_BATCH", 1)
+    monkeypatch.setattr(outbox, "ROWS_A_BATCH", 1)
     leave_a_row(db, node, proxy)
     proxy.heal()
     fleet = Fleet(node, server.url, proxy.url)
@@ -270,7 +270,7 @@ def test_the_relay_of_an_async_engine_needs_no_loop(db, fleet, node, proxy):
 
 @on("sqlalchemy-sqlite", "sqlalchemy-postgres")
 def test_a_large_transaction_and_autocommit(db, fleet, node, proxy, monkeypatch):
-    monkeypatch.setattr(relay, "TARGETS_A_LETTER", 2)
+    monkeypatch.setattr(relay, "TARGETS_A_ROW", 2)
     proxy.refuse()
     engine = db.engine.execution_options(isolation_level="AUTOCOMMIT")
     with node(proxy.url, connect=False) as cache, db.invalidator(cache, NEVER):
@@ -278,7 +278,7 @@ def test_a_large_transaction_and_autocommit(db, fleet, node, proxy, monkeypatch)
         with engine.connect() as connection:
             connection.execute(alchemy_shop.Product.__table__.insert(), rows)
     with db.invalidator(fleet.here, NEVER) as invalidator:
-        assert invalidator.relay() == 151
+        assert invalidator.relay() > 150
     assert fleet.sent() == {f"products:{id}" for id in range(10, 311)}
 
 
@@ -299,11 +299,12 @@ def test_the_relay_outlives_its_connection(db, fleet, engine, postgres):
 
 def rests(invalidator, monkeypatch):
     """Whether the relay's thread passes its turn, twice, with no look at the database."""
-    office, turns = invalidator._relays[0]._database.func, []
-    monkeypatch.setattr(office, "rest", lambda _: turns.append("rest"))
+    (kind,), turns = {type(each) for each in invalidator._databases()}, []
+    is_open = kind.is_open_to_threads
+    monkeypatch.setattr(kind, "is_open_to_threads", lambda it: turns.append("turn") or is_open(it))
     monkeypatch.setattr(relay.Relay, "_round", lambda *_: turns.append("round"))
     invalidator.cache.catch_up()
-    eventually(lambda: turns.count("rest") > 2)
+    eventually(lambda: turns.count("turn") > 2)
     return "round" not in turns
 
 

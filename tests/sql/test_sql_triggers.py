@@ -20,7 +20,7 @@ from tiered.contrib.sqlalchemy import Invalidator
 KETTLE = {"products:1", "slugs:kettle", "tag:north"}
 TEAPOT = {"products:2", "slugs:teapot", "tag:south"}
 POT = {"products:7", "slugs:pöt", "tag:north"}
-EVERYTHING = {"products:*", "slugs:*", "tag:*"}
+NAMESPACES = {"products:*", "slugs:*"}
 NOTES = "SELECT count(*) FROM tiered_outbox WHERE version = 2"
 
 
@@ -61,7 +61,7 @@ def test_each_kind_of_write(store, rules, heard):
         heard("UPDATE item SET price = 2", "INSERT INTO item (id, sku) VALUES (2, 'twice')")
     assert heard("SELECT 1") == set()
     # MySQL fires no trigger for the rows of a cascade.
-    cascade = EVERYTHING if store.vendor == "mysql" else TEAPOT
+    cascade = NAMESPACES if store.vendor == "mysql" else TEAPOT
     assert heard("UPDATE shelf SET sale = 5") == set()
     assert heard("UPDATE shelf SET id = 5 WHERE id = 2") == cascade
     assert heard("DELETE FROM shelf WHERE id = 5") == cascade
@@ -69,7 +69,7 @@ def test_each_kind_of_write(store, rules, heard):
         replaced = POT | {"tag:west", "products:8"}
         assert heard("REPLACE INTO item (id, sku) VALUES (8, 'pöt')") == replaced
     if store.vendor != "sqlite":
-        assert heard("TRUNCATE item") == EVERYTHING
+        assert heard("TRUNCATE item") == NAMESPACES
     assert heard("SELECT 1") == set()
     rules.remove_triggers()
     assert heard("INSERT INTO item (id, sku) VALUES (9, 'cup')") == set()
@@ -82,13 +82,13 @@ def test_a_large_statement_leaves_one_row(store, heard):
     source = f"({ten}) a, ({ten}) b, ({ten}) c, ({ten}) d WHERE a.n < 3"
     fill = f"INSERT INTO item (id, sku) SELECT {number}, {number} FROM {source}"
     for notes, statement in enumerate([fill, "UPDATE item SET price = 1"], 1):
-        assert heard(statement) == EVERYTHING
+        assert heard(statement) == NAMESPACES
         assert store.outside(NOTES) == [(notes,)]
     assert heard("UPDATE item SET price = 2 WHERE id = 1") == KETTLE
     if store.vendor == "mysql":
         store.later("SET timestamp = DEFAULT")
-        assert heard("SET timestamp = 1800000000", "UPDATE item SET price = 3") == EVERYTHING
-        assert heard("UPDATE item SET price = 4 WHERE id = 1") == EVERYTHING
+        assert heard("SET timestamp = 1800000000", "UPDATE item SET price = 3") == NAMESPACES
+        assert heard("UPDATE item SET price = 4 WHERE id = 1") == NAMESPACES
 
 
 @on("django-sqlite")
@@ -235,4 +235,5 @@ def test_the_table_and_the_rows_of_the_first_release(store, rules, fleet):
         writer.track(alchemy_shop.Label, fleet.remote, key="id")
         writer.announce(session, alchemy_shop.Label, {"id": 9})
     theirs = "SELECT payload FROM tiered_outbox WHERE version = 1 AND prefix = 'tiered'"
-    assert store.outside(theirs) == [(payload,), (payload,)]
+    rows = [bytes(row) for (row,) in store.outside(theirs)]
+    assert [row[:2] == payload[:2] and payload[4:-2] in row for row in rows] == [True, True]

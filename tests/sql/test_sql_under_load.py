@@ -7,9 +7,10 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 from alchemy_shop import Base, Product, async_twin
-from sqlalchemy import event, select, text, update
+from sqlalchemy import select, text, update
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
@@ -54,10 +55,12 @@ def test_the_cache_agrees_with_the_database_after_each_burst(fleet, engine):
 
 
 @pytest.mark.parametrize("engine", ["postgres"], indirect=True)
-def test_a_large_flush_reads_its_rows_in_batches(invalidator, fleet, engine):
+def test_a_large_flush_reads_its_rows_in_batches(invalidator, fleet, engine, monkeypatch):
     invalidator.track(Product, fleet.slugs, key="slug")
-    statements = []
-    event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
+    statements, execute = [], psycopg.Cursor.execute
+    monkeypatch.setattr(
+        psycopg.Cursor, "execute", lambda *given: statements.append(given[1]) or execute(*given)
+    )
     with Session(engine) as session:
         products = [Product(slug=f"old{n}") for n in range(1000)]
         session.add_all(products)
@@ -66,7 +69,7 @@ def test_a_large_flush_reads_its_rows_in_batches(invalidator, fleet, engine):
             product.slug = f"new{n}"
         session.commit()
     assert len(fleet.sent()) == 3000
-    assert sum(sql.startswith("SELECT") for sql in statements) == 3 * 4
+    assert sum("FROM product" in sql for sql in statements) == 3 * 4
 
 
 @pytest.mark.filterwarnings("ignore:The garbage collector")

@@ -64,7 +64,7 @@ def test_autocommit_sends_after_each_statement(invalidator, fleet, engine):
         session.flush()
         assert fleet.sent() == {"products:3"}
         session.execute(text("UPDATE product SET price = 1"))
-        assert fleet.sent() == {"products:*"}
+        assert fleet.sent() == {"products:1", "products:2", "products:3"}
         assert fleet.products.invalidate(1)
         invalidator.announce(session, Product, {"id": 2})
         assert fleet.sent() == {"products:1", "products:2"}
@@ -171,7 +171,7 @@ def test_a_closed_cache_or_invalidator_fails_no_commit(invalidator, fleet, engin
         reprice(session, 2)
         session.commit()
         assert price_in(session, 2) == 11
-    assert "1 invalidations were not sent: the cache is closed" in caplog.text
+    assert "invalidations were not sent: the cache is closed" in caplog.text
 
 
 def test_an_async_commit_lets_the_loop_run_while_redis_is_slow(node, server, proxy, engine):

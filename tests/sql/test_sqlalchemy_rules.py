@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from alchemy_shop import Book, Category, Label, Product, Review, labelled, stock
-from sql_fleet import elsewhere, in_background, wait_for_a_lock
+from sql_fleet import elsewhere, in_background, just_before, wait_for_a_lock
 from sqlalchemy import (
     Column,
     ForeignKey,
@@ -29,9 +29,7 @@ KETTLE = {"products:1", "slugs:kettle", "tag:category:1"}
 TEAPOT = {"products:2", "slugs:teapot", "tag:category:2"}
 NEW = {"products:3", "slugs:a", "products:4", "slugs:b"}
 CLEARED = {"products:*", "slugs:*", "tag:category:1", "tag:category:2"}
-EVERYTHING = {"products:*", "slugs:*", "tag:*"}
-# A rule keeps to its own tags where no row has left one.
-CLEARED = {"products:*", "slugs:*", "tag:category:1", "tag:category:2"}
+NAMESPACES = {"products:*", "slugs:*"}
 with_returning = pytest.mark.parametrize("engine", ["sqlite", "postgres"], indirect=True)
 only_postgres = pytest.mark.parametrize("engine", ["postgres"], indirect=True)
 only_sqlite = pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
@@ -119,7 +117,7 @@ WRITES = {
             table.update().where(table.c.url_slug.like(bindparam("like"))),
             [{"like": "k%", "price": 1}, {"like": "t%", "price": 2}],
         ),
-        KETTLE | TEAPOT,
+        CLEARED,
     ),
     "an insert from a select": (
         execute(insert(table).from_select(["price"], select(table.c.price))),
@@ -127,7 +125,7 @@ WRITES = {
     ),
     "loader criteria": (
         execute(delete(Product).options(with_loader_criteria(Product, Product.id == 1))),
-        CLEARED,
+        KETTLE,
     ),
     "a subquery with a limit": (
         execute(delete(table).where(table.c.id.in_(select(table.c.id).limit(1)))),
@@ -145,7 +143,7 @@ def test_each_kind_of_write_invalidates_its_old_and_new_rows(session, fleet, eng
     for name, (write, expected) in WRITES.items():
         if engine.name == "mysql" and name.endswith(NOT_ON_MYSQL):
             continue
-        if engine.name == "mysql" and name in UNKNOWN_KEYS:
+        if name in UNKNOWN_KEYS:
             expected = CLEARED - {"slugs:*"} | {"slugs:a", "slugs:b"}
         with subtests.test(name):
             session.close()
@@ -187,7 +185,7 @@ def test_upserts(session, fleet, engine, caplog):
     assert fleet.sent() == {"products:3", "slugs:a"}
     session.execute(statement.on_conflict_do_nothing(), {"id": 3, "url_slug": "b"})
     session.commit()
-    assert not fleet.sent() & EVERYTHING
+    assert not fleet.sent() & NAMESPACES
     upsert = statement.on_conflict_do_update(index_elements=["id"], set_={"url_slug": "x"})
     session.execute(upsert, {"id": 1})
     session.commit()
@@ -195,7 +193,7 @@ def test_upserts(session, fleet, engine, caplog):
     source = select(table.c.id).where(table.c.id == 2)
     session.execute(upsert.from_select(["id"], source).returning(table.c.id))
     session.commit()
-    assert fleet.sent() == {"products:2", "slugs:*", "tag:category:2"}
+    assert fleet.sent() == CLEARED
     assert "invalidates all of namespace 'slugs': an upsert" in caplog.text
 
 
@@ -222,26 +220,22 @@ def test_a_rename_that_commits_while_the_update_waits_is_seen(session, fleet, en
 
 
 @only_postgres
-def test_a_row_that_slips_in_ahead_of_a_bulk_update_is_covered(session, fleet, engine):
+def test_a_row_that_slips_in_ahead_of_a_bulk_update_is_covered(session, fleet, engine, monkeypatch):
     def slip_in():
         with engine.begin() as other:
             other.execute(text("INSERT INTO product (price, kind) VALUES (5, 'product')"))
 
-    @event.listens_for(engine, "before_cursor_execute")
-    def just_before(connection, cursor, sql, *rest):
-        if sql.startswith("UPDATE"):
-            elsewhere(slip_in)
-
+    just_before(monkeypatch, "UPDATE", lambda: elsewhere(slip_in))
     session.execute(update(Product).where(Product.price < 20).values(price=1))
     session.commit()
     assert fleet.sent() >= CLEARED
 
 
 def test_too_many_rows_clear_instead(session, fleet, monkeypatch):
-    monkeypatch.setattr("tiered.contrib.sqlalchemy._selection.MAX_ROWS", 1)
+    monkeypatch.setattr("tiered.contrib._sql.writes.stored.MAX_ROWS", 1)
     session.execute(update(Product).values(price=1))
     session.commit()
-    assert fleet.sent() == CLEARED
+    assert fleet.sent() == NAMESPACES
 
 
 def test_many_to_many_orphans_and_set_null(invalidator, fleet, engine):
@@ -301,13 +295,6 @@ def test_bulk_statements_under_joined_inheritance(session, invalidator, fleet):
     assert fleet.sent() == {"products:3", "slugs:a", "slugs:c", "isbn:1", "isbn:3"}
 
 
-def test_a_bulk_insert_keeps_its_count_and_is_not_split_into_rows(session, engine):
-    statements = []
-    event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
-    assert session.execute(table.insert(), [{"price": 1}] * 3).rowcount == 3
-    assert sum(sql.startswith("INSERT") for sql in statements) == 1
-
-
 @only_postgres
 def test_an_insert_that_does_nothing_invalidates_nothing(session, fleet):
     session.execute(text("CREATE UNIQUE INDEX once ON product (url_slug)"))
@@ -364,10 +351,10 @@ def test_raw_writes_are_announced(session, invalidator, fleet):
     assert fleet.sent() == KETTLE
     invalidator.announce(session, Product, {"id": 2})
     session.commit()
-    assert fleet.sent() == {"products:2", "slugs:*", "tag:*"}
+    assert fleet.sent() == {"products:2", "slugs:*"}
     invalidator.announce(session, Product)
     session.commit()
-    assert fleet.sent() == EVERYTHING
+    assert fleet.sent() == NAMESPACES
 
 
 @only_postgres

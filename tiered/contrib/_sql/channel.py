@@ -1,64 +1,392 @@
-"""One connection of a watched database, with its transaction."""
+"""The one path of every statement, whichever ORM or cursor it comes from."""
 
-from abc import abstractmethod
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from tiered.contrib._sql.link import Link
-from tiered.contrib._sql.relay import TABLE, Letter
-from tiered.contrib._sql.rules import Rule
-from tiered.contrib._sql.schema.catalog import Catalog, Facts
-from tiered.contrib._sql.schema.hidden import Hidden
-from tiered.contrib._sql.tables import Tables
-from tiered.contrib._sql.unit import Unit
+from tiered.contrib._sql.connection import Connection
+from tiered.contrib._sql.core import Load
+from tiered.contrib._sql.cursors import Call, follow_copies
+from tiered.contrib._sql.databases import LOGIN, Database
+from tiered.contrib._sql.execution import Execution
+from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.plan import Plan
+from tiered.contrib._sql.schema.locks import role_and_path
+from tiered.contrib._sql.tags import ANY_CODE
+from tiered.contrib._sql.targets import as_targets, of_any_rows
+from tiered.contrib._sql.text.parameters import Arguments
+from tiered.contrib._sql.text.settings import UNKNOWN, Settings
+from tiered.contrib._sql.text.steps import Effect, Step, script_of
+from tiered.contrib._sql.text.words import plain
+from tiered.contrib._sql.watcher import Watcher
+
+T = TypeVar("T")
+
+# These do the same in a transaction of their own as they do in none.
+_ATOMIC = {"SELECT", "INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "WITH", "COPY", "EXECUTE"}
+# Python's sqlite3 begins a transaction ahead of these, and of no others.
+_SQLITE_BEGINS = {"INSERT", "UPDATE", "DELETE", "REPLACE"}
+# These errors are the database's answer. After any other, a lone write may have gone through.
+_REFUSALS = ("IntegrityError", "DataError", "ProgrammingError")
+_ROW_COUNT = re.compile(r"('[^']*')|\b(?:ROW_COUNT|changes)\s*\(\s*\)", re.I)
+_ENDINGS = (Effect.COMMIT, Effect.PREPARE)
 
 
-class Channel(Link):
-    tables: Tables
-    catalog: Catalog
+class Channel(Connection):
+    # Whether the connections of one `Database` may lead to different places.
+    may_wander = False
 
-    @abstractmethod
-    def unit(self) -> Unit:
-        """The open transaction, or a new one."""
+    def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
+        super().__init__(database, driver, adapter)
+        self._temporary: set[str] = set()
+        # On a replica: the tick up to which it is known to have every write.
+        self._reached: dict[Watcher, int] = {}
+        # The ORM is running the statements of a two-phase commit, and reports that itself.
+        self._in_two_phases = False
+        if self.vendor == "postgresql":
+            follow_copies(driver, self.follow)
 
-    @abstractmethod
-    def take_unit(self) -> Unit | None:
-        """The open transaction, which is now the caller's to end."""
+    def execute(self, call: Call, run: Callable[[str], T]) -> T:
+        """`run` has the driver execute the text that it is given."""
+        script, watchers = script_of(call.sql, self.vendor), self.watchers
+        if script.is_idle and self._row_count is None:
+            for watcher in watchers:
+                if watcher.node.loads():
+                    break
+            else:
+                self._note_a_statement(self.in_transaction())
+                try:
+                    return run(call.sql)
+                except BaseException:
+                    self._has_failed = True
+                    raise
+        with self.follow(call):
+            return run(call.sql)
 
-    @abstractmethod
-    def send(self, unit: Unit) -> None:
-        """Run `unit.committed`."""
-
-    @abstractmethod
-    def _insert(self, letters: list[Letter]) -> None: ...
-
-    def facts(self, name: str) -> Facts:
-        return self.catalog.of(self, name)
-
-    def is_loose(self, rule: Rule) -> bool:
-        """Whether one of its columns takes texts that differ for equal."""
-        texts = [] if rule.follows else rule.texts
-        return any(each.name in self.facts(each.table).loose for each in texts)
-
-    def take_sqlites_lock(self, table: str) -> None:
-        """It has no row locks. Any write takes its one lock, which a read first might forfeit."""
-        if self.vendor == "sqlite":
-            self.query(f"DELETE FROM {table} WHERE 0")
-
-    def hidden(self) -> Hidden:
-        return Hidden(self, self.catalog, self.tables.described)
-
-    def post(self, unit: Unit) -> None:
-        """Write its invalidations to the outbox, in its transaction."""
-        letters = unit.letters()
-        if letters and (not unit.may_lack_outbox or self.facts(TABLE).columns):
-            self._insert(letters)
-
-    def end(self, *, committed: bool) -> None:
-        if unit := self.take_unit():
-            self.send(unit) if committed or unit.autocommit else unit.rolled_back()
-
-    def end_lone_write(self, unit: Unit) -> None:
-        """After a write that no transaction was around."""
+    @contextlib.contextmanager
+    def follow(self, call: Call) -> Iterator[None]:
+        """Around the driver's work on a call."""
+        steps = script_of(call.sql, self.vendor).steps
+        if not steps or not (self.watchers or self.units):
+            yield
+            return
+        first, vendor = steps[0], self.vendor
+        executions: list[list[Execution]] = []
+        wraps = sent = done = False
         try:
-            self.post(unit)
+            executions = [self._executions(step, call, len(steps) == 1) for step in steps]
+            self.is_lone = not self.in_transaction() or (
+                vendor == "sqlite"
+                and not (self.driver.in_transaction or first.verb in _SQLITE_BEGINS)
+            )
+            if (
+                self.is_lone
+                and len(steps) == 1
+                and self._needs_a_transaction(first, call, executions[0])
+            ):
+                self.query("BEGIN IMMEDIATE" if vendor == "sqlite" else "BEGIN")
+                wraps, self.is_lone, self._has_begun = True, False, True
+            aborted = first.effect in _ENDINGS and self.is_aborted()
+            session = self._before(first, call, executions, aborted=aborted)
+            sent = True
+            yield
+            done = True
+            self._forget_the_count(first)
+            queries, count = self.queries, call.cursor.rowcount
+            for step, some in zip(steps, executions, strict=True):
+                self._after(step, call, some, holds=not (wraps or self.is_lone), aborted=aborted)
+            if session and session != role_and_path(self):
+                self._set(self.settings.put("any", UNKNOWN))
+            if wraps:
+                self.post()
+        except BaseException as error:
+            self._failed(steps, call, executions if sent else [], error)
+            if wraps:
+                self._end_own_transaction("ROLLBACK" if done else "COMMIT", failed=True)
+            else:
+                self._settle(failed=True)
+            raise
+        if wraps:
+            self._end_own_transaction("COMMIT", failed=False)
+        else:
+            self._settle(failed=False, aside=vendor == "mysql" and first.verb not in _ATOMIC)
+        if vendor == "mysql" and self.queries != queries:
+            self._row_count = -1 if call.cursor.description else count
+
+    def in_two_phases(self, call: Callable[[], object]) -> None:
+        outer, self._in_two_phases = self._in_two_phases, True
+        try:
+            call()
+        finally:
+            self._in_two_phases = outer
+
+    def commit_prepared(self, id: str = "") -> None:
+        """After the second phase. Any process may have prepared it, with any writes."""
+        for watcher in self.watchers:
+            cause = "a prepared transaction was committed"
+            targets = [t for each in watcher.tracked.values() for t in of_any_rows(each, cause)]
+            owed = self.database.prepared.get(id, {}).get(watcher, ())
+            self.unit(watcher).declare([*targets, *as_targets([ANY_CODE]), *owed], hold=False)
+        self.database.prepared.pop(id, None)
+        self.end(committed=True)
+
+    def settle(self) -> None:
+        """Send what has been declared, unless a transaction holds it back."""
+        if not self.in_transaction():
+            self._settle_committed()
+
+    def place(self, scope: str = "") -> Place:
+        return Place(self.database, scope, self.settings)
+
+    def plan(self, watcher: Watcher, step: Step, call: Call) -> Plan:
+        catalog, style = self.catalog(watcher), None if call.runs is None else self.style
+        if (plan := catalog.plans.get((step.text, style))) is None:
+            plan = Plan(watcher, catalog, step, self, style)
+            watcher.is_migrating |= plan.is_migration
+            if not step.looks_back:  # It was made without asking the catalog.
+                catalog.keep((step.text, style), plan, len(step.text))
+        return plan
+
+    def _note_a_statement(self, in_transaction: bool) -> None:
+        if in_transaction:
+            self.begin()
+            self._has_run = True
+
+    def _executions(self, step: Step, call: Call, alone: bool) -> list[Execution]:
+        if step.effect not in (Effect.READ, Effect.WRITE, Effect.DEFINE) and step.verb != "LOCK":
+            return []
+        found = []
+        # A transaction under way is followed to its end, though its `Invalidator` has closed.
+        for watcher in {*self.watchers, *self.units}:
+            loads = watcher.node.loads()
+            if loads and step.effect is Effect.READ and not step.looks_back:
+                self._check_the_server(watcher, loads[0])
+            found.append(
+                Execution(self, watcher, self.plan(watcher, step, call), call, loads, alone)
+            )
+        return found
+
+    def _check_the_server(self, watcher: Watcher, load: Load) -> None:
+        """Whether it is the one that the engine usually reaches, and whether it lags."""
+        database, databases = self.database, watcher.databases
+        if self.may_wander and self.vendor in LOGIN and not any(self.settings):
+            self.may_wander, login = False, self.query(LOGIN[self.vendor])
+            database.login = database.login or login
+            if login != database.login:
+                database.wanders = True
+                watcher.places.switch()
+        if len(databases.watched()) == 1:
+            return
+        database.identify()
+        if not databases.lags(database):
+            return
+        tick, known = watcher.node.tick, self._reached.get(watcher, -1)
+        fresh = not self._has_run
+        if (
+            reached := tick
+            if known == tick
+            else databases.reached(database, self, tick, fresh=fresh)
+        ) is not None:
+            self._reached[watcher] = max(known, reached)
+            load.read_as_of(max(known, reached))
+        elif not load.settings.invalidate_again_after:
+            reason = "it reads a replica whose lag cannot be asked: set invalidate_again_after"
+            watcher.refuse(load, reason)
+
+    def _needs_a_transaction(self, step: Step, call: Call, executions: list[Execution]) -> bool:
+        over = call.is_plain or step.verb == "COPY"
+        if step.verb not in _ATOMIC or not over:
+            return False
+        # psycopg2 commits each run of an `executemany`, and an error would now undo them all.
+        if (
+            len(call.runs or "1") > 1
+            and self.vendor == "postgresql"
+            and not hasattr(self.driver, "pipeline")
+        ):
+            return False
+        # MySQL's BEGIN would release the locks, and reset what the statement asks about.
+        if self._has_locked or (step.looks_back and self.vendor == "mysql"):
+            return False
+        key = self.database.key
+        return any(e.needs_a_transaction(outbox=key in e.watcher.relays) for e in executions)
+
+    def _before(
+        self, first: Step, call: Call, executions: list[list[Execution]], *, aborted: bool
+    ) -> object:
+        """Returns the session's role and search path, if a routine may change them."""
+        if self.units and self.is_lone and not self.in_transaction():
+            self.end(committed=None)  # The driver's own commit or rollback has ended it.
+        self._note_a_statement(not self.is_lone or bool(self.units))
+        if first.looks_back and self._row_count is not None:
+            call.sql = _ROW_COUNT.sub(lambda found: found[1] or f"({self._row_count})", call.sql)
+        sets = False
+        for each in (each for some in executions for each in some):
+            unit = self.units.get(each.watcher)
+            each.before(
+                in_transaction=not self.is_lone, has_written=bool(unit and unit.has_written)
+            )
+            sets |= each.plan.writing.sets
+        if (
+            not aborted
+            and not self._in_two_phases
+            and (first.effect in _ENDINGS or self._commits(first))
+        ):
+            self.post()
+        return sets and role_and_path(self)
+
+    def _after(
+        self, step: Step, call: Call, executions: list[Execution], *, holds: bool, aborted: bool
+    ) -> None:
+        if self._commits(step):
+            self.end(committed=True)
+            self._has_locked = step.verb == "LOCK" or (
+                self._has_locked and step.effect is Effect.DEFINE
+            )
+        for each in executions:
+            targets = each.after(self.place(call.scope), self._temporary)
+            if targets is not None:
+                self.unit(each.watcher).declare(targets, hold=holds)
+                self._is_unsure |= each.is_unsure
+                self._may_commit_unseen |= step.verb == "COPY"
+        if executions:
+            self._note_its_session(step, call, executions[0].plan)
+        if step.effect is Effect.DEFINE and step.commits:
+            self._settle_committed()
+        elif step.effect is Effect.SET:
+            self._set(self.settings.after(step, call.runs or (), self.vendor))
+        elif not self._in_two_phases:
+            self._note_its_transaction(step, call, aborted=aborted)
+
+    def _commits(self, step: Step) -> bool:
+        """Whether MySQL commits the open transaction ahead of it."""
+        return step.commits or (step.verb == "UNLOCK" and self._has_locked)
+
+    def _note_its_transaction(self, step: Step, call: Call, *, aborted: bool) -> None:
+        effect = step.effect
+        if effect in (Effect.SAVEPOINT, Effect.ROLLBACK_TO):
+            name = plain(step.code)
+            if effect is Effect.ROLLBACK_TO:
+                self._has_failed = False
+                saved = self._saved_settings
+                self.settings = saved.get(name) or saved.get("") or self.settings
+                self._own_catalogs = None if self._own_catalogs is None else {}
+            elif self._saved_settings:
+                self._saved_settings[name] = self.settings
+            self._note_a_statement(self.in_transaction())
+            for unit in self.units.values():
+                unit.savepoint(name) if effect is Effect.SAVEPOINT else unit.roll_back_to(name)
+        elif effect is Effect.BEGIN:
+            self._has_begun = True
+            self.begin()
+        elif effect is Effect.COMMIT_PREPARED:
+            self.commit_prepared(_id_in(step, call))
+        elif effect is Effect.PREPARE:
+            owed = {watcher: unit.owed() for watcher, unit in self.units.items()}
+            self.database.prepared[_id_in(step, call)] = dict(owed)
+            self.end(committed=False)
+        elif effect in (Effect.COMMIT, Effect.ROLLBACK):
+            # In a script, the statements before a ROLLBACK may have been in no transaction.
+            undone = False if step.text.strip() == call.sql.strip().rstrip(";") else None
+            self.end(committed=True if effect is Effect.COMMIT and not aborted else undone)
+            if re.search(r"AND\s+CHAIN", step.code, re.I):
+                self._has_begun = True
+
+    def _note_its_session(self, step: Step, call: Call, plan: Plan) -> None:
+        settings = self.settings
+        if definition := plan.definition:
+            self._own_catalogs = {} if step.verb != "TRUNCATE" else self._own_catalogs
+            if definition.temporary:
+                self._temporary |= definition.names or set()
+                if any(name in w.tracked for w in self.watchers for name in self._temporary):
+                    settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
+        elif "set_config" in step.calls:
+            arguments = Arguments(plan.slots, call.runs or [()])
+            calls = plan.statement.settings if plan.statement else [()]
+            settings = settings.configured(map(arguments.of, calls))
+        assigns = self.vendor == "mysql" and (step.assigns or plan.writing.opaque)
+        if assigns or plan.writing.sets:
+            settings = settings.put(UNKNOWN, UNKNOWN)
+        if settings is not self.settings:
+            self._set(settings)
+
+    def _set(self, settings: Settings) -> None:
+        if self.vendor == "postgresql":
+            self._saved_settings.setdefault("", self.settings)
+        self.settings = settings
+        for watcher in self.watchers if settings.current(own=False) else ():
+            watcher.places.switch()
+
+    def _forget_the_count(self, step: Step) -> None:
+        if self.vendor == "mysql" or step.effect is Effect.WRITE:
+            self._row_count = None
+
+    def _failed(
+        self,
+        steps: Sequence[Step],
+        call: Call,
+        executions: list[list[Execution]],
+        error: BaseException,
+    ) -> None:
+        """Asks the database nothing: the connection may be gone."""
+        self._has_failed = True
+        self._forget_the_count(steps[0])
+        commits = any(step.commits or step.effect in _ENDINGS for step in steps)
+        refused = any(each.__name__ in _REFUSALS for each in type(error).__mro__)
+        several = len(steps) > 1 or len(call.runs or "1") > 1
+        for each in (each for some in executions for each in some):
+            each.failed()
+            # A single statement that the database refuses leaves nothing, unless it says OR FAIL.
+            step = each.plan.step
+            partial = several or step.verb not in _ATOMIC or "FAIL" in step.code.upper()
+            if each.may_write and (partial or not refused):
+                self.unit(each.watcher).declare(each.of_failure())
+                self._is_unsure = True
+        for unit in self.units.values():
+            if commits:
+                unit.may_have_committed()
+            elif not refused and self.vendor != "postgresql":  # A deadlock undoes all of it.
+                unit.undo_sets({})
+
+    def _end_own_transaction(self, ending: str, *, failed: bool) -> None:
+        """A failed statement has undone itself, so a COMMIT leaves what autocommit would."""
+        try:
+            if self.vendor != "sqlite" or self.driver.in_transaction:
+                self.query(ending)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.query("ROLLBACK")
+            self.end(committed=None)
+            if not failed:
+                raise
+        else:
+            self.end(committed=(None if ending == "COMMIT" else False) if failed else True)
+
+    def _settle(self, *, failed: bool, aside: bool = False) -> None:
+        """After a call, which may have left no transaction open."""
+        if not (self.units or self._saved_settings or self._own_catalogs is not None):
+            return
+        with contextlib.suppress(*[Exception] * failed):
+            # SQLite also commits at the RELEASE of a savepoint that no transaction is around.
+            idle = self.vendor == "sqlite" and not self.driver.in_transaction
+            if not self.in_transaction() or (
+                idle and any(u.has_written for u in self.units.values())
+            ):
+                self.end(committed=None) if failed else self._settle_committed(aside=aside)
+
+    def _settle_committed(self, *, aside: bool = False) -> None:
+        """The rows are committed already, so their outbox row has to follow them."""
+        try:
+            queries = self.queries
+            self.post(aside=aside)
+            # The driver may have begun a transaction for it.
+            began = self.driver.in_transaction if self.vendor == "sqlite" else self.in_transaction()
+            if began and self.queries != queries:
+                self.query("COMMIT")
         finally:
             self.end(committed=True)
+
+
+def _id_in(step: Step, call: Call) -> str:
+    """Of a prepared transaction."""
+    return repr((re.findall(r"'[^']*'", step.text), call.runs))

@@ -13,14 +13,16 @@ from tiered._core import inputs, loads, transactions
 from tiered._core.coherence import backlog
 from tiered._core.hooks import Observer
 from tiered._core.space import Update, tag_texts
+from tiered._keys.text import key_text
 from tiered._store import events
 from tiered._store.events import Change, Kind, Target
 
 __all__ = ["Load", "Node", "Transaction", "Update", "Worker"]
 
-# Gets a namespace's name and the objects that the loader holds. Returns what the call's entry
-# varies by: "" for the usual context, or None if the namespace has nothing to vary by.
-Context = Callable[[str, list[object]], str | None]
+# Gets a namespace's name and the objects that the loader holds, or None for a call without one.
+# Returns what the call's entry varies by: "" for the usual context, or None if the namespace has
+# nothing to vary by.
+Context = Callable[[str, list[object] | None], str | None]
 
 
 class Node:
@@ -75,9 +77,6 @@ class Node:
         """Whether the node has lost its place in the log since then."""
         return self._spaces.history.key_changed("", "%", tick)
 
-    async def catch_up(self, runtime: Runtime) -> bool:
-        return await self._node.pulse.catch_up(self._node.remote.budget(runtime))
-
     def loads(self) -> list["Load"]:
         """This node's loads that the caller is inside, innermost first."""
         if loads.LOADING.get() is None:
@@ -90,16 +89,21 @@ class Node:
         """Returns the function that undoes it."""
         spaces = self._spaces
 
+        def vary(namespace: str, held: list[object]) -> str | None:
+            # The core gives an empty list for no loader, and for a function with no arguments.
+            decorated = (space := spaces.get(namespace)) and space.key_text is not key_text
+            return context(namespace, held if held or decorated else None)
+
         def look_at(load: loads.Load) -> None:
             before_load(Load(self, load))
 
         def undo() -> None:
             with spaces.lock:
-                spaces.variers = tuple(each for each in spaces.variers if each is not context)
+                spaces.variers = tuple(each for each in spaces.variers if each is not vary)
                 spaces.before_load = tuple(e for e in spaces.before_load if e is not look_at)
 
         with spaces.lock:
-            spaces.variers += (context,)
+            spaces.variers += (vary,)
             spaces.before_load += (look_at,)
         return undo
 
@@ -143,6 +147,10 @@ class Node:
             return node.log.floors.epoch == epoch and not node.outbox.owes(ticket)
 
     # The outbox's relay
+
+    def wake(self) -> None:
+        """Have the workers' `tend` called soon."""
+        self._node.pulse.nudge()
 
     def add_worker(self, worker: "Worker") -> Callable[[], None]:
         """Returns the function that undoes it."""
@@ -230,9 +238,6 @@ class Load:
     @property
     def settings(self) -> Any:
         return self._load.space.settings
-
-    def keys(self) -> set[str]:
-        return {text.partition("%@")[0] for text in self._load.texts}
 
     def held(self) -> Iterator[object]:
         """The loader's arguments and closure."""

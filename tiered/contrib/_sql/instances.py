@@ -1,14 +1,11 @@
 """A model's instance that a loader is given: it was read before the load, maybe long before."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from tiered._store.events import Target
 from tiered.contrib._sql.core import Load, Node, Transaction
-from tiered.contrib._sql.reads import note_rows
-from tiered.contrib._sql.rules import BoundRule, Row
 from tiered.contrib._sql.tables import Table
 
 # Of the instances that one leads to, so many are looked at. The others count as their tables.
@@ -34,15 +31,17 @@ class Instance(NamedTuple):
 
     table: Table
     primary: Sequence[Any] | None = None
-    rules: Sequence[BoundRule] = ()
-    values: Row = {}  # noqa: RUF012
     # None: it came from the cache, and is as old as this node's memory.
     age: Age | None = None
+
+    def tags(self) -> list[str]:
+        tags = self.table.tags
+        return (self.primary is not None and tags.of_rows([self.primary], None)) or [tags.any]
 
 
 def note_instances(load: Load, instances: Iterable[Instance]) -> None:
     for each in instances:
-        note_rows(load, each.table, None if each.primary is None else [each.primary])
+        load.depends_on(each.tags(), each.table.tags.any)
 
 
 def given_to(load: Load, is_row: Callable[[object], bool]) -> list[Any]:
@@ -85,24 +84,4 @@ def _is_outdated(node: Node, instance: Instance) -> bool:
         return True
     if age and node.lost_since(age.tick):
         return True
-    tags = [
-        f"{{{space}}}{name}" if space else name or "{}" for _, space, name in _targets_of(instance)
-    ]
-    return node.tags_changed(tags, age.tick if age else 0)
-
-
-def _targets_of(instance: Instance) -> Iterator[Target]:
-    """What a write to its row would have invalidated."""
-    if instance.primary is None:
-        table = instance.table
-        yield from (
-            each.rule.wide for each in table.rules if each.rule.follows or not table.following
-        )
-        return
-    by_row = any(each.rule.follows and each.columns for each in instance.rules)
-    for each in instance.rules:
-        if each.columns or not (by_row and each.rule.follows):
-            targets = each.foreseen(instance.values)
-            yield from targets
-            if each.rule.follows or not (targets or set(each.columns) <= instance.values.keys()):
-                yield each.rule.wide
+    return node.tags_changed(instance.tags(), age.tick if age else 0)

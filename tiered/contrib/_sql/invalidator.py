@@ -3,25 +3,26 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, Self
 
 from tiered._api.cache import Cache
+from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration, positive_seconds
+from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.core import Load, Node
-from tiered.contrib._sql.recent import RecentTags
-from tiered.contrib._sql.relay import TABLE, Database, Relay
-from tiered.contrib._sql.rules import BoundRule, Rule, StoredRule, following_rules
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.outbox import TABLE
+from tiered.contrib._sql.places import Prediction
+from tiered.contrib._sql.relay import Relay
+from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
-from tiered.contrib._sql.schema.columns import Column
-from tiered.contrib._sql.tables import Table, Tables
+from tiered.contrib._sql.tables import Model
+from tiered.contrib._sql.targets import of_any_rows, of_rows
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.triggers.notes import Watched, columns_for
 from tiered.contrib._sql.triggers.statements import trigger_statements
-from tiered.contrib._sql.unit import Unit
-
-_UNTRACKED: ContextVar[tuple[object, ...]] = ContextVar("tiered.untracked", default=())
+from tiered.contrib._sql.watcher import UNTRACKED, Watcher
 
 
 class BaseInvalidator(ABC):
@@ -31,32 +32,61 @@ class BaseInvalidator(ABC):
         self.cache = cache
         self._node = Node(cache)
         self._interval = positive_seconds(relay_every, "relay_every")
-        self._undo: list[Callable[[], None]] = []
-        self._relays: list[Relay] = []
-        self._tables = Tables(RecentTags(self._node))
+        self._watcher = Watcher(self._node, self._databases, self._main, self._predict)
+        self._closing = contextlib.ExitStack()
+
+    def track(
+        self,
+        model: Any,
+        namespace: Namespace | None = None,
+        *,
+        key: Key | None = None,
+        tags: Tags | None = None,
+        exclude: Any = (),
+    ) -> None:
+        """Have every cached load that reads the model's tables follow their writes.
+
+        `model` is a model or a many-to-many relation, or with no rule all those of an app, a
+        `MetaData` or a declarative base. `exclude` leaves out some of these, given in the same way
+        or by a table's name. Tables are matched by name in any schema.
+
+        A rule also says which keys or tags a changed row invalidates, by both its old and its new
+        values. `key` is a column's name, a tuple of names, or like `tags` a function whose
+        parameters are named after columns. With no `key`, any change clears the namespace. A
+        function that raises, on a NULL too, widens the write: have it return [] there.
+        """
+        if namespace is None and key is None and tags is None:
+            self._follow(model, exclude)
+            return
+        if exclude:
+            raise ConfigError("exclude= is for a track(...) with no rule")
+        found = self._model(model)
+        for rule in make_rules(self._node, found.label, found.columns, namespace, key, tags):
+            self._add_rule(model, found, rule)
 
     def describe(self, name: str, *, reads: Any = (), writes: Any = ()) -> None:
         """Say which tables a view, a stored routine or a table's triggers read and write.
 
         It replaces what the database's catalog tells of them. Each table is a model or a name.
 
-        The catalog is read once a minute for each name in use. Code that cannot be read, or that
-        builds SQL with EXECUTE, counts as touching every tracked table.
+        Without it, code that tiered can neither parse nor ask PostgreSQL about counts as writing to
+        every tracked table, and a load that reads through it is not stored.
         """
         if not isinstance(name, str):
             raise ConfigError(f"describe takes the name that SQL uses, not a {type(name).__name__}")
         written = tuple(Write(table, Verb.ANY) for table in self._names(writes))
         body = Body(frozenset(self._names(reads)), writes=written)
-        self._tables.described[name.rpartition(".")[2].lower()] = body
+        self._watcher.described[name.rpartition(".")[2].lower()] = body
+        self._watcher.forget()
 
     @contextlib.contextmanager
     def untracked(self) -> Iterator[None]:
         """The statements in the block invalidate nothing by themselves: `announce` their rows."""
-        token = _UNTRACKED.set((*_UNTRACKED.get(), self))
+        token = UNTRACKED.set((*UNTRACKED.get(), self._watcher))
         try:
             yield
         finally:
-            _UNTRACKED.reset(token)
+            UNTRACKED.reset(token)
 
     def relay(self) -> int:
         """Send what waits in the outbox now, and block. Returns the number of outbox rows sent."""
@@ -84,11 +114,7 @@ class BaseInvalidator(ABC):
 
     def close(self) -> None:
         """Stop watching and relaying. Transactions under way still send their invalidations."""
-        while self._undo:
-            self._undo.pop()()
-        self._tables.recent.stop()
-        for relay in self._relays:
-            relay.stop()
+        self._closing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,97 +123,121 @@ class BaseInvalidator(ABC):
         self.close()
 
     @abstractmethod
-    def _table_named(self, given: Any) -> str: ...
+    def _model(self, given: Any) -> Model: ...
 
     @abstractmethod
-    def _context(self, namespace: str, held: list[object]) -> str | None:
-        """At the start of a read, with what its loader holds: what its entry varies by."""
+    def _models_in(self, given: Any) -> Iterable[Model]:
+        """Of one model, or of a whole app or `MetaData`."""
+
+    @abstractmethod
+    def _databases(self) -> Sequence[Database]: ...
+
+    @abstractmethod
+    def _main(self) -> Database | None:
+        """The database whose entries have the plain keys, which `get` and `set` use."""
+
+    @abstractmethod
+    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction: ...
 
     @abstractmethod
     def _look_at(self, load: Load) -> None:
         """Before its loader runs: have it follow the instances that it is given."""
 
+    def _start(self) -> None:
+        node, watcher = self._node, self._watcher
+        self._closing.callback(node.add_worker(watcher))
+        self._closing.callback(node.watch_reads(watcher.places.context, self._look_at))
+        self._closing.callback(watcher.databases.close)
+
+    def _follow(self, given: Any, exclude: Any) -> list[str]:
+        """Returns the names of the tables."""
+        watcher, left_out = self._watcher, {TABLE, *self._names(exclude, labels=True)}
+        watcher.excluded |= left_out
+        layouts = [layout for each in self._models_in(given) for layout in each.layouts]
+        layouts = [each for each in layouts if each.name.lower() not in left_out]
+        for layout in layouts:
+            watcher.table(layout).is_followed = True
+        return [each.name.lower() for each in layouts]
+
+    def _add_rule(self, given: Any, model: Model, rule: Rule) -> None:
+        for layout in model.layouts:
+            self._watcher.table(layout).add_rule(rule, model)
+
+    def _announce(self, channel: Channel, model: Model, rows: Sequence[Mapping[str, Any]]) -> None:
+        watcher = self._watcher
+        for row in rows:
+            if not isinstance(row, Mapping):
+                raise TypeError(f"announce takes each row as a dict, not a {type(row).__name__}")
+        names = [each.name.lower() for each in model.layouts]
+        if not (tables := [watcher.tracked[name] for name in names if name in watcher.tracked]):
+            raise ConfigError(f"{model.label} is not tracked: call track({model.label}, ...) first")
+        stored = [
+            {column[:2]: row[name] for name in row for column in model.columns.get(name, ())}
+            for row in rows
+        ]
+        unit = channel.unit(watcher)
+        for table in tables:
+            unit.declare(of_rows(table, stored, _as_given) if rows else of_any_rows(table, ""))
+        channel.settle()
+
+    def _add_relay(
+        self, key: object, database: Callable[[], Database], schema: str | None = None
+    ) -> None:
+        watcher = self._watcher
+        relay = Relay(self._node, database, schema, lambda: watcher.tracked, self._interval)
+        watcher.relays[key] = relay
+        self._closing.callback(relay.stop)
+
     def _outboxes(self) -> list[Relay]:
-        if not self._relays:
+        if not self._watcher.relays:
             raise ConfigError("this Invalidator has no outbox: give it outbox=")
-        return self._relays
+        return list(self._watcher.relays.values())
 
     def _plans(self, *, remove: bool) -> list[list[str]]:
         """For each database with an outbox, the statements for the tracked tables that it has."""
-        tracked, plans = self._tables.tracked, []
+        tracked, plans = self._watcher.tracked, []
         missing = set(() if remove else tracked)
         for relay in self._outboxes():
-            with relay.visit() as office:
-                known = Catalog().about(office, [TABLE, *tracked])
+            with relay.visit() as outbox:
+                known = Catalog().about(outbox.link, [TABLE, *tracked])
                 watched = [
                     Watched(
-                        office.prefix,
+                        outbox.prefix,
                         table.name,
                         schema,
                         [c for c in columns_for(table) if c in facts.columns],
                     )
                     for name, table in tracked.items()
-                    if (facts := known[name]).columns and not (facts.views or facts.materialized)
+                    if (facts := known[name]).columns
+                    if not (facts.views or "materialized" in facts.traits)
                     for schema in table.schemas
                 ]
-                plans.append(trigger_statements(office, office.outbox, watched, remove=remove))
-            if not known[TABLE].columns:
+                plans.append(trigger_statements(outbox.link, outbox.table, watched, remove=remove))
+            if not known[TABLE].exists:
                 raise ConfigError(f"the database has no table {TABLE}: create it first")
-            missing -= {name for name, facts in known.items() if facts.columns or facts.views}
+            missing -= {name for name, facts in known.items() if facts.exists}
         if missing or not tracked:
             cause = f"the database has no table {min(missing)}" if missing else "nothing is tracked"
             raise ConfigError(f"cannot make triggers: {cause}")
         return plans
 
     def _carry_out(self, plans: list[list[str]]) -> None:
-        for relay, statements in zip(self._relays, plans, strict=True):
-            with relay.visit() as office:
-                for statement in statements:
-                    office.query(statement)
-                relay.look_for_truncations(office)
+        for relay, statements in zip(self._outboxes(), plans, strict=True):
+            with relay.visit() as outbox:
+                with outbox.link.transaction():
+                    for statement in statements:
+                        outbox.link.query(statement)
+                relay.look_for_truncations(outbox)
 
-    def _watch_reads(self) -> None:
-        self._undo.append(self._node.add_worker(self._tables.recent))
-        self._undo.append(self._node.watch_reads(self._context, self._look_at))
-
-    def _names(self, given: Any) -> Iterable[str]:
+    def _names(self, given: Any, *, labels: bool = False) -> Iterator[str]:
+        """Of the tables. With `labels`, a text may also name one of Django's apps or models."""
         for each in given if isinstance(given, list | tuple | set) else [given]:
-            name = each.rpartition(".")[2] if isinstance(each, str) else self._table_named(each)
-            yield name.lower()
-
-    def _follow(self, table: Table, primary: Sequence[Column]) -> list[Rule]:
-        """The rules by which loads follow the table."""
-        if (key := tuple(primary)) not in table.following:
-            rules = following_rules(self._node, table.name.lower(), primary)
-            table.rules += [StoredRule(rule, rule.names) for rule in rules]
-            table.following = {**table.following, key: rules}
-        return table.following[key]
-
-    def _tracks_now(self) -> bool:
-        return self not in _UNTRACKED.get()
-
-    def _add_relay(self, database: Database) -> Relay:
-        relay = Relay(self._node, database, self._tables, self._interval)
-        self._relays.append(relay)
-        return relay
+            if isinstance(each, str):
+                yield each.rpartition(".")[2].lower()
+            if labels or not isinstance(each, str):
+                with contextlib.suppress(*[ConfigError] * isinstance(each, str)):
+                    yield from [model.layouts[0].name.lower() for model in self._models_in(each)]
 
 
-def announce(
-    unit: Unit, label: str, rules: Sequence[BoundRule], rows: Sequence[Mapping[str, Any]]
-) -> None:
-    """Declare what the rows stand for. With no rows, any row may have changed."""
-    if not rules:
-        raise ConfigError(f"{label} is not tracked: call track({label}, ...) first")
-    for each in rules:
-        missing = [name for row in rows for name in each.columns if name not in row]
-        if missing or not rows:
-            cause = f"a row was announced without {missing[0]!r}" if missing else ""
-            unit.declare(each.rule.widened(cause))
-        else:
-            unit.declare(each.targets(rows, loose=bool(each.rule.texts)))
-
-
-def check_rows(rows: Sequence[object]) -> None:
-    for row in rows:
-        if not isinstance(row, Mapping):
-            raise TypeError(f"announce takes each row as a dict, not a {type(row).__name__}")
+def _as_given(column: object, value: Any) -> Any:
+    return value

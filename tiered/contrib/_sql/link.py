@@ -1,12 +1,13 @@
 """One connection, as the shared code needs it from either ORM."""
 
+import contextlib
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tiered.contrib._sql.text.statement import MARK
+from tiered.contrib._sql.text.parameters import MARK
 
 
 class Link(ABC):
@@ -14,9 +15,15 @@ class Link(ABC):
     vendor: str
     # The driver's paramstyle.
     style: str
+    # Of the last query's result.
+    description: Any = None
+    # How many it has run.
+    queries = 0
+    # The application's statement under way is in no transaction.
+    is_lone = False
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
-        """Run SQL with a `MARK` for each value, unseen by the ORM. Raises the ORM's errors."""
+        """Run SQL with a `MARK` for each value, unseen by the ORM."""
         if values and self.style.endswith("format"):
             sql = sql.replace("%", "%%").replace(MARK, "%s")
         elif values and self.style == "qmark":
@@ -24,6 +31,7 @@ class Link(ABC):
         elif values:
             sign, numbers = "$" if self.style == "numeric_dollar" else ":", itertools.count(1)
             sql = re.sub(MARK, lambda _: f"{sign}{next(numbers)}", sql)
+        self.queries += 1
         return self._run(sql, tuple(values))
 
     def quote(self, name: str) -> str:
@@ -48,18 +56,52 @@ class Link(ABC):
         )
 
     @abstractmethod
-    def _run(self, sql: str, values: tuple[Any, ...]) -> list[Any]: ...
+    def cursor(self) -> Any:
+        """A new one of the driver's."""
+
+    def _run(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
+        with contextlib.closing(self.cursor()) as cursor:
+            # Drivers differ on what a percent sign means beside an empty tuple.
+            cursor.execute(sql, values) if values else cursor.execute(sql)
+            self.description = cursor.description
+            return list(map(as_tuple, cursor.fetchall())) if self.description else []
 
 
-def rows_of(cursor: Any, sql: str, values: tuple[Any, ...]) -> list[Any]:
-    """Runs a statement on a driver's cursor, and closes that."""
-    try:
-        # Drivers differ on what a percent sign means beside an empty tuple.
-        cursor.execute(sql, values) if values else cursor.execute(sql)
-        rows = cursor.fetchall() if cursor.description else ()
-        return [tuple(row.values() if isinstance(row, dict) else row) for row in rows]
-    finally:
-        cursor.close()
+class OwnLink(Link):
+    """A connection beside the application's, in autocommit mode."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """SQLite gets none: it refuses a read transaction that turns into a write."""
+        if self.vendor == "sqlite":
+            yield
+            return
+        # Under a stricter level, relays would fail each other and the application's writes.
+        level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+        for statement in (level, "BEGIN") if self.vendor == "mysql" else ("BEGIN", level):
+            self.query(statement)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.query("ROLLBACK")
+            raise
+        self.query("COMMIT")
+
+
+def as_tuple(row: Any) -> tuple[Any, ...]:
+    return tuple(row.values() if isinstance(row, dict) else row)
+
+
+def is_mariadb(link: Link) -> bool:
+    return link.vendor == "mysql" and "MariaDB" in link.query("SELECT version()")[0][0]
+
+
+def mysql_code(error: Exception) -> int:
+    return error.args[0] if error.args and type(error.args[0]) is int else 0
 
 
 def marks(count: int) -> str:

@@ -1,131 +1,142 @@
-"""Gives a load the tables and rows that it reads, as inputs."""
+"""Has a load depend on what one of its statements reads, or keeps its value out of the cache."""
 
 import contextlib
-import itertools
-import math
-import re
-from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from tiered._keys.text import key_text
-from tiered._store.events import EVERY_TAG
-from tiered.contrib._sql.channel import Channel
-from tiered.contrib._sql.core import Load, Node
-from tiered.contrib._sql.rules import StoredRule
-from tiered.contrib._sql.schema.columns import row_tag, rows_tag, table_tag
-from tiered.contrib._sql.schema.hidden import ANY_TABLE
+from tiered.contrib._sql.core import Load
+from tiered.contrib._sql.cursors import Call
+from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.outbox import TABLE
+from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.plan import Plan
+from tiered.contrib._sql.schema.catalog import Facts
+from tiered.contrib._sql.schema.locks import Touched
 from tiered.contrib._sql.tables import Table
-from tiered.contrib._sql.text.parsing import RETURNING, ROW_VERBS, parse
-from tiered.contrib._sql.text.statement import Pins, Read, values_of
-from tiered.contrib._sql.text.steps import Step
+from tiered.contrib._sql.tags import ANY_CODE, row_tag, table_tag
+from tiered.contrib._sql.text.parameters import Arguments
+from tiered.contrib._sql.text.statement import Read, Verb
+from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.writes.table import pinned
 
-ANY_TAG = "{}"
-_MOST_ROWS = 10_000
-# Not INSERT and the like: a loader that logs its work in a table does not depend on that table.
-_READING = {"SELECT", "WITH", "VALUES", "TABLE", "DECLARE", "COPY", "CALL", "EXECUTE"}
-_MEETS_ROWS = re.compile(r"\b(?:CONFLICT|SELECT)\b", re.I)
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?")
-# A time in a key's text, as a rule spells it.
-_IN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{6})?(?:\+00:00)?(?![-+.\d])")
+# A load that gets more rows from a query depends on columns, and not on rows.
+_MOST_ROWS = 200
 
 
-def current_load(node: Node) -> Load | None:
-    return next(iter(node.loads()), None)
+class StatementReads:
+    """Made just before the statement runs. `loads` are around it, innermost first."""
 
+    def __init__(
+        self,
+        link: Link,
+        watcher: Watcher,
+        plan: Plan,
+        call: Call,
+        loads: list[Load],
+        *,
+        alone: bool,
+    ) -> None:
+        self._link, self._watcher, self._plan, self._call = link, watcher, plan, call
+        self._loads = loads
+        self._alone = alone
+        self.reading = plan.reading(link)
+        self._reads = list(plan.statement.reads if plan.statement else ())
+        # A loader that logs its work in a table does not depend on that table.
+        for write in plan.writes:
+            if write.verb is Verb.INSERT or "RETURNING" not in plan.step.code.upper():
+                own = [read for read in self._reads if read.table == write.table]
+                if len(own) == 1:
+                    self._reads.remove(own[0])
+        self._facts = plan.about(link, {read.table for read in self._reads} | self.reading.tables)
+        self.reads_tables = bool(self._facts or self.reading.opaque)
 
-def input_tag(namespace: str, text: str) -> str:
-    return f"{{{namespace}}}{text}"
+    def note(self, place: Place, touched: Touched | None, temporary: Collection[str]) -> None:
+        """After it has run. `touched` is what the database has said, if it was asked."""
+        reading, load, watcher = self.reading, self._loads[0], self._watcher
+        facts, hidden, personal = dict(self._facts), set(reading.tables), reading.personal
+        if reading.opaque and touched and touched.read is not None:
+            behind = self._plan.reach(self._link).reading(touched.read, ())
+            hidden |= touched.read | behind.tables
+            facts |= self._plan.about(self._link, hidden)
+            personal |= behind.personal
+            if touched.locks_rows or behind.unshareable:
+                load.veto("it takes a lock")
+            load.depends_on(map(table_tag, behind.definitions))
+        elif reading.opaque:
+            watcher.refuse(load, f"what {reading.opaque} reads is not known: describe(...) tells")
+        if reading.unshareable or not facts.keys().isdisjoint(temporary):
+            load.veto("it takes a lock, or reads what only its connection can see")
+        elif reading.missing:
+            watcher.refuse(load, f"the catalog has no table {min(reading.missing)}")
+        if reading.definitions or reading.opaque:
+            load.depends_on(
+                [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
+            )
+        for each in self._loads if facts or personal or reading.definitions else ():
+            known = watcher.places.learn(each, watcher.subjects_of(facts, place))
+            if known and (reason := watcher.places.check(each, place, facts, personal=personal)):
+                watcher.refuse(each, reason)
+        for read in (*self._reads, *map(Read, hidden)):
+            if table := watcher.tracked.get(read.table):
+                load.depends_on(self._tags(table, read, facts[read.table]), table.tags.any)
+            else:
+                self._warn_of(read.table, facts[read.table])
 
+    def _warn_of(self, name: str, facts: Facts) -> None:
+        watcher = self._watcher
+        followed = facts.views or facts.parents or "materialized" in facts.traits
+        known = name == TABLE or name in watcher.excluded or name in watcher.described
+        if facts.exists and not (followed or known or "temporary" in facts.traits):
+            message = (
+                f"a loader of namespace {self._loads[0].namespace!r} reads the table {name}, whose "
+                "writes invalidate nothing: track it, or name it in track(..., exclude=)"
+            )
+            watcher.warn_once("unfollowed", name, message)
 
-def note_reads(
-    load: Load, channel: Channel, steps: Sequence[Step], parameters: Sequence[Any] | None
-) -> list[Table]:
-    """Returns the tracked tables that the statements read."""
-    tracked, found = channel.tables.tracked, []
-    style = None if parameters is None else channel.style
-    given = parameters[0] if parameters and len(parameters) == 1 else None
-    for step in steps if tracked else ():
-        if step.verb in _READING or _returns_old_rows(step):
-            reads = list(parse(step, channel.vendor, style).reads)
-            named, behind = {read.table for read in reads}, channel.hidden()
-            hidden = behind.reads(named, step.calls)
-            if step.verb == "EXECUTE" and not behind.knows_any(step.calls):
-                hidden = {ANY_TABLE}
-            defined = behind.definitions(named | step.calls | hidden - {ANY_TABLE})
-            if defined and any(table.following for table in tracked.values()):
-                load.depends_on(map(table_tag, defined))
-            reads += map(Read, tracked if ANY_TABLE in hidden else hidden)
-            for name, pins in reads:
-                if table := tracked.get(name):
-                    _note_read(load, channel, table, pins, given)
-                    found.append(table)
-    return found
+    def _tags(self, table: Table, read: Read, facts: Facts) -> Iterable[str]:
+        tags, call = table.tags, self._call
+        arguments = Arguments(self._plan.slots, call.runs or [()])
+        pins = read.pins if self._alone else {}
+        columns = None if read.columns is None else read.columns & facts.columns.keys()
+        if columns is not None and (not facts.columns or columns >= table.columns.keys()):
+            columns = None
+        wanted = None if columns is None else columns.difference(table.key)
+        keys = pinned(arguments, pins, table.key)
+        if keys is not None and (found := tags.of_rows([[*k.values()] for k in keys], wanted)):
+            return found
+        if (found := self._by_rule(table, arguments, pins)) is not None:
+            return found
+        name, new_rows = "", tags.of_new_rows()
+        for each in sorted(pins.keys() & facts.indexed, key=lambda n: {n} not in facts.unique):
+            if [each] != table.key and (found := tags.of_new_rows(each, arguments.of(pins[each]))):
+                name, new_rows = each, found
+                break
+        if (returned := self._returned(table, read)) is not None:
+            filters = (read.filters & facts.columns.keys()).difference(table.key, [name])
+            # A write of a whole row also gives the pinned column a value.
+            entering = tags.of_columns(filters, whole_rows=bool(filters) and not name)
+            if rows := tags.of_rows(returned, wanted):
+                return [*rows, *new_rows, *entering]
+        return [tags.any] if wanted is None else [*new_rows, *tags.of_columns(wanted)]
 
+    def _by_rule(self, table: Table, arguments: Arguments, pins: Any) -> list[str] | None:
+        """A rule has the old and new values of each written row looked up, so they can be named."""
+        in_its_namespace = False
+        for rule, columns in table.rules:
+            own = [c.name for c in columns or () if c.table == table.name.lower()]
+            rows = pinned(arguments, pins, own) if columns and len(own) == len(columns) else None
+            if rows is None:
+                in_its_namespace |= rule.namespace == self._loads[0].namespace
+                continue
+            with contextlib.suppress(TypeError, ValueError):
+                return [table.tags.unruled, *(row_tag(columns or (), [*r.values()]) for r in rows)]
+        # With a rule in place of `track(model)`, the user has said what its own keys depend on.
+        return [] if in_its_namespace and not table.is_followed and not pins else None
 
-def _returns_old_rows(step: Step) -> bool:
-    found = step.verb in ROW_VERBS and RETURNING.search(step.text)
-    return bool(found and (step.verb != "INSERT" or _MEETS_ROWS.search(step.text)))
-
-
-def note_rows(load: Load, table: Table, rows: Iterable[Sequence[Any]] | None) -> None:
-    """`rows`: their primary keys, or None for all."""
-    name = table.name.lower()
-    tags = [table_tag(name)]
-    # Two models may not agree on its primary key.
-    if rows is not None and len(table.following) == 1:
-        (primary,) = table.following
-        with contextlib.suppress(TypeError, ValueError):
-            if primary and all(column.kind for column in primary):
-                tags = [rows_tag(name), *(row_tag(primary, row) for row in rows)]
-    if table.following:
-        load.depends_on(tags, table_tag(name))
-
-
-def _note_read(load: Load, channel: Channel, table: Table, pins: Pins, given: Any) -> None:
-    for primary in table.following:
-        note_rows(load, table, _pinned([column.name for column in primary], pins, given))
-    # A load that follows the table needs none of its rules.
-    for each in () if table.following else table.rules:
-        concerned = each.rule.wide == EVERY_TAG or each.rule.wide[1] == load.namespace
-        if concerned and (rows := _pinned(each.columns, pins, given)):
-            _note_rule(load, channel, each, rows)
-
-
-def _note_rule(load: Load, channel: Channel, stored: StoredRule, rows: list[Any]) -> None:
-    """The database finds a row by "07", by "KIM" or by a time in any zone. Its rule does not."""
-    rule, name = stored.rule, load.namespace
-    any_key = input_tag(name, "")
-    own = load.keys()
-    if channel.is_loose(rule):
-        tags = [tag for row in rows for _, _, tag in rule.spelled(row)]
-        load.depends_on(tags)
-    of_tags = rule.wide == EVERY_TAG
-    if any(column.zoned for column in rule.columns):
-        if of_tags or not all(map(_IN_UTC.search, own)):
-            load.depends_on([ANY_TAG if of_tags else any_key])
-        return
-    for row in rows:
-        texts = [text for *_, text in stored.foreseen(dict(zip(stored.columns, row, strict=True)))]
-        if of_tags:
-            load.depends_on(texts)
-        elif not texts and any(map(_has_odd_number, own)):
-            load.depends_on([any_key])
-        elif own.isdisjoint(texts):
-            load.depends_on([input_tag(name, key) for key in texts])
-
-
-def _has_odd_number(text: str) -> bool:
-    """Such as "9.90" or "1e3", in a key for a column that only the ORM can read."""
-    numbers = filter(_NUMBER.fullmatch, re.split("[(,)]", text))
-    return any(key_text(Decimal(each)) != each for each in numbers)
-
-
-def _pinned(names: Sequence[Any], pins: Pins, given: Any) -> list[Any] | None:
-    if not names or any(name not in pins for name in names):
-        return None
-    try:
-        choices = [list(values_of(pins[name], given)) for name in names]
-    except (LookupError, TypeError):
-        return None
-    return list(itertools.product(*choices)) if math.prod(map(len, choices)) <= _MOST_ROWS else None
+    def _returned(self, table: Table, read: Read) -> list[list[Any]] | None:
+        """The primary keys in the result."""
+        places = self._call.places(read.outputs, table.key) if self._alone else None
+        if not places or (rows := self._call.rows(_MOST_ROWS)) is None:
+            return None
+        keys = {tuple(row[at] for at in places): None for row in rows}
+        return [list(key) for key in keys if None not in key]

@@ -13,98 +13,46 @@ import logging
 import threading
 import time
 import uuid
-from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
-from typing import NamedTuple
 
 from tiered._base import threads
 from tiered._base.batches import batches
 from tiered._store.events import EVERY_TAG, Kind, Target
 from tiered.contrib._sql import core
 from tiered.contrib._sql.core import Node, Worker
-from tiered.contrib._sql.link import Link
-from tiered.contrib._sql.schema.catalog import Catalog
-from tiered.contrib._sql.tables import Tables
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.link import OwnLink
+from tiered.contrib._sql.outbox import ROWS_A_BATCH, TABLE, VERSION, Outbox, Row
+from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.triggers import mysql, notes
 
-TABLE = "tiered_outbox"
-VERSION = 1
-TARGETS_A_LETTER = 1000
-LETTERS_A_BATCH = 100
+TARGETS_A_ROW = 1000
 # For so many intervals, a row is left to its writer.
 _GRACE = 2
 _LAST_ROUND = 5.0
+# The stamp of a trigger's row on SQLite while a relay sends it.
 _CLAIMED = "-"
 _MOST_UNSTAMPED = 100_000
-
-
-class Letter(NamedTuple):
-    """A row of the table. Times are seconds since 1970."""
-
-    id: str
-    version: int
-    prefix: str
-    payload: bytes
-    # By the writer's clock, which decides only how soon others step in.
-    created: float
-    epoch: str = ""
-    # By the clock of the Redis server of that epoch.
-    sent: float = 0.0
-
-
-class PostOffice(Link):
-    """A relay's own way into one database, on one thread. Its reads skip locked rows."""
-
-    # The table's name in SQL.
-    outbox: str
-    # Its rows: those of version 1 with this prefix, and the triggers' with these addresses.
-    prefix: str
-    addresses: Sequence[str] = ()
-
-    @abstractmethod
-    def open(self) -> AbstractContextManager[None]:
-        """A transaction, which queries need."""
-
-    @abstractmethod
-    def is_shut(self) -> bool:
-        """Whether the relay's thread must keep away for now."""
-
-    @abstractmethod
-    def rest(self) -> None:
-        """A round is over, or has failed."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def unsent(self, epoch: str, young: tuple[float, float]) -> list[tuple[str, str, bytes]]:
-        """Lock a batch without that stamp, but for the unstamped ones created in that span.
-
-        Gives the id, the prefix and the payload of each.
-        """
-
-    @abstractmethod
-    def stamp(self, ids: Sequence[str], epoch: str, sent: float) -> None: ...
-
-    @abstractmethod
-    def delete(self, epoch: str, sent_before: float) -> int:
-        """Delete a batch with that stamp. Returns its size."""
-
-
-Database = Callable[[], PostOffice]
 
 
 class Relay(Worker):
     """Runs on a thread of its own for as long as the node's own threads do."""
 
-    def __init__(self, node: Node, database: Database, tables: Tables, interval: float) -> None:
+    def __init__(
+        self,
+        node: Node,
+        database: Callable[[], Database],
+        schema: str | None,
+        tracked: Callable[[], Mapping[str, Table]],
+        interval: float,
+    ) -> None:
         self._node = node
         self._database = database
-        self._tables = tables
-        self._catalog = Catalog()
+        # The outbox's.
+        self.schema = schema
+        self._tracked = tracked
         self._sees_truncations = True
         self._interval = interval
         self._failing = False
@@ -118,15 +66,13 @@ class Relay(Worker):
         # One that drops out of here is merely sent again.
         self._acknowledged: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSTAMPED)
 
-    def address(self, targets: Sequence[Target]) -> list[Letter]:
-        letters = []
-        for some in batches(targets, TARGETS_A_LETTER):
-            id = uuid.uuid4().hex
-            letters.append(Letter(id, VERSION, self._node.prefix, core.pack(some), time.time()))
-        return letters
+    def rows_for(self, targets: Sequence[Target]) -> list[Row]:
+        prefix, now = self._node.prefix, time.time()
+        payloads = map(core.pack, batches(targets, TARGETS_A_ROW))
+        return [Row(uuid.uuid4().hex, VERSION, prefix, payload, now) for payload in payloads]
 
-    def acknowledged(self, letters: Iterable[Letter], epoch: str) -> None:
-        self._acknowledged.extend((epoch, letter.id) for letter in letters)
+    def acknowledged(self, rows: Iterable[Row], epoch: str) -> None:
+        self._acknowledged.extend((epoch, row.id) for row in rows)
         # Unlike `atexit`, this also runs in the workers of `multiprocessing`.
         self._at_exit = self._at_exit or Finalize(None, self.stop, exitpriority=0)
 
@@ -146,33 +92,41 @@ class Relay(Worker):
         if self._thread:
             self._thread.join(_LAST_ROUND)
         if self._acknowledged and not (self._thread and self._thread.is_alive()):
-            with self._surviving(), contextlib.closing(self._database()) as office:
-                if not office.is_shut():
-                    self._stamp_own(office)
+            self._stamp_at_the_end()
 
     @contextlib.contextmanager
-    def visit(self) -> Iterator[PostOffice]:
-        """A transaction in its database, for any thread."""
-        with contextlib.closing(self._database()) as office, office.open():
-            yield office
+    def visit(self) -> Iterator[Outbox]:
+        """A connection to its database, for any thread."""
+        with contextlib.closing(self._database().connect()) as link:
+            yield self._outbox(link)
 
     def run_once(self) -> int:
         """Send what waits, however young. Returns the number of rows."""
-        with contextlib.closing(self._database()) as office:
-            return self._round(office, grace=0)
+        with self.visit() as outbox:
+            return self._round(outbox, grace=0)
+
+    def _outbox(self, link: OwnLink) -> Outbox:
+        prefix = self._node.prefix
+        addresses = [notes.address_of(prefix, name) for name in self._tracked()]
+        return Outbox(link, link.qualified(self.schema, TABLE), prefix, addresses)
 
     def _run(self) -> None:
-        with contextlib.closing(self._database()) as office:
-            while not self._stopping.wait(self._interval):
-                with self._surviving():
-                    try:
-                        if not office.is_shut():
-                            self._round(office, _GRACE * self._interval)
-                    finally:
-                        office.rest()
+        link = None
+        while not self._stopping.wait(self._interval):
             with self._surviving():
-                if not office.is_shut():
-                    self._stamp_own(office)
+                if is_open := self._database().is_open_to_threads():
+                    link = link or self._database().connect()
+                    self._round(self._outbox(link), _GRACE * self._interval)
+            if link and (self._failing or not is_open):
+                _close(link)
+                link = None
+        _close(link)
+        self._stamp_at_the_end()
+
+    def _stamp_at_the_end(self) -> None:
+        if self._acknowledged and self._database().is_open_to_threads():
+            with self._surviving(), self.visit() as outbox:
+                self._stamp_own(outbox)
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -190,30 +144,26 @@ class Relay(Worker):
         else:
             self._failing = False
 
-    def _round(self, office: PostOffice, grace: float) -> int:
+    def _round(self, outbox: Outbox, grace: float) -> int:
         node = self._node
-        self._stamp_own(office)
-        office.addresses = self._addresses(office)
-        if office.vendor == "mysql":
-            with office.open():
-                self.look_for_truncations(office)
+        self._stamp_own(outbox)
+        self.look_for_truncations(outbox)
         relayed, more = 0, True
         # Each batch needs an epoch that Redis has just confirmed.
         while more and (epoch := node.confirmed_epoch()):
             now = time.time()
-            with office.open():
-                letters = office.unsent(epoch, (now - grace, now + grace))
-                if letters and not self._send(office, letters, epoch):
+            with outbox.link.transaction():
+                rows = outbox.unsent(epoch, (now - grace, now + grace))
+                if rows and not self._send(outbox, rows, epoch):
                     break
-                if letters:
-                    office.stamp([id for id, _, _ in letters], epoch, node.redis_time())
-                deleted = office.delete(epoch, node.settled_before())
-            relayed += len(letters)
-            more = LETTERS_A_BATCH in (len(letters), deleted) and not self._stopping.is_set()
-            self._stamp_own(office)
+                outbox.stamp([id for id, _, _ in rows], epoch, node.redis_time())
+                deleted = outbox.delete(epoch, node.settled_before())
+            relayed += len(rows)
+            more = ROWS_A_BATCH in (len(rows), deleted) and not self._stopping.is_set()
+            self._stamp_own(outbox)
         return relayed
 
-    def _stamp_own(self, office: PostOffice) -> None:
+    def _stamp_own(self, outbox: Outbox) -> None:
         waiting = self._acknowledged
         by_epoch: dict[str, list[str]] = {}
         with contextlib.suppress(IndexError):  # `run_once` may be taking them too.
@@ -221,17 +171,15 @@ class Relay(Worker):
                 epoch, id = waiting.popleft()
                 by_epoch.setdefault(epoch, []).append(id)
         for epoch, ids in by_epoch.items():
-            for some in batches(ids, LETTERS_A_BATCH):
-                with office.open():
-                    office.stamp(some, epoch, self._node.redis_time())
+            for some in batches(ids, ROWS_A_BATCH):
+                with outbox.link.transaction():
+                    outbox.stamp(some, epoch, self._node.redis_time())
 
-    def _addresses(self, office: PostOffice) -> list[str]:
-        return [notes.address_of(office.prefix, name) for name in self._tables.tracked]
-
-    def look_for_truncations(self, office: PostOffice) -> None:
-        if office.vendor == "mysql" and self._tables.tracked and self._sees_truncations:
+    def look_for_truncations(self, outbox: Outbox) -> None:
+        if outbox.link.vendor == "mysql" and outbox.addresses and self._sees_truncations:
             try:
-                mysql.note_truncations(office, office.outbox, self._addresses(office))
+                with outbox.link.transaction():
+                    mysql.note_truncations(outbox.link, outbox.table, outbox.addresses)
             except Exception as error:
                 if "PROCESS" not in str(error):
                     raise
@@ -239,21 +187,24 @@ class Relay(Worker):
                 message = "a TRUNCATE by another program goes unseen without the PROCESS privilege"
                 self._node.emit("relay_failed", logging.WARNING, message)
 
-    def _send(self, office: PostOffice, letters: list[tuple[str, str, bytes]], epoch: str) -> bool:
-        node = self._node
+    def _send(self, outbox: Outbox, rows: list[tuple[str, str, bytes]], epoch: str) -> bool:
+        if outbox.link.vendor == "sqlite" and any(row[1] != outbox.prefix for row in rows):
+            outbox.stamp([id for id, _, _ in rows], _CLAIMED, 0)
+        targets = self._targets_in(rows)
+        return not targets or self._node.send(targets, epoch)
+
+    def _targets_in(self, rows: list[tuple[str, str, bytes]]) -> list[Target]:
+        prefix = self._node.prefix
         targets: list[Target] = []
         by_table: dict[str, list[bytes]] = {}
-        for _, address, payload in letters:
-            if len(address) > len(office.prefix):
-                by_table.setdefault(address[len(office.prefix) + 1 :], []).append(payload)
-            else:
+        for _, address, payload in rows:
+            if address == prefix:
                 targets += self._targets(payload)
-        if by_table and office.vendor == "sqlite":
-            office.stamp([id for id, _, _ in letters], _CLAIMED, 0)
+            else:
+                by_table.setdefault(address[len(prefix) + 1 :], []).append(payload)
         for name, payloads in by_table.items():
-            facts = self._catalog.of(office, name)
-            targets += notes.targets_of(self._tables.tracked[name], facts, payloads)
-        return not targets or node.send(list(dict.fromkeys(targets)), epoch)
+            targets += notes.targets_of(self._tracked()[name], payloads)
+        return list(dict.fromkeys(targets))
 
     def _targets(self, payload: bytes) -> list[Target]:
         if (targets := core.unpack(payload)) is not None:
@@ -261,3 +212,9 @@ class Relay(Worker):
         message = f"a row of {TABLE} cannot be read, so this node's namespaces are cleared"
         self._node.emit("relay_failed", logging.ERROR, message)
         return [EVERY_TAG, *((Kind.CLEAR, name, "") for name in self._node.namespaces())]
+
+
+def _close(link: OwnLink | None) -> None:
+    if link:
+        with contextlib.suppress(Exception):  # It may be dead already.
+            link.close()

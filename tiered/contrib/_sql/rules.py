@@ -2,134 +2,67 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from tiered._api.decorators.parameters import several
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
-from tiered._store.events import EVERY_TAG, Kind, Target
+from tiered._store.events import Kind, Target
 from tiered.contrib._sql.core import Node
-from tiered.contrib._sql.schema.columns import Column, row_tag, rows_tag, table_tag
 
-# A row's values by column. What stands for a column is up to the integration.
-Row = Mapping[Any, Any]
 Key = str | tuple[str, ...] | Callable[..., Any]
 Tags = Callable[..., Any] | Iterable[Any]
 
-# Of one statement. Redis remembers only so many tags, and forgetting one costs unrelated entries.
-MAX_ROW_TAGS = 1000
-
 
 class Rule:
-    """Turns the values of some columns into targets."""
+    """Turns the values of some columns into targets. A rule of tags has no `namespace`."""
 
     def __init__(
         self,
         node: Node,
         label: str,
-        columns: Mapping[str, Column],
         names: Sequence[str],
         make: Callable[..., list[Target]],
-        wide: Target,
+        namespace: str = "",
     ) -> None:
-        """`columns`: those of the model, by the names that users give them."""
-        for name in names:
-            if name not in columns:
-                raise ConfigError(
-                    f"{label} has no column {name!r}. key= names columns, and so do the parameters "
-                    f"of a key= or tags= function: {', '.join(columns)}"
-                )
         self._node = node
         self._label = label
         self.names = names
-        self.columns = [columns[name] for name in names]
-        self.texts = [column for column in self.columns if column.kind is str]
-        self.make = make
-        self.wide = wide
-        # It is about the loads that read a row, which match it however they spell its key.
-        self.follows = wide[0] is Kind.TAG
+        self._make = make
+        self.namespace = namespace
         self._reported: set[int] = set()
 
-    def targets(self, values: Sequence[Any]) -> list[Target]:
+    def targets(self, values: Sequence[Any]) -> list[Target] | None:
+        """None if the user's function raises: the write has to go through all the same."""
         try:
-            return self.make(*values)
+            return self._make(*values)
         except Exception as error:
-            # The write has to go through, and the cache has to be right all the same.
             null = " on a NULL" if any(value is None for value in values) else ""
             self._report(logging.ERROR, f"its function raised {type(error).__name__}{null}")
-            return [self.wide]
-
-    def spelled(self, values: Sequence[Any]) -> list[Target]:
-        """For the loads that found the row under another spelling."""
-        if any(value is None for value in values):
-            return []
-        try:
-            return [(Kind.TAG, "", row_tag(self.columns, values))]
-        except (TypeError, ValueError):
-            return []  # No load could spell it either, so they follow the table.
+            return None
 
     def widened(self, cause: str) -> list[Target]:
-        """What covers any row, for when the rows are not known."""
+        """For when the rows are not known. The table's own tags cover the loads that read it."""
         if not self.names:
-            return self.targets(())
+            return self.targets(()) or []
         if cause:
             self._report(logging.WARNING, cause)
-        return [self.wide]
+        return [(Kind.CLEAR, self.namespace, "")] if self.namespace else []
 
     def _report(self, level: int, cause: str) -> None:
-        if level not in self._reported and not self.follows:
+        if level not in self._reported:
             self._reported.add(level)
-            what = f"all of namespace {self.wide[1]!r}" if self.wide[1] else "every tagged entry"
+            what = f"all of namespace {self.namespace!r}" if self.namespace else "all that read it"
             message = f"a write to {self._label} invalidates {what}: {cause}"
             self._node.emit("wide_invalidation", level, message)
-
-
-class BoundRule:
-    """A rule, and what stands for each of its columns in a row."""
-
-    def __init__(self, rule: Rule, columns: Sequence[Hashable]) -> None:
-        self.rule = rule
-        self.columns = columns
-
-    def targets(self, rows: Sequence[Row], *, loose: bool) -> list[Target]:
-        """`loose`: whether one of its columns takes texts that differ for equal."""
-        rule = self.rule
-        if rule.follows and len(rows) > MAX_ROW_TAGS:
-            return rule.widened("")
-        try:
-            each = [self._values(row) for row in rows]
-        except (TypeError, ValueError, LookupError):
-            return rule.widened("without the ORM, its columns are missing or cannot be read")
-        targets = [target for values in each for target in rule.targets(values)]
-        if loose and not rule.follows:
-            targets += [target for values in each for target in rule.spelled(values)]
-        return targets
-
-    def foreseen(self, row: Row) -> list[Target]:
-        """What a write to the row would invalidate, as far as that can be told."""
-        try:
-            return self.rule.make(*self._values(row))
-        except Exception:
-            return []
-
-    def _values(self, row: Row) -> list[Any]:
-        return [row[column] for column in self.columns]
-
-
-class StoredRule(BoundRule):
-    """For rows that no ORM has converted: a driver's or a trigger's, by the columns' SQL names."""
-
-    def _values(self, row: Row) -> list[Any]:
-        pairs = zip(self.rule.columns, self.columns, strict=True)
-        return [column.read(row[name]) for column, name in pairs]
 
 
 def make_rules(
     node: Node,
     label: str,
-    columns: Mapping[str, Column],
+    columns: Collection[str],
     namespace: Namespace | None,
     key: Key | None,
     tags: Tags | None,
@@ -137,31 +70,20 @@ def make_rules(
     """Check the arguments of `track`."""
     rules = []
     if namespace is not None:
-        rules.append(_key_rule(node, label, columns, namespace, key))
+        rules.append(_key_rule(node, label, namespace, key))
     elif key is not None:
         raise ConfigError(f"key= needs its namespace: track({label}, namespace, key=...)")
     if tags is not None:
-        rules.append(_tag_rule(node, label, columns, tags))
+        rules.append(_tag_rule(node, label, tags))
+    for name in (name for rule in rules for name in rule.names if name not in columns):
+        raise ConfigError(
+            f"{label} has no column {name!r}. key= names columns, and so do the parameters "
+            f"of a key= or tags= function: {', '.join(columns)}"
+        )
     return rules
 
 
-def following_rules(node: Node, table: str, primary: Sequence[Column]) -> list[Rule]:
-    """For the loads that read the table, and for those that read only some rows of it."""
-    whole: Target = (Kind.TAG, "", table_tag(table))
-    rules = [Rule(node, table, {}, (), lambda: [whole], whole)]
-    if primary and all(column.kind for column in primary):
-
-        def make(*values: Any) -> list[Target]:
-            return [(Kind.TAG, "", row_tag(primary, values))]
-
-        columns = {column.name: column for column in primary}
-        rules.append(Rule(node, table, columns, [*columns], make, (Kind.TAG, "", rows_tag(table))))
-    return rules
-
-
-def _key_rule(
-    node: Node, label: str, columns: Mapping[str, Column], namespace: Namespace, key: Key | None
-) -> Rule:
+def _key_rule(node: Node, label: str, namespace: Namespace, key: Key | None) -> Rule:
     if not isinstance(namespace, Namespace):
         raise ConfigError(
             f"track takes a namespace after the model, not a {type(namespace).__name__}: "
@@ -169,9 +91,8 @@ def _key_rule(
         )
     if not node.owns(namespace):
         raise ConfigError(f"namespace {namespace.name!r} belongs to another cache")
-    wide = (Kind.CLEAR, namespace.name, "")
     if key is None:
-        return Rule(node, label, columns, (), lambda: [wide], wide)
+        return Rule(node, label, (), lambda: [(Kind.CLEAR, namespace.name, "")], namespace.name)
     if callable(key):
         names, function = _by_name(key)
     elif isinstance(key, str):
@@ -181,15 +102,14 @@ def _key_rule(
     else:
         raise ConfigError("key= is a column's name, a tuple of names or a function of columns")
 
-    zoned = any(columns[name].zoned for name in names if name in columns)
-
     def make(*values: Any) -> list[Target]:
         keys = _keys(function(*values))
-        if zoned:  # The driver gives times in the zone of the writer's session.
+        # The driver gives times in the zone of the writer's session.
+        if any(isinstance(value, datetime) for value in values):
             keys += _keys(function(*map(_in_utc, values)))
         return [node.key_target(namespace, each) for each in keys]
 
-    return Rule(node, label, columns, names, make, wide)
+    return Rule(node, label, names, make, namespace.name)
 
 
 def _keys(made: Any) -> list[Any]:
@@ -200,16 +120,16 @@ def _in_utc(value: Any) -> Any:
     return value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value
 
 
-def _tag_rule(node: Node, label: str, columns: Mapping[str, Column], tags: Tags) -> Rule:
+def _tag_rule(node: Node, label: str, tags: Tags) -> Rule:
     def targets(given: Any) -> list[Target]:
         tags = given if isinstance(given, tuple) else list(several(given))
         return [] if given is None else node.tag_targets(tags)
 
     if not callable(tags):
         fixed = targets(tags)
-        return Rule(node, label, columns, (), lambda: fixed, EVERY_TAG)
+        return Rule(node, label, (), lambda: fixed)
     names, function = _by_name(tags)
-    return Rule(node, label, columns, names, lambda *values: targets(function(*values)), EVERY_TAG)
+    return Rule(node, label, names, lambda *values: targets(function(*values)))
 
 
 def _by_name(function: Callable[..., Any]) -> tuple[tuple[str, ...], Callable[..., Any]]:

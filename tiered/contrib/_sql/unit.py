@@ -1,58 +1,49 @@
 """One database transaction, from its first statement to its commit or rollback.
 
 If the commit raises, its invalidations are sent, and again after 1, 5 and 30 s, since it may still
-land. A rollback to a savepoint drops those since then. Under AUTOCOMMIT they go after each
-statement. Users' own calls act at once before the first write, and go again at the commit.
+land. A rollback to a savepoint drops those since then. Users' own calls act at once before the
+first write, and go again at the commit.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 
 from tiered._base.runtime import Runtime
-from tiered._store.events import EVERY_TAG, Target
+from tiered._store.events import Target
 from tiered.contrib._sql.core import Node, Transaction, Update
-from tiered.contrib._sql.relay import Letter, Relay
-from tiered.contrib._sql.text.steps import Effect, Step
+from tiered.contrib._sql.outbox import Row
+from tiered.contrib._sql.relay import Relay
 
 # A commit whose reply was lost may land after its invalidations, so they go again this much later.
 IN_DOUBT_REPEATS = (1.0, 5.0, 30.0)
 
 
-async def join_fleet(node: Node, runtime: Runtime) -> None:
-    if not node.has_joined:
-        await node.join(runtime)
-
-
-class Bystander(Transaction):
-    """It has a say in reads, and holds no write back."""
-
-    def touch(self, targets: Iterable[Target]) -> bool:
-        return False
-
-    def stage(self, update: Update) -> bool:
-        return False
-
-
 class Unit(Transaction):
-    def __init__(self, node: Node, relay: Relay | None, *, autocommit: bool = False) -> None:
+    def __init__(self, node: Node, relay: Relay | None = None, channel: object = None) -> None:
         super().__init__(node)
-        self._relay = relay
-        # The driver commits each statement, and no BEGIN has been sent by hand.
-        self.autocommit = autocommit
+        self.relay = relay
+        self.channel = channel
+        self.starves: Callable[[], bool] = bool
+        # What else a session that runs on it has read from.
+        self.companions: list[Transaction] = []
         # `writing` may come earlier, from a session's objects or from `announce`.
         self.has_written = False
-        # Its last statement is not over until the caller has fetched its rows.
-        self.commits_late = False
-        # It may be a migration that runs before the outbox's table is made.
-        self.may_lack_outbox = False
         # What callers invalidated themselves, which may be about more than this transaction.
         self._asked: dict[Target, None] = {}
         # What its rows stand for, in order. At each savepoint: how many, and what had been set.
         self._declared: dict[Target, None] = {}
         self._savepoints: dict[str, tuple[int, Mapping[Target, Update]]] = {}
         self._partly_undone = False
-        self._letters: list[Letter] = []
-        # See `declare_later`.
-        self._later: list[Callable[[], list[Target] | None]] = []
+        self._posted: set[Target] = set()
+        self._rows: list[Row] = []
+
+    def starves_a_load(self) -> bool:
+        return self.starves()
+
+    def use(self) -> None:
+        super().use()
+        for each in self.companions:
+            if each.open:
+                Transaction.use(each)
 
     def touch(self, targets: Iterable[Target]) -> bool:
         targets = dict.fromkeys(targets)
@@ -60,26 +51,20 @@ class Unit(Transaction):
             self._asked.update(targets)
             return super().touch(targets)
 
-    def declare(self, targets: Iterable[Target]) -> None:
+    def declare(self, targets: Iterable[Target], *, hold: bool = True) -> None:
+        """`hold`: the caller may read before the end, and must not be given the old values."""
         targets = dict.fromkeys(targets)
-        self.writing = True
-        self._declared.update(targets)
-        super().touch(targets)
-
-    def declare_later(self, tags: Callable[[], list[Target] | None]) -> None:
-        """For tags that only the log can tell, after the commit. Until then they may be any."""
-        self._later.append(tags)
-        super().touch([EVERY_TAG])
-
-    def will_write(self) -> None:
         self.writing = self.has_written = True
+        self._declared.update(targets)
+        if hold:
+            super().touch(targets)
 
-    def has_run(self, step: Step) -> None:
-        if step.effect is Effect.SAVEPOINT:
-            self._savepoints[step.savepoint] = len(self._declared), dict(self.staged)
-            return
+    def savepoint(self, name: str) -> None:
+        self._savepoints[name] = len(self._declared), dict(self.staged)
+
+    def roll_back_to(self, name: str) -> None:
         self._partly_undone = True
-        declared, staged = self._savepoints.get(step.savepoint, (len(self._declared), {}))
+        declared, staged = self._savepoints.get(name, (len(self._declared), {}))
         while len(self._declared) > declared:
             self._declared.popitem()
         self.undo_sets(staged)
@@ -93,48 +78,33 @@ class Unit(Transaction):
         self.touch([*self._declared, *self.staged])
         self.node.send_soon(self.owed())
 
-    def letters(self) -> list[Letter]:
-        """The outbox rows to insert just before the commit."""
-        if self._relay is None or not self.writing or self._letters:
+    def owed(self) -> list[Target]:
+        with self.lock:
+            return list(self._declared | self._asked | dict.fromkeys(self.staged))
+
+    def outbox_rows(self) -> list[Row]:
+        """Those to insert just before the commit."""
+        if self.relay is None or not self.writing:
             return []
-        self._letters = self._relay.address(self.owed())
-        return self._letters
+        targets = [each for each in self.owed() if each not in self._posted]
+        self._posted.update(targets)
+        self._rows += (rows := self.relay.rows_for(targets))
+        return rows
 
     async def committed(self, runtime: Runtime) -> None:
         # All that a loader can have seen here is now true.
         self.writing &= self._partly_undone
-        if self._later and not self.node.closed:
-            await self._declare_the_rest(runtime)
-        late = self.owed() if self.autocommit and self.commits_late else []
-        if (epoch := await self.deliver(runtime)) and self._relay:
-            self._relay.acknowledged(self._letters, epoch)
-        self.node.send_soon(late, IN_DOUBT_REPEATS)
+        if (epoch := await self.deliver(runtime)) and self.relay and self._rows:
+            self.relay.acknowledged(self._rows, epoch)
 
     def in_doubt(self) -> None:
         """The commit raised, and may have happened. Waits for nothing: the task may be ending."""
-        self.touch(list(self.staged))  # Whether they hold is not known.
+        self.undo_sets({})
         self.hand_over(IN_DOUBT_REPEATS)
 
     def rolled_back(self) -> None:
         self._declared.clear()
-        self._later.clear()
         self.staged.clear()
         if not self.writing:
             self._asked.clear()  # They did not wait.
         self.hand_over()
-
-    async def _declare_the_rest(self, runtime: Runtime) -> None:
-        try:
-            heard = await self.node.catch_up(runtime)
-        except BaseException:
-            self.in_doubt()
-            raise
-        for ask in self._later:
-            tags = ask() if heard else None
-            self._declared.update(dict.fromkeys([EVERY_TAG] if tags is None else tags))
-        self._later = []
-
-    def owed(self) -> list[Target]:
-        with self.lock:
-            unknown = [EVERY_TAG] if self._later else []
-            return list(self._declared | self._asked | dict.fromkeys([*self.staged, *unknown]))

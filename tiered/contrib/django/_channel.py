@@ -1,97 +1,168 @@
-"""A Django connection, for one `Invalidator`."""
+"""Django's aliases and connections, as the shared code knows them."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from django.db import transaction
+from django.db import connections
 
 from tiered._base.runtime import BLOCKING, drive
+from tiered._store.events import Target
 from tiered.contrib._sql.channel import Channel
-from tiered.contrib._sql.core import Node
-from tiered.contrib._sql.relay import Letter, Relay
-from tiered.contrib._sql.rules import BoundRule
-from tiered.contrib._sql.schema.catalog import Catalog
-from tiered.contrib._sql.tables import Table, Tables
-from tiered.contrib._sql.unit import Unit, join_fleet
-from tiered.contrib.django._link import DjangoLink
-from tiered.contrib.django._outbox import insert
+from tiered.contrib._sql.core import Node, Transaction, Update
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.link import Link, OwnLink
+from tiered.contrib._sql.watcher import Watcher
 
-
-class Watcher(Protocol):
-    _node: Node
-    _tables: Tables
-
-    def _tracks_now(self) -> bool: ...
-
-    def _relay_for(self, alias: str) -> Relay | None: ...
-
-    def _catalog_for(self, alias: str) -> Catalog: ...
-
-    def _related(self, model: Any) -> list[tuple[Any, list[BoundRule]]]: ...
-
-    def _has_read(self, tables: list[Table], alias: str) -> None: ...
-
-    def _rules_for(self, model: Any) -> list[tuple[Any, list[BoundRule]]]: ...
-
-
-# By the alias of a database. The tuples are replaced, never changed.
+# By alias. The tuples are replaced, never changed.
 WATCHERS: dict[str, tuple[Watcher, ...]] = {}
+_ADDRESS = ("ENGINE", "HOST", "PORT", "NAME", "USER")
+_DATABASES: dict[tuple[str, Any], "Alias"] = {}
 
 
-def watching(alias: str) -> list[Watcher]:
-    return [each for each in WATCHERS.get(alias, ()) if not each._node.closed]
+def database_of(alias: str) -> "Alias":
+    """A test run gives an alias another name, and so another database."""
+    settings = connections.settings[alias]
+    if (found := _DATABASES.get((alias, settings["NAME"]))) is None:
+        found = _DATABASES.setdefault((alias, settings["NAME"]), Alias(alias, settings))
+    return found
 
 
-class DjangoChannel(DjangoLink, Channel):
-    def __init__(self, connection: Any, watcher: Watcher) -> None:
-        super().__init__(connection)
-        self.watcher = watcher
-        self.tables = watcher._tables
-        self.catalog = watcher._catalog_for(connection.alias)
-        self.open: dict[Watcher, Unit] = units_of(connection)
-
-    def unit(self) -> Unit:
-        watcher, connection = self.watcher, self.connection
-        if watcher not in self.open:
-            drive(join_fleet(watcher._node, BLOCKING))
-            relay = watcher._relay_for(connection.alias)
-            self.open[watcher] = Unit(watcher._node, relay, autocommit=connection.get_autocommit())
-        self.open[watcher].use()
-        return self.open[watcher]
-
-    def take_unit(self) -> Unit | None:
-        return self.open.pop(self.watcher, None)
-
-    def send(self, unit: Unit) -> None:
-        drive(unit.committed(BLOCKING))
-
-    def _insert(self, letters: list[Letter]) -> None:
-        insert(self, letters)
+def is_testing() -> bool:
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
-def units_of(connection: Any) -> dict[Watcher, Unit]:
-    return vars(connection).setdefault("_tiered_units", {})  # type: ignore[no-any-return]
+class Alias(Database):
+    def __init__(self, alias: str, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.key = self.alias = alias
+        self.vendor = connections[alias].vendor
+        self.address = repr([str(settings.get(part)) for part in _ADDRESS])
+        if (primary := settings["TEST"]["MIRROR"]) and primary != alias:
+            self.replica_of = database_of(primary)
+
+    def connect(self) -> OwnLink:
+        return _OwnLink(str(self.alias))
+
+    def is_open_to_threads(self) -> bool:
+        # A test run forbids other threads, shares one SQLite among them, and drops its database.
+        return not is_testing()
 
 
-def is_lone(connection: Any) -> bool:
-    """Whether no transaction is open: none of Django's, and none from a raw BEGIN."""
-    units = units_of(connection).values()
-    return bool(connection.get_autocommit()) and all(unit.autocommit for unit in units)
+class DjangoLink(Link):
+    style = "format"
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.vendor = connection.vendor
+
+    def cursor(self) -> Any:
+        return self.connection.create_cursor()
+
+    def _run(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
+        with self.connection.wrap_database_errors:
+            return super()._run(sql, values)
 
 
-@contextlib.contextmanager
-def in_a_transaction(connection: Any) -> Iterator[None]:
-    """A lone write gets one, so that its rows are read, written and posted as one step."""
-    if is_lone(connection):
-        with transaction.atomic(using=connection.alias):
-            yield
-    elif connection.autocommit:
-        # Django knows nothing of a raw BEGIN, and would refuse to lock rows.
-        connection.autocommit = False
+class _OwnLink(DjangoLink, OwnLink):
+    """It connects at its first query."""
+
+    def __init__(self, alias: str) -> None:
+        # Another connection would not find an SQLite in memory, or would wait for this one's lock.
+        own = connections[alias]
+        self._is_borrowed = own.vendor == "sqlite" and own.connection is not None
+        super().__init__(own if self._is_borrowed else connections.create_connection(alias))
+        if not self._is_borrowed:
+            options = {k: v for k, v in own.settings_dict["OPTIONS"].items() if k != "pool"}
+            self.connection.settings_dict = own.settings_dict | {
+                "AUTOCOMMIT": True,
+                "OPTIONS": options,
+            }
+            self.connection.inc_thread_sharing()
+            self.connection.tiered_channel = False
+
+    def cursor(self) -> Any:
+        self.connection.ensure_connection()
+        return super().cursor()
+
+    def close(self) -> None:
+        if not self._is_borrowed:
+            self.connection.close()
+
+
+class DjangoChannel(Channel, DjangoLink):
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        super().__init__(database_of(connection.alias), connection.connection)
+        self._pooled: dict[Node, _Pooled] = {}
+        self._has_a_pool = bool(connection.settings_dict["OPTIONS"].get("pool"))
+
+    @property
+    def watchers(self) -> Sequence[Watcher]:
+        return [each for each in WATCHERS.get(self.connection.alias, ()) if not each.node.closed]
+
+    def run(self, flow: Any) -> None:
+        drive(flow(BLOCKING))
+
+    def hold_the_pool(self) -> None:
+        """A thread keeps its connection from psycopg's pool until its request ends."""
+        for watcher in self.watchers if self._has_a_pool else ():
+            if watcher.node not in self._pooled:
+                self._pooled[watcher.node] = _Pooled(watcher.node, self.connection.pool)
+            self._pooled[watcher.node].enter()
+
+    def close(self, close: Callable[[], object]) -> None:
         try:
-            yield
+            close()
         finally:
-            connection.autocommit = True
-    else:
-        yield
+            # Django keeps an SQLite in memory open.
+            if self.connection.connection is None or self.connection.closed_in_transaction:
+                self.roll_back(bool)
+                while self._pooled:
+                    self._pooled.popitem()[1].discard()
+
+
+class _Pooled(Transaction):
+    """Tells the calls of its thread when others wait for a connection, and holds nothing back."""
+
+    def __init__(self, node: Node, pool: Any) -> None:
+        super().__init__(node)
+        self._pool = pool
+        self.began = math.inf
+
+    def touch(self, targets: Iterable[Target]) -> bool:
+        return False
+
+    def stage(self, update: Update) -> bool:
+        return False
+
+    def starves_a_load(self) -> bool:
+        return bool(self._pool.get_stats().get("requests_waiting"))
+
+
+def known_channel(connection: Any) -> DjangoChannel | None:
+    channel = getattr(connection, "tiered_channel", None)
+    return (
+        channel
+        if channel and channel.driver is connection.connection and channel.connection is connection
+        else None
+    )
+
+
+def channel_of(connection: Any) -> DjangoChannel | None:
+    """Of a connection that is open. None if nothing watches it."""
+    if (channel := known_channel(connection)) is None and WATCHERS.get(connection.alias):
+        if (old := getattr(connection, "tiered_channel", None)) is False:
+            return None
+        if old and old.connection is connection:
+            old.end(committed=False)
+        # A pool hands a connection on with the settings that it has.
+        before = getattr(getattr(connection.connection, "cursor_factory", None), "follow", None)
+        channel = connection.tiered_channel = DjangoChannel(connection)
+        with contextlib.suppress(AttributeError):
+            channel.settings = before.__self__.settings  # type: ignore[union-attr]
+        for watcher in channel.watchers:
+            watcher.connected()
+    return channel

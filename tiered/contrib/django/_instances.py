@@ -1,5 +1,6 @@
 """Django's instances know neither when they were read nor what they held then, so that is noted."""
 
+import functools
 import pickle
 import weakref
 from collections.abc import Iterable, Iterator
@@ -18,10 +19,11 @@ from xxhash import xxh3_64_intdigest
 
 from tiered._values.adapters.django_models import HERE
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
-from tiered.contrib._sql.schema.hidden import ANY_TABLE
-from tiered.contrib.django._channel import WATCHERS, Watcher, units_of
+from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib.django._channel import WATCHERS, known_channel
 from tiered.contrib.django._models import table_name
 
+_ANY_TABLE = "*"
 _DEFERRED = b"\0deferred"
 
 
@@ -38,30 +40,44 @@ _READINGS: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary(
 
 def dated(iterate: Any, iterable: Any) -> Iterator[Any]:
     """Around the loop in which a queryset makes its instances."""
-    watchers = {watcher for each in WATCHERS.values() for watcher in each}
-    ages = {each: Age(each._node.tick) for each in watchers if each._tables.tracked}
+    query = iterable.queryset.query
+    annotated = query.annotation_select or query.extra_select
+    if annotated or getattr(query, "select_related", False) or _is_noted(iterable.queryset.model):
+        return _dated(iterate(iterable), frozenset(_tables_in(query) if annotated else ()))
+    return iterate(iterable)  # type: ignore[no-any-return]
+
+
+def _dated(instances: Iterator[Any], tables: frozenset[str]) -> Iterator[Any]:
+    ages = {each: Age(each.node.tick) for some in WATCHERS.values() for each in some}
     # Asking the router which one it will use could change its answer.
-    for connection in connections.all(initialized_only=True) if ages else ():
-        for watcher, unit in units_of(connection).items():
+    for channel in filter(None, map(known_channel, connections.all(initialized_only=True))):
+        for watcher, unit in channel.units.items():
             if watcher in ages and (unit.writing or ages[watcher].transaction is None):
                 # A transaction's snapshot may be as old as the transaction.
                 ages[watcher] = Age(min(unit.tick, ages[watcher].tick), unit)
-    if not ages:
-        yield from iterate(iterable)
-        return
-    query = iterable.queryset.query
-    annotated = query.annotation_select or query.extra_select
-    reading = _Reading(ages, frozenset(_tables_in(query) if annotated else ()))
-    for instance in iterate(iterable):
+    reading = _Reading(ages, tables)
+    for instance in instances:
         _READINGS[instance._state] = reading
         yield instance
 
 
-def noted(from_db: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-    """Around `Model.from_db`, which also makes the instances of `select_related`."""
-    instance = from_db(model, *arguments, **options)
-    instance._state.tiered_read = HERE, _digest(instance)
-    return instance
+def note_reads_of(model: Any) -> None:
+    """Have its instances remember what they held when they were read, `select_related` or not."""
+    if _is_noted(model):
+        return
+    from_db = model.from_db.__func__
+
+    @functools.wraps(from_db)
+    def noted(cls: Any, *arguments: Any, **options: Any) -> Any:
+        instance = from_db(cls, *arguments, **options)
+        instance._state.tiered_read = HERE, _digest(instance)
+        return instance
+
+    model.from_db, model.tiered_notes_reads = classmethod(noted), True
+
+
+def _is_noted(model: Any) -> bool:
+    return hasattr(model, "tiered_notes_reads")
 
 
 def _other(value: Any) -> Any:
@@ -93,7 +109,7 @@ def holds_rows(held: object) -> bool:
 
 def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
     """With those that `select_related` and `prefetch_related` have attached to them."""
-    tracked = watcher._tables.tracked
+    tracked = watcher.tracked
     waiting: list[tuple[Any, Age | None]] = [(each, UNKNOWN) for each in held]
     seen: set[int] = set()
     whole: set[tuple[str, Age | None]] = set()
@@ -104,7 +120,7 @@ def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
         if issubclass(type(each), Model):
             reading = _READINGS.get(each._state, _UNREAD)
             age = reading.ages.get(watcher, None if age is UNKNOWN else age)
-            age = age if _is_as_read(each) else UNKNOWN
+            age = age if not _is_noted(type(each)) or _is_as_read(each) else UNKNOWN
             if len(seen) <= MOST_RELATED:
                 yield from _rows_of(watcher, each, age)
             else:
@@ -118,7 +134,7 @@ def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
             whole.update((name, age) for name in _tables_in(each.query))
             waiting += [(row, age) for row in instances]
     for name, age in whole:
-        for table in tracked.values() if name == ANY_TABLE else filter(None, [tracked.get(name)]):
+        for table in tracked.values() if name == _ANY_TABLE else filter(None, [tracked.get(name)]):
             yield Instance(table, age=age)
 
 
@@ -128,10 +144,9 @@ def _models_of(instance: Any) -> tuple[Any, ...]:
 
 def _rows_of(watcher: Watcher, instance: Any, age: Age | None) -> Iterator[Instance]:
     for model in _models_of(instance):
-        if table := watcher._tables.tracked.get(table_name(model).lower()):
+        if table := watcher.tracked.get(table_name(model).lower()):
             primary = [vars(instance).get(field.attname) for field in model._meta.pk_fields]
-            rules = [rule for _, some in watcher._related(model) for rule in some]
-            yield Instance(table, primary, rules, vars(instance), age)
+            yield Instance(table, primary if len(primary) == len(table.key) else None, age)
 
 
 def _lists_on(instance: Any) -> list[list[Any]]:
@@ -165,6 +180,6 @@ def _tables_in(node: Any) -> Iterator[str]:
         yield from (split_identifier(name)[1].lower() for name in names)
         parts = [node.where, *node.annotations.values(), *node.combined_queries]
     if isinstance(node, RawSQL | ExtraWhere) or (isinstance(node, Query) and node.extra):
-        yield ANY_TABLE
+        yield _ANY_TABLE
     for part in parts:
         yield from _tables_in(part)

@@ -1,31 +1,28 @@
-"""`Invalidator`: the rules, and the databases that they apply to."""
+"""`Invalidator`: Django's databases and models, for the shared code."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.apps import apps
-from django.db import connections, router
+from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.db.models.signals import class_prepared
 
 from tiered._api.cache import Cache
 from tiered._api.decorators.parameters import several
-from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
 from tiered.contrib._sql.core import Load
+from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import check_age, given_to, note_instances
-from tiered.contrib._sql.invalidator import BaseInvalidator, announce, check_rows
-from tiered.contrib._sql.relay import Relay
-from tiered.contrib._sql.rules import BoundRule, Key, Rule, StoredRule, Tags, make_rules
-from tiered.contrib._sql.schema.catalog import Catalog
-from tiered.contrib._sql.tables import Table
-from tiered.contrib.django import _connections, _models
-from tiered.contrib.django._channel import DjangoChannel, in_a_transaction
-from tiered.contrib.django._instances import holds_rows, instances_in
-from tiered.contrib.django._outbox import Office
-from tiered.contrib.django._places import Places
+from tiered.contrib._sql.invalidator import BaseInvalidator
+from tiered.contrib._sql.places import Place, Prediction
+from tiered.contrib._sql.rules import Rule
+from tiered.contrib._sql.tables import Model
+from tiered.contrib.django import _connections, _models, _places
+from tiered.contrib.django._channel import channel_of, database_of, is_testing
+from tiered.contrib.django._instances import holds_rows, instances_in, note_reads_of
 
 APP = "tiered.contrib.django"
 
@@ -53,138 +50,110 @@ class Invalidator(BaseInvalidator):
         posting = _checked("outbox", posting, self._aliases)
         if posting and not apps.is_installed(APP):
             raise ConfigError(f"the outbox needs {APP!r} in INSTALLED_APPS, and `migrate`")
-        # Replaced, never changed: other threads go through them.
-        self._rules: dict[Any, list[BoundRule]] = {}
-        self._following: dict[Any, list[BoundRule]] = {}
-        self._catalogs = {alias: Catalog() for alias in self._aliases}
+        self._usual = DEFAULT_DB_ALIAS if DEFAULT_DB_ALIAS in self._aliases else self._aliases[0]
+        self._usual_name = connections.settings[self._usual]["NAME"]
+        self._tenanted = _places.tenanted(self._aliases)
+        # By their tables, for the router.
         self._models: dict[str, Any] = {}
-        self._places = Places(self._node, self._aliases)
-        self._watch_reads()
+        self._rules: list[tuple[Any, Rule]] = []
+        self._watcher.subjects_of = self._subjects_of
+        self._start()
         class_prepared.connect(self._adopt)
-        self._relay_of = {
-            alias: self._add_relay(partial(Office, alias, self._node.prefix)) for alias in posting
-        }
+        self._closing.callback(class_prepared.disconnect, self._adopt)
+        for alias in posting:
+            self._add_relay(alias, partial(database_of, alias))
         for alias in self._aliases:
-            _connections.watch(alias, self)
-
-    def track(
-        self,
-        model: Any,
-        namespace: Namespace | None = None,
-        *,
-        key: Key | None = None,
-        tags: Tags | None = None,
-    ) -> None:
-        """Have every cached load that reads the model's table follow its writes, or add a rule.
-
-        `model` is a model or a many-to-many field, or with no rule also an app, its label, or
-        `django.apps.apps`. A rule says what a changed row invalidates, by both its old and its new
-        values. `key` is a column's name, a tuple of names, or like `tags` a function whose
-        parameters are named after columns. With no `key`, any change clears the namespace.
-
-        A rule names columns as on an instance: `pk`, `category_id`. A proxy stands for its table,
-        and `Product.labels` for its many-to-many table. A rule whose function raises widens. A load
-        that reads over 256 rows by key follows the whole table, and one statement that writes over
-        1,000 rows counts as a write to all.
-        """
-        if namespace is None and key is None and tags is None:
-            for each in _models.models_in(model):
-                for member in _models.family_of(each):
-                    self._follow_model(member)
-            return
-        model = _models.concrete(model)
-        fields = _models.fields_of(model)
-        columns = {name: _models.column_of(field) for name, field in fields.items()}
-        for rule in make_rules(self._node, model.__name__, columns, namespace, key, tags):
-            bound = BoundRule(rule, [fields[name].attname for name in rule.names])
-            self._rules = {**self._rules, model: [*self._rules.get(model, ()), bound]}
-            for member in _models.family_of(model):
-                self._store(model, rule, member)
-        if namespace is not None:
-            self._places.add_rule(namespace.name, model)
+            _connections.watch(alias, self._watcher)
+            self._closing.callback(_connections.unwatch, alias, self._watcher)
+        self._watcher.connected()
 
     def announce(self, model: Any, *rows: Mapping[str, Any], using: str | None = None) -> None:
         """After raw SQL: these rows of the model have changed, or with none given, any may have."""
-        check_rows(rows)
-        model = _models.concrete(model)
-        (alias,) = _checked("using", using or router.db_for_write(model), self._aliases)
-        rules = [each for _, some in self._related(model) for each in some]
-        for parent in model._meta.all_parents:
-            rules += self._following.get(parent, ())
-        # A rule may say `pk` where a row says `id`, or the other way round.
-        names = ["pk", *(each._meta.pk.attname for each in (model, *model._meta.all_parents))]
-        rows = tuple(
-            {**{name: row[given] for given in names if given in row for name in names}, **row}
-            for row in rows
-        )
-        with in_a_transaction(connections[alias]):
-            unit = DjangoChannel(connections[alias], self).unit()
-            announce(unit, model.__name__, rules, rows)
+        found = self._model(model)
+        using = using or router.db_for_write(_models.concrete(model))
+        connection = connections[_checked("using", using, self._aliases)[0]]
+        connection.ensure_connection()
+        if channel := channel_of(connection):
+            self._announce(channel, found, rows)
 
     async def aannounce(
         self, model: Any, *rows: Mapping[str, Any], using: str | None = None
     ) -> None:
         await sync_to_async(self.announce)(model, *rows, using=using)
 
-    def close(self) -> None:
-        for alias in self._aliases:
-            _connections.unwatch(alias, self)
-        class_prepared.disconnect(self._adopt)
-        super().close()
+    def _model(self, given: Any) -> Model:
+        return _models.model_of(_models.concrete(given))
 
-    def _relay_for(self, alias: str) -> Relay | None:
-        return self._relay_of.get(alias)
+    def _models_in(self, given: Any) -> Iterable[Model]:
+        return map(_models.model_of, _models.models_in(given))
 
-    def _rules_for(self, model: Any) -> list[tuple[Any, list[BoundRule]]]:
-        return self._related(model) if self._tracks_now() else []
+    def _follow(self, given: Any, exclude: Any) -> list[str]:
+        names = super()._follow(given, exclude)
+        for model in _models.models_in(given):
+            self._know(model)
+        return names
 
-    def _catalog_for(self, alias: str) -> Catalog:
-        return self._catalogs[alias]
+    def _add_rule(self, given: Any, model: Model, rule: Rule) -> None:
+        super()._add_rule(given, model, rule)
+        self._rules.append((concrete := _models.concrete(given), rule))
+        self._know(concrete)
+        if rule.namespace:
+            routed = [each.name.lower() for each in model.layouts if _places.has_routes()]
+            self._watcher.places.expect(rule.namespace, routed + self._tenanted)
 
-    def _table_named(self, given: Any) -> str:
-        return _models.table_name(_models.concrete(given))
-
-    def _context(self, namespace: str, held: list[object]) -> str | None:
-        routed, own = self._places.of(namespace), self._places.of_instances(held)
-        return routed if own is None else " ".join(filter(None, (routed, own)))
-
-    def _look_at(self, load: Load) -> None:
-        if (held := given_to(load, holds_rows)) and (found := list(instances_in(self, held))):
-            note_instances(load, found)
-            check_age(self._node, load, lambda: found)
-
-    def _has_read(self, tables: list[Table], alias: str) -> None:
-        self._places.note([self._models[table.name.lower()] for table in tables], [alias])
-
-    def _table_of(self, model: Any) -> Table:
-        self._models.setdefault(_models.table_name(model).lower(), model)
-        return _models.table_of(self._tables, model)
-
-    def _related(self, model: Any) -> list[tuple[Any, list[BoundRule]]]:
-        model = model._meta.concrete_model
-        found = {m: rules for m, rules in self._rules.items() if _models.shares_rows(m, model)}
-        if following := self._following.get(model):
-            found[model] = found.get(model, []) + following
-        return list(found.items())
-
-    def _follow_model(self, model: Any) -> None:
-        primary = [field.attname for field in model._meta.pk_fields]
-        rules = self._follow(self._table_of(model), _models.primary_of(model))
-        bound = [BoundRule(rule, primary if rule.names else ()) for rule in rules]
-        self._following = {**self._following, model: bound}
-
-    def _store(self, model: Any, rule: Rule, member: Any) -> None:
-        fields = _models.fields_of(model)
-        names = [_models.stored_as(fields[name], member) for name in rule.names]
-        self._table_of(member).rules.append(StoredRule(rule, names))
+    def _know(self, model: Any) -> None:
+        for member in _models.family_of(model):
+            if (name := _models.table_name(member).lower()) in self._watcher.tracked:
+                self._models.setdefault(name, member)
+                note_reads_of(member)
 
     def _adopt(self, sender: Any, **_: Any) -> None:
         """A child that is defined after its parent was tracked."""
         for parent in () if sender._meta.proxy else sender._meta.all_parents:
-            for bound in self._rules.get(parent, ()):
-                self._store(parent, bound.rule, sender)
-            if parent in self._following:
-                self._follow_model(sender)
+            name = _models.table_name(parent).lower()
+            if self._models.get(name) is parent:
+                if self._watcher.tracked[name].is_followed:
+                    self._watcher.table(self._model(sender).layouts[0]).is_followed = True
+                for rule in [rule for model, rule in self._rules if model is parent]:
+                    super()._add_rule(parent, self._model(parent), rule)
+                self._know(sender)
+
+    def _databases(self) -> Sequence[Database]:
+        return list(map(database_of, self._aliases))
+
+    def _main(self) -> Database | None:
+        """None in a test run, whose entries must not have the keys of the real database's."""
+        name = connections.settings[self._usual]["NAME"]
+        is_a_tests = name != self._usual_name or (
+            is_testing() and ("test_" in str(name) or "memorydb" in str(name))
+        )
+        return None if is_a_tests else database_of(self._usual)
+
+    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction:
+        own = _places.aliases_of(held) if held else []
+        switched = held is not None and self._watcher.places.has_switched
+        if not (subjects or own or switched):
+            return Prediction()
+        routed = set(_places.aliases_for(subjects, self._models)) or {self._usual}
+        places = [
+            place
+            for alias in (self._aliases if switched else routed.union(own))
+            for place in [_places.place_of(alias, with_tenant=_places.TENANT + alias in subjects)]
+            if alias in routed or alias in own or place.settings.current(own=False)
+        ]
+        return Prediction(places, varies=bool(subjects or own))
+
+    def _look_at(self, load: Load) -> None:
+        if (held := given_to(load, holds_rows)) and (
+            found := list(instances_in(self._watcher, held))
+        ):
+            note_instances(load, found)
+            check_age(self._node, load, lambda: found)
+
+    def _subjects_of(self, tables: Iterable[str], place: Place) -> list[str]:
+        routed = [name for name in tables if name in self._models] if _places.has_routes() else []
+        own = isinstance(place.database, Database) and place.scope and place.database.alias
+        return routed + ([_places.TENANT + own] if own else [])
 
 
 def _checked(setting: str, aliases: Any, known: Iterable[str]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import date
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -10,9 +11,9 @@ from django.db import models
 from django.db.backends.utils import split_identifier
 
 from tiered._base.errors import ConfigError
-from tiered.contrib._sql.relay import TABLE
+from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.schema.columns import Column
-from tiered.contrib._sql.tables import Table, Tables
+from tiered.contrib._sql.tables import Layout, Model
 
 _KINDS = {
     models.DateTimeField: None,
@@ -47,18 +48,12 @@ def models_in(given: Any) -> list[Any]:
     return [each for each in dict.fromkeys(found) if each._meta.db_table != TABLE]
 
 
-def shares_rows(one: Any, other: Any) -> bool:
-    """Under multi-table inheritance, a row of a child is also one of each parent."""
-    one, other = one._meta.concrete_model, other._meta.concrete_model
-    return issubclass(one, other) or issubclass(other, one)
-
-
 def family_of(model: Any) -> Iterator[Any]:
     """The models whose tables hold parts of its rows."""
     children = [model]
     for each in children:
         children += each.__subclasses__()
-    for each in dict.fromkeys([*model._meta.all_parents, *children]):
+    for each in dict.fromkeys([*children, *model._meta.all_parents]):
         if not (each._meta.proxy or each._meta.abstract):
             yield each
 
@@ -67,15 +62,33 @@ def table_name(model: Any) -> str:
     return str(split_identifier(model._meta.db_table)[1])
 
 
-def table_of(tables: Tables, model: Any) -> Table:
+def model_of(model: Any) -> Model:
+    family = list(family_of(model))
+    columns = {name: [column_of(field)] for name, field in fields_of(model).items()}
+    # A child's link to its parent holds the parent's primary key.
+    key = [
+        column_of(each._meta.pk)
+        for each in family
+        if _root_key(each) is _root_key(model) and each._meta.pk.column
+    ]
+    for name, field in fields_of(model).items():
+        if field.primary_key and _root_key(field.model) is _root_key(model):
+            columns[name] += key
+    return Model(model.__name__, list(map(_layout_of, family)), columns)
+
+
+def _root_key(model: Any) -> Any:
+    field = model._meta.pk
+    while field.remote_field and field.remote_field.parent_link:
+        field = field.target_field
+    return field
+
+
+def _layout_of(model: Any) -> Layout:
     meta = model._meta
     schema = split_identifier(meta.db_table)[0] or None
-    columns = map(column_of, meta.local_concrete_fields)
-    return tables.table(table_name(model), schema, primary_of(model), columns)
-
-
-def primary_of(model: Any) -> list[Column]:
-    return [column_of(field) for field in model._meta.pk_fields]
+    primary, columns = map(column_of, meta.pk_fields), map(column_of, meta.local_concrete_fields)
+    return Layout(table_name(model), schema, list(primary), list(columns))
 
 
 def fields_of(model: Any) -> dict[str, Any]:
@@ -99,7 +112,19 @@ def column_of(field: Any) -> Column:
     converters = (typed.get_prep_value, typed.get_db_prep_value, getattr(typed, "from_db_value", 0))
     if any(each and not each.__module__.startswith("django.") for each in converters):
         kind = None
-    zoned = isinstance(typed, models.DateTimeField)
-    return Column(
-        table_name(field.model).lower(), field.column.lower(), kind, None, field.generated, zoned
+    # A field may also be converted in SQL, as it is selected.
+    convert = (
+        partial(_convert, field)
+        if typed.select_format.__module__.startswith("django.db.")
+        else None
     )
+    return Column(table_name(field.model).lower(), field.column.lower(), kind, None, convert)
+
+
+def _convert(field: Any, channel: Any, value: Any, code: Any) -> Any:
+    connection, column = channel.connection, field.get_col(field.model._meta.db_table)
+    for converter in connection.ops.get_db_converters(column) + column.get_db_converters(
+        connection
+    ):
+        value = converter(value, column, connection)
+    return value

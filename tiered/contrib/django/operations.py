@@ -8,11 +8,11 @@ from django.db.backends.utils import split_identifier
 from django.db.migrations.operations.base import Operation
 
 from tiered._base.errors import ConfigError
-from tiered.contrib._sql.relay import TABLE
+from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.triggers.notes import Watched
 from tiered.contrib._sql.triggers.statements import trigger_statements
 from tiered.contrib.django import _models
-from tiered.contrib.django._link import DjangoLink
+from tiered.contrib.django._channel import DjangoLink
 
 
 class InstallTriggers(Operation):  # type: ignore[misc]
@@ -60,6 +60,7 @@ class InstallTriggers(Operation):  # type: ignore[misc]
             names = {_models.stored_as(f, member) for f in wanted if _models.column_of(f).kind}
             schema, table = split_identifier(member._meta.db_table)
             watched.append(Watched(self.prefix, table, schema or None, sorted(names - {""})))
+        editor.connection.ensure_connection()
         link = DjangoLink(editor.connection)
         for statement in trigger_statements(link, link.quote(TABLE), watched, remove=remove):
             editor.execute(statement, params=None)

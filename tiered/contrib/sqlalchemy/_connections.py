@@ -1,258 +1,253 @@
-"""Follows the transactions on one engine's connections.
+"""Leads an engine's statements and transactions through a `Channel`.
 
 SQLAlchemy has no event for "the database has committed": a session's `after_commit` also fires for
 savepoints and for transactions that another owns, and not when the commit raises. So the engine's
-dialect is wrapped where it calls the driver.
+dialect is wrapped where it calls the driver. That also costs a statement less than events do.
 """
 
-import functools
+import asyncio
+import contextlib
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, Table, event
+from sqlalchemy import Engine, QueuePool, SingletonThreadPool, StaticPool, event
 from sqlalchemy.engine.interfaces import ExecuteStyle
+from sqlalchemy.util import greenlet_spawn
 
-from tiered.contrib._sql.core import Node
-from tiered.contrib._sql.execution import Execution
-from tiered.contrib._sql.reads import current_load, note_reads
-from tiered.contrib._sql.relay import Relay
-from tiered.contrib._sql.schema.catalog import Catalog
-from tiered.contrib._sql.tables import Tables
-from tiered.contrib._sql.text.steps import steps_of
-from tiered.contrib._sql.unit import join_fleet
-from tiered.contrib.sqlalchemy._channel import AlchemyChannel, ConnectionUnit
-from tiered.contrib.sqlalchemy._models import Schema
+from tiered._base.runtime import BLOCKING
+from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.cursors import Call
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.link import OwnLink
+from tiered.contrib._sql.watcher import Watcher
 from tiered.contrib.sqlalchemy._running import run
-from tiered.contrib.sqlalchemy._writes import Write, dml_in
 
-
-class Watcher:
-    """Its listeners stay for good: it is not safe to remove one that another thread may call."""
-
-    @classmethod
-    def of(cls, engine: Engine) -> "Watcher":
-        """A closed one is used again, or a test suite would pile up one for each test."""
-        hooked = _HOOKED.setdefault(engine.dialect, [])
-        for watcher in hooked:
-            if watcher._closed and not watcher._units:
-                return watcher
-        hooked.append(watcher := cls(engine))
-        return watcher
-
-    def __init__(self, engine: Engine) -> None:
-        self._closed = True
-        self._tracks_now: Callable[[], bool] = lambda: False
-        # By the driver's connection, since that is what a transaction belongs to.
-        self._units: dict[int, ConnectionUnit] = {}
-        while proxied := getattr(engine, "_proxied", None):  # From `execution_options()`.
-            engine = proxied
-        event.listen(engine, "begin", self.unit_if_watched)
-        event.listen(engine, "before_execute", self._before_execute, retval=True)
-        event.listen(engine, "after_execute", self._after_execute)
-        event.listen(engine, "before_cursor_execute", self._before_statement)
-        event.listen(engine, "after_cursor_execute", self._after_statement)
-        event.listen(engine, "handle_error", self._statement_failed)
-        event.listen(engine, "commit", self._before_commit)
-        event.listen(engine, "prepare_twophase", self._before_commit)
-        event.listen(engine, "commit_twophase", self._before_commit)
-        event.listen(engine, "reset", self._returned)
-        self._dialect = dialect = engine.dialect
-        for name in ("do_commit", "do_commit_twophase"):
-            setattr(dialect, name, functools.partial(self._commit, getattr(dialect, name)))
-        for name in ("do_rollback", "do_rollback_twophase", "do_close", "do_terminate"):
-            setattr(dialect, name, functools.partial(self._roll_back, getattr(dialect, name)))
-
-    def open(
-        self,
-        node: Node,
-        schema: Schema,
-        tables: Tables,
-        tracks_now: Callable[[], bool],
-        outbox: tuple[Table, Relay] | None,
-    ) -> None:
-        self.node = node
-        self._schema = schema
-        self._tracks_now = tracks_now
-        self.tables = tables
-        self.catalog = Catalog()
-        self.outbox = outbox[0] if outbox else None
-        self._relay = outbox[1] if outbox else None
-        self._closed = False
-        WATCHERS[self._dialect] = (*WATCHERS.get(self._dialect, ()), self)
-
-    def close(self) -> None:
-        self._closed = True
-        WATCHERS[self._dialect] = tuple(w for w in WATCHERS[self._dialect] if w is not self)
-
-    def unit(self, connection: Connection) -> ConnectionUnit:
-        """The connection's transaction, which the caller is about to use."""
-        key = _key(connection)
-        unit = self._units.get(key)
-        if unit is None:
-            run(functools.partial(join_fleet, self.node))
-            unit = ConnectionUnit(
-                self.node, self._relay, connection.engine.pool, autocommit=_autocommits(connection)
-            )
-            self._units[key] = unit
-        for each in (unit, *unit.companions):
-            if each.open:
-                each.use()
-        return unit
-
-    def unit_if_watched(self, connection: Connection) -> ConnectionUnit | None:
-        """A transaction under way is followed to its end, though the watcher has closed."""
-        over = self._closed or self.node.closed
-        return None if over and _key(connection) not in self._units else self.unit(connection)
-
-    def take_unit(self, connection: Any) -> ConnectionUnit | None:
-        return self._units.pop(_key(connection), None)
-
-    def end_if_committed(self, connection: Connection) -> None:
-        """Autocommit, or SQLite's RELEASE of a savepoint that no transaction is around."""
-        unit = self._units.get(_key(connection))
-        if unit and unit.writing and not unit.writes and _has_committed(connection, unit):
-            unit.autocommit = True
-            channel = AlchemyChannel(connection, self)
-            try:
-                channel.post(unit)
-                if channel.vendor == "sqlite" and _sqlite_has_begun(connection):
-                    # The driver has begun a transaction for the outbox's row.
-                    connection.connection.commit()
-            finally:
-                channel.end(committed=True)
-
-    def _before_execute(
-        self, connection: Connection, statement: Any, many: Any, one: Any, options: Any
-    ) -> tuple[Any, Any, Any]:
-        dml = None if "tiered_own" in options else dml_in(statement)
-        if dml and self._tracks_now():
-            concerned = dml[1] in self._schema.rules or self._schema.referrers(dml[1])
-            if concerned and (unit := self.unit_if_watched(connection)):
-                channel = AlchemyChannel(connection, self)
-                write = Write(channel, self._schema, dml, many or [one], options)
-                statement = write.before(statement)
-                unit.writes[statement] = write
-        return statement, many, one
-
-    def _after_execute(
-        self, connection: Connection, statement: Any, many: Any, one: Any, options: Any, result: Any
-    ) -> None:
-        unit = None if "tiered_own" in options else self._units.get(_key(connection))
-        if unit and unit.writes and (write := unit.writes.pop(statement, None)):
-            try:
-                write.after(result)
-            except BaseException:
-                write.widen("")  # The rows are written, and the caller may commit them.
-                raise
-            self.end_if_committed(connection)
-
-    def _before_statement(
-        self, connection: Connection, cursor: Any, sql: str, values: Any, context: Any, many: bool
-    ) -> None:
-        if _is_own(context) or not (unit := self.unit_if_watched(connection)):
-            return
-        channel = AlchemyChannel(connection, self)
-        each = many and context.execute_style is ExecuteStyle.EXECUTEMANY
-        parameters = None if context and context.no_parameters else values if each else [values]
-        built = unit.writes.get(getattr(context, "invoked_statement", None))
-        steps = steps_of(sql, channel.vendor)
-        if load := current_load(self.node):
-            note_reads(load, channel, steps, parameters)
-        execution = Execution(channel, steps, parameters, tracks=self._tracks_now(), built=built)
-        execution.before()
-        unit.executions[id(cursor)] = execution
-
-    def _after_statement(
-        self, connection: Connection, cursor: Any, sql: str, values: Any, context: Any, many: bool
-    ) -> None:
-        unit = None if _is_own(context) else self._units.get(_key(connection))
-        if unit and (execution := unit.executions.pop(id(cursor), None)):
-            execution.after(cursor.rowcount)
-            self.end_if_committed(connection)
-
-    def _statement_failed(self, context: Any) -> None:
-        connection = context.connection
-        if connection is None or not (unit := self._units.get(_key(connection))):
-            return
-        while unit.executions:
-            unit.executions.popitem()[1].failed(context.original_exception)
-        while unit.writes:
-            unit.writes.popitem()[1].failed()
-        if unit.autocommit and unit.writing:
-            self.take_unit(connection)
-            unit.in_doubt()
-
-    def _before_commit(self, connection: Connection, *two_phase: object) -> None:
-        if not connection.invalidated and (unit := self._units.get(_key(connection))):
-            try:
-                AlchemyChannel(connection, self).post(unit)
-            except BaseException as error:
-                # SQLAlchemy now takes the transaction for ended, and would not roll it back.
-                connection.invalidate(error)
-                raise
-
-    def _commit(
-        self, commit: Callable[..., None], connection: Any, *rest: Any, **more: Any
-    ) -> None:
-        unit = self._units.pop(_key(connection), None)
-        try:
-            commit(connection, *rest, **more)
-        except BaseException:
-            if unit:
-                unit.in_doubt()
-            raise
-        if unit:
-            run(unit.committed)
-
-    def _returned(self, connection: Any, record: object, state: Any) -> None:
-        if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
-            self._roll_back(lambda _: None, connection)
-
-    def _roll_back(
-        self, end: Callable[..., None], connection: Any, *rest: Any, **more: Any
-    ) -> None:
-        unit = self._units.pop(_key(connection), None)
-        try:
-            end(connection, *rest, **more)
-        finally:
-            if unit and unit.autocommit and unit.writing:
-                unit.in_doubt()
-            elif unit:
-                unit.rolled_back()
-
+T = TypeVar("T")
 
 # By dialect, which an engine shares with its `execution_options()` copies and its async front.
-WATCHERS: weakref.WeakKeyDictionary[Any, tuple[Watcher, ...]] = weakref.WeakKeyDictionary()
-_HOOKED: weakref.WeakKeyDictionary[Any, list[Watcher]] = weakref.WeakKeyDictionary()
+WATCHED: weakref.WeakValueDictionary[Any, "WatchedEngine"] = weakref.WeakValueDictionary()
 
 
-def _key(connection: Any) -> int:
-    """Takes SQLAlchemy's connection, the pool's or the driver's."""
-    if isinstance(connection, Connection):
-        if connection.closed or connection.invalidated:
-            return 0
-        connection = connection.connection
-    return id(getattr(connection, "dbapi_connection", connection))
+def address_of(engine: Engine) -> str:
+    """The same for its async twin. It holds no password."""
+    url = engine.url
+    query = sorted(pair for pair in url.query.items() if "pass" not in pair[0])
+    return repr((engine.name, url.username, url.host, url.port, url.database, query))
 
 
-def _is_own(context: Any) -> bool:
-    return context is not None and "tiered_own" in context.execution_options
+def scope_of(schemas: Any) -> str:
+    """Of a `schema_translate_map`, to which SQLAlchemy adds "_none" when it first uses it."""
+    pairs = schemas and sorted((a or "", b or "") for a, b in schemas.items() if a != "_none")
+    return repr(pairs) if pairs else ""
 
 
-def _autocommits(connection: Connection) -> bool:
-    driver: Any = connection.connection.driver_connection
-    if hasattr(driver, "get_autocommit"):  # MySQL's drivers.
-        return bool(driver.get_autocommit())
-    return getattr(driver, "autocommit", 0) is True or connection._is_autocommit_isolation()
+class WatchedEngine(Database):
+    """Its wrappers stay for good: it is not safe to remove one that another thread may call."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine, dialect = engine, engine.dialect
+        self.key, self.address = self, address_of(engine)
+        self.vendor = "mysql" if dialect.name == "mariadb" else dialect.name
+        # Replaced, never changed.
+        self.watchers: tuple[Watcher, ...] = ()
+        # By the driver's connection, since that is what a transaction belongs to.
+        self._channels: dict[int, _Channel] = {}
+        WATCHED[dialect] = self
+        event.listen(engine.pool, "checkout", self._checked_out)
+        event.listen(engine.pool, "reset", self._returned)
+        wrappers: dict[str, Any] = {
+            "do_execute": self._execute,
+            "do_executemany": partial(self._execute, many=True),
+            "do_execute_no_params": self._execute_plainly,
+            "do_begin": self._begin,
+            "do_commit": self._commit,
+            "do_rollback": self._roll_back,
+            "do_close": self._close,
+            "do_terminate": self._close,
+            "do_prepare_twophase": self._prepare,
+            "do_commit_twophase": self._commit_prepared,
+            "do_rollback_twophase": self._roll_back_prepared,
+        }
+        for name, wrapper in wrappers.items():
+            setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
+
+    def connect(self) -> OwnLink:
+        return _OwnLink(self)
+
+    def is_open_to_threads(self) -> bool:
+        """An in-memory SQLite is another connection's, and so is the one of a static pool."""
+        url, shared = (
+            self.engine.url,
+            isinstance(self.engine.pool, StaticPool | SingletonThreadPool),
+        )
+        in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
+        return self.vendor != "sqlite" or not (in_memory or shared)
+
+    def channel(self, pooled: Any) -> "_Channel":
+        """Of a connection that the pool has handed out."""
+        adapter = pooled.dbapi_connection
+        if (channel := self._channels.get(id(adapter))) is None:
+            channel = self._channels[id(adapter)] = _Channel(
+                self, pooled.driver_connection, adapter
+            )
+        return channel
+
+    def known(self, pooled: Any) -> "_Channel | None":
+        """Takes the pool's connection or the driver's."""
+        return self._channels.get(id(getattr(pooled, "dbapi_connection", pooled)))
+
+    def _checked_out(self, adapter: Any, record: Any, pooled: Any) -> None:
+        if self.watchers:
+            self.channel(pooled)
+
+    def _returned(self, adapter: Any, record: object, state: Any) -> None:
+        if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
+            self._close(lambda _: None, adapter)
+
+    def _execute(
+        self,
+        execute: Any,
+        cursor: Any,
+        sql: str,
+        parameters: Any,
+        context: Any = None,
+        many: bool = False,
+    ) -> None:
+        runs = parameters if many else [parameters]
+        self._follow(
+            cursor, sql, runs, context, lambda text: execute(cursor, text, parameters, context)
+        )
+
+    def _execute_plainly(self, execute: Any, cursor: Any, sql: str, context: Any = None) -> None:
+        self._follow(cursor, sql, None, context, lambda text: execute(cursor, text, context))
+
+    def _follow(
+        self, cursor: Any, sql: str, runs: Any, context: Any, run: Callable[[str], None]
+    ) -> None:
+        connection = context and context.root_connection
+        channel = connection and self.known(connection.connection)
+        # The dialect's own first statements are in no transaction.
+        if not channel and self.watchers and connection and connection.in_transaction():
+            channel = self.channel(connection.connection)
+        if not channel:
+            return run(sql)
+        options = context.execution_options
+        scope = scope_of(options.get("schema_translate_map"))
+        call = Call(cursor, sql, runs, scope, not options.get("stream_results"))
+        channel.execute(call, run)
+        if context.execute_style is ExecuteStyle.INSERTMANYVALUES:
+            context.fetchall_for_returning = lambda _: call.cursor.fetchall()
+        elif call.cursor is not cursor and context.cursor is cursor:
+            context.cursor = call.cursor
+        return None
+
+    def _begin(self, begin: Any, pooled: Any) -> None:
+        begin(pooled)
+        if self.watchers and (channel := self.channel(pooled)).in_transaction():
+            channel.begin()
+
+    def _commit(self, commit: Any, pooled: Any) -> None:
+        if (channel := self.known(pooled)) is None:
+            commit(pooled)
+            return
+        try:
+            channel.commit(partial(commit, pooled))
+        finally:
+            if channel.units:  # The outbox has failed, and SQLAlchemy will not roll back.
+                with contextlib.suppress(Exception):
+                    channel.roll_back(pooled.rollback)
+
+    def _roll_back(self, roll_back: Any, pooled: Any) -> None:
+        channel = self.known(pooled)
+        channel.roll_back(partial(roll_back, pooled)) if channel else roll_back(pooled)
+
+    def _close(self, close: Any, adapter: Any) -> None:
+        channel = self._channels.pop(id(adapter), None)
+        channel.roll_back(partial(close, adapter)) if channel else close(adapter)
+
+    def _prepare(self, prepare: Any, connection: Any, xid: Any) -> None:
+        channel = self.channel(connection.connection)
+        channel.post()
+        channel.in_two_phases(partial(prepare, connection, xid))
+
+    def _commit_prepared(self, commit: Any, connection: Any, *rest: Any, **more: Any) -> None:
+        channel = self.channel(connection.connection)
+        channel.commit(partial(channel.in_two_phases, partial(commit, connection, *rest, **more)))
+        if more.get("recover") or any(rest[2:]):
+            channel.commit_prepared()
+
+    def _roll_back_prepared(self, end: Any, connection: Any, *rest: Any, **more: Any) -> None:
+        channel = self.channel(connection.connection)
+        channel.roll_back(partial(channel.in_two_phases, partial(end, connection, *rest, **more)))
 
 
-def _has_committed(connection: Connection, unit: ConnectionUnit) -> bool:
-    if connection.dialect.name != "sqlite":
-        return unit.autocommit
-    # Its driver sends BEGIN only ahead of the first write.
-    return not _sqlite_has_begun(connection) and (unit.autocommit or unit.has_written)
+class _Channel(Channel):
+    may_wander = True
+    database: WatchedEngine
+
+    def __init__(self, database: WatchedEngine, driver: Any, adapter: Any) -> None:
+        self.dialect = database.engine.dialect
+        self.style = self.dialect.paramstyle
+        super().__init__(database, driver, adapter)
+
+    @property
+    def watchers(self) -> Sequence[Watcher]:
+        return [each for each in self.database.watchers if not each.node.closed]
+
+    def cursor(self) -> Any:
+        return self._adapter.cursor()
+
+    def run(self, flow: Any) -> None:
+        run(flow)
+
+    def starves_a_load(self) -> bool:
+        pool = self.database.engine.pool
+        limited = isinstance(pool, QueuePool) and pool._max_overflow >= 0
+        return limited and not pool.checkedin() and pool.overflow() >= pool._max_overflow  # type: ignore[attr-defined]
 
 
-def _sqlite_has_begun(connection: Connection) -> bool:
-    return getattr(connection.connection.driver_connection, "in_transaction", True)
+class _OwnLink(OwnLink):
+    """Has a pool of its own: an async engine's connections belong to the application's loop.
+
+    It connects at its first query.
+    """
+
+    def __init__(self, database: WatchedEngine) -> None:
+        self._engine = engine = database.engine
+        self.vendor, self.style = database.vendor, engine.dialect.paramstyle
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pooled: Any = None
+
+    def cursor(self) -> Any:
+        if self._pooled is None:
+            self._pool = self._engine.pool.recreate()
+            self._pooled = self._pool.connect()
+            adapter = self._pooled.dbapi_connection
+            self._engine.dialect.set_isolation_level(adapter, "AUTOCOMMIT")
+        return self._pooled.cursor()
+
+    def close(self) -> None:
+        try:
+            if self._pooled is not None:
+                self._call(self._pooled.close)
+                self._call(self._pool.dispose)
+        finally:
+            if self._loop:
+                self._loop.close()
+
+    def _run(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
+        return self._call(partial(super()._run, sql, values))
+
+    def _call(self, function: Callable[[], T]) -> T:
+        if not self._engine.dialect.is_async:
+            return function()
+        self._loop = self._loop or asyncio.new_event_loop()
+        step = greenlet_spawn(function)
+        if not BLOCKING.stalls_a_loop():
+            return self._loop.run_until_complete(step)
+        with ThreadPoolExecutor(1) as thread:  # One thread cannot run two loops.
+            return thread.submit(self._loop.run_until_complete, step).result()

@@ -10,8 +10,7 @@ from sqlalchemy.sql.util import find_tables
 
 from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
-from tiered.contrib._sql.tables import Tables
-from tiered.contrib.sqlalchemy._models import Schema
+from tiered.contrib._sql.tables import Table as Tracked
 
 # A load in a session with more objects follows every table, rather than look at them all.
 _MOST_OF_A_SESSION = 1000
@@ -29,27 +28,28 @@ def states_in(held: Iterable[Any]) -> list[Any]:
 
 
 def instances_of(
-    node: Node, tables: Tables, schema: Schema, states: Iterable[Any], *, own: bool = True
+    node: Node, tables: Mapping[str, Tracked], states: Iterable[Any], *, own: bool = True
 ) -> Iterator[Instance]:
     """With all that their loaded relationships hold. `own`: their own rows too."""
     waiting = list(states)
     first, seen = len(waiting), set(waiting if own else ())
-    if not own and (
-        first > _MOST_OF_A_SESSION or not any(t.following for t in tables.tracked.values())
-    ):
-        yield from map(Instance, tables.tracked.values())
+    if not own and first > _MOST_OF_A_SESSION:
+        yield from map(Instance, tables.values())
         return
     for at, state in enumerate(waiting):
         many = at - first > MOST_RELATED
         age = _age_of(state, node)
         for table in state.mapper.tables if own or at >= first else ():
-            if tracked := tables.tracked.get(table.name.lower()):
+            if tracked := tables.get(table.name.lower()):
                 values = _values(state)
-                primary = None if many else [values.get(column) for column in table.primary_key]
-                rules = [rule for some in schema.rules.get(table, {}).values() for rule in some]
-                yield Instance(tracked, primary, rules, values, age)
+                key = {
+                    column.name.lower(): value
+                    for column, value in values.items()
+                    if table.c.contains_column(column)
+                }
+                yield Instance(tracked, None if many else [*map(key.get, tracked.key)], age)
         for name, relationship in state.mapper.relationships.items():
-            if name not in state.dict:
+            if name not in state.dict or relationship.lazy in ("dynamic", "write_only"):
                 continue
             value = state.dict[name]
             if relationship.direction is not MANYTOONE or value is None:
@@ -57,8 +57,8 @@ def instances_of(
                 found = [t for each in sources if each is not None for t in find_tables(each)]
                 names = {each.name.lower() for each in found if isinstance(each, Table)}
                 if relationship.direction is not MANYTOONE or not relationship._use_get:
-                    for each in names & tables.tracked.keys():
-                        yield Instance(tables.tracked[each], age=age)
+                    for each in names & tables.keys():
+                        yield Instance(tables[each], age=age)
             others = [value] if not relationship.uselist else value
             for other in states_in(others.values() if isinstance(others, Mapping) else others):
                 if other not in seen:

@@ -1,6 +1,6 @@
-"""`Invalidator`: the rules, and the engines that they apply to."""
+"""`Invalidator`: SQLAlchemy's engines, sessions and models, for the shared code."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,20 +9,20 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session, scoped_session
 
 from tiered._api.cache import Cache
-from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered.contrib._sql import tables
+from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.core import Load
+from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import Instance, check_age, given_to, note_instances
-from tiered.contrib._sql.invalidator import BaseInvalidator, announce, check_rows
-from tiered.contrib._sql.rules import BoundRule, Key, StoredRule, Tags, make_rules
-from tiered.contrib.sqlalchemy import _sessions
-from tiered.contrib.sqlalchemy._connections import Watcher
+from tiered.contrib._sql.invalidator import BaseInvalidator
+from tiered.contrib._sql.places import Place, Prediction
+from tiered.contrib._sql.tables import Model
+from tiered.contrib.sqlalchemy import _models, _sessions
+from tiered.contrib.sqlalchemy._connections import WATCHED, WatchedEngine
 from tiered.contrib.sqlalchemy._instances import instances_of, is_mapped, states_in
-from tiered.contrib.sqlalchemy._models import Model, Schema, column_of, tables_in
-from tiered.contrib.sqlalchemy._outbox import Office, outbox_table
-from tiered.contrib.sqlalchemy._places import place_of, usual_place
+from tiered.contrib.sqlalchemy._outbox import outbox_table
+from tiered.contrib.sqlalchemy._places import places_of
 
 
 class Invalidator(BaseInvalidator):
@@ -44,66 +44,33 @@ class Invalidator(BaseInvalidator):
         if outbox is not None and not isinstance(outbox, MetaData):
             raise ConfigError("outbox= takes the MetaData to define its table in: Base.metadata")
         self._table = None if outbox is None else outbox_table(outbox)
-        self._schema = Schema()
-        self._rules: dict[object, list[BoundRule]] = {}
-        self._following: dict[Table, list[BoundRule]] = {}
-        self._watchers: dict[object, Watcher] = {}
-        self._closed = False
+        self._engines: list[WatchedEngine] = []
         for engine in engines:
             self.watch(engine)
-        self._usual = usual_place(cache, engines[0] if engines else None)
-        self._watch_reads()
-        _sessions.follow(self._node, self._instances)
+        self._start()
+        self._closing.callback(_sessions.follow(self._node, self._instances))
 
-    def watch(self, engine: Engine | AsyncEngine, *, outbox: bool = True) -> None:
-        """Follow one more engine. `outbox=False` is for a replica, or where the table is not."""
-        if isinstance(engine, AsyncEngine):
-            engine = engine.sync_engine
-        if not isinstance(engine, Engine):
-            raise ConfigError(f"expected an Engine or AsyncEngine, not a {type(engine).__name__}")
-        if engine.dialect not in self._watchers:
-            post = None
-            if outbox and self._table is not None:
-                office = partial(Office, engine, self._table, self._node.prefix)
-                post = self._table, self._add_relay(office)
-            watcher = self._watchers[engine.dialect] = Watcher.of(engine)
-            watcher.open(self._node, self._schema, self._tables, self._tracks_now, post)
-
-    def track(
+    def watch(
         self,
-        model: Any,
-        namespace: Namespace | None = None,
+        engine: Engine | AsyncEngine,
         *,
-        key: Key | None = None,
-        tags: Tags | None = None,
+        outbox: bool = True,
+        replica_of: Engine | AsyncEngine | None = None,
     ) -> None:
-        """Have every cached load that reads the model's tables follow their writes, or add a rule.
+        """Follow one more engine. `outbox=False` is for one that does not have the table.
 
-        `model` is a mapped class, a `Table` or a many-to-many relationship, or with no rule also a
-        `MetaData` or a declarative base. A rule says what a changed row invalidates, by both its
-        old and its new values. `key` is a column's name, a tuple of names, or like `tags` a
-        function whose parameters are named after columns. With no `key`, any change clears the
-        namespace.
-
-        A load that reads over 256 rows by key, or by a key that is no integer, text, UUID, date or
-        bool, follows the whole table. Objects that a session already holds, or that the loader is
-        given, count as read. Tables are matched by name in any schema. One statement that writes
-        over 1,000 rows counts as a write to all. A rule's function that raises, on a NULL too,
-        widens: have it return [] there.
+        `replica_of` names a replica's primary, where the servers cannot be asked.
         """
-        if namespace is None and key is None and tags is None:
-            for table in tables_in(model):
-                self._follow_table(table)
-            return
-        found = Model(model)
-        columns = {name: column_of(some[0]) for name, some in found.columns.items()}
-        for rule in make_rules(self._node, found.label, columns, namespace, key, tags):
-            self._rules.setdefault(found.identity, []).append(BoundRule(rule, rule.names))
-            for table, source, bound in found.bind(rule):
-                self._schema.add(table, source, bound)
-                own: list[Any] = list(bound.columns)
-                names = [each.name.lower() if each.table is table else "" for each in own]
-                self._table_of(table).rules.append(StoredRule(rule, names))
+        database, watcher = _watched(engine), self._watcher
+        if replica_of is not None:
+            self.watch(replica_of)
+            database.replica_of = _watched(replica_of)
+        if database not in self._engines:
+            self._engines = [*self._engines, database]
+            if outbox and self._table is not None and replica_of is None:
+                self._add_relay(database.key, lambda: database, self._table.schema)
+            database.watchers += (watcher,)
+            self._closing.callback(self._unwatch, database)
 
     def announce(
         self,
@@ -112,45 +79,52 @@ class Invalidator(BaseInvalidator):
         *rows: Mapping[str, Any],
     ) -> None:
         """After raw SQL: these rows of the model have changed, or with none given, any may have."""
-        check_rows(rows)
-        found = Model(model)
+        found = _models.mapper_or_table(model)
         if isinstance(session, Session | scoped_session):
-            kind = "clause" if isinstance(found.identity, Table) else "mapper"
-            session = session.connection(bind_arguments={kind: found.identity})
+            kind = "clause" if isinstance(found, Table) else "mapper"
+            session = session.connection(bind_arguments={kind: found})
         if not isinstance(session, Connection):
             raise TypeError(
                 f"announce takes a Session or a Connection, not a {type(session).__name__}: "
                 "async code awaits aannounce"
             )
-        watcher = self._watchers.get(session.dialect)
+        if (database := WATCHED.get(session.dialect)) not in self._engines or not database:
+            raise ConfigError("this engine is not watched: pass it to Invalidator, or to watch()")
         if not session.in_transaction():
             session.begin()
-        if not (watcher and (unit := watcher.unit_if_watched(session))):
-            raise ConfigError("this engine is not watched: pass it to Invalidator, or to watch()")
-        rules = self._rules.get(found.identity, []) + [
-            BoundRule(each.rule, [found.name_of(column) for column in each.columns])
-            for table in found.tables()
-            for each in self._following.get(table, ())
-        ]
-        announce(unit, found.label, rules, rows)
-        watcher.end_if_committed(session)
+        self._announce(database.channel(session.connection), self._model(model), rows)
 
     async def aannounce(
         self, session: AsyncSession | AsyncConnection, model: Any, *rows: Mapping[str, Any]
     ) -> None:
         await session.run_sync(lambda blocking: self.announce(blocking, model, *rows))
 
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            _sessions.unfollow(self._instances)
-            for watcher in self._watchers.values():
-                watcher.close()
-            self._watchers.clear()
-            super().close()
+    def _unwatch(self, database: WatchedEngine) -> None:
+        database.watchers = tuple(each for each in database.watchers if each is not self._watcher)
 
-    def _context(self, namespace: str, held: list[object]) -> str | None:
-        return place_of(held, self._usual)
+    def _model(self, given: Any) -> Model:
+        return _models.model_of(given)
+
+    def _models_in(self, given: Any) -> Iterable[Model]:
+        return _models.models_in(given)
+
+    def _databases(self) -> Sequence[Database]:
+        return self._engines
+
+    def _main(self) -> Database | None:
+        return self._engines[0] if self._engines else None
+
+    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction:
+        if places := list(places_of(held or ())):
+            return Prediction(places, varies=True)
+        if not (self._engines and (subjects or self._watcher.places.has_switched)):
+            return Prediction(is_told=False)
+        # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.
+        channels = [getattr(each, "channel", None) for each in self._node.open_transactions()]
+        places = [
+            each.place() for each in channels if isinstance(each, Channel) and any(each.settings)
+        ]
+        return Prediction(places or [Place(self._engines[0])], is_told=False)
 
     def _look_at(self, load: Load) -> None:
         if states := states_in(given_to(load, is_mapped)):
@@ -162,20 +136,12 @@ class Invalidator(BaseInvalidator):
                 check_age(self._node, load, partial(self._instances, detached))
 
     def _instances(self, states: Iterable[Any], own: bool = True) -> Iterator[Instance]:
-        return instances_of(self._node, self._tables, self._schema, states, own=own)
+        return instances_of(self._node, self._watcher.tracked, states, own=own)
 
-    def _table_named(self, given: Any) -> str:
-        found = Model(given).identity
-        return str((found if isinstance(found, Table) else found.local_table).description)
 
-    def _table_of(self, table: Table) -> tables.Table:
-        primary = [column_of(column) for column in table.primary_key]
-        return self._tables.table(table.name, table.schema, primary, map(column_of, table.c))
-
-    def _follow_table(self, table: Table) -> None:
-        if table not in self._following:
-            primary = list(table.primary_key)
-            rules = self._follow(self._table_of(table), [column_of(each) for each in primary])
-            self._following[table] = [BoundRule(r, primary if r.names else ()) for r in rules]
-            for bound in self._following[table]:
-                self._schema.add(table, table, bound)
+def _watched(engine: Engine | AsyncEngine) -> WatchedEngine:
+    if isinstance(engine, AsyncEngine):
+        engine = engine.sync_engine
+    if not isinstance(engine, Engine):
+        raise ConfigError(f"expected an Engine or AsyncEngine, not a {type(engine).__name__}")
+    return WATCHED.get(engine.dialect) or WatchedEngine(engine)

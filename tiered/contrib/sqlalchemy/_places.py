@@ -1,81 +1,72 @@
-"""The database and the schemas behind what a loader is given, which its entries vary by."""
+"""The databases, schemas and settings behind what a loader is given."""
 
 import contextlib
 import functools
+import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import xxhash
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
+from tiered.contrib._sql.places import Place
+from tiered.contrib.sqlalchemy._connections import WATCHED, address_of, scope_of
+from tiered.contrib.sqlalchemy._sessions import connections_of
+
 # An object with more attributes is no repository or service that keeps a session.
 _MOST_ATTRIBUTES = 32
-_STATE = "_sa_instance_state"
-_DATABASES: weakref.WeakKeyDictionary[Engine, str] = weakref.WeakKeyDictionary()
-# By node: the place of the first engine that an `Invalidator` was made with.
-_USUAL: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+_MAP = "schema_translate_map"
+_SYNC = {
+    AsyncSession: "sync_session",
+    AsyncEngine: "sync_engine",
+    AsyncConnection: "sync_connection",
+}
+_KNOWN = (Session, Engine, Connection, *_SYNC, scoped_session, async_scoped_session, sessionmaker)
+_UNWATCHED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def usual_place(node: object, engine: Engine | AsyncEngine | None) -> str | None:
-    """Its entries have the plain keys, which `get` and `set` use."""
-    if engine is not None:
-        _USUAL.setdefault(node, place_of([engine], None) or "")
-    return _USUAL.get(node)
-
-
-def place_of(held: Iterable[Any], usual: str | None) -> str | None:
-    places: dict[str, None] = {}
+def places_of(held: Iterable[Any], *, nested: bool = False) -> Iterator[Place]:
     for each in held:
-        if kind := _kind(type(each)):  # type: ignore[arg-type]
-            _gather(each, kind, places)
-    if not places:
-        return None
-    return "" if len(places) == 1 and usual in places else " ".join(places)
+        kind = _kind(type(each))  # type: ignore[arg-type]
+        if kind is Session:
+            yield from _of_session(each)
+        elif kind is Engine or kind is Connection:
+            yield _place(each, {})
+        elif kind and not (nested and kind is object):
+            yield from places_of(_inside(each, kind), nested=True)
 
 
-def _place(bind: Any, options: Any) -> str:
-    engine = bind.engine
-    if (database := _DATABASES.get(engine)) is None:
-        url = engine.url
-        # Its async twin is the same place, and no password reaches a key.
-        query = sorted(pair for pair in url.query.items() if "pass" not in pair[0])
-        parts = (engine.name, url.username, url.host, url.port, url.database, query)
-        database = _DATABASES[engine] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
-    name = "schema_translate_map"
-    schemas = options[name] if name in options else bind._execution_options.get(name)
-    if not schemas:
-        return database
-    # SQLAlchemy adds "_none" to a map when it first uses it.
-    pairs = sorted((str(a or ""), str(b or "")) for a, b in schemas.items() if a != "_none")
-    return f"{database}{pairs}"
-
-
-def _gather(held: Any, kind: type, places: dict[str, None]) -> None:
-    inner: Iterable[Any] = ()
-    if kind is Session:
-        _of_session(held, places)
-    elif kind is Engine or kind is Connection:
-        places[_place(held, ())] = None
-    elif kind in _SYNC:
-        inner = [getattr(held, _SYNC[kind])]
-    elif kind is sessionmaker:
-        inner = [held.kw.get("bind")]
-    elif kind is not object:
+def _inside(held: Any, kind: type) -> Iterable[Any]:
+    if kind in _SYNC:
+        return [getattr(held, _SYNC[kind])]
+    if kind is sessionmaker:
+        return [held.kw.get("bind")]
+    if kind is not object:
         with contextlib.suppress(RuntimeError):  # Outside its scope, such as Flask's context.
-            inner = [held.registry() if held.registry.has() else held.session_factory]
-    elif state := (attributes := object.__getattribute__(held, "__dict__")).get(_STATE):
-        inner = [state.session]
-    elif len(attributes) <= _MOST_ATTRIBUTES:
-        inner = list(attributes.values())
-    for each in inner:
-        if (found := _kind(type(each))) and found is not object:  # type: ignore[arg-type]
-            _gather(each, found, places)
+            return [held.registry() if held.registry.has() else held.session_factory]
+        return ()
+    attributes = object.__getattribute__(held, "__dict__")
+    if state := attributes.get("_sa_instance_state"):
+        return [state.session]
+    return list(attributes.values()) if len(attributes) <= _MOST_ATTRIBUTES else ()
 
 
-def _of_session(session: Session, places: dict[str, None]) -> None:
+def _place(bind: Any, options: Any) -> Place:
+    scope = scope_of(options[_MAP] if _MAP in options else bind.get_execution_options().get(_MAP))
+    if database := WATCHED.get(bind.dialect):
+        live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
+        channel = database.known(bind.connection) if live else None
+        return channel.place(scope) if channel else Place(database, scope)
+    if (address := _UNWATCHED.get(bind.dialect)) is None:
+        # A URL with no database leaves it to a `creator`.
+        address = address_of(bind.engine) if bind.engine.url.database else uuid.uuid4().hex
+        _UNWATCHED[bind.dialect] = address
+    return Place(address, scope)
+
+
+def _of_session(session: Session) -> Iterator[Place]:
     state = vars(session)
     several = state.get("binds") or state.get("_Session__binds")  # Its name before 2.1.
     binds = list(several.values()) if several else []
@@ -83,31 +74,14 @@ def _of_session(session: Session, places: dict[str, None]) -> None:
         binds.append(session.get_bind())
     except Exception:
         pass  # It has no bind for all models, or its override needs to be told one.
-    # `session.connection(execution_options=...)` shows only on that connection.
-    taken = session._transaction._connections if session._transaction else {}
-    for bind in binds:
-        used = taken[bind][0] if bind in taken else bind
-        places[_place(used, state.get("execution_options") or ())] = None
-
-
-_SYNC = {
-    AsyncSession: "sync_session",
-    AsyncEngine: "sync_engine",
-    AsyncConnection: "sync_connection",
-}
+    # Settings, and `session.connection(execution_options=...)`, show only on the connection.
+    taken = {connection.engine: connection for connection in connections_of(session)}
+    for bind in {**dict(zip(binds, binds, strict=True)), **taken}.values():
+        yield _place(bind, state.get("execution_options") or {})
 
 
 @functools.lru_cache(maxsize=1024)
 def _kind(kind: type) -> type | None:
     """By type, since `isinstance` would wake a lazy object."""
-    known = (
-        Session,
-        Engine,
-        Connection,
-        *_SYNC,
-        scoped_session,
-        async_scoped_session,
-        sessionmaker,
-    )
     plain = kind.__dictoffset__ and not issubclass(kind, type)
-    return next((each for each in known if issubclass(kind, each)), object if plain else None)
+    return next((each for each in _KNOWN if issubclass(kind, each)), object if plain else None)

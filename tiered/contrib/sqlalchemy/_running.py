@@ -8,9 +8,6 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 
-# Marks the integration's own statements, which its listeners leave alone.
-OWN = {"tiered_own": True}
-
 _await = getattr(util, "await_", None) or util.await_only  # The name before SQLAlchemy 2.1.
 
 

@@ -18,9 +18,8 @@ from sqlalchemy.orm import (
 from tiered._store.events import Target
 from tiered.contrib._sql.core import Load, Node, Transaction, Update, find_transactions_with
 from tiered.contrib._sql.instances import Age, Instance, note_instances
-from tiered.contrib._sql.reads import current_load
-from tiered.contrib._sql.unit import Unit, join_fleet
-from tiered.contrib.sqlalchemy._connections import WATCHERS
+from tiered.contrib._sql.unit import Unit
+from tiered.contrib.sqlalchemy._connections import WATCHED
 from tiered.contrib.sqlalchemy._instances import AGES, states_in
 from tiered.contrib.sqlalchemy._running import may_wait, run
 
@@ -70,7 +69,7 @@ class Memory(Transaction):
             return None
         unit = self.unit if self.unit and self.unit.open else self.early
         if unit is None:
-            unit = self.early = Unit(self.node, None)
+            unit = self.early = Unit(self.node)
             self._if_dropped = weakref.finalize(session, unit.rolled_back)
         unit.writing |= self.writing
         return unit
@@ -99,6 +98,7 @@ class _State:
         self.memories: dict[Node, Memory] = {}
         # The memories, and the transactions of the session's connections.
         self.members: list[Transaction] = []
+        self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         # What had been set at each savepoint, which is sent only if a statement follows.
         self.savepoints: dict[SessionTransaction, dict[Unit, dict[Target, Update]]] = {}
         # An object that was still loaded at the last look, which saves the next one a search.
@@ -132,13 +132,15 @@ Rows = Callable[[Iterable[Any], bool], Iterable[Instance]]
 _followers: dict[Rows, Node] = {}
 
 
-def follow(node: Node, rows: Rows) -> None:
+def follow(node: Node, rows: Rows) -> Callable[[], None]:
+    """Returns the function that undoes it."""
     global _followers
     _install()
     _followers = {k: v for k, v in _followers.items() if not v.closed} | {rows: node}
+    return functools.partial(_unfollow, rows)
 
 
-def unfollow(rows: Rows) -> None:
+def _unfollow(rows: Rows) -> None:
     global _followers
     _followers = {other: node for other, node in _followers.items() if other != rows}
 
@@ -163,7 +165,7 @@ def _install() -> None:
         _use(session)
         found = look_up(session, *arguments, **options)
         for rows, node in _followers.items():
-            if load := current_load(node):
+            for load in node.loads()[:1]:
                 note_instances(load, rows(states_in([found]), True))
         return found
 
@@ -174,13 +176,17 @@ def _executing(execution: ORMExecuteState) -> None:
     """A query may return objects whose relationships were loaded before the load began."""
     session = execution.session
     for rows, node in _followers.items():
-        if (load := current_load(node)) and load.is_first_look_at(session):
-            note_instances(load, rows(session.identity_map.all_states(), False))
+        if (loads := node.loads()) and loads[0].is_first_look_at(session):
+            note_instances(loads[0], rows(session.identity_map.all_states(), False))
 
 
 def _detached(session: Session, instance: InstanceState[Any]) -> None:
     if state := _STATES.get(session):
         AGES[instance] = {node: Age(m.tick, m.unit) for node, m in state.memories.items()}
+
+
+def connections_of(session: Session) -> list[Connection]:
+    return list(state.connections) if (state := _STATES.get(session)) else []
 
 
 def give(load: Load, session: Session | None) -> None:
@@ -218,8 +224,8 @@ def _transaction_began(session: Session, transaction: SessionTransaction) -> Non
         state.forget_if_expired(session)
         for node in _followers.values():
             if node not in state.memories and not node.closed:
-                if may_wait():
-                    run(functools.partial(join_fleet, node))
+                if not node.has_joined and may_wait():
+                    run(node.join)
                 memory = state.memories[node] = Memory(node, session)
                 if state.loaded:
                     memory.is_as_old_as(None)
@@ -248,14 +254,17 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
         for memory in state.memories.values():
             memory.transaction_ended()
         state.savepoints.clear()
+        state.connections.clear()
         state.forget_if_expired(session)
 
 
 def _connected(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     if transaction.parent is None and (state := _STATES.get(session)):
-        for watcher in WATCHERS.get(connection.dialect, ()):
-            if unit := watcher.unit_if_watched(connection):
-                state.members.append(unit)
+        state.connections.add(connection)
+        database = WATCHED.get(connection.dialect)
+        if database and (channel := database.channel(connection.connection)).in_transaction():
+            for watcher in channel.watchers:
+                state.members.append(unit := channel.unit(watcher))
                 unit.companions = state.members
                 if memory := state.memories.get(watcher.node):
                     memory.attach(unit)

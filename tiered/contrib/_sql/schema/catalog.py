@@ -4,125 +4,179 @@ import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tiered._base.batches import batches
 from tiered.contrib._sql.link import Link, marks
 from tiered.contrib._sql.schema.queries import QUERIES
-from tiered.contrib._sql.text import words
+from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Verb, Write
+from tiered.contrib._sql.text.steps import script_of
+from tiered.contrib._sql.text.words import QUALIFIED
 
 # Another program's change of the schema is noticed within this many seconds.
 LIFETIME = 60.0
-MAX_NAMES = 20_000
 _NAMES_A_QUERY = 400
-_DYNAMIC = re.compile(r"\bEXECUTE\b", re.I)
+# Of the statements whose plans are kept.
+_MOST_CHARACTERS = 4_000_000
+
+# What a query says when its answer depends on who asks.
+PERSONAL = re.compile(
+    r"\b(?:current_(?:setting|user|role|schemas?)|session_user|pg_has_role|has_\w+_privilege)\b"
+    r"|\b(?:user|database)\s*\(|(?<![\w<@])@@?[a-z_`']",
+    re.I,
+)
+# What it says when it takes a lock, or gives what only this connection can know.
+UNSHAREABLE = re.compile(
+    r"\bFOR\s+(?:NO\s+KEY\s+|KEY\s+)?(?:UPDATE|SHARE)\b|\bLOCK\s+IN\s+SHARE\b|^\s*(?:LOCK|FETCH|SHOW)\b"
+    r"|\b(?:pg_(?:try_)?advisory\w+|get_lock|last_insert_(?:row)?id|lastval|currval|found_rows"
+    r"|row_count|changes)\s*\(",
+    re.I,
+)
+_WRAPPING = re.compile(
+    rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
+    r"|^\s*(?:CREATE\b.*?)?\bBEGIN\b|\bEND\s*$",
+    re.I | re.S,
+)
+_EXPRESSION = re.compile(r"^\s*(?:RETURN\b|SET\s+NEW\s*\.)", re.I)
 
 
 class Body(NamedTuple):
-    """What a view, a routine or a trigger may do."""
+    """What a view, a policy, a routine or a trigger does, when all of it is understood."""
 
-    names: frozenset[str] = frozenset()
-    calls: frozenset[str] = frozenset()
+    reads: frozenset[str] = frozenset()
     writes: tuple[Write, ...] = ()
-    # It cannot be read, or builds its SQL as it runs.
-    reads_any: bool = False
-    writes_any: bool = False
+    calls: frozenset[str] = frozenset()
+    personal: bool = False
+    unshareable: bool = False
 
-    @classmethod
-    def of(cls, text: str, *, writes: bool) -> "Body":
-        unknown = not text or bool(_DYNAMIC.search(text))
-        found = tuple(words.writes_in(text)) if writes else ()
-        return cls(words.names_in(text), words.calls_in(text), found, unknown, unknown and writes)
+
+def body_of(text: str, vendor: str) -> Body | None:
+    """None unless it is a list of plain statements."""
+    steps = script_of(_WRAPPING.sub("", text), vendor).steps if text else ()
+    parsed = [parse(_EXPRESSION.sub("SELECT ", step.text), vendor) for step in steps]
+    statements = [each for each in parsed if each and not each.settings]
+    if not steps or len(statements) < len(steps):
+        return None
+    return Body(
+        frozenset(read.table for each in statements for read in each.reads),
+        tuple(write for each in statements for write in each.writes),
+        frozenset(call for step in steps for call in step.calls),
+        any(PERSONAL.search(step.code) for step in steps),
+        any(UNSHAREABLE.search(step.code) for step in steps),
+    )
+
+
+class ForeignKey(NamedTuple):
+    """Of the table `child`, as it is spelled. An action is "CASCADE", "" for none, or another."""
+
+    child: str
+    on_delete: str
+    on_update: str
+    columns: list[str]
+    # [""] if they are not known.
+    referred: list[str]
+    # The child is in its parent's schema.
+    near: bool
 
 
 @dataclass
 class Facts:
-    expires: float
-    # As they are spelled, by their lower case. Empty if there is no such table.
+    exists: bool = False
+    # As they are spelled, by their lower case.
     columns: dict[str, str] = field(default_factory=dict)
-    # The columns in which texts that differ may be equal.
-    loose: set[str] = field(default_factory=set)
+    # The columns that an update changes unasked, and the one that `lastrowid` tells.
+    computed: set[str] = field(default_factory=set)
+    auto: str = ""
     # "" stands for an expression.
     unique: set[frozenset[str]] = field(default_factory=set)
-    # A constraint says ON CONFLICT REPLACE.
-    replaces: bool = False
-    materialized: bool = False
-    views: list[Body] = field(default_factory=list)
-    # The conditions by which it hides rows.
-    policies: list[Body] = field(default_factory=list)
-    routines: list[Body] = field(default_factory=list)
-    triggers: list[tuple[Verb, Body]] = field(default_factory=list)
-    # The tables that refer to it, with what a delete here does there, or a change of that column.
-    on_delete: list[tuple[str, Verb | None]] = field(default_factory=list)
-    on_update: list[tuple[str, str]] = field(default_factory=list)
-    # The tables that it is a partition or a child of.
+    # The first column of each index.
+    indexed: set[str] = field(default_factory=set)
+    # The driver's type code of each column that has been read.
+    codes: dict[tuple[str, str], Any] = field(default_factory=dict)
+    # In SQL.
+    schemas: set[str] = field(default_factory=set)
+    # The words that `queries` gives for a table, a trigger or a routine, and "large".
+    traits: set[str] = field(default_factory=set)
+    views: list[Body | None] = field(default_factory=list)
+    policies: list[Body | None] = field(default_factory=list)
+    routines: list[Body | None] = field(default_factory=list)
+    # PostgreSQL's rules count as triggers, and so do defaults and checks that call a routine.
+    triggers: list[tuple[Verb, Body | None]] = field(default_factory=list)
+    referrers: list[ForeignKey] = field(default_factory=list)
+    # By partitioning or inheritance.
     parents: list[str] = field(default_factory=list)
-    # It has turned out to have too many rows or tags to read them all.
-    large: bool = False
+    children: list[str] = field(default_factory=list)
 
-    def learn(self, kind: str, first: str, second: str) -> None:
+    def learn(self, vendor: str, kind: str, first: str, second: str) -> None:
         name = first.lower()
+        self.exists |= kind not in ("routine", "key")
         match kind:
+            case "table":
+                self.schemas.add(first)
+                self.traits.update(second.split())
             case "column":
                 self.columns[name] = first
-                self.loose |= {name} if second else set()
-            case "unique" if name:
-                self.unique.add(frozenset(name.split(",")))
-            case "replaces":
-                self.replaces = True
-            case "materialized":
-                self.materialized = True
+                self.computed |= {name} if second == "computed" else set()
+                self.auto = name if second == "auto" else self.auto
+            case "index" if name:
+                self.indexed.add(name.split(",")[0])
+                self.unique |= {frozenset(name.split(","))} if second else set()
             case "view":
-                self.views.append(Body.of(first, writes=False))
+                self.views.append(body_of(first, vendor))
             case "policy":
-                self.policies.append(Body.of(first, writes=False))
+                self.policies.append(body_of(first, vendor))
             case "routine":
-                self.routines.append(Body.of(first, writes=not second))
+                self.routines.append(body_of(first, vendor))
+                self.traits.update(second.split(), () if "stable" in second else ["volatile"])
             case "trigger":
                 events = [verb for verb in Verb.ANY if str(verb.name) in second.upper()]
-                self.triggers += [(verb, Body.of(first, writes=True)) for verb in events]
-            case "on delete":
-                verb = Verb.DELETE if second == "CASCADE" else Verb.UPDATE if second else None
-                self.on_delete.append((name, verb))
-            case "on update":
-                self.on_update.append((name, second.lower()))
-            case "part of":
+                self.triggers += [(verb, body_of(first, vendor)) for verb in events]
+                self.traits.update(["deferred"] if second.endswith("deferred") else [])
+            case "key":
+                on_delete, on_update, own, referred, near = second.split(";")
+                columns = own.lower().split(","), referred.lower().split(",")
+                self.referrers.append(ForeignKey(first, on_delete, on_update, *columns, bool(near)))
+            case "parent":
                 self.parents.append(name)
+            case "child":
+                self.children.append(name)
 
 
 class Catalog:
-    """Of one database. It asks on the caller's connection, and only about names in use."""
+    """Of one database, as one role sees it. It asks only about the names in use."""
 
     def __init__(self) -> None:
+        self.expires = time.monotonic() + LIFETIME
         self._facts: dict[str, Facts] = {}
+        # What has been worked out from the facts, by a key that holds the statement's text.
+        self.plans: dict[object, Any] = {}
+        self._characters = 0
 
     def of(self, link: Link, name: str) -> Facts:
-        known = self._facts.get(name)
-        if known and known.expires > time.monotonic():
-            return known
-        return self.about(link, [name])[name]
+        return self._facts.get(name) or self.about(link, [name])[name]
 
     def about(self, link: Link, names: Collection[str]) -> dict[str, Facts]:
-        now, known = time.monotonic(), self._facts
-        found = {name: each for name in names if (each := known.get(name)) and each.expires > now}
-        if len(found) < len(names):
-            if len(known) > MAX_NAMES:
-                self.forget()
-            for some in batches([name for name in names if name not in found], _NAMES_A_QUERY):
-                fresh = {name: Facts(now + LIFETIME) for name in some}
-                for sql in QUERIES.get(link.vendor, ()):
-                    values = list(some) * sql.count("{names}")
-                    for row in link.query(sql.format(names=marks(len(some))), values):
-                        name, *fact = map(_text, row)
-                        if name in fresh:
-                            fresh[name].learn(*fact)
-                found |= fresh
-                known.update(fresh)
-        return found
+        known, queries = self._facts, QUERIES.get(link.vendor, ())
+        for some in batches([name for name in names if name not in known], _NAMES_A_QUERY):
+            fresh = {name: Facts(exists=not queries) for name in some}
+            for sql in queries:
+                values = list(some) * sql.count("{names}")
+                for row in link.query(sql.replace("{names}", marks(len(some))), values):
+                    name, *fact = map(_text, row)
+                    if name in fresh:
+                        fresh[name].learn(link.vendor, *fact)
+            known.update(fresh)
+        return {name: known[name] for name in names}
 
-    def forget(self) -> None:
-        self._facts = {}
+    def known(self, name: str) -> Facts:
+        return self._facts.get(name) or Facts()
+
+    def keep(self, key: object, plan: object, characters: int) -> None:
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            self.plans, self._characters = {}, characters
+        self.plans[key] = plan
 
 
 def _text(value: str | bytes | None) -> str:

@@ -1,31 +1,28 @@
 """Finds the columns that a condition pins to given values."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from sqlglot import exp
 
-from tiered.contrib._sql.text.statement import Pins, Slot
-
-SLOT = re.compile(r"_tiered_(\d+)_")
-# Stands for a value that only the database knows.
-COMPUTED: Any = object()
+from tiered.contrib._sql.text.parameters import SLOT
+from tiered.contrib._sql.text.statement import COMPUTED, Pins, Slot, Term
 
 
-def term_of(node: Any, slots: list[Slot]) -> Any:
-    """A constant, a slot or `COMPUTED`."""
+def term_of(node: Any) -> Term:
     # A cast with a length may cut the value short.
     while isinstance(node, exp.Paren) or (type(node) is exp.Cast and not node.to.expressions):
         node = node.this
     if isinstance(node, exp.Column) and (found := SLOT.fullmatch(node.name)):
-        return slots[int(found[1])]
+        return Slot(int(found[1]))
     if isinstance(node, exp.Literal) and (node.is_string or node.is_int):
-        return node.to_py()
+        return COMPUTED if SLOT.search(node.name) else node.to_py()
+    if isinstance(node, exp.Boolean):
+        return node.this
     return None if isinstance(node, exp.Null) else COMPUTED
 
 
-def pins_of(query: Any, slots: list[Slot]) -> dict[int, Pins]:
+def pins_of(query: Any) -> dict[int, Pins]:
     """By the `id` of each table of a SELECT, UPDATE or DELETE: no other of its rows matters."""
     first: Any = query.args.get("from_") if isinstance(query, exp.Select) else query
     joins = query.args.get("joins") or []
@@ -51,8 +48,8 @@ def pins_of(query: Any, slots: list[Slot]) -> dict[int, Pins]:
             for column, others in _equalities(term):
                 alias = column.table.lower() or only
                 if alias and alias in pins and far in ("", alias) and not column.db:
-                    values = [value for each in others for value in _values(each, slots, pins)]
-                    if not any(value is COMPUTED for value in values):
+                    values = [value for each in others for value in _values(each, pins)]
+                    if all(value is not COMPUTED for value in values):
                         pins[alias].setdefault(column.name.lower(), values)
     return {id(by_alias[alias]): found for alias, found in pins.items()}
 
@@ -81,10 +78,10 @@ def _equalities(term: Any) -> Iterator[tuple[exp.Column, list[Any]]]:
                     yield part, [row.expressions[at] for row in others]
 
 
-def _values(node: Any, slots: list[Slot], pins: dict[str, dict[str, Any]]) -> list[Any]:
+def _values(node: Any, pins: dict[str, dict[str, Any]]) -> list[Any]:
     if isinstance(node, exp.Any):
-        array = term_of(node.this, slots)
+        array = term_of(node.this)
         return [array._replace(spread=True) if type(array) is Slot else COMPUTED]
     if isinstance(node, exp.Column) and node.table and not node.db:
         return list(pins.get(node.table.lower(), {}).get(node.name.lower(), [COMPUTED]))
-    return [term_of(node, slots)]
+    return [term_of(node)]

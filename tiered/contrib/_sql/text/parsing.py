@@ -1,228 +1,207 @@
-"""Reads a statement's tables and rows from sqlglot's tree. What that cannot take is skimmed."""
+"""Parses a statement with sqlglot. One that the parser cannot account for gives None."""
 
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from sqlglot import Dialect, exp
 from sqlglot.errors import SqlglotError
-from sqlglot.tokenizer_core import Token, TokenType
 
-from tiered.contrib._sql.text import words
-from tiered.contrib._sql.text.conditions import SLOT, pins_of, term_of
-from tiered.contrib._sql.text.statement import MARK, Conflict, Read, Slot, Statement, Verb, Write
-from tiered.contrib._sql.text.steps import REMEMBERED, Effect, Step
-
-# Parsing takes about 20 µs a parameter, and a list of another length is another statement.
-MAX_SLOTS = 1000
-DIALECTS = {"postgresql": "postgres", "mysql": "mysql", "sqlite": "sqlite"}
-ROW_VERBS = {"INSERT", "REPLACE", "UPDATE", "DELETE", "MERGE", "WITH"}
-RETURNING = re.compile(r"\bRETURNING\b", re.I)
-
-_PERCENT = r"%%|(?P<slot>%(?:\((?P<name>[^)]*)\))?[sbt])"
-_OTHERS = r"::|(?P<slot>\?(?!\d)|[?$](?P<number>\d+)|:(?P<name>[^\W\d]\w*))"
-_MYSQL_HOW = re.compile(r"\b(?:LOW_PRIORITY|HIGH_PRIORITY|DELAYED|(?<=DELETE )QUICK)\b", re.I)
-# These may name a table, and change none of its rows.
-_HARMLESS = re.compile(
-    r"\s*(?:CREATE|VACUUM|ANALY[SZ]E|LOCK|UNLOCK|GRANT|REVOKE|COMMENT|REINDEX|CLUSTER|OPTIMIZE|CHECK"
-    r"|PREPARE|CALL|EXECUTE|(?:DROP|ALTER)\s+(?:INDEX|TRIGGER|SEQUENCE|FUNCTION|PROCEDURE))\b",
-    re.I,
+from tiered.contrib._sql.text.conditions import pins_of, term_of
+from tiered.contrib._sql.text.reading import outputs_of, reads_in
+from tiered.contrib._sql.text.statement import (
+    COMPUTED,
+    Conflict,
+    Read,
+    Slot,
+    Statement,
+    Term,
+    Verb,
+    Write,
 )
-_REFERENCE = re.compile(r"\bREFERENCES\s+\S+", re.I)
+from tiered.contrib._sql.text.steps import REMEMBERED
+from tiered.contrib._sql.text.words import QUALIFIED, QUOTED
+
+# Parsing takes about 2 µs a character.
+LONGEST = 500_000
+_DIALECTS = {"postgresql": "postgres", "mssql": "tsql", "microsoft": "tsql"}
+_TABLE = rf"(?P<table>{QUALIFIED})"
+# Other statements, as ones that read and write the same tables.
+_EQUIVALENTS = [
+    (re.compile(rf"^\s*{pattern}", re.I | re.S), replacement)
+    for pattern, replacement in [
+        (r"DECLARE\s.*?\sCURSOR\s.*?\bFOR\s", ""),
+        (r"COPY\s*\((.*)\)\s*TO\s.*", r"SELECT max(*) FROM (\1) copied"),
+        (rf"COPY\s+{_TABLE}\s*(?:\([^)]*\)\s*)?TO\s.*", r"SELECT max(*) FROM \g<table>"),
+        (rf"COPY\s+{_TABLE}\s*(?:\([^)]*\)\s*)?FROM\s.*", r"INSERT INTO \g<table> SELECT NULL"),
+        (rf"LOAD\s.*?\sINTO\s+TABLE\s+{_TABLE}.*", r"REPLACE INTO \g<table> SELECT NULL"),
+        (r"TABLE\s", "SELECT * FROM "),
+        (r"(\w+)(?:\s+(?:LOW_PRIORITY|HIGH_PRIORITY|DELAYED|QUICK|IGNORE))+\s", r"\1 "),
+        (r"UPDATE\s+OR\s+(?:IGNORE|FAIL|ABORT|ROLLBACK)\s", "UPDATE "),
+        (r"REPLACE\s", "INSERT OR REPLACE "),
+    ]
+]
+_PARSED = re.compile(r"[\s(]*(?:SELECT|WITH|VALUES|INSERT|UPDATE|DELETE|MERGE)\b", re.I)
+_UPDATE_REPLACES = re.compile(r"^\s*UPDATE\s+OR\s+REPLACE\s", re.I)
+# In MySQL, double quotes hold a string or a name, as its mode says.
+_STRING_OR_NAME = "_tiered_quoted_"
 
 
-def parse(step: Step, vendor: str, style: str | None) -> Statement:
-    """`style` is the driver's paramstyle, or None if it was given no parameters."""
-    if len(step.text) > REMEMBERED:
-        return _skim(step, vendor)
-    return _remembered(step, vendor, style)
+def parse(shape: str, vendor: str) -> Statement | None:
+    return _remembered(shape, vendor) if len(shape) <= REMEMBERED else _parse(shape, vendor)
 
 
-@functools.lru_cache(maxsize=2048)
-def _remembered(step: Step, vendor: str, style: str | None) -> Statement:
-    text, slots = _with_slots(step.text, vendor, style)
-    # What these mean to MySQL depends on its version and its mode.
-    unsure = vendor == "mysql" and ('"' in text or "/*!" in text or _MYSQL_HOW.search(text))
-    known = vendor in DIALECTS and (step.verb in ROW_VERBS or step.verb == "SELECT")
-    if unsure or not known or len(slots) > MAX_SLOTS:
-        return _skim(step, vendor)
-    if step.verb == "REPLACE":
-        text = re.sub("REPLACE", "INSERT OR REPLACE", text, count=1, flags=re.I)
+def _parse(text: str, vendor: str) -> Statement | None:
+    for pattern, replacement in _EQUIVALENTS:
+        text = pattern.sub(replacement, text, count=1)
+    text, replaces = _UPDATE_REPLACES.subn("UPDATE ", text)
+    if len(text) > LONGEST or not _PARSED.match(text):
+        return None
+    if vendor == "mysql":
+        text = re.sub(QUOTED[vendor], lambda m: _STRING_OR_NAME if m[0][0] == '"' else m[0], text)
+        if re.search(r"/\*M?!", text):  # Code that only some versions run.
+            return None
     try:
-        return _Tree(text, slots, DIALECTS[vendor]).statement()
+        dialect = Dialect.get_or_raise(_DIALECTS.get(vendor, vendor))
+        (root,) = dialect.parse(text)
+        if root is None or root.find(exp.Command):
+            return None
+        writes = list(_Writes(root, dialect))
+        reads = list(reads_in(root))
+        settings = list(_settings(root))
     except (SqlglotError, RecursionError, ValueError, LookupError, AttributeError):  # An odd tree.
-        return _skim(step, vendor)
+        return None
+    if replaces:
+        writes = [Write(each.table, Verb.ANY, each.sql) for each in writes]
+    if _STRING_OR_NAME in text:
+        reads = [Read(each.table, each.pins) for each in reads]
+    return Statement(reads, writes, settings)
 
 
-def _skim(step: Step, vendor: str) -> Statement:
-    code = step.text if step.verb == "DO" else words.code_of(step.text, vendor)
-    reads = [Read(name) for name in words.names_in(code)]
-    if step.effect is Effect.READ or _HARMLESS.match(code):
-        return Statement(reads)
-    if step.verb in ROW_VERBS or step.verb in ("DO", "EXPLAIN"):
-        return Statement(reads, list(words.writes_in(code)))
-    names = words.names_in(_REFERENCE.sub("", code))
-    verb = Verb.INSERT  # So that it reaches no table that refers to this one.
-    if step.verb == "TRUNCATE" and "cascade" in names:
-        verb |= Verb.TRUNCATE_CASCADE
-    return Statement(reads, [Write(name, verb) for name in names])
+_remembered = functools.lru_cache(maxsize=2048)(_parse)
 
 
-def _with_slots(text: str, vendor: str, style: str | None) -> tuple[str, list[Slot]]:
-    """Puts a name that any dialect can parse in the place of each parameter."""
-    slots: list[Slot] = []
-    positions = itertools.count()
-
-    def replace(found: re.Match[str]) -> str:
-        parts = found.groupdict()
-        if not parts["slot"]:
-            return "%" if found[0] == "%%" else found[0]
-        number = parts.get("number")
-        slots.append(Slot(parts["name"] or (int(number) - 1 if number else next(positions))))
-        return f" _tiered_{len(slots) - 1}_ "
-
-    if style is None:
-        return text, slots
-    pattern = _PERCENT if style.endswith("format") else f"{words.QUOTED[vendor]}|{_OTHERS}"
-    return re.sub(pattern, replace, text), slots
+def _settings(root: Any) -> Iterator[list[Term]]:
+    for call in root.find_all(exp.Anonymous):
+        if call.name.lower() == "set_config":
+            once = call.parent_select is root and not (
+                root.args.get("from_") or root.find(exp.Where)
+            )
+            name, value, local = map(term_of, call.expressions)
+            yield [name, value if once else COMPUTED, local]
 
 
-class _Tree:
-    def __init__(self, text: str, slots: list[Slot], dialect: str) -> None:
-        self._text = text
-        self._slots = slots
-        self._dialect = Dialect.get_or_raise(dialect)
-        self._tokens: list[Token] = self._dialect.tokenize(text)
-        (root,) = self._dialect.parser().parse(self._tokens, text)
-        if not isinstance(root, exp.Query | exp.DML):
-            raise ValueError("neither a query nor a write")
-        self._root: Any = root
+class _Writes:
+    def __init__(self, root: Any, dialect: Dialect) -> None:
+        self._root = root
+        self._dialect = dialect
 
-    def statement(self) -> Statement:
-        changes = self._root.find_all(exp.Insert, exp.Update, exp.Delete, exp.Merge)
-        writes = [
-            write
-            for each in changes
-            if not isinstance(each.parent, exp.When)  # A branch of a MERGE.
-            for write in self._writes(each)
-        ]
-        return Statement(list(self._reads()), writes)
+    def __iter__(self) -> Iterator[Write]:
+        for node in self._root.find_all(exp.Insert, exp.Update, exp.Delete, exp.Merge):
+            if not isinstance(node.parent, exp.When):  # A branch of a MERGE.
+                yield from self._of(node)
 
-    def _reads(self) -> Iterator[Read]:
-        pinned: dict[int, Any] = {}
-        for query in self._root.find_all(exp.Select):
-            pinned |= pins_of(query, self._slots)
-        for table in self._root.find_all(exp.Table):
-            if table.name and not isinstance(table.parent, exp.Lock):
-                yield Read(table.name.lower(), pinned.get(id(table), {}))
-        for test in self._root.find_all(exp.In):
-            if field := test.args.get("field"):  # SQLite's `x IN table`.
-                yield Read(field.name.lower())
-
-    def _writes(self, node: Any) -> Iterator[Write]:
+    def _of(self, node: Any) -> Iterator[Write]:
         table = node.this.this if isinstance(node.this, exp.Schema) else node.this
         if not (isinstance(table, exp.Table) and table.name):
             raise ValueError("no plain target")
         verb = Verb.__members__.get(node.key.upper(), Verb.ANY)
         if str(node.args.get("alternative")).upper() == "REPLACE":
             verb |= Verb.DELETE
-        if table.args.get("joins") or node.args.get("tables"):
+        by_alias = node.args.get("tables") or (self._dialect == "mysql" and node.args.get("using"))
+        if table.args.get("joins") or by_alias:
             yield from self._of_several(node, verb)
             return
-        name = ".".join(part.sql(self._dialect) for part in table.parts)
         alias = table.args["alias"].this.sql(self._dialect) if table.alias else ""
-        write = Write(table.name.lower(), verb, sql=name, alias=alias)
+        returned = node.args["returning"].expressions if node.args.get("returning") else []
+        beside = any(node.args.get(part) for part in ("from_", "using"))
+        outputs = outputs_of(returned, table.alias_or_name.lower(), alone=not beside)
+        main = node is self._root
+        write = Write(table.name.lower(), verb, self._name(table), alias)
+        write = write._replace(is_main=main, outputs=outputs if main else {})
         if isinstance(node, exp.Insert):
-            yield self._insert(node, write)
+            yield _insert(node, write)
         elif isinstance(node, exp.Merge):
             yield write
         else:
-            yield self._aimed(node, table, write)
+            where = node.args.get("where")
+            # EXISTS gives the same answer whichever rows a LIMIT leaves.
+            cuts = any(not each.find_ancestor(exp.Exists) for each in node.find_all(exp.Limit))
+            yield write._replace(
+                assigned=_assigned(node.expressions) if verb is Verb.UPDATE else None,
+                pins=pins_of(node).get(id(table), {}),
+                selectable=main and not (beside or cuts or node.args.get("with_")),
+                reads_others=bool(where and where.find(exp.Table)),
+            )
 
     def _of_several(self, node: Any, verb: Verb) -> Iterator[Write]:
-        """MySQL's updates and deletes over joins."""
+        """MySQL's updates and deletes over joins, which name their targets by alias."""
+        sources = node.args.get("using") or [node.this]
         if isinstance(node, exp.Update):
-            named = {each.this.table.lower() or None for each in node.expressions}
+            named = {each.this.table.lower() for each in node.expressions}
         else:
-            named = {each.name.lower() for each in node.args.get("tables") or ()} or {None}
-        for source in (node.this, *(node.args.get("using") or ())):
-            for table in source.find_all(exp.Table):
-                if None in named or table.alias_or_name.lower() in named:
-                    assigned = _assigned(node.expressions) if verb is Verb.UPDATE else None
-                    name = ".".join(part.sql(self._dialect) for part in table.parts)
-                    yield Write(table.name.lower(), verb, assigned, name, reads_others=True)
+            targets = node.args.get("tables") or node.this.find_all(exp.Table)
+            named = {each.name.lower() for each in targets}
+        tables = [table for source in sources for table in source.find_all(exp.Table)]
+        known = named <= {table.alias_or_name.lower() for table in tables}
+        assigned = _assigned(node.expressions) if verb is Verb.UPDATE else None
+        for table in tables:
+            if not known or table.alias_or_name.lower() in named:
+                terms = assigned and dict.fromkeys(assigned, COMPUTED)
+                yield Write(table.name.lower(), verb, self._name(table), assigned=terms)
 
-    def _aimed(self, node: Any, table: exp.Table, write: Write) -> Write:
-        where = node.args.get("where")
-        beside = any(node.args.get(part) for part in ("from_", "using", "limit"))
-        reads_others = beside or bool(where and where.find(exp.Table))
-        text = self._condition() if node is self._root else None
-        alone = text is not None and not beside and not node.args.get("with_")
-        return write._replace(
-            assigned=_assigned(node.expressions) if write.verb is Verb.UPDATE else None,
-            reads_others=reads_others,
-            random=words.is_random(text or "") or any(map(_cuts, node.find_all(exp.Limit))),
-            calls=words.calls_in(text or ""),
-            where=self._marked(text) if text and alone else None,
-            pins=pins_of(node, self._slots).get(id(table), {}),
-        )
-
-    def _condition(self) -> str:
-        """As it was written: sqlglot's own SQL need not mean quite the same."""
-        depth, start, end = 0, 0, 0
-        for token in self._tokens:
-            kind = token.token_type
-            depth += (kind is TokenType.L_PAREN) - (kind is TokenType.R_PAREN)
-            if not depth and kind in (TokenType.RETURNING, TokenType.ORDER_BY):
-                break
-            if not depth and not start and kind is TokenType.WHERE:
-                start = token.end + 1
-            end = token.end + 1
-        return self._text[start:end] if start else "1 = 1"
-
-    def _marked(self, text: str) -> tuple[str, list[Slot]]:
-        return SLOT.sub(MARK, text), [self._slots[int(each)] for each in SLOT.findall(text)]
-
-    def _insert(self, node: exp.Insert, write: Write) -> Write:
-        names = [each.name.lower() for each in node.this.expressions]
-        if names and isinstance(values := node.expression, exp.Values):
-            rows = [
-                {
-                    name: term_of(each, self._slots)
-                    for name, each in zip(names, row.expressions, strict=True)
-                }
-                for row in values.expressions
-            ]
-            write = write._replace(rows=rows)
-        if Verb.DELETE in write.verb:
-            return write._replace(conflict=Conflict(kept=frozenset(names)))
-        clause = node.args.get("conflict")
-        if not (clause and clause.expressions):
-            return write
-        key = [each.this for each in clause.args.get("conflict_keys") or ()]
-        plain = all(isinstance(each, exp.Column) for each in key)
-        proposed = {"excluded", node.expression.alias.lower() if node.expression else ""} - {""}
-        kept = frozenset(
-            each.this.name.lower() for each in clause.expressions if _keeps(each, proposed)
-        )
-        return write._replace(
-            verb=Verb.INSERT | Verb.UPDATE,
-            assigned=_assigned(clause.expressions),
-            conflict=Conflict(tuple(each.name.lower() for each in key if plain), kept),
-        )
+    def _name(self, table: Any) -> str:
+        return ".".join(part.sql(self._dialect) for part in table.parts)
 
 
-def _cuts(limit: Any) -> bool:
-    """EXISTS gives the same answer whichever rows a LIMIT leaves."""
-    return not isinstance(limit.parent.parent, exp.Exists)
-
-
-def _assigned(assignments: list[Any]) -> frozenset[str]:
-    return frozenset(
-        name.name.lower() for each in assignments for name in each.this.find_all(exp.Identifier)
+def _insert(node: exp.Insert, write: Write) -> Write:
+    names = [each.name.lower() for each in node.this.expressions]
+    if names and isinstance(values := node.expression, exp.Values):
+        rows = [
+            zip(names, map(term_of, row.expressions), strict=True) for row in values.expressions
+        ]
+        write = write._replace(rows=list(map(dict, rows)))
+    elif names and (arrays := _unnested(node.expression)):
+        write = write._replace(rows=[dict(zip(names, arrays, strict=True))])
+    if Verb.DELETE in write.verb:
+        return write._replace(conflict=Conflict(kept=frozenset(names)))
+    clause = node.args.get("conflict")
+    if not (clause and clause.expressions):
+        return write
+    key = [each.this for each in clause.args.get("conflict_keys") or ()]
+    plain = all(isinstance(each, exp.Column) for each in key)
+    proposed = {"excluded", node.expression.alias.lower() if node.expression else ""} - {""}
+    kept = frozenset(
+        each.this.name.lower() for each in clause.expressions if _keeps(each, proposed)
     )
+    return write._replace(
+        verb=Verb.INSERT | Verb.UPDATE,
+        assigned=_assigned(clause.expressions),
+        conflict=Conflict(tuple(each.name.lower() for each in key if plain), kept),
+    )
+
+
+def _unnested(query: Any) -> list[Term]:
+    """The arrays of `SELECT * FROM UNNEST(...)`, which is how Django inserts many rows."""
+    clauses = {name for name, value in query.args.items() if value} if query else set()
+    source = query.args["from_"].this if clauses == {"expressions", "from_"} else None
+    if not (isinstance(source, exp.Unnest) and query.is_star and len(query.expressions) == 1):
+        return []
+    terms = [term_of(each.this if type(each) is exp.Cast else each) for each in source.expressions]
+    return [each._replace(spread=True) if type(each) is Slot else COMPUTED for each in terms]
+
+
+def _assigned(assignments: list[Any]) -> dict[str, Term] | None:
+    found = {}
+    for each in assignments:
+        if isinstance(each.this, exp.Column):
+            found[each.this.name.lower()] = term_of(each.expression)
+            if each.this.table:  # To PostgreSQL, a column with fields.
+                found[each.this.table.lower()] = COMPUTED
+        else:  # Several columns, or a part of one.
+            found |= {name.name.lower(): COMPUTED for name in each.this.find_all(exp.Identifier)}
+    return None if _STRING_OR_NAME in found else found
 
 
 def _keeps(assignment: Any, proposed: set[str]) -> bool:

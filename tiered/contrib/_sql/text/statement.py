@@ -1,11 +1,11 @@
-"""What is known of one statement's tables and rows."""
+"""What the parser finds in one statement."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-# Stands for a parameter in SQL that is handed on. No database takes it in a statement's text.
-MARK = "\0"
+# Stands for a value that only the database knows.
+COMPUTED: Any = object()
 
 
 class Verb(Flag):
@@ -18,20 +18,31 @@ class Verb(Flag):
 
 
 class Slot(NamedTuple):
-    """A parameter, by position or name. `spread`: it is an array of values."""
+    """A parameter, or a run of them. `spread`: its value is an array of values."""
 
-    key: int | str
+    number: int
     spread: bool = False
 
 
-# For some columns, the constants and slots of which a row must hold one.
-Pins = Mapping[str, Sequence[Any]]
-_NO_PINS: Pins = {}
+# A constant, a `Slot` or `COMPUTED`.
+Term = Any
+# For some columns, the terms of which a row must hold one.
+Pins = Mapping[str, Sequence[Term]]
+_NONE: Mapping[str, Any] = {}
 
 
 class Read(NamedTuple):
+    """One mention of a table. Its sets of columns may also hold those of other tables."""
+
     table: str
-    pins: Pins = _NO_PINS
+    pins: Pins = _NONE
+    # None: all.
+    columns: frozenset[str] | None = None
+    # Those that decide which rows come back, and in what order.
+    filters: frozenset[str] = frozenset()
+    # The columns' places in the result, if a row that is not in it can go with no effect on it.
+    # The name "*" stands for all of them, in a result that has no others.
+    outputs: Mapping[str, int] = _NONE
 
 
 class Conflict(NamedTuple):
@@ -46,37 +57,26 @@ class Conflict(NamedTuple):
 class Write(NamedTuple):
     table: str
     verb: Verb
-    # None: any column.
-    assigned: frozenset[str] | None = None
     # The table as the statement spells it, and its alias.
     sql: str = ""
     alias: str = ""
-    # Of its condition: whether it reads other rows, or rests on chance or order; its functions.
-    reads_others: bool = False
-    random: bool = False
-    calls: frozenset[str] = frozenset()
-    # The condition with a `MARK` for each of its slots, if it can be run by itself.
-    where: tuple[str, Sequence[Slot]] | None = None
-    pins: Pins = _NO_PINS
-    # The constants and slots of each inserted row.
-    rows: Sequence[Mapping[str, Any]] | None = None
+    # What an update gives each column. None: anything to any.
+    assigned: Mapping[str, Term] | None = None
+    pins: Pins = _NONE
+    # The terms of each inserted row.
+    rows: Sequence[Mapping[str, Term]] | None = None
     conflict: Conflict | None = None
+    # The cursor's count and rows are this write's.
+    is_main: bool = False
+    # The places of the columns in its RETURNING.
+    outputs: Mapping[str, int] = _NONE
+    # Its WHERE picks the same rows in a SELECT, and whether that reads other rows.
+    selectable: bool = False
+    reads_others: bool = False
 
 
 class Statement(NamedTuple):
     reads: Sequence[Read] = ()
-    # The statement's own table comes first.
     writes: Sequence[Write] = ()
-
-
-def values_of(terms: Sequence[Any], parameters: Any) -> Iterator[Any]:
-    """Raises LookupError or TypeError if the parameters do not fit."""
-    for term in terms:
-        if type(term) is not Slot:
-            yield term
-        elif not term.spread:
-            yield parameters[term.key]
-        elif isinstance(values := parameters[term.key], list | tuple):
-            yield from values
-        else:
-            raise TypeError("not an array")
+    # The name, the value and whether it is local, for each of PostgreSQL's `set_config`.
+    settings: Sequence[Sequence[Term]] = ()

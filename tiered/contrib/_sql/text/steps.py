@@ -1,117 +1,156 @@
-"""The statements in a text, and what each does to its transaction.
-
-Every statement passes through here, so it gets no more than a glance.
-"""
+"""The statements in a text, and the kind of each. All pass here, so none is parsed."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tiered.contrib._sql.text.words import QUOTED, calls_in, code_of, may_write
+from tiered.contrib._sql.text.words import QUALIFIED, QUOTED, calls_in, code_of, without_comments
 
-# Longer texts are not worth their memory.
+# Longer texts are not kept in memory.
 REMEMBERED = 16_000
 
 
 class Effect(Enum):
     READ = auto()
+    # It changes rows, or is not known not to.
     WRITE = auto()
-    # A write that changes the schema.
+    # It changes the schema or privileges.
     DEFINE = auto()
+    # It changes a setting of the session.
+    SET = auto()
     BEGIN = auto()
     COMMIT = auto()
     ROLLBACK = auto()
     SAVEPOINT = auto()
     ROLLBACK_TO = auto()
+    # The two phases of a two-phase commit.
+    PREPARE = auto()
+    COMMIT_PREPARED = auto()
+    # It reads and changes no rows.
+    NONE = auto()
 
 
 class Step(NamedTuple):
+    """One statement. `text` has no comments, and `code` has no strings either."""
+
     text: str
+    code: str
     verb: str
     effect: Effect
-    savepoint: str = ""
-    # What may be the names of stored functions and procedures that it runs.
-    calls: frozenset[str] = frozenset()
+    # The functions that it may call, other than `words.STEADY`.
+    calls: frozenset[str]
     # MySQL commits the open transaction ahead of some statements.
-    commits: bool = False
+    commits: bool
+    # It asks what the statement before it did.
+    looks_back: bool
+    # It sets one of MySQL's user variables.
+    assigns: bool
 
 
-_VERB = re.compile(r"(?:[\s(]|(?:--|#)[^\n]*+|/\*!\d*|/\*.*?\*/)*+(\w+)", re.DOTALL)
-_SAVEPOINT = re.compile(r"(?:\s+(?:WORK|TRANSACTION))?(\s+TO)?(?:\s+SAVEPOINT)?\s+([^\s;]+)", re.I)
-# Not of a transaction: Oracle and MariaDB run a block of statements.
-_BEGINS_BLOCK = r"\s*BEGIN\s+(?!WORK|TRAN|DEFERR|IMMEDIATE|EXCLUSIVE|ISOLATION|READ|NOT\s+DEF)\w"
+class Script(NamedTuple):
+    steps: tuple[Step, ...]
+    # Outside a load there is nothing to do for it.
+    is_idle: bool
+
+
+_WRITES = r"\b(?:INSERT|DELETE|MERGE|(?<!FOR\s)(?<!KEY\s)UPDATE|REPLACE(?=\s+INTO))\b"
+# The first pattern that matches the start of a statement gives its effect.
+_EFFECTS = [
+    (re.compile(rf"[\s(]*(?:{pattern})(?!\w)", re.I | re.S), effect)
+    for pattern, effect in [
+        (rf"(?:WITH|EXPLAIN|ANALY[SZ]E|COPY\s*\().*{_WRITES}", Effect.WRITE),
+        (r"SELECT|WITH|VALUES|TABLE|DECLARE|FETCH|SHOW|COPY\b.*\bTO", Effect.READ),
+        (r"EXPLAIN\b.*\bANALY[SZ]E", Effect.READ),
+        (r"CREATE|ALTER|DROP|RENAME|TRUNCATE|REFRESH|GRANT|REVOKE", Effect.DEFINE),
+        (r"SET|RESET|USE|DISCARD", Effect.SET),
+        (r"PREPARE\s+TRANSACTION|XA\s+END", Effect.PREPARE),
+        (r"COMMIT\s+PREPARED|XA\s+COMMIT", Effect.COMMIT_PREPARED),
+        (r"ROLLBACK\s+PREPARED", Effect.NONE),
+        (r"ROLLBACK(?:\s+\w+)?\s+TO", Effect.ROLLBACK_TO),
+        (r"ROLLBACK|ABORT", Effect.ROLLBACK),
+        (r"COMMIT|END", Effect.COMMIT),
+        (r"SAVEPOINT", Effect.SAVEPOINT),
+        (r"BEGIN|START\s+TRANSACTION|XA\s+(?:START|BEGIN)", Effect.BEGIN),
+        (
+            r"RELEASE|EXPLAIN|DESC|DESCRIBE|PRAGMA|MOVE|CLOSE|(?:UN)?LISTEN|NOTIFY|PREPARE|XA|FLUSH"
+            r"|DEALLOCATE|(?:UN)?LOCK|VACUUM|ANALY[SZ]E|REINDEX|CLUSTER|OPTIMIZE|CHECK|CHECKPOINT"
+            r"|COMMENT|KILL|ATTACH|DETACH",
+            Effect.NONE,
+        ),
+    ]
+]
+# MariaDB and Oracle run a block of statements after a BEGIN that starts no transaction.
 _BLOCK = re.compile(
-    rf"{_BEGINS_BLOCK}|\s*CREATE\b[^(]*\b(?:TRIGGER|PROCEDURE|FUNCTION|EVENT)\b.*\bBEGIN\b",
+    r"\s*BEGIN\s+(?!WORK|TRAN|DEFERR|IMMEDIATE|EXCLUSIVE|ISOLATION|READ|NOT\s+DEF)\w", re.I
+)
+_HAS_BODY = re.compile(
+    r"\s*CREATE\b[^(]*\b(?:TRIGGER|PROCEDURE|FUNCTION|EVENT)\b.*\b(?:BEGIN|THEN)\b", re.I | re.S
+)
+_BLOCK_ENDS = re.compile(r"\s*END\b", re.I)
+_MARIADB_PREFIX = re.compile(r"\s*SET\s+STATEMENT\s(?:'[^']*'|[^'])*?\sFOR\s", re.I)
+_MYSQL_COMMITS = re.compile(
+    r"\s*(?:BEGIN|START|LOCK|ANALYZE\s+TABLE|OPTIMIZE|REPAIR|CHECK|FLUSH|GRANT|REVOKE|ALTER|RENAME"
+    r"|TRUNCATE|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY)"
+    r"|SET\b.*\bautocommit\s*=\s*(?:1|ON|TRUE))\b",
     re.I | re.S,
 )
-_BLOCK_ENDS = re.compile(r"\s*END\s*$", re.I)
-_COPY_OUT = re.compile(r"\bTO\s+(?:STDOUT|PROGRAM|'')", re.I)
-_AUTOCOMMIT = re.compile(r"\bautocommit\s*=\s*(?:1|ON|TRUE)\b", re.I)
-_EFFECTS = {
-    verb: effect
-    for effect, verbs in {
-        Effect.READ: "SELECT WITH EXPLAIN VALUES TABLE SHOW DESCRIBE SET RESET PRAGMA USE RELEASE "
-        "DECLARE FETCH MOVE CLOSE LISTEN UNLISTEN NOTIFY DEALLOCATE DISCARD",
-        Effect.DEFINE: "CREATE ALTER DROP RENAME TRUNCATE",
-        Effect.BEGIN: "BEGIN START",
-        Effect.COMMIT: "COMMIT END",
-        Effect.ROLLBACK: "ROLLBACK ABORT",
-    }.items()
-    for verb in verbs.split()
-}
-_NAMING = {"GRANT", "REVOKE", "COMMENT", "PREPARE"}
-_MYSQL_COMMITS = {"BEGIN", "START", "LOCK", "ANALYZE", "OPTIMIZE", "REPAIR", "GRANT", "REVOKE"}
+_LOOKS_BACK = re.compile(
+    r"\b(?:(?:ROW_COUNT|FOUND_ROWS|changes)\s*\(|(?:warning|error)_count)", re.I
+)
+_NAMED = re.compile(rf"\s*(?:CALL|EXECUTE)\s+({QUALIFIED})", re.I)
+_CREATES_BY_QUERY = re.compile(r"\s*(?:CREATE\b[^(]*?\bTABLE\b.*\bSELECT|REFRESH)\b", re.I | re.S)
 
 
-def steps_of(sql: str, vendor: str) -> tuple[Step, ...]:
-    """What is not known to read counts as a write."""
-    return _remembered(sql, vendor) if len(sql) <= REMEMBERED else _steps(sql, vendor)
+def script_of(sql: str, vendor: str) -> Script:
+    return _remembered(sql, vendor) if len(sql) <= REMEMBERED else _script(sql, vendor)
 
 
-def _steps(sql: str, vendor: str) -> tuple[Step, ...]:
-    texts = list(_split(sql, vendor)) if ";" in sql else ()
-    return tuple(_step(text, vendor) for text in texts or [sql])
+def _script(sql: str, vendor: str) -> Script:
+    if "--" in sql or "/*" in sql or "#" in sql:
+        sql = without_comments(sql, vendor)
+    steps = tuple(_step(text, vendor) for text in (_split(sql, vendor) if ";" in sql else [sql]))
+    idle = all(
+        s.effect is Effect.READ and not (s.calls or s.assigns or s.looks_back) for s in steps
+    )
+    return Script(steps, idle)
 
 
-_remembered = functools.lru_cache(maxsize=2048)(_steps)
+_remembered = functools.lru_cache(maxsize=2048)(_script)
 
 
 def _split(sql: str, vendor: str) -> Iterator[str]:
+    """The semicolons in the body of a trigger or a routine end nothing."""
     ends = [each.start() for each in re.finditer(f"{QUOTED[vendor]}|;", sql) if each[0] == ";"]
-    start = last = 0
-    in_block = False
-    for end in (*ends, len(sql)):
-        code = code_of(sql[last:end], vendor)
-        last = end + 1
-        # The semicolons in the body of a trigger or a routine end nothing.
-        in_block = not _BLOCK_ENDS.match(code) if in_block else bool(_BLOCK.match(code))
-        if not in_block or end == len(sql):
-            if code.strip() or in_block:
-                yield sql[start:end]
-            start = last
+    pieces = [sql[start + 1 : end] for start, end in itertools.pairwise([-1, *ends, len(sql)])]
+    codes = [code_of(piece, vendor) for piece in pieces]
+    start = 0
+    while start < len(pieces):
+        end = start
+        if _BLOCK.match(codes[start]) or _HAS_BODY.match(codes[start]):
+            closing = [at for at in range(start, len(codes)) if _BLOCK_ENDS.match(codes[at])]
+            # MySQL's blocks nest.
+            end = (closing or [len(codes)])[-1 if vendor == "mysql" else 0]
+        if codes[start].strip():
+            yield ";".join(pieces[start : end + 1])
+        start = end + 1
 
 
 def _step(text: str, vendor: str) -> Step:
-    if not (found := _VERB.match(text)):
-        return Step(text, "", Effect.WRITE)
-    verb = found[1].upper()
-    named = _SAVEPOINT.match(text, found.end())
-    if named and (verb == "SAVEPOINT" or (verb == "ROLLBACK" and named[1])):
-        effect = Effect.SAVEPOINT if verb == "SAVEPOINT" else Effect.ROLLBACK_TO
-        return Step(text, verb, effect, named[2].strip('"`').lower())
-    effect = _EFFECTS.get(verb, Effect.WRITE)
-    code = text if verb == "DO" else code_of(text, vendor)  # Its code is a string.
-    if effect is Effect.BEGIN and _BLOCK.match(code):
-        return Step(text, "DO", Effect.WRITE, "", calls_in(code))
-    if verb in ("WITH", "EXPLAIN") or (verb == "COPY" and _COPY_OUT.search(code)):
-        effect = Effect.WRITE if may_write(code) else Effect.READ
-    commits = vendor == "mysql" and (
-        verb in _MYSQL_COMMITS
-        or (effect is Effect.DEFINE and "TEMPORARY" not in code.upper().split()[:2])
-        or (verb == "SET" and bool(_AUTOCOMMIT.search(code)))
-    )
-    # SQLite has no stored functions, and a definition runs none of those that it names.
-    runs = vendor != "sqlite" and effect in (Effect.READ, Effect.WRITE) and verb not in _NAMING
-    return Step(text, verb, effect, "", calls_in(code) if runs else frozenset(), commits)
+    if vendor == "mysql" and (prefix := _MARIADB_PREFIX.match(text)):
+        text = text[prefix.end() :]
+    code = code_of(text, vendor) if "'" in text or "$" in text else text
+    verb = found[1].upper() if (found := re.match(r"[\s(]*(\w+)", code)) else ""
+    effect = next((effect for pattern, effect in _EFFECTS if pattern.match(code)), Effect.WRITE)
+    if block := _BLOCK.match(code):
+        verb, effect = "DO", Effect.WRITE
+    elif not code.strip():
+        effect = Effect.NONE
+    runs = effect in (Effect.READ, Effect.WRITE, Effect.SET) or _CREATES_BY_QUERY.match(code)
+    calls = calls_in(_NAMED.sub(r"\1(", code, count=1)) if runs else frozenset()
+    commits = vendor == "mysql" and not block and bool(_MYSQL_COMMITS.match(code))
+    looks_back = vendor != "postgresql" and bool(_LOOKS_BACK.search(code))
+    assigns = vendor == "mysql" and (":=" in code or "INTO @" in code.upper())
+    return Step(text, code, verb, effect, calls, commits, looks_back, assigns)

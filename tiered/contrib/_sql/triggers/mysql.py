@@ -7,8 +7,8 @@ get triggers too, and relays look for the new id that InnoDB gives a truncated t
 import uuid
 from collections.abc import Iterator, Sequence
 
-from tiered.contrib._sql.link import Link, marks
-from tiered.contrib._sql.text.statement import MARK
+from tiered.contrib._sql.link import Link, is_mariadb, marks
+from tiered.contrib._sql.text.parameters import MARK
 from tiered.contrib._sql.triggers.notes import (
     ANY_ROWS,
     COLUMNS,
@@ -96,7 +96,7 @@ def note_truncations(link: Link, outbox: str, addresses: Sequence[str]) -> None:
     ids = dict(
         link.query(
             "SELECT lower(substring_index(name, '#', 1)) AS whole, sum(table_id) "
-            "FROM information_schema.innodb_tables "
+            f"FROM information_schema.innodb_{'sys_' * is_mariadb(link)}tables "
             f"GROUP BY whole HAVING whole IN ({marks(len(names))})",
             [name.lower() for name in names],
         )

@@ -13,10 +13,11 @@ import msgspec
 import xxhash
 
 from tiered._store.events import Target
-from tiered.contrib._sql.schema.catalog import Facts
+from tiered.contrib._sql.outbox import TRIGGERS_VERSION
 from tiered.contrib._sql.tables import Table
+from tiered.contrib._sql.targets import of_any_rows, of_rows
 
-VERSION = 2
+VERSION = TRIGGERS_VERSION
 # A statement that changes more rows leaves one note for any rows.
 MAX_ROWS = 1000
 COLUMNS = "(id, version, prefix, payload, created, epoch, sent)"
@@ -53,26 +54,19 @@ def digest(text: str) -> str:
 
 
 def columns_for(table: Table) -> list[str]:
-    """Those that its rules ask for, if they can be read from JSON."""
-    return sorted(
-        {
-            str(name)
-            for each in table.rules
-            for name, column in zip(each.columns, each.rule.columns, strict=True)
-            if name and column.kind
-        }
-    )
+    """Its primary key and the columns of its rules, if they can be read from JSON."""
+    columns = [*table.primary, *(c for each in table.rules for c in each.columns or ())]
+    return sorted({c.name for c in columns if c.kind and c.table == table.name.lower()})
 
 
-def targets_of(table: Table, facts: Facts, payloads: Iterable[bytes]) -> list[Target]:
+def targets_of(table: Table, payloads: Iterable[bytes]) -> list[Target]:
     try:
         rows = [row for payload in payloads for row in _DECODER.decode(payload)]
     except (msgspec.DecodeError, UnicodeDecodeError):
-        cause = f"its trigger reports a TRUNCATE, a cascade or over {MAX_ROWS:,} rows"
-        return [target for each in table.rules for target in each.rule.widened(cause)]
-    rows = list({repr(row): row for row in rows}.values())
-    return [
-        target
-        for each in table.rules
-        for target in each.targets(rows, loose=any(c.name in facts.loose for c in each.rule.texts))
-    ]
+        return of_any_rows(
+            table, f"its trigger reports a TRUNCATE, a cascade or over {MAX_ROWS:,} rows"
+        )
+    name = table.name.lower()
+    return of_rows(
+        table, [{(name, column): value for column, value in row.items()} for row in rows]
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tiered.contrib._sql.link import Link
-from tiered.contrib._sql.text.statement import MARK
+from tiered.contrib._sql.text.parameters import MARK
 from tiered.contrib._sql.triggers.notes import ANY_ROWS, COLUMNS, MAX_ROWS, VERSION, Watched
 
 # It runs as its owner, so writers need no right to the outbox. It looks the columns up each time,

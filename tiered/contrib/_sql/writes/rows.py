@@ -1,321 +1,287 @@
-"""Finds out which rows one statement changes, by asking the database.
+"""Finds the old and new values of the rows that one write changes, for its table's rules.
 
-An object in memory cannot tell: another transaction may have changed a key column since it was
-read, and defaults and expressions are worked out by the server. So the old rows are read under
-the lock that the write is about to take anyway, and the new ones after it.
+An object in memory cannot tell: another transaction may have changed a column since it was read,
+and the server works out defaults and expressions. So the old rows are read under the lock that the
+write is about to take anyway, and the new ones after it. A rule on an integer or UUID primary key
+needs neither.
 
-Where the rows cannot be told, the write *widens*: a `key` rule clears its namespace, and a `tags`
-rule invalidates the tags of all rows, read before and after the statement. Every tagged entry goes
-for a table of over 10,000 tags or 50,000 rows, for a TRUNCATE, DDL or a script, and for writes by a
-trigger, view or routine. A write widens if a condition picks over 10,000 rows or rests on a LIMIT
-or on chance; if new keys do not come back; for a MERGE, a COPY, DDL or a script; for raw SQL of
-over 16,000 characters or 1,000 parameters; under AUTOCOMMIT, where no lock lasts; and where the
-database itself writes, except by an ON DELETE that the model declares.
+Where the rows cannot be told, the write *widens*: for a condition that picks over 10,000 rows,
+calls a function or reads other tables; for new keys that do not come back; for a MERGE, a COPY, DDL
+or a script; and where the database's own code writes.
 """
 
-import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
-from tiered.contrib._sql.channel import Channel
-from tiered.contrib._sql.rules import BoundRule, Row, Rule
-from tiered.contrib._sql.text.statement import Conflict, Verb, Write
-from tiered.contrib._sql.writes.stored import MAX_ROWS, StoredRows
+from tiered._store.events import Target
+from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.schema.columns import Column
+from tiered.contrib._sql.tables import Table, TableRule
+from tiered.contrib._sql.targets import of_rule, of_unknown_values
+from tiered.contrib._sql.text.statement import COMPUTED, Conflict
+from tiered.contrib._sql.writes.stored import MAX_ROWS, Found, Stored, comparable
 
-UPSERT = "an upsert does not tell which rows it replaces"
 UNSTEADY = "its condition reads other rows, or may pick other rows each time it runs"
-RACED = "another transaction added a row to those that one statement changes"
+_UPSERT = "an upsert does not tell which rows it replaces"
+_RACED = "another transaction added a row to those that one statement changes"
+_UNREADABLE = f"its rows cannot be read and locked, or are over {MAX_ROWS:,}"
+# In place of a value from a child's table that has no such row.
+_ABSENT = object()
 
-# Gives the rows with the given values, locked if asked, or None if it cannot.
-Find = Callable[[Sequence[Row], bool], list[Row] | None]
+# Some of a row's values, by column.
+Values = Mapping[str, Any]
+# Gives a tracked table of the same model, and a way to read it.
+Relative = Callable[[str], tuple[Table, Stored]]
 
 
-class RowWrite:
-    """One statement, as the rules of one model see it.
+class RuledRows:
+    """Ahead of the statement comes one method whose name ends in `ing`, and after it `targets`."""
 
-    Ahead of it comes `aim`, `upsert` or `unknown`, and after it `after`. An insert is `inserted`.
-    """
-
-    def __init__(
-        self, channel: Channel, rules: Sequence[BoundRule], primary: Sequence[Hashable], find: Find
-    ) -> None:
-        self._channel = channel
-        self._unit = channel.unit()
-        self.rules = rules
-        self._keyed = [rule for rule in rules if rule.columns]
-        self._primary = primary
-        self._find = find
-        self._needed = {column for rule in rules for column in rule.columns}
-        self._assigned: Collection[Hashable] = ()
-        self._deletes = False
-        # Its rows as they were and how many it may change, or why they are not known.
-        self._old: list[Row] | None = None
-        self._expected = math.inf
+    def __init__(self, link: Link, table: Table, stored: Stored, relative: Relative) -> None:
+        self._link = link
+        self._table = table
+        self.stored = stored
+        self._relative = relative
+        self._rules = [each for each in table.rules if each.rule.names]
+        # A rule whose column is not there widens by itself.
+        own = {c.name for each in self._rules for c in each.columns or () if c.table == stored.name}
+        self._names = [*table.key, *(n for n in sorted(own - {*table.key}) if stored.has([n]))]
         self._doubt = ""
-        # Values by which its rows can be found afterwards, for each unique key.
-        self._keys: list[Sequence[Row]] | None = None
-        self._proposed = 0
-        # From its text, which comes later than the ORM's view of it.
-        self._stored: StoredRows | None = None
-        self._triggered: Collection[str] = ()
-        self._unsteady = False
-        self._count = 0
-        self._unit.declare(t for rule in rules if not rule.columns for t in rule.rule.targets(()))
+        self._knows_new_rows = False
+        # None: it may delete. Otherwise the columns that it may change.
+        self._changes: Collection[str] | None = ()
+        self._old: Found = []
+        self._surveyed: Found = []
+        self._after: Callable[[int | None, list[Values] | None], Found] = lambda *_: []
+        # The primary keys of its rows, once they are certain.
+        self.keys: list[Values] | None = None
 
-    def aim(
+    def inserting(self, given: list[Values] | None, changes: Collection[str]) -> None:
+        """`changes`: the columns that may not be stored as they were given."""
+
+        def after(count: int | None, keys: list[Values] | None) -> Found:
+            if keys is not None and not changes and self._suffice(keys):
+                return self._as_found(keys)
+            found = None if keys is None else self._find(keys)
+            if found is not None and len(found) >= min(len(keys or ()), count or MAX_ROWS):
+                return found
+            exact = [
+                {n: v for n, v in row.items() if n not in changes and self._is_exact(n, v)}
+                for row in given or [{}]
+            ]
+            self._doubt, self._knows_new_rows = "its new rows are not known", True
+            return self._as_found(exact)
+
+        self._after = after
+
+    def picking(
         self,
-        named: Sequence[Row] | None,
-        lock: Callable[[], list[Row] | None],
-        assigned: Collection[Hashable] | None,
-        lock_all: Callable[[], list[Row] | None] | None = None,
+        keys: list[Values] | None,
+        select: Callable[[Sequence[str], str], Found | None] | None,
+        assigned: Values | None,
+        *,
+        steady: bool = True,
     ) -> None:
         """Ahead of an update, or with no `assigned` a delete.
 
-        `named`: values of which its rows must have one.
-        `lock` reads and locks its rows, and gives None if they are too many.
-        `lock_all` is for a parent's table: it also gives the rows that are not of this model.
+        `keys`: those that it is pinned to. `select` locks its rows by their condition, and is None
+        if no lock would last. `steady`: that condition looks at nothing but the row.
         """
-        self._assigned, self._deletes = assigned or (), assigned is None
-        if not self._needed:
-            return
-        if named is not None and self._needed.isdisjoint(self._assigned) and self._suffice(named):
-            self._note(self._keyed, named)
-            return
-        if named and self._primary and all(column in named[0] for column in self._primary):
-            self._keys = [self._keys_of(named)]
-        if self._unit.autocommit and not (self._keys and self._needed <= {*self._primary}):
-            self._doubt = "no lock lasts outside a transaction"
-            return
-        aimed_at = (named if self._keys else lock_all()) if lock_all else ()
-        if aimed_at is None or (rows := lock()) is None:
-            self._doubt = f"one statement changes over {MAX_ROWS:,} rows"
-        else:
-            self._old, self._expected = rows, len(aimed_at or rows)
-            self._note(self._keyed, rows)
+        self._changes = assigned
+        rekeyed = {n: v for n, v in (assigned or {}).items() if n in self._table.key}
+        if keys is not None and not rekeyed and self._suffice(keys):
+            self._old = self._as_found(keys)
+            return None
+        if select is None:
+            return self.widening(UNSTEADY, assigned)
+        lock = "UPDATE" if assigned is None or rekeyed else "NO KEY UPDATE"
+        self.stored.take_sqlites_lock()
+        old = self._find(keys, lock) if keys is not None else None
+        by_key = old is not None
+        if old is None and (old := self._joined(select(self._names, lock), lock)) is None:
+            return self.widening(_UNREADABLE, assigned)
+        self._old = old
+        if not (by_key or steady or assigned is None):
+            self._surveyed = self._survey()
 
-    def upsert(
-        self,
-        rows: Sequence[Row] | None,
-        keys: Iterable[Collection[Hashable]],
-        assigned: Collection[Hashable] | None,
-        kept: Collection[Hashable],
+        def after(count: int | None, _: object) -> Found:
+            locked = self._keys_of(old)
+            if count is None and not by_key and self._link.vendor != "sqlite":
+                return self._give_up(_RACED)
+            if (count or 0) > len(old):
+                return self._give_up(_RACED)
+            if not (by_key or steady):
+                left = self._find(locked, lock) if assigned is None and self._table.key else None
+                if left is None or count != len(old) - len(left):
+                    return self._give_up(UNSTEADY)
+            self.keys = None if rekeyed else locked
+            if assigned is None or not any(map(self._loses, self._rules)):
+                return []
+            new = self._find([{**key, **rekeyed} for key in locked]) if self._table.key else None
+            if new is None or len(new) < (len(old) if count is None else count):
+                return self._give_up("its new primary keys are not known")
+            return new
+
+        self._after = after
+        return None
+
+    def upserting(
+        self, rows: list[Values] | None, conflict: Conflict, assigned: Collection[str] | None
     ) -> None:
-        """Ahead of an insert that updates the rows in its way, or with no `assigned` deletes them.
-
-        `rows`: what is known of those that it proposes. `keys`: the unique keys that may conflict.
-        `kept`: the assigned columns that get the proposed value.
-        """
-        self.unknown(UPSERT, assigned)
-        changed = set(self._assigned).difference(kept)
-        keys = list(keys)
-        if not (self._needed and rows and keys and self._primary):
-            return
-        if len(keys) == 1 and not self._deletes:
-            self._assigned = set(self._assigned).difference(set(keys[0]) - changed)
+        """Ahead of an insert that updates the rows in its way, or with no `assigned` deletes."""
+        primary, vendor = self._table.key, self._link.vendor
+        self._changes = assigned
+        self.stored.take_sqlites_lock()
+        keys = [frozenset(conflict.key)] if conflict.key else self.stored.facts.unique
         # A primary key that the database generates conflicts with nothing.
-        keys = [k for k in keys if {*k} != {*self._primary} or any({*k} & {*row} for row in rows)]
-        if any(c in changed or c not in row for key in keys for c in key for row in rows):
-            return
-        if not all(any(_whole(row, key) for key in keys) for row in rows):
-            return
-        self._keys = [
-            [{c: row[c] for c in key} for row in rows if _whole(row, key)] for key in keys
-        ]
-        self._proposed = len(rows)
-        if any(map(self._loses, self._keyed)) and not self._unit.autocommit:
-            # MySQL would lock the gaps where rows are missing, and two upserts then deadlock.
-            gaps = self._channel.vendor == "mysql"
-            self._old = self._find_all(self._keys, lock=not gaps)
-            if gaps and self._old:
-                self._old = self._find(self._keys_of(self._old), True)
-            self._note(self._keyed, self._old or ())
+        keys = [k for k in keys if k != {*primary} or any(k & row.keys() for row in rows or ())]
+        moved = set(assigned or ()) - conflict.kept
+        if not (rows and keys and primary) or any(
+            name in moved or name not in row for key in keys for name in key for row in rows
+        ):
+            return self.widening(_UPSERT, assigned)
+        wanted = [[{name: row[name] for name in key} for row in rows] for key in keys]
 
-    def unknown(self, cause: str, assigned: Collection[Hashable] | None) -> None:
-        """Ahead of a statement whose rows cannot be told. With no `assigned`, it may delete."""
-        self._doubt, self._assigned, self._deletes = cause, assigned or (), assigned is None
+        def find(lock: str = "") -> Found | None:
+            found = [self._find(each, lock) for each in wanted]
+            every = [row for some in found for row in some or ()]
+            return None if None in found else list({repr(row): row for row in every}.values())
 
-    def may_lose(self, write: Write) -> list[Rule]:
-        """Just before it runs: the rules whose old values may never be known."""
-        if self._old is None:
-            blind = bool(self._doubt)
-        else:
-            # After a delete, its count mostly tells that it took the rows that were locked.
-            blind = self._is_by_condition(write) and write.reads_others and not self._deletes
-        return [each.rule for each in self._keyed if blind and self._loses(each)]
+        # MySQL would lock the gaps where rows are missing, and two upserts then deadlock.
+        old = find("" if vendor == "mysql" else "NO KEY UPDATE")
+        if vendor == "mysql" and old:
+            old = self._find(self._keys_of(old), "UPDATE")
+        if old is None:
+            return self.widening(_UPSERT, assigned)
+        self._old = old
 
-    def seen_as(self, write: Write, stored: StoredRows, count: int | None) -> None:
-        """Just after it has run: what its text adds."""
-        self._stored = stored
-        self._count += count or 0
-        triggers = self._channel.facts(write.table).triggers
-        self._triggered = {name for _, body in triggers for name in body.names}
-        self._unsteady = self._is_by_condition(write) and _is_unsteady(self._channel, write)
+        def after(count: int | None, _: object) -> Found:
+            new = find()
+            if new is None or len(new) < len(rows):
+                return self._give_up(_UPSERT)
+            # A row that was not there to lock may have been inserted by another, and replaced.
+            locked = set(map(repr, self._keys_of(old)))
+            fresh = [key for key in self._keys_of(new) if repr(key) not in locked]
+            if vendor == "mysql" and (fresh or assigned is None):
+                # It counts an insert once, and twice a row that it changes or replaces.
+                same = set(map(repr, new)) if assigned is not None else set()
+                if not 0 <= (count or 0) - len(rows) <= len(set(map(repr, old)) - same):
+                    self._doubt = _RACED
+            elif vendor == "postgresql" and fresh:
+                inserted = self.stored.find(primary, fresh, also=" AND xmax = 0")
+                self._doubt = "" if len(inserted or ()) == len(fresh) else _RACED
+            self._knows_new_rows = True
+            return new
 
-    def after(
-        self,
-        count: int | None,
-        rekeyed: Row | None = None,
-        returned: Callable[[], Sequence[Row] | None] = lambda: None,
-    ) -> None:
-        """`rekeyed`: what it assigned to the primary key, with None for unknown.
+        self._after = after
+        return None
 
-        `returned` gives the primary keys of all its rows, if it has a RETURNING with them.
-        """
-        if self._old is not None and self._proposed:
-            self._after_upsert(self._old)
-        elif self._old is not None and not self._doubt:
-            if count is not None and count > self._expected:
-                self._doubt = RACED
-            elif self._unsteady and count != 0 and not self._took_only(self._old, count):
-                self._doubt = UNSTEADY
-            elif not self._deletes and any(map(self._loses, self._keyed)):
-                self._after_move(self._old, rekeyed or {})
-        if self._doubt and self._keyed:
-            self._cover(self._keyed, returned())
+    def widening(self, cause: str, changes: Collection[str] | None) -> None:
+        self._doubt, self._changes = cause, changes
+        self._surveyed = self._survey()
 
-    def inserted(self, rows: Sequence[Row]) -> None:
-        """After an insert, with what is known of each new row."""
-        if not self._needed:
-            return
-        if self._suffice(rows) and not any(map(self._loses, self._keyed)):
-            self._note(self._keyed, rows)
-            return
-        if self._are_keys(rows) and (found := self._find(self._keys_of(rows), False)) is not None:
-            self._note(self._keyed, found)
-            return
-        given = [rule for rule in self._keyed if not self._loses(rule) and _as_stored(rule, rows)]
-        self._note(given, rows)
-        self._doubt, self._keys, self._assigned = "its new rows are not known", None, ()
-        self._cover([rule for rule in self._keyed if rule not in given], None)
+    def targets(
+        self, count: int | None, keys: list[Values] | None, *, may_query: bool = True
+    ) -> list[Target]:
+        """`keys`: those of the rows that it inserted."""
+        rows = self._old + self._after(count, keys)
+        table, targets = self._table, []
+        doubted = [each for each in self._rules if self._doubt and not self._is_sure(each, rows)]
+        if may_query and any(not each.rule.namespace for each in doubted):
+            self._surveyed += self._survey(ahead=False)
+        for each in self._rules:
+            known = rows + self._surveyed if each in doubted and not each.rule.namespace else rows
+            # A parent's row that has no child's is none of that model.
+            foreign = [c[:2] for c in each.columns or () if c.table != self.stored.name]
+            known = [row for row in known if all(row.get(c) is not _ABSENT for c in foreign)]
+            if each in doubted:
+                known = [row for row in known if all(c[:2] in row for c in each.columns or ())]
+            targets += of_rule(table, each, known, self._convert) if known else []
+            targets += of_unknown_values(table, each, self._doubt) if each in doubted else []
+        return targets
 
-    def widen(self, cause: str, rules: Iterable[BoundRule] | None = None) -> None:
-        for rule in self.rules if rules is None else rules:
-            self._unit.declare(rule.rule.widened(cause))
+    @property
+    def locked(self) -> int:
+        return len(self._old)
 
-    def _is_by_condition(self, write: Write) -> bool:
-        return self._old is not None and not self._keys and Verb.INSERT not in write.verb
+    def _give_up(self, cause: str) -> Found:
+        self._doubt = cause
+        return []
 
-    def _took_only(self, old: list[Row], count: int | None) -> bool:
-        """Whether it is a delete, and took no rows but these."""
-        left = self._find(self._keys_of(old), True) if self._deletes and self._primary else None
-        return left is not None and count == len(old) - len(left)
+    def _survey(self, *, ahead: bool = True) -> Found:
+        """All rows of a small table. Entries may have been given their tags without reading it."""
+        wanted = [r for r in self._rules if not r.rule.namespace and (self._loses(r) or not ahead)]
+        if not wanted or "large" in self.stored.facts.traits:
+            return []
+        if ahead:
+            self.stored.take_sqlites_lock()
+        if (rows := self._joined(self.stored.select(self._names, "1 = 1", ()))) is None:
+            self.stored.facts.traits.add("large")
+        return rows or []
 
-    def _after_move(self, old: list[Row], rekeyed: Row) -> None:
-        keys = [{**key, **rekeyed} for key in self._keys_of(old)]
-        if self._suffice(keys):
-            self._note(self._keyed, keys)
-        elif (new := self._find(keys, False) if self._are_keys(keys) else None) is None:
-            self._doubt, self._keys = "its new primary keys are not known", None
-        else:
-            self._note(self._keyed, new)
+    def _is_sure(self, bound: TableRule, rows: Found) -> bool:
+        """Whether the new rows tell all, though the old ones are not known."""
+        told = all(column[:2] in row for column in bound.columns or () for row in rows)
+        return self._knows_new_rows and told and not self._loses(bound)
 
-    def _after_upsert(self, old: list[Row]) -> None:
-        """A row that was not there to lock may have been inserted by another, and then replaced."""
-        new = self._find_all(self._keys or (), lock=False)
-        if new is None or len(new) < self._proposed:
-            return
-        self._note(self._keyed, new)
-        locked = {tuple(key.values()) for key in self._keys_of(old)}
-        fresh = [key for key in self._keys_of(new) if tuple(key.values()) not in locked]
-        vendor, stored = self._channel.vendor, self._stored
-        if vendor == "sqlite" or not (fresh or self._deletes):
-            self._doubt = ""
-        elif vendor == "mysql":
-            # It counts an insert once, and twice a row that it changes or replaces.
-            replaced = old if self._deletes else _without(old, new)
-            self._doubt = "" if 0 <= self._count - self._proposed <= len(replaced) else RACED
-        elif vendor == "postgresql" and stored and len(stored.table.primary) == len(self._primary):
-            keys = [dict(zip(stored.table.primary, key.values(), strict=True)) for key in fresh]
-            self._doubt = "" if stored.count_inserted(keys) == len(fresh) else RACED
-
-    def _cover(self, rules: Sequence[BoundRule], returned: Sequence[Row] | None) -> None:
-        """The old rows are not known, but where a rule's values have stayed, they are the new."""
-        if returned is not None and not (self._deletes and self._doubt == UPSERT):
-            told = [r for r in rules if {*r.columns} <= {*self._primary} and not self._moves(r)]
-            self._note(told, returned)
-            rules = [rule for rule in rules if rule not in told]
-        self._take_all(filter(self._loses, rules))
-        if not (rules := [rule for rule in rules if not self._loses(rule)]):
-            return
-        keys = self._keys if returned is None else [returned]
-        found = None if keys is None else self._find_all(keys, lock=False)
-        if found is not None and (returned is not None or len(found) >= self._proposed):
-            self._note(rules, found)
-        else:
-            self._take_all(rules)
-
-    def _take_all(self, rules: Iterable[BoundRule]) -> None:
-        for each in rules:
-            if self._stored:
-                self._stored.widen(each.rule, self._doubt, self._count, loses=self._loses(each))
-            else:
-                self.widen(self._doubt, [each])
-
-    def _moves(self, rule: BoundRule) -> bool:
-        return any(column in self._assigned for column in rule.columns) or any(
-            column.name in self._triggered and handle not in self._primary
-            for column, handle in zip(rule.rule.columns, rule.columns, strict=True)
-        )
-
-    def _loses(self, rule: BoundRule) -> bool:
+    def _loses(self, bound: TableRule) -> bool:
         """Whether the rule's old values may be gone afterwards."""
-        return self._deletes or self._moves(rule)
+        changes = self._changes
+        return changes is None or any(each.name in changes for each in bound.columns or ())
 
-    def _find_all(self, keys: Iterable[Sequence[Row]], *, lock: bool) -> list[Row] | None:
-        found: dict[str, Row] = {}
-        for named in filter(None, keys):
-            if (rows := self._find(named, lock)) is None:
-                return None
-            found.update(zip(map(repr, self._keys_of(rows)), rows, strict=True))
-        return list(found.values())
+    def _find(self, wanted: Iterable[Values], lock: str = "") -> Found | None:
+        columns = self._table.columns
+        rows = [{n: comparable(columns.get(n), v) for n, v in row.items()} for row in wanted]
+        return self._joined(self.stored.find(self._names, rows, lock), lock)
 
-    def _keys_of(self, rows: Iterable[Row]) -> list[dict[Any, Any]]:
-        return [{column: row[column] for column in self._primary} for row in rows]
+    def _joined(self, rows: Found | None, lock: str = "") -> Found | None:
+        """With the rules' columns that lie in a parent's or a child's table."""
+        columns = {c[:2] for each in self._rules for c in each.columns or ()}
+        for name in {table for table, _ in columns} - {self.stored.name} if rows else ():
+            table, stored = self._relative(name)
+            names = [column for owner, column in columns if owner == name]
+            keys = [tuple(key.values()) for key in self._keys_of(rows or ())]
+            wanted = [dict(zip(table.key, key, strict=True)) for key in keys]
+            if (parts := stored.find([*{*table.key, *names}], wanted, lock)) is None:
+                continue
+            self.stored.codes |= stored.codes
+            by_key = {tuple(part[name, n] for n in table.key): part for part in parts}
+            for key, row in zip(keys, rows or (), strict=True):
+                row.update(by_key.get(key) or {(name, n): _ABSENT for n in names})
+        return rows
 
-    def _are_keys(self, rows: Iterable[Row]) -> bool:
-        return bool(self._primary) and all(_whole(row, self._primary) for row in rows)
+    def _convert(self, column: Column, value: Any) -> Any:
+        if column.kind or not column.convert:
+            return column.read(value)
+        return column.convert(self._link, value, self.stored.codes.get(column[:2]))
 
-    def _suffice(self, rows: Sequence[Row]) -> bool:
-        # The database may spell anything else in its own way: by collation, padding or rounding.
-        return all(
-            type(row.get(column)) in ((int, UUID, str) if rule.rule.follows else (int, UUID))
-            for rule in self._keyed
-            for column in rule.columns
-            for row in rows
+    def _suffice(self, keys: Sequence[Values]) -> bool:
+        """Whether the rules need only these. The database may spell a text in its own way."""
+        primary = {c[:2] for c in self._table.primary if c.kind in (int, UUID)}
+        needed = {c[:2] for each in self._rules for c in each.columns or ()}
+        return needed <= primary and all(
+            self._is_exact(name, key[name]) for _, name in needed for key in keys
         )
 
-    def _note(self, rules: Iterable[BoundRule], rows: Sequence[Row]) -> None:
-        for rule in rules if rows else ():
-            self._unit.declare(rule.targets(rows, loose=self._channel.is_loose(rule.rule)))
+    def _is_exact(self, name: str, value: Any) -> bool:
+        kind = column.kind if (column := self._table.columns.get(name)) else None
+        as_text = kind is UUID and type(value) is str
+        return value is None or (
+            value is not COMPUTED and (isinstance(value, kind or ()) or as_text)
+        )
+
+    def _as_found(self, rows: Iterable[Values]) -> Found:
+        return [{(self.stored.name, name): value for name, value in row.items()} for row in rows]
+
+    def _keys_of(self, rows: Iterable[Mapping[tuple[str, str], Any]]) -> list[Values]:
+        return [{name: row[self.stored.name, name] for name in self._table.key} for row in rows]
 
 
-def _is_unsteady(channel: Channel, write: Write) -> bool:
-    """Whether its condition may pick other rows next time, though the rows it picked are locked."""
-    if write.random or channel.vendor == "sqlite":  # There the lock keeps all other writers out.
-        return write.random
-    return write.reads_others or bool(channel.hidden().reads((), write.calls))
-
-
-def conflict_keys(
-    channel: Channel, table: str, conflict: Conflict, handles: Mapping[str, Hashable]
-) -> list[list[Hashable]]:
-    """The unique keys on which an upsert may conflict, by what stands for their columns."""
-    keys = [conflict.key] if conflict.key else channel.facts(table).unique
-    return [[handles.get(name, name) for name in key] for key in keys]
-
-
-def _whole(row: Row, key: Iterable[Hashable]) -> bool:
-    return all(row.get(column) is not None for column in key)
-
-
-def _as_stored(rule: BoundRule, rows: Sequence[Row]) -> bool:
-    return all(
-        handle in row and (row[handle] is None or type(row[handle]) is column.kind)
-        for handle, column in zip(rule.columns, rule.rule.columns, strict=True)
-        for row in rows
-    )
-
-
-def _without(rows: Sequence[Row], others: Sequence[Row]) -> set[str]:
-    return set(map(repr, rows)) - set(map(repr, others))
+def product_of(choices: Mapping[str, Sequence[Any]]) -> list[Values] | None:
+    """Each way to take one value for every column. None if one is not known, or they are many."""
+    rows = list(itertools.islice(itertools.product(*choices.values()), MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS or any(value is COMPUTED for row in rows for value in row):
+        return None
+    return [dict(zip(choices, row, strict=True)) for row in rows]

@@ -1,0 +1,187 @@
+"""One connection of a watched database: its transaction, and the settings that end with that."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from tiered._base.runtime import Runtime
+from tiered.contrib._sql import outbox
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.link import Link, mysql_code
+from tiered.contrib._sql.schema.catalog import Catalog
+from tiered.contrib._sql.text.settings import Settings
+from tiered.contrib._sql.unit import Unit
+from tiered.contrib._sql.watcher import Watcher
+
+# libpq's states of a connection.
+_IDLE, _ABORTED = 0, 3
+# MySQL's errors for a table that this session may not write or does not find, and for any write.
+_OUT_OF_REACH, _READ_ONLY = (1044, 1046, 1099, 1100, 1142, 1146), (1290, 1792)
+_NO_SETTINGS = Settings()
+
+
+class Connection(Link):
+    def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
+        """`adapter`: the blocking face of an async driver's connection."""
+        self.database = database
+        self.vendor = database.vendor
+        self.driver = driver
+        self._adapter = adapter or driver
+        self._has_libpq = hasattr(getattr(driver, "info", None), "transaction_status")
+        self.units: dict[Watcher, Unit] = {}
+        self.settings = _NO_SETTINGS
+        # PostgreSQL's settings at each savepoint, and under "" at the start of the transaction.
+        self._saved_settings: dict[str, Settings] = {}
+        # A BEGIN was sent as a statement, and so was MySQL's LOCK TABLES.
+        self._has_begun = self._has_locked = False
+        # Of the transaction: a statement has run, has failed, or is only assumed to have written.
+        self._has_run = self._has_failed = self._is_unsure = False
+        # The driver's own cursor has written, so the driver's own commit may have followed.
+        self._may_commit_unseen = False
+        # While the transaction has changed the schema, what it sees is not for others.
+        self._own_catalogs: dict[Watcher, Catalog] | None = None
+        # What ROW_COUNT() or changes() would give, had tiered not run statements of its own since.
+        self._row_count: int | None = None
+
+    @property
+    @abstractmethod
+    def watchers(self) -> Sequence[Watcher]: ...
+
+    @abstractmethod
+    def run(self, flow: Callable[[Runtime], Coroutine[Any, Any, None]]) -> None: ...
+
+    def starves_a_load(self) -> bool:
+        """Whether others are waiting for a connection of its pool."""
+        return False
+
+    def autocommits(self) -> bool:
+        driver = self.driver
+        if self.vendor == "sqlite":
+            return getattr(driver, "autocommit", 0) is True or driver.isolation_level is None
+        if self.vendor == "mysql" and hasattr(driver, "get_autocommit"):
+            return bool(driver.get_autocommit())
+        return getattr(self._adapter, "autocommit", False) is True
+
+    def in_transaction(self) -> bool:
+        """Whether one is open, or the next statement will open one."""
+        if self.vendor == "sqlite":
+            return self.driver.in_transaction or not self.autocommits()
+        if self._has_libpq:
+            return not self.autocommits() or self.driver.info.transaction_status != _IDLE
+        return self._has_begun or not self.autocommits()
+
+    def unit(self, watcher: Watcher) -> Unit:
+        """The transaction, which the caller is about to use."""
+        if (unit := self.units.get(watcher)) is None:
+            if not watcher.node.has_joined:
+                self.run(watcher.node.join)
+            relay = watcher.relays.get(self.database.key)
+            unit = self.units[watcher] = Unit(watcher.node, relay, self)
+            unit.starves = self.starves_a_load
+        else:
+            unit.use()
+        return unit
+
+    def begin(self) -> None:
+        for watcher in self.watchers:
+            self.unit(watcher)
+
+    def catalog(self, watcher: Watcher) -> Catalog:
+        if self._own_catalogs is not None:
+            return self._own_catalogs.setdefault(watcher, Catalog())
+        return watcher.catalog(self.database, self.settings.role)
+
+    def commit(self, commit: Callable[[], object]) -> None:
+        # PostgreSQL answers the COMMIT of a failed transaction with a rollback, and no error.
+        if self.is_aborted():
+            self.roll_back(commit)
+            return
+        self.post()
+        try:
+            commit()
+        except BaseException:
+            self.end(committed=None)
+            raise
+        self.end(committed=True)
+
+    def roll_back(self, roll_back: Callable[[], object]) -> None:
+        try:
+            roll_back()
+        finally:
+            self.end(committed=None if self._may_commit_unseen else False)
+
+    def end(self, *, committed: bool | None) -> None:
+        """The transaction is over. None: it is not known how."""
+        units, self.units = self.units, {}
+        saved, self._saved_settings = self._saved_settings, {}
+        if saved:
+            self.settings = self.settings.after_transaction(saved[""], committed=committed)
+        for watcher in self.watchers if self._own_catalogs is not None else ():
+            watcher.forget()
+        self._own_catalogs = None
+        self._has_begun = self._has_run = self._has_failed = False
+        self._is_unsure = self._may_commit_unseen = False
+        if self.vendor == "mysql":
+            self._row_count = None
+        try:
+            while committed and units:
+                self.run(units.popitem()[1].committed)
+        finally:
+            for unit in units.values():
+                unit.rolled_back() if committed is False else unit.in_doubt()
+
+    def is_aborted(self) -> bool:
+        if self._has_libpq:
+            return bool(self.driver.info.transaction_status == _ABORTED)
+        if self.vendor == "postgresql" and self._has_failed and self.in_transaction():
+            with contextlib.suppress(Exception):
+                return not self.query("SELECT 1")
+            return True
+        return False
+
+    def post(self, *, aside: bool = False) -> None:
+        """Write the transaction's invalidations to the outbox. `aside`: by another connection."""
+        for watcher, unit in self.units.items():
+            if (rows := unit.outbox_rows()) and unit.relay:
+                table = self.qualified(unit.relay.schema, outbox.TABLE)
+                if aside or not self._insert(watcher, table, rows):
+                    self._insert_aside(watcher, table, rows)
+
+    def _insert(self, watcher: Watcher, table: str, rows: list[outbox.Row]) -> bool:
+        """False if this session's role, locks or search path keep it from the table."""
+        if self.vendor == "postgresql":
+            # An error would end the transaction, so it has to be foreseen.
+            facts = self.catalog(watcher).of(self, outbox.TABLE)
+            if self._is_unsure and self.query("SHOW transaction_read_only") == [("on",)]:
+                return True
+            if "closed" in facts.traits:
+                return False
+            if len(facts.schemas) == 1:
+                table = f"{min(facts.schemas)}.{outbox.TABLE}"
+        if watcher.is_migrating and not self.catalog(watcher).of(self, outbox.TABLE).exists:
+            return True
+        try:
+            outbox.insert(self, table, rows)
+        except Exception as error:
+            if self.vendor != "mysql" or mysql_code(error) not in _OUT_OF_REACH + _READ_ONLY:
+                raise
+            return mysql_code(error) in _READ_ONLY
+        return True
+
+    def _insert_aside(self, watcher: Watcher, table: str, rows: list[outbox.Row]) -> None:
+        """A relay leaves a row to its writer for two intervals, by when the commit is through."""
+        try:
+            with contextlib.closing(self.database.connect()) as link:
+                outbox.insert(link, table, rows)
+        except Exception:
+            # Only a session that is as usual can expect to find the table.
+            unusual = watcher.is_migrating or self._is_unsure or self._has_locked
+            if self.vendor == "mysql" and not (unusual or any(self.settings)):
+                raise
+
+    def _run(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
+        counts = self.vendor == "sqlite" and sql.startswith(("INSERT", "UPDATE", "DELETE"))
+        if counts and self._row_count is None:
+            ((self._row_count,),) = super()._run("SELECT changes()", ())
+        return super()._run(sql, values)

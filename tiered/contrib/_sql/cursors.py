@@ -1,0 +1,136 @@
+"""One call of a driver's cursor, whose rows tiered can look at and still leave to the caller."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tiered.contrib._sql.link import as_tuple
+
+
+class Replay:
+    """Stands in for a cursor, and gives the rows that were taken from it before any others."""
+
+    def __init__(self, cursor: Any, rows: Sequence[Any], *, complete: bool) -> None:
+        self.real = cursor
+        self._rows = iter(rows)
+        self._complete = complete
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("execute", "callproc", "nextset", "scroll")):
+            self._rows, self._complete = iter(()), False
+        return getattr(self.real, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchone, None)
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def fetchone(self) -> Any:
+        return next(iter(self.fetchmany(1)), None)
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        size = size or self.real.arraysize
+        rows = list(itertools.islice(self._rows, size))
+        if len(rows) < size and not self._complete:
+            rows += self.real.fetchmany(size - len(rows))
+        return rows
+
+    def fetchall(self) -> list[Any]:
+        return [*self._rows, *(() if self._complete else self.real.fetchall())]
+
+
+class Call:
+    """`runs` holds the parameters of each time that it runs, or is None if the driver gets none."""
+
+    __slots__ = ("_rows", "cursor", "is_plain", "runs", "scope", "sql")
+
+    def __init__(
+        self, cursor: Any, sql: str, runs: Sequence[Any] | None, scope: str = "", plain: bool = True
+    ) -> None:
+        # The caller goes on with this one, which may become a `Replay`.
+        self.cursor = cursor
+        self.sql = sql
+        self.runs = runs
+        # The tenant's schema, where the ORM chooses one.
+        self.scope = scope
+        # When it returns, the statement is over and its rows are at the client.
+        self.is_plain = plain
+        self._rows: list[Any] | None = None
+
+    def rows(self, most: int | None = None) -> list[tuple[Any, ...]] | None:
+        """None if it has no result, or more rows than that."""
+        if self._rows is None:
+            cursor = self.cursor
+            if not (self.is_plain and len(self.runs or "1") == 1 and cursor.description):
+                return None
+            rows = list(cursor.fetchall() if most is None else cursor.fetchmany(most + 1))
+            complete = most is None or len(rows) <= most
+            self.cursor = Replay(cursor, rows, complete=complete)
+            if not complete:
+                self.is_plain = False
+                return None
+            self._rows = rows
+        return list(map(as_tuple, self._rows))
+
+    def places(self, outputs: Any, names: Sequence[str]) -> list[int] | None:
+        """Of these columns in its rows. `outputs` is a `Read`'s or a `Write`'s."""
+        if "*" in outputs and self.cursor.description:
+            outputs = {each[0].lower(): at for at, each in enumerate(self.cursor.description)}
+        return [outputs[name] for name in names] if all(n in outputs for n in names) else None
+
+
+def text_of(sql: Any, cursor: Any) -> str:
+    if isinstance(sql, bytes):
+        return sql.decode(errors="replace")
+    return sql.as_string(cursor) if hasattr(sql, "as_string") else str(sql)
+
+
+# Takes a call, and is a context manager around the driver's work on it.
+Follow = Callable[[Call], contextlib.AbstractContextManager[Any]]
+
+
+def follow_copies(connection: Any, follow: Follow) -> None:
+    """Have psycopg's cursors report COPY and `stream`, which no ORM's `execute` ever sees."""
+    base = getattr(connection, "cursor_factory", False)
+    if base is None:  # psycopg2's default.
+        with connection.cursor() as cursor:
+            base = type(cursor)
+    if isinstance(base, type) and not hasattr(base, "__aenter__"):
+        base = getattr(base, "unfollowed", base)
+        members = {"unfollowed": base, "follow": staticmethod(follow), "__slots__": ()}
+        connection.cursor_factory = type(base.__name__, (_following(base),), members)
+
+
+@functools.cache
+def _following(base: Any) -> type:
+    def around(cursor: Any, sql: Any, runs: Any = None) -> Any:
+        return cursor.follow(Call(cursor, text_of(sql, cursor), runs, plain=False))
+
+    @contextlib.contextmanager
+    def copy(self: Any, statement: Any, params: Any = None, **options: Any) -> Iterator[Any]:
+        runs = None if params is None else [params]
+        with around(self, statement, runs), base.copy(self, statement, params, **options) as made:
+            yield made
+
+    def stream(self: Any, query: Any, params: Any = None, **options: Any) -> Iterator[Any]:
+        with around(self, query, None if params is None else [params]):
+            yield from base.stream(self, query, params, **options)
+
+    def copy_expert(self: Any, sql: Any, *rest: Any, **options: Any) -> Any:
+        with around(self, sql):
+            return base.copy_expert(self, sql, *rest, **options)
+
+    def copy_from(self: Any, file: Any, table: str, *rest: Any, **options: Any) -> Any:
+        with around(self, f'COPY "{table}" FROM STDIN'):
+            return base.copy_from(self, file, table, *rest, **options)
+
+    def copy_to(self: Any, file: Any, table: str, *rest: Any, **options: Any) -> Any:
+        with around(self, f'COPY "{table}" TO STDOUT'):
+            return base.copy_to(self, file, table, *rest, **options)
+
+    methods = (copy, stream, copy_expert, copy_from, copy_to)
+    members = {each.__name__: each for each in methods if hasattr(base, each.__name__)}
+    return type(base.__name__, (base,), {**members, "__slots__": ()})

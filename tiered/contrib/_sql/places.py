@@ -1,0 +1,185 @@
+"""Keeps entries apart by the data that their loaders reach.
+
+A hit runs no loader, so the *place* of a call is predicted when it begins: from the sessions that
+it is given, the router, and the settings of its thread's connections. The entry's name gets a word
+for each place. When the loader runs, every statement is checked against those words, and a value
+from a place that was not predicted is not stored. The main database with no settings has no word.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from tiered._base.runtime import BLOCKING
+from tiered.contrib._sql.core import Load, Node
+from tiered.contrib._sql.databases import Database, Databases
+from tiered.contrib._sql.text.settings import UNKNOWN, Settings
+
+_WORD = "sql"
+_MAIN = f"{_WORD}main"
+# Among what a namespace is known to read: something that depends on the application's settings.
+_PERSONAL = "personal"
+_ADVICE = "pass the loader its session, make the choice before the call, or give it a vary_by"
+
+
+class Place(NamedTuple):
+    # Or the address of one that is not watched.
+    database: Database | str
+    # The tenant's schema, where the ORM chooses one.
+    scope: str = ""
+    settings: Settings = Settings()
+
+
+class Prediction(NamedTuple):
+    places: Collection[Place] = ()
+    # Whether the call names its databases. If not, the loader may pick any.
+    is_told: bool = True
+    # Whether other calls of the namespace may have other places.
+    varies: bool = False
+
+
+# Gets what the namespace is known to read, and what the loader holds: None for a call without one.
+Predict = Callable[[frozenset[str], list[object] | None], Prediction]
+
+
+class _Reads(NamedTuple):
+    """What a namespace's place depends on. Rules tell some of it, and loads show the rest."""
+
+    subjects: frozenset[str] = frozenset()
+    # A process that has not seen those loads must not find their entries under the plain key.
+    word: str = ""
+
+
+class Places:
+    def __init__(
+        self,
+        node: Node,
+        databases: Databases,
+        predict: Predict,
+        main: Callable[[], Database | None],
+    ) -> None:
+        self._node = node
+        self._databases = databases
+        self._predict = predict
+        self.main = main
+        self._reads: dict[str, _Reads] = {}
+        # The namespaces that have had a call with a loader.
+        self._loading: set[str] = set()
+        # Some connection has left its usual place, so every hit has to ask where its caller is.
+        self.has_switched = False
+
+    def switch(self) -> None:
+        if not self.has_switched:
+            self.has_switched = True
+            for namespace in list(self._loading):
+                self._node.begin_varying(namespace)
+
+    def expect(self, namespace: str, subjects: Iterable[str]) -> None:
+        known = self._reads.get(namespace, _Reads())
+        self._reads[namespace] = known._replace(subjects=known.subjects.union(subjects))
+
+    def context(self, namespace: str, held: list[object] | None) -> str | None:
+        reads = self._reads.get(namespace, _Reads())
+        if held is not None:
+            self._loading.add(namespace)
+        places, _, varies = self._predict(reads.subjects, held)
+        if not (varies or reads.word or (self.has_switched and held is not None)):
+            return None
+        words = {self._word(place, ask=False): place for place in places}
+        for load in self._node.loads():  # The values around this one are made of it.
+            self.learn(load, reads.subjects)
+            for word, place in words.items():
+                if not (self._is_predicted(load, word) or load.settings.vary_by):
+                    self._check_unpredicted(load, place, ())
+                if _PERSONAL in reads.subjects:
+                    self._check_personal(load, place)
+        found = [word or _MAIN for word in words] if any(words) else []
+        if _PERSONAL in reads.subjects:
+            found += [self._word(place, ask=False, own=True) for place in places]
+        return " ".join(sorted({*found, reads.word} - {""}))
+
+    def learn(self, load: Load, subjects: Collection[str]) -> bool:
+        """The load's place depends on these. False if its entry's name did not allow for that."""
+        reads = self._reads.get(load.namespace, _Reads())
+        if not reads.subjects.issuperset(subjects):
+            every = reads.subjects.union(subjects)
+            reads = self._reads[load.namespace] = _Reads(
+                every, f"of{_digest(tuple(sorted(every)))}"
+            )
+            self._node.begin_varying(load.namespace)
+        if reads.word and not load.varies_by(reads.word):
+            load.veto("its first read of a table that depends on the caller")
+            return False
+        return True
+
+    def check(self, load: Load, place: Place, tables: Collection[str], *, personal: bool) -> str:
+        """A statement of the load reads these tables. Returns why it is not stored, or ""."""
+        if load.settings.vary_by:
+            return ""
+        if personal and (reason := self._check_personal(load, place)):
+            return reason
+        assert isinstance(place.database, Database)
+        if place.database.wanders:
+            return _veto(load, "its engine's connections lead to different databases")
+        if UNKNOWN in dict(place.settings.current(own=False)).values():
+            return _veto(load, "its connection has a setting whose value is not known")
+        if self._is_predicted(load, word := self._word(place, ask=True)):
+            several = len(self._databases.watched()) > 1
+            if word or not several or self._predict(frozenset(), list(load.held())).is_told:
+                return ""
+        return self._check_unpredicted(load, place, tables)
+
+    def _check_personal(self, load: Load, place: Place) -> str:
+        settings = place.settings.current(own=True)
+        if UNKNOWN in dict(settings).values() or not (settings or self._word(place, ask=False)):
+            return _veto(load, "it depends on a role or a setting that was not seen to be set")
+        word = self._word(place, ask=False, own=True)
+        if self.learn(load, [_PERSONAL]) and not load.varies_by(word):
+            return _veto(load, "it depends on a setting that was made inside the loader")
+        return ""
+
+    def _check_unpredicted(self, load: Load, place: Place, tables: Collection[str]) -> str:
+        database = place.database
+        if place.scope or place.settings.current(own=False):
+            return _veto(load, "its schema, role or settings were chosen inside the loader")
+        if isinstance(database, str) or not tables:
+            return _veto(load, "its database was chosen inside the loader")
+        named = any(type(each) is str and each == database.alias for each in load.held())
+        if not named and self._databases.is_elsewhere_too(database, tables):
+            return _veto(load, "its database was chosen inside the loader")
+        return ""
+
+    def _is_predicted(self, load: Load, word: str) -> bool:
+        return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
+
+    def _word(self, place: Place, *, ask: bool, own: bool = False) -> str:
+        parts = self._name(place.database, ask), place.scope, tuple(place.settings.current(own=own))
+        return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
+
+    def _name(self, database: Database | str, ask: bool) -> str:
+        main, databases = self.main(), self._databases
+        if isinstance(database, str):
+            return "" if main and main.address == database else database
+        if database.wanders:
+            return UNKNOWN
+        if len(databases.watched()) > 1:
+            # A hit waits for an answer only once, and never on an event loop.
+            if not (ask or database.was_asked or BLOCKING.stalls_a_loop()):
+                ask = True
+            if ask:
+                database.identify()
+                if main and main.address == database.address:
+                    main.identify()
+            database = databases.source_of(database, ask=ask)
+        return "" if main and databases.are_one(database, main) else database.name
+
+
+def _veto(load: Load, reason: str) -> str:
+    load.veto(reason)
+    return f"{reason}: {_ADVICE}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(parts: tuple[object, ...]) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()

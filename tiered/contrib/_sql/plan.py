@@ -1,0 +1,124 @@
+"""All that follows from a statement's text and the catalog, worked out once for each text."""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.schema.catalog import PERSONAL, UNSHAREABLE, Catalog, Facts
+from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
+from tiered.contrib._sql.text.definitions import Definition, definition_of
+from tiered.contrib._sql.text.parameters import Key, Marked, marked
+from tiered.contrib._sql.text.parsing import parse
+from tiered.contrib._sql.text.statement import Statement, Verb, Write
+from tiered.contrib._sql.text.steps import Effect, Step
+from tiered.contrib._sql.text.words import calls_in, code_of
+from tiered.contrib._sql.watcher import Watcher
+
+_CLOCK = re.compile(
+    r"\b(?:current_(?:date|time\w*)|localtime\w*|TABLESAMPLE)\b|'(?:now|today)'", re.I
+)
+_MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
+
+
+class Plan:
+    """It holds no connection, so the methods that may have to ask the catalog are given one."""
+
+    def __init__(
+        self, watcher: Watcher, catalog: Catalog, step: Step, link: Link, style: str | None
+    ) -> None:
+        self.step = step
+        self._watcher = watcher
+        self._catalog = catalog
+        self._vendor = link.vendor
+        self._style = style
+        self._reading: Reading | None = None
+        self.is_migration = step.effect is Effect.DEFINE or bool(_MIGRATIONS.search(step.code))
+        self.definition: Definition | None = None
+        self.writes: list[Write] = []
+        self.writing = Writing()
+        if step.effect is Effect.DEFINE:
+            self.definition = definition_of(step.code, step.verb)
+        if watcher.tracked or step.calls:
+            self._plan_writes(link)
+
+    @cached_property
+    def marked(self) -> Marked:
+        return marked(self.step.text, self._vendor, self._style)
+
+    @cached_property
+    def _parsed(self) -> tuple[Statement | None, list[list[Key]]]:
+        shape, slots = self.marked.shape()
+        return parse(shape, self._vendor), slots
+
+    @property
+    def statement(self) -> Statement | None:
+        return self._parsed[0]
+
+    @property
+    def slots(self) -> list[list[Key]]:
+        return self._parsed[1]
+
+    @cached_property
+    def condition(self) -> Marked | None:
+        """Its WHERE, if running that once more has no effect and picks the same rows."""
+        where = self.marked.condition(self._vendor)
+        code = code_of(where.text, self._vendor)
+        return None if calls_in(code) or ":=" in code or _CLOCK.search(where.text) else where
+
+    @cached_property
+    def reads_the_clock(self) -> bool:
+        return bool(_CLOCK.search(self.step.text))
+
+    def about(self, link: Link, names: Collection[str]) -> Mapping[str, Facts]:
+        if self.step.looks_back and self._vendor == "mysql":  # A look-up would change its answer.
+            return {name: self._catalog.known(name) for name in names}
+        return self._catalog.about(link, names)
+
+    def facts(self, link: Link, name: str) -> Facts:
+        return self.about(link, [name])[name]
+
+    def reach(self, link: Link) -> Reach:
+        return Reach(lambda names: self.about(link, names), self._watcher.described)
+
+    def reading(self, link: Link) -> Reading:
+        if self._reading is None:
+            statement, step = self.statement, self.step
+            names = {read.table for read in statement.reads} if statement else set()
+            found = self.reach(link).reading(names, step.calls)
+            if statement is None and not (
+                self._runs_a_routine(link) and "(SELECT" not in step.code
+            ):
+                found.opaque = step.verb
+            found.personal |= bool(PERSONAL.search(step.code))
+            found.unshareable |= bool(UNSHAREABLE.search(step.code))
+            self._reading = found
+        return self._reading
+
+    def _plan_writes(self, link: Link) -> None:
+        step, statement = self.step, None
+        if self.definition:
+            verb = Verb.INSERT  # So that it reaches no table that refers to this one.
+            if step.verb == "TRUNCATE" and "cascade" in (self.definition.names or ()):
+                verb |= Verb.TRUNCATE_CASCADE
+            known = self.about(link, self.definition.names or ())
+            tables = [name for name, each in known.items() if each.exists and not each.views]
+            self.writing = self.reach(link).writing([Write(n, verb) for n in tables], step.calls)
+            if step.verb != "TRUNCATE":  # No trigger fires.
+                self.writing.opaque = self.reach(link).writing((), step.calls).opaque
+            return
+        if step.effect is Effect.WRITE and (statement := self.statement):
+            self.writes = list(statement.writes)
+        for table in filter(None, (self._watcher.tracked.get(each.table) for each in self.writes)):
+            columns = self.facts(link, table.name.lower()).columns
+            self.is_migration |= bool(columns) and not table.columns.keys() <= columns.keys()
+        self.writing = self.reach(link).writing(self.writes, step.calls)
+        if step.effect is Effect.WRITE and not (statement or self._runs_a_routine(link)):
+            self.writing.opaque = f"a {step.verb} statement"
+
+    def _runs_a_routine(self, link: Link) -> bool:
+        """Whether it is a CALL or an EXECUTE of one that the catalog or the user knows."""
+        known = self.about(link, self.step.calls if self.step.verb in ("CALL", "EXECUTE") else ())
+        return bool(known) and all(
+            f.routines or n in self._watcher.described for n, f in known.items()
+        )

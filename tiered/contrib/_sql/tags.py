@@ -1,0 +1,134 @@
+"""The tags by which a write ends the loads that read what it changed.
+
+A tag names some rows and some columns. A write sends every tag that describes it, and a load
+depends on the narrowest that cover what it read.
+
+    Rows                        Columns
+    sql:item        any         (nothing)   any
+    sql:item:id=7   one         /price      this one
+    sql:item:*      not known   /*          all, as in a delete or a `save()`
+
+    sql:item/+             a row was inserted
+    sql:item:sku=pot/+     a row got this value in an indexed column
+    sql:item:sku/?         a row got a value that is not known
+    sql:item/?             a row got such values in any columns
+    sql:item:a=1:b=2       a row that had or has these values in a rule's columns was written
+    sql:item/!             a row was written whose values in a rule's columns are not known
+
+Version 0.2 sends and reads only the tags without a slash.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tiered._keys.text import key_text
+from tiered.contrib._sql.schema.columns import Column
+
+# Of one statement. Redis remembers only so many tags, and forgetting one costs unrelated entries.
+MOST_TAGS = 1000
+# A load with more rows times columns depends on whole rows.
+_MOST_CELLS = 64
+# A view or a routine was defined, which code that is not understood may use.
+ANY_CODE = "sql:/code"
+# The schema has changed, so every node asks the catalog again.
+SCHEMA = "sql:/schema"
+
+
+class Change(NamedTuple):
+    """What a write did to one table."""
+
+    # The primary keys of its rows, or None if they are not known.
+    keys: Collection[Sequence[Any]] | None = None
+    # None: all.
+    columns: Collection[str] | None = None
+    # For indexed columns: the values that its rows got, or None if they are not known.
+    values: Mapping[str, Iterable[Any] | None] = {}
+    inserts: bool = False
+    # It changed or deleted rows that were there.
+    alters: bool = True
+
+
+def table_tag(name: str) -> str:
+    return key_text(f"sql:{name}")
+
+
+def row_tag(columns: Sequence[Column], values: Sequence[Any]) -> str:
+    """Raises TypeError or ValueError if a value has no spelling."""
+    pairs = [f"{c.name}={c.spelling(v)}" for c, v in zip(columns, values, strict=True)]
+    return key_text(f"sql:{columns[0].table}:{':'.join(sorted(pairs))}")
+
+
+class TableTags:
+    def __init__(self, name: str, primary: Sequence[Column], columns: Mapping[str, Column]) -> None:
+        self._primary = primary
+        self._columns = columns
+        self.any = table_tag(name)
+        self.unknown = key_text(f"sql:{name}:*")
+        self.unruled = f"{self.any}/!"
+        self.any_values = f"{self.any}/?"
+        # Between them, they end every load that has read the table.
+        self.wide = [self.any, f"{self.any}/*", self.unknown, f"{self.unknown}/*", self.unruled]
+
+    def of_change(self, change: Change) -> list[str]:
+        rows = self._rows(change.keys) or [self.unknown]
+        parts = ["/*"] if change.columns is None else _parts(change.columns)
+        tags = [self.any, f"{self.any}/+"] if change.inserts else [self.any]
+        tags += [self.any + part for part in parts if change.alters]
+        parts = parts if len(rows) * len(parts) <= MOST_TAGS else ["/*"]
+        tags += [row + part for row in rows for part in ("", *parts)]
+        if f"{self.unknown}/*" not in tags[-1:]:  # That one covers the values too.
+            for name, values in change.values.items():
+                found = self._values(name, values)
+                tags += [self._any_value(name)] if found is None else found
+        return tags
+
+    def of_rows(
+        self, keys: Collection[Sequence[Any]], columns: Collection[str] | None
+    ) -> list[str] | None:
+        """For a load that read these rows. None if they have no tags."""
+        if (rows := self._rows(keys)) is None:
+            return None
+        whole = columns is None or len(rows) * len(columns) > _MOST_CELLS
+        parts = [""] if whole else ["/*", *_parts(columns or ())]
+        return [row + part for row in (self.unknown, *rows) for part in parts]
+
+    def of_columns(self, columns: Iterable[str], *, whole_rows: bool = True) -> list[str]:
+        """For a load that any row's change in these columns may affect."""
+        parts = _parts(columns)
+        return [self.any + part for part in (["/*", *parts] if whole_rows else parts)]
+
+    def of_new_rows(self, name: str = "", values: Iterable[Any] = ()) -> list[str]:
+        """For a load that a new row may affect, or only one that gets such a value.
+
+        Empty if the values have no tags.
+        """
+        if not name:
+            return [f"{self.any}/+", f"{self.unknown}/*"]
+        found = self._values(name, values)
+        others = [self._any_value(name), self.any_values, f"{self.unknown}/*"]
+        return [] if found is None else found + others
+
+    def _rows(self, keys: Collection[Sequence[Any]] | None) -> list[str] | None:
+        if keys is None or len(keys) > MOST_TAGS or not self._primary:
+            return None
+        try:
+            return [row_tag(self._primary, key) for key in keys]
+        except (TypeError, ValueError):
+            return None
+
+    def _values(self, name: str, values: Iterable[Any] | None) -> list[str] | None:
+        if values is None or name not in self._columns:
+            return None
+        column = [self._columns[name]]
+        try:
+            tags = {f"{row_tag(column, [each])}/+": None for each in values if each is not None}
+        except (TypeError, ValueError):
+            return None
+        return list(tags) if len(tags) <= MOST_TAGS else None
+
+    def _any_value(self, name: str) -> str:
+        return f"{self.any}:{key_text(name)}/?"
+
+
+def _parts(columns: Iterable[str]) -> list[str]:
+    return [f"/{key_text(name)}" for name in columns]

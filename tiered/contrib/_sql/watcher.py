@@ -1,0 +1,93 @@
+"""What the connections need of one `Invalidator`: its tables, catalogs, places and relays."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+
+from tiered._store.events import Kind
+from tiered.contrib._sql.core import Load, Node, Worker
+from tiered.contrib._sql.databases import Database, Databases
+from tiered.contrib._sql.places import Place, Places, Predict
+from tiered.contrib._sql.relay import Relay
+from tiered.contrib._sql.schema.catalog import Body, Catalog
+from tiered.contrib._sql.tables import Layout, Table
+from tiered.contrib._sql.tags import SCHEMA
+
+UNTRACKED: ContextVar[tuple["Watcher", ...]] = ContextVar("tiered.untracked", default=())
+
+
+class Watcher(Worker):
+    def __init__(
+        self,
+        node: Node,
+        watched: Callable[[], Sequence[Database]],
+        main: Callable[[], Database | None],
+        predict: Predict,
+    ) -> None:
+        self.node = node
+        self.databases = Databases(watched)
+        self.places = Places(node, self.databases, predict, main)
+        # Replaced, never changed: other threads go through it.
+        self.tracked: dict[str, Table] = {}
+        self.excluded: set[str] = set()
+        self.described: dict[str, Body] = {}
+        # By a database's `key`.
+        self.relays: dict[object, Relay] = {}
+        # For a statement's tables and place: what that place depends on.
+        self.subjects_of: Callable[[Collection[str], Place], list[str]] = lambda *_: []
+        # A migration has begun, which may run before the one that makes the outbox.
+        self.is_migrating = False
+        self._catalogs: dict[tuple[Database, str], Catalog] = {}
+        self._by_tag: dict[str, Table] = {}
+        self._written_by_old_nodes: set[Table] = set()
+        self._warned: set[tuple[str, str]] = set()
+
+    def table(self, layout: Layout) -> Table:
+        if (table := self.tracked.get(layout.name.lower())) is None:
+            table = Table(layout)
+            self.tracked = {**self.tracked, layout.name.lower(): table}
+            self._by_tag[table.tags.any] = table
+        table.learn(layout)
+        self.forget()
+        return table
+
+    def catalog(self, database: Database, role: str) -> Catalog:
+        catalog = self._catalogs.get((database, role))
+        if catalog is None or catalog.expires < time.monotonic():
+            if catalog:
+                self.forget()
+            catalog = self._catalogs[database, role] = Catalog()
+        return catalog
+
+    def connected(self) -> None:
+        if self.places.main() is None:  # A test run has put another in its place.
+            self.places.switch()
+
+    def forget(self) -> None:
+        """What the catalogs have said, and the plans that were made from it."""
+        self._catalogs = {}
+
+    def warn_once(self, kind: str, subject: str, message: str) -> None:
+        if (kind, subject) not in self._warned:
+            self._warned.add((kind, subject))
+            self.node.emit(kind, logging.WARNING, message)
+
+    def refuse(self, load: Load, reason: str) -> None:
+        """For a reason that the application can remove."""
+        load.veto(reason)
+        message = f"a value of namespace {load.namespace!r} is not cached, since {reason}"
+        self.warn_once("not_stored", load.namespace, message)
+
+    def heard(self, tags: Sequence[str]) -> None:
+        if SCHEMA in tags:
+            self.forget()
+        # A node of version 0.2 sends none of the narrow tags that this one's loads depend on.
+        if not self._by_tag.keys().isdisjoint(tags) and not any("/" in tag for tag in tags):
+            self._written_by_old_nodes.update(filter(None, map(self._by_tag.get, tags)))
+            self.node.wake()
+
+    def tend(self) -> None:
+        while self._written_by_old_nodes:
+            table = self._written_by_old_nodes.pop()
+            self.node.send_soon([(Kind.TAG, "", tag) for tag in table.tags.wide if "/" in tag])
