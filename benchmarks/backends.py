@@ -1,7 +1,6 @@
 """Django's cache through tiered and through its peers. It configures Django, so it runs apart."""
 
 import itertools
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +11,6 @@ from django.conf import settings
 from django.core import signals
 from django.core.cache import caches
 
-from benchmarks import peers
 from benchmarks.harness import report, timing
 from benchmarks.harness.bench import Bench, Invalid
 from benchmarks.harness.figures import Beat, Figure
@@ -31,19 +29,26 @@ VALUES = {
 }
 
 
-def _race(
-    bench: Bench, calls: dict[str, Callable[[int], Any]], driver: timing.Driver = timing.blocking
+def race_calls(
+    bench: Bench,
+    calls: dict[str, Callable[[int], Any]],
+    driver: timing.Driver = timing.blocking,
+    prepare: Callable[[str, list[int]], None] | None = None,
 ) -> dict[str, float]:
+    """Each call gets a new number. `prepare` is not timed."""
     numbers = itertools.count()
 
-    def sample(call: Callable[[int], Any]) -> float:
+    def sample(name: str) -> float:
         seconds, done = 0.0, 0
         while seconds < bench.round_seconds:
-            seconds += driver(call, list(itertools.islice(numbers, 20)))
+            batch = list(itertools.islice(numbers, 20))
+            if prepare:
+                prepare(name, batch)
+            seconds += driver(calls[name], batch)
             done += 20
         return seconds / done
 
-    return timing.medians(bench.rounds, {name: partial(sample, c) for name, c in calls.items()})
+    return timing.medians(bench.rounds, {name: partial(sample, name) for name in calls})
 
 
 def _request(name: str, value: Any, _: int) -> None:
@@ -70,29 +75,32 @@ def _figures(bench: Bench) -> Iterator[Figure]:
     for case, value in VALUES.items():
         for cache in backends.values():
             cache.set_many(dict.fromkeys(HOT, value))
-        blocking = _race(bench, {name: partial(_request, name, value) for name in BACKENDS})
+        blocking = race_calls(bench, {name: partial(_request, name, value) for name in BACKENDS})
         yield Figure(f"A request that reads 20 hot keys of {case}", "s", blocking, targets)
         calls = {name: partial(_async_request, name, value) for name in BACKENDS}
-        yield Figure(f"The same of {case}, async", "s", _race(bench, calls, bench.tasks()), targets)
+        yield Figure(
+            f"The same of {case}, async", "s", race_calls(bench, calls, bench.tasks()), targets
+        )
 
-    value, client = VALUES["small dicts"], peers.plain_client(bench)
+    value = VALUES["small dicts"]
     for cache in backends.values():
         cache.set_many({"hot": value, "count": 0})
     calls = {
-        "set": lambda cache, n: cache.set(f"set:{n % 5000}", value),
-        "get outside a request": lambda cache, n: cache.get("hot"),
+        "set": lambda cache, n: cache.set(f"set:{n}", value),
+        "add of a new key": lambda cache, n: cache.add(f"add:{n}", 1),
         "incr": lambda cache, n: cache.incr("count"),
-        "add of a new key": lambda cache, n: cache.add(f"add:{n}", value),
-        "set and delete": lambda cache, n: (cache.set("gone", value), cache.delete("gone")),
+        "delete": lambda cache, n: cache.delete(f"delete:{n}"),
+        "get outside a request": lambda cache, n: cache.get("hot"),
     }
     for case, call in calls.items():
         contenders = {name: partial(call, cache) for name, cache in backends.items()}
-        if case == "set":
-            contenders["redis-py"] = lambda n: client.set(
-                f"plain:{n % 5000}", pickle.dumps(value), ex=300
-            )
-        limit = [Beat(0.5, ["redis-py"])] if case == "set" else []
-        yield Figure(f"Django's {case}", "s", _race(bench, contenders), limit)
+        prepare = partial(_store_for_deletes, backends) if case == "delete" else None
+        limit = [] if case.startswith("get") else [Beat(1, ["django-redis"])]
+        yield Figure(f"Django's {case}", "s", race_calls(bench, contenders, prepare=prepare), limit)
+
+
+def _store_for_deletes(backends: dict[str, Any], name: str, numbers: list[int]) -> None:
+    backends[name].set_many({f"delete:{number}": 1 for number in numbers})
 
 
 def main() -> None:

@@ -39,6 +39,9 @@ SECTIONS = {
     ),
     "frameworks": Section("frameworks:main", "Django instances, arrays and frames beside pickle"),
     "backends": Section("backends:main", "Django's CACHES beside django-redis and django-vcache"),
+    "patterns": Section(
+        "django_redis_calls:main", "Keys, ttl, locks and patterns beside django-redis"
+    ),
     "pages": Section("pages:pages", "HTTP pages behind the ASGI middleware, beside hishel"),
     "orm": Section("orm:django", "a Django read and save(), beside cacheops and cachalot"),
     "eviction": Section("eviction:eviction", "1,000 to 1,000,000 local entries"),
