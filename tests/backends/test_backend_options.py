@@ -101,6 +101,7 @@ def test_what_selects_data_or_credentials_is_used(node_of, kind, given, expected
         ("django", {"LOCAL_TTL": "soon"}, r"OPTIONS\['LOCAL_TTL'\]: .* must be a duration"),
         ("django", {"SOCKET_TIMEOUT": "soon"}, r"OPTIONS\['SOCKET_TIMEOUT'\]"),
         ("django", {"SERIALIZER": "shop.Encrypted"}, r"OPTIONS\['SERIALIZER'\] names a class"),
+        ("django", {"IGNORE_EXCEPTIONS": "maybe"}, r"OPTIONS\['IGNORE_EXCEPTIONS'\] must be true"),
         ("django", {"LOCATION": "h:6379"}, "LOCATION: url must start with"),
         ("django", {"LOCATION": ""}, "LOCATION: url is empty"),
         ("django", {"LOCATION": "redis://:hunter2@h", "PASSWORD": "hunter3"}, "PASSWORD.* twice"),

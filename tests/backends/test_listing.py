@@ -32,9 +32,7 @@ def test_a_pattern_matches_what_it_does_in_redis(lasting_server, keys, patterns)
         for pattern in patterns:
             parsed, texts = Pattern(pattern), {key_text(key): key for key in keys}
             ours = {
-                texts[t]
-                for t in texts
-                if t.encode().startswith(parsed.prefix) and parsed.matches(t)
+                texts[t] for t in parsed.among([*texts]) if t.encode().startswith(parsed.prefix)
             }
             theirs = {
                 name if isinstance(name, str) else name.decode()

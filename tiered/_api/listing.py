@@ -15,7 +15,7 @@ from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._core import consistency, context
 from tiered._core.node import Node
 from tiered._core.space import Space
-from tiered._keys.patterns import Pattern, key_of
+from tiered._keys.patterns import Pattern, keys_of
 from tiered._store import record
 from tiered._store.events import Cause, Kind
 from tiered._store.record import DURABLE, Record
@@ -26,9 +26,9 @@ class Listing:
 
     def __init__(self, node: Node, space: Space, runtime: Runtime) -> None:
         self._node, self._space, self._runtime = node, space, runtime
-        # Where the scan goes on, and the names that it has given, since one may come twice.
+        # Where the scan goes on, and the texts that have matched, since one may come twice.
         self._place: Any = None
-        self._seen: set[bytes] = set()
+        self._seen: set[str] = set()
         self._is_done = False
 
     async def ttl(self, key: Any) -> float | None:
@@ -61,10 +61,9 @@ class Listing:
         if not space.shared:
             self._node.edits.refuse_unshared(space, "delete_pattern")
         while not self._is_done:
-            texts = dict.fromkeys(map(context.plain, await self._next_texts(pattern)))
-            doubted = [text for text in texts if "#" in text and not pattern.matches(text)]
-            doubted = list(filter(pattern.may_match, doubted))
-            matching = list(filter(pattern.matches, texts))
+            texts = await self._next_texts(pattern)
+            matching = self._unseen(pattern.among(texts))
+            doubted = self._unseen([t for t in texts if "#" in t and pattern.may_match(t)])
             live = await self.live(matching + doubted)
             # In doubt a cached value goes, but a lock or a counter stays.
             matching += [t for t in doubted if t not in live or not live[t].marks & DURABLE]
@@ -95,18 +94,24 @@ class Listing:
 
     async def _next_keys(self, pattern: Pattern) -> list[str]:
         self._node.edits.refuse_unshared(self._space, "keys")
-        texts = filter(pattern.matches, await self._next_texts(pattern))
-        return list(map(key_of, await self.live([t for t in texts if context.SEPARATOR not in t])))
+        texts = self._unseen(pattern.among(await self._next_texts(pattern)))
+        return keys_of(list(await self.live(texts)))
+
+    def _unseen(self, texts: list[str]) -> list[str]:
+        texts = [text for text in dict.fromkeys(texts) if text not in self._seen]
+        self._seen.update(texts)
+        return texts
 
     async def _next_texts(self, pattern: Pattern) -> list[str]:
         prefix, store = self._space.prefix, self._node.remote.store
-        with self._asking() as budget:
+        with self._asking(may_be_refused=True) as budget:
             await self._catch_up(budget)
             names, self._place = await store.scan(budget, prefix + pattern.prefix, self._place)
         self._is_done = self._place is None
-        names = [name for name in names if name not in self._seen]
-        self._seen.update(names)
-        return [name[len(prefix) :].decode(errors="replace") for name in names]
+        skip = len(prefix)
+        texts = [name[skip:].decode(errors="replace") for name in names]
+        # A variant stands for its plain key, whose invalidation ends it.
+        return list(map(context.plain, texts)) if context.SEPARATOR in "".join(texts) else texts
 
     async def _catch_up(self, budget: Budget) -> None:
         node = self._node
@@ -119,9 +124,11 @@ class Listing:
         await self._node.writer.send(self._node.remote.budget(self._runtime), targets, Cause.DELETE)
 
     @contextmanager
-    def _asking(self) -> Iterator[Budget]:
+    def _asking(self, *, may_be_refused: bool = False) -> Iterator[Budget]:
         """Each step has its own deadline. A refusal of SCAN is no reason to begin an outage."""
         try:
             yield self._node.remote.budget(self._runtime)
         except NoReply as error:
+            if not may_be_refused:
+                self._node.health.fail(error)
             raise Unreachable(f"Redis is needed for this call: {error}") from None

@@ -18,9 +18,16 @@ def literal(text: str) -> str:
     return re.sub(r"[][*?\\]", r"\\\g<0>", text)
 
 
-def key_of(text: str) -> str:
-    """A string that every call takes for the key with this text."""
-    return ExactKey(text) if _has_structure(text) else _spelled(text)
+def keys_of(texts: list[str]) -> list[str]:
+    """Strings that every call takes for the keys with these texts."""
+    joined = "".join(texts)
+    if not (_differs_from_its_key(joined) or "(" in joined):
+        return texts
+    return [ExactKey(text) if _has_structure(text) else _spelled(text) for text in texts]
+
+
+def _differs_from_its_key(text: str) -> bool:
+    return "%" in text or "#" in text or "<" in text
 
 
 def _spelled(text: str) -> str:
@@ -58,8 +65,13 @@ class Pattern:
         # What the text of every matching key starts with.
         self.prefix = self._start[: unsafe.start() if unsafe else None].encode()[:_SURELY_KEPT]
 
-    def matches(self, text: str) -> bool:
-        """Of a key that was too long to keep whole, only the beginning is known."""
+    def among(self, texts: list[str]) -> list[str]:
+        """Those that match. Of a key that was too long to keep whole, the beginning decides."""
+        if _differs_from_its_key("".join(texts)):
+            return list(filter(self._matches, texts))
+        return list(filter(self._match, texts))
+
+    def _matches(self, text: str) -> bool:
         if "#" in text:
             return self.matches_all_after(_beginning(text))
         return bool(self._match(_spelled(text) if text != "<>" else ""))
@@ -67,9 +79,7 @@ class Pattern:
     def matches_all_after(self, beginning: str) -> bool:
         return self._is_open and bool(self._match(beginning))
 
-    def may_match(self, text: str) -> bool:
+    def may_match(self, shortened: str) -> bool:
         """Whether a long key could match by the part of it that is not known."""
-        if "#" not in text:
-            return False
-        known = _beginning(text)
+        known = _beginning(shortened)
         return known.startswith(self._start) or self._start.startswith(known)

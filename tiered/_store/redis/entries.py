@@ -55,8 +55,8 @@ class Entries:
     async def peek(self, budget: Budget, names: Sequence[bytes]) -> Sequence[bytes | None]:
         replies = await self._by_groups(budget, names, partial(scripts.call, scripts.PEEK))
         for reply in replies:
-            if isinstance(reply, NoReply):
-                raise reply
+            if isinstance(reply, NoReply):  # From one shard, so no verdict on all of Redis.
+                raise NoReply(str(reply))
         return cast(list[bytes], replies)
 
     async def scan(self, budget: Budget, prefix: bytes, place: Any) -> tuple[list[bytes], Any]:

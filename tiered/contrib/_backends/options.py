@@ -110,13 +110,15 @@ def _url_of(values: dict[str, Any]) -> str:
     if "url" not in values and "host" in values:
         return f"redis://{_address(values['host'], values.get('port', 6379))}"
     url = urls.url(values.get("url"), "url")
-    beside = [name for name in _DEFAULTS if name in values]
-    for name in beside:
-        if str(values[name]).strip() in _DEFAULTS[name]:
+    for name, defaults in _DEFAULTS.items():
+        if str(values.get(name)).strip() in defaults:
             del values[name]
-    if "host" in values or "port" in values:
+    if values.keys() & {"host", "port"} and not url.startswith("memory://"):
         host, port = target.parse(url, {}).addresses[0]
-        if (values.get("host", host).lower(), str(values.get("port", port))) != (host, str(port)):
+        if (str(values.get("host", host)).strip().lower(), str(values.get("port", port))) != (
+            host,
+            str(port),
+        ):
             raise ConfigError("they name different servers: remove one")
     return url
 

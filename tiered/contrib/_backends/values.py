@@ -238,11 +238,13 @@ class KeyValues:
         targets = [(Kind.KEY, space.name, space.key_text(key)) for key in dict.fromkeys(keys)]
         return self._node.writer.send(Budget(runtime, self._timeout), targets, Cause.DELETE)
 
-    async def count_and_delete(self, runtime: Runtime, keys: Collection[str]) -> int:
+    async def count_and_delete(self, runtime: Runtime, keys: Collection[str]) -> int | None:
         """How many had a value just before. In an outage none, and the deletes are queued."""
+        if not keys:
+            return None
         try:
             texts = list(map(self._space.key_text, keys))
-            return len(await (await self._listing(runtime)).live(texts)) if texts else 0
+            return len(await (await self._listing(runtime)).live(texts))
         except Unreachable:
             return 0
         finally:

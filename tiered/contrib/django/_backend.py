@@ -161,11 +161,11 @@ class CacheBackend(RedisCalls):
     async def adelete(self, key: Any, version: Version = None) -> bool:
         return await self._in().delete(ASYNC, self._key(key, version))
 
-    def delete_many(self, keys: Iterable[Any], version: Version = None) -> int:
-        """Returns how many had a value."""
+    def delete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
+        """How many had a value, as in django-redis. For no keys None, as in Django."""
         return drive(self._in().count_and_delete(BLOCKING, self._made(keys, version)))
 
-    async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> int:
+    async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
         return await self._in().count_and_delete(ASYNC, self._made(keys, version))
 
     def clear(self) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tiered._base.errors import ConfigError
+from tiered._config.units import flag
 from tiered.contrib._backends.options import BackendOptions
 
-# Django's own, the backend's own, and those that only tune another backend's parts.
+# Django's own, and those that only tune another backend's parts.
 _NOT_FOR_THE_NODE = {
-    *("max_entries", "cull_frequency", "ignore_exceptions", "client_class", "parser_class"),
+    *("max_entries", "cull_frequency", "client_class", "parser_class"),
     *("pool_class", "pickle_version", "close_connection", "replica_read_only"),
 }
 # tiered has its own of these. A user's class could encrypt or log in, so it is not passed over.
@@ -34,6 +35,8 @@ def options_of(location: str | list[str], given: Mapping[str, Any]) -> BackendOp
                 raise ConfigError(f"{written} names a class that tiered cannot use: remove it")
             if name == "compressor" and "Identity" not in value:
                 implied.append((written, "compress", True))
+        elif name == "ignore_exceptions":  # The backend reads it in an outage.
+            flag(value or False, written)
         elif name not in _NOT_FOR_THE_NODE:
             options.add(written, name, value)
             if key == "SOCKET_TIMEOUT" and value:
