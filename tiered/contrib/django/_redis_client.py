@@ -51,6 +51,7 @@ def _through_sentinels(server: target.Target, options: dict[str, Any]) -> Any:
     accepted = inspect.signature(redis.Redis).parameters
     own = {k: v for k, v in server.for_sentinels().options.items() if k in accepted}
     own |= {k: v for k, v in options.items() if k.startswith("socket_") and k in accepted}
+    own["protocol"] = 2  # redis-py 5 cannot read a Sentinel's replies in RESP3.
     if own["ssl"]:
         own = target.verification(own) | own
     # This goes to the Sentinel object, and the other options of Sentinels are in `own` by now.
