@@ -263,6 +263,14 @@ async def test_vary_gives_each_its_own_page_and_the_url_ends_them_all(site):
     assert [await site.text(**each) for each in callers] == ["6", "7", "8", "9", "10"]
 
 
+async def test_a_pattern_ends_a_url_with_every_query(site):
+    site.headers = PUBLIC | {"vary": "x-language"}
+    requests = [(URL + "?a=1", "en"), (URL + "?a=1", "de"), ("/other", "en")]
+    assert [await site.text(url, x_language=each) for url, each in requests] == list("123")
+    site.pages.delete_pattern(URL + "*")
+    assert [await site.text(url, x_language=each) for url, each in requests] == list("453")
+
+
 async def test_letter_case_and_spaces_in_a_language_make_no_variant(site):
     site.headers = PUBLIC | {"vary": "accept-language"}
     assert [await site.text(accept_language=x) for x in ("en, de", "EN,de", "de,en")] == list("112")

@@ -1,6 +1,7 @@
 """The calls that django-redis adds to Django's cache, with its signatures and return values."""
 
 import logging
+import pickle
 import time
 from collections.abc import Coroutine, Iterator, Mapping
 from datetime import datetime, timedelta
@@ -42,6 +43,8 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
     _location: str | list[str]
     _params: Mapping[str, Any]
     _sessions: tuple[str, ...]
+    # Tests that were written for django-redis look at this to learn which values it can hold.
+    _serializer = pickle
 
     def _key(self, key: Any, version: Version) -> str:
         raise NotImplementedError
