@@ -103,7 +103,7 @@ class LightNodes:
         key = str(time.monotonic_ns())
         edit = Edit(f"{PREFIX}:n:{key}".encode(), Verb.DROP, 0)
         commit = Commit(os.urandom(16), [Change(Kind.KEY, "n", [key])], [edit])
-        keys, arguments, _ = _STORE.request(commit, None)
+        keys, arguments, _ = _STORE.request(commit, commit.changes, commit.edits)
         node.send("append", scripts.call(scripts.WRITE, keys, "", *arguments)[1])
 
     def _script(self, digest: bytes, keys: Any, *arguments: Any) -> tuple[Any, ...]:

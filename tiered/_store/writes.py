@@ -82,8 +82,8 @@ class Commit(msgspec.Struct, gc=False):
     id: bytes
     changes: list[Change]
     edits: list[Edit]
-    # The node knows of all floors up to this place. If one that the edits depend on is higher, the
-    # commit is *stale*. Those are the clears of their namespaces, and these groups and tags.
+    # The node knows of all floors up to this place. If that of one of these groups or tags is
+    # higher, the commit is *stale*.
     epoch: bytes = b""
     known: int = 0
     groups: Sequence[str] = ()

@@ -91,6 +91,14 @@ class Composer:
             targets = covering_tags(dict.fromkeys(tags))
             commit.groups = [group_of(kind, space) for kind, space, _ in targets if kind > Kind.TAG]
             commit.tags = [tag_of(target) for target in targets if target[0] <= Kind.TAG]
+        commit.groups = [
+            *commit.groups,
+            *{
+                group_of(Kind.CLEAR, changes[edit.change].namespace)
+                for edit in edits
+                if edit.verb or edit.terms
+            },
+        ]
         allowance = max(allowance, _LEAST_ALLOWANCE + _ROUND_TRIPS * doubt) + size / _SLOWEST_FLOW
         for _, ticket in items:
             ticket.allowance = allowance

@@ -33,7 +33,7 @@ from tiered._store.protocol import (
     Swap,
     Testimony,
 )
-from tiered._store.writes import Commit, Edit, Receipt, Reply, Verb, logged_changes
+from tiered._store.writes import Commit, Edit, Receipt, Reply, logged_changes
 
 MAX_BYTES = 256 << 20
 
@@ -191,9 +191,7 @@ class MemoryStore:
         return False
 
     def is_stale(self, commit: Commit) -> bool:
-        judged = {e.change for e in commit.edits if e.terms or e.verb is not Verb.DROP}
-        cleared = [events.group_of(Kind.CLEAR, commit.changes[each].namespace) for each in judged]
-        floors = [self.floors.get(group, 0) for group in (*cleared, *commit.groups)]
+        floors = [self.floors.get(group, 0) for group in commit.groups]
         highest = max([0, *floors, *map(self._floor, commit.tags)])
         return commit.epoch != self.head.epoch or not highest <= commit.known <= self.head.position
 

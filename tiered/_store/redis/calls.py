@@ -51,6 +51,10 @@ def refusal_of(reply: Exception) -> NoReply:
     return kind(f"Redis refused a command: {quote(text)}", misconfigured=True)
 
 
+def _lacks_script(reply: object) -> bool:
+    return isinstance(reply, Exception) and str(reply).startswith("NOSCRIPT")
+
+
 class Calls:
     def __init__(self, link: Link, log_key: bytes) -> None:
         self._link = link
@@ -69,19 +73,9 @@ class Calls:
             if start:
                 budget.left = budget.timeout  # A long job is not an unresponsive Redis.
             replies += await send(budget, commands[start : start + _COMMANDS_A_PIPELINE])
-        unknown = [
-            index
-            for index, reply in enumerate(replies)
-            if isinstance(reply, Exception) and str(reply).startswith("NOSCRIPT")
-        ]
-        if unknown:
-            # Another shard may have used the time up, and would again at each retry.
-            budget.left = max(budget.left, budget.timeout / 8)
-            again = [commands[index] for index in unknown]
-            again = [(key, (b"EVAL", scripts.SOURCES[w[1]], *w[2:])) for key, w in again]  # type: ignore[index]
-            for index, reply in zip(
-                unknown, await self.send(budget, again, alone=alone), strict=True
-            ):
+        if unknown := [index for index, reply in enumerate(replies) if _lacks_script(reply)]:
+            again = await self._with_sources(budget, [commands[i] for i in unknown], alone=alone)
+            for index, reply in zip(unknown, again, strict=True):
                 replies[index] = reply
         return replies
 
@@ -98,13 +92,18 @@ class Calls:
 
         It is sent `after` those commands, in the same request. Their replies are dropped.
         """
-        large = largest > LARGE
-        if large and largest >= self._too_large and monotonic() - self._refused_at < _LIMIT_KEPT:
-            raise TooLarge("Redis has refused a value of that size")
+        if large := largest > LARGE:
+            if largest >= self._too_large and monotonic() - self._refused_at < _LIMIT_KEPT:
+                raise TooLarge("Redis has refused a value of that size")
+            alone = True
+        send = self._link.deliver if alone else self._link.send
         try:
-            *_, reply = await self.send(budget, [*after, command], alone=large or alone)
+            reply = (await send(budget, (*after, command)))[-1]
             if isinstance(reply, Exception):
-                raise refusal_of(reply)
+                if _lacks_script(reply):
+                    [reply] = await self._with_sources(budget, [command], alone=alone)
+                if isinstance(reply, Exception):
+                    raise refusal_of(reply)
         except TooLarge:
             if large:
                 self._too_large, self._refused_at = largest, monotonic()
@@ -117,25 +116,24 @@ class Calls:
         digest: bytes,
         keys: Sequence[bytes],
         arguments: Sequence[Argument],
+        largest: int = 0,
         *,
         afresh: bool = False,
-        largest: int = 0,
     ) -> Any:
-        """Run a script that includes `server.lua`. With `afresh` it always knows its server."""
-        told = b""
+        """Run a script that includes `clock.lua`. With `afresh` it always knows its server."""
+        told, may_look = b"", True
         if self._hidden:
             afresh = afresh or monotonic() - self._timed_at > _TIME_KEPT
             told = await self._look(budget) if afresh else self._tell_time()
-        try:
-            return await self.one(
-                budget, scripts.call(digest, keys, told, *arguments), largest, alone=True
-            )
-        except _Hidden:
-            self._hidden = True
-        told = await self._look(budget)
-        return await self.one(
-            budget, scripts.call(digest, keys, told, *arguments), largest, alone=True
-        )
+        while True:
+            command = scripts.call(digest, keys, told, *arguments)
+            try:
+                return await self.one(budget, command, largest, alone=True)
+            except _Hidden:
+                if not may_look:
+                    raise
+            self._hidden, may_look = True, False
+            told = await self._look(budget)
 
     async def explain(self, budget: Budget, error: Unavailable) -> Unavailable:
         """After a heartbeat has failed: the same error, or one that names what the server lacks."""
@@ -155,6 +153,14 @@ class Calls:
         ]
         cause = f"tiered needs {' and '.join(lacks)}, which this server's scripts lack"
         return Refused(cause, misconfigured=True) if lacks else error
+
+    async def _with_sources(
+        self, budget: Budget, commands: list[Command], *, alone: bool
+    ) -> list[Any]:
+        # Another shard may have used the time up, and would again at each retry.
+        budget.left = max(budget.left, budget.timeout / 8)
+        again = [(key, (b"EVAL", scripts.SOURCES[w[1]], *w[2:])) for key, w in commands]  # type: ignore[index]
+        return await self.send(budget, again, alone=alone)
 
     async def _look(self, budget: Budget) -> bytes:
         key, seen = self._log_key, dict[bytes, bytes]()

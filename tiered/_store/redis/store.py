@@ -33,11 +33,12 @@ days. The other names follow `PREFIX::{PREFIX}`:
 
 import contextlib
 import math
+import os
 from collections.abc import Sequence
 
 from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._store import protocol
-from tiered._store.events import POSITIONS_A_SECOND
+from tiered._store.events import EPOCH_BYTES, POSITIONS_A_SECOND
 from tiered._store.link.cluster import ClusterLink
 from tiered._store.link.protocol import Argument, Link, Subscription
 from tiered._store.protocol import NOWHERE, Bookmark, Cursor, Era, Full, Glance, Page, Testimony
@@ -207,7 +208,7 @@ class RedisStore(Commits):
         ages: Sequence[int] = (),
     ) -> Page:
         beats = role == b"beat"
-        arguments = self._epoch_arguments()
+        arguments: list[Argument] = [self._channel, os.urandom(EPOCH_BYTES), int(self.link.sharded)]
         arguments += cursor.epoch, cursor.position, retire, self._shard_ids * beats, base, role
         arguments += ages
         # A key of another slot finds a proxy out, which a node that only deletes never would.

@@ -1,9 +1,12 @@
 -- One edit, where the log is out of reach. KEYS: the entry, and a receipt unless it only invalidates.
-local time = redis.pcall('TIME')
-local call, answer = begin(ARGV[1], KEYS[2], time[2] and time[1] + time[2] / 1e6, KEYS[2])
-if not call then return answer end
-call.on_shard, call.overtaken = true, call.overdue
+local now = redis.pcall('TIME')
+local header, receipt, hash, time = ARGV[1], KEYS[2], KEYS[2], now[2] and now[1] + now[2] / 1e6
+-- include request
+local on_shard, overtaken, stale = true, overdue, false
+-- include edit
 
-local reply, outcomes = {0, ''}, {}
-note(reply, outcomes, select(3, edit(call, KEYS[1], 2)))
-return finish(call, reply, outcomes)
+local outcome, ends_copies, entry = edit(KEYS[1], 2, select(3, struct.unpack(EDIT, ARGV[2])))
+-- include reply
+reply = struct.pack(RECEIPT, time, epoch, 0, 0) .. reply
+if receipt then redis.call('SET', receipt, reply, 'PX', kept) end
+return reply

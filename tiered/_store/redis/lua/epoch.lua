@@ -1,27 +1,15 @@
--- The start of every script that writes the log: begins an epoch if Redis may have lost anything.
-local meta, log, tags = KEYS[1], KEYS[2], KEYS[3]
-local channel, fresh_epoch, sharded = ARGV[2], ARGV[3], ARGV[4] == '1'
-
-local function clock()
-  return now[1] * POSITIONS_A_SECOND + math.floor(now[2] / (1e6 / POSITIONS_A_SECOND))
-end
-
-local function count(text)
-  return text and #text < 16 and string.match(text, '^%d+$') and tonumber(text)
-end
-
+-- Begins an epoch if Redis may have lost anything. Takes the log's keys, its `channel`, a random
+-- `fresh_epoch`, and whether entries are `sharded`.
 local function run_id()
   return string.match(info('server') or '', 'run_id:(%x+)') or ''
 end
 
--- No more than every write needs.
 local function read_state()
   local got = redis.pcall('HMGET', meta, 'epoch', 'head', 'mark', 'lineage', 'bytes', 'span',
-    'room', 'due', 'held', 'checked')
+    'room', 'due', 'held')
   local state = {
     epoch = got[1], head = count(got[2]), mark = got[3], lineage = got[4], bytes = count(got[5]),
-    span = got[6], room = tonumber(got[7]) or math.huge, due = got[8], held = got[9],
-    checked = got[10],
+    span = got[6], room = got[7], due = got[8], held = got[9],
   }
   local whole = state.epoch and #state.epoch == 8 and state.mark and #state.mark == 16
     and state.head and state.lineage and state.bytes and count(state.span)
@@ -97,25 +85,14 @@ local function is_the_same_server(state)
   return true
 end
 
--- Release 0.2 writes `shown` with no zero in front.
-local function has_old_nodes()
-  local got = redis.call('HMGET', meta, 'shown', 'old')
-  return got[1] and string.byte(got[1]) ~= 48 or (tonumber(got[2]) or 0) > now[1] - OLD_NODES_LINGER
-end
-
 local state = read_state()
-local time = now[1] .. '.' .. string.sub('00000' .. now[2], -6)
-local moment = string.sub(time, 1, -5)
 
--- No restart or failover fits into the hundredth of a second in which a write has checked the
--- server, so only a heartbeat looks again. The second result is an error to return.
-local function is_sound(always)
-  if state and state.checked == moment and not always then return true end
-  if not identify() then return false, {err = hidden} end
+-- The second result is an error to return.
+local function is_sound()
+  if not identify() then return false, {err = HIDDEN} end
   if state and has_tags() and type(redis.pcall('XLEN', log)) == 'number' and is_the_same_server(state) then
     return true
   end
   -- An epoch has to name its server.
-  return false, told ~= '' and not string.find(told, 'run_id:') and {err = hidden}
+  return false, told ~= '' and not string.find(told, 'run_id:') and {err = HIDDEN}
 end
-

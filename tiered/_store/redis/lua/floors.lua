@@ -39,4 +39,3 @@ local function floor_of(tag, meta, tags, inputs, head)
   return tonumber(redis.call('ZSCORE', tags, tag))
     or math.max(general_horizon(meta), tonumber(redis.call('HMGET', meta, 'floor:H' .. group_of_tag(tag))[1]) or 0)
 end
-

@@ -1,8 +1,17 @@
+-- A heartbeat, or another read of the log.
+-- include when_full
+-- include clock
+local meta, log, tags = KEYS[1], KEYS[2], KEYS[3]
+local channel, fresh_epoch, sharded = ARGV[2], ARGV[3], ARGV[4] == '1'
+-- include server
+-- include epoch
+-- include floors
+-- include old_nodes
+
 local epoch, position, retire = ARGV[5], tonumber(ARGV[6]), ARGV[7]
 local surveyed, known_base, role = ARGV[8], tonumber(ARGV[9]), ARGV[10]
-local sound, refusal = is_sound(role == 'beat')
+local sound, refusal = is_sound()
 if refusal then return refusal end
-if not replication_id then identify() end
 
 -- A list from before this server became a primary would only end the epoch a second time.
 if not string.find(surveyed, replication_id, 1, true) then surveyed = '' end
@@ -62,7 +71,11 @@ local function prune()
 end
 if role == 'beat' and #floors > 2 * MAX_GROUP_FLOORS then prune() end
 
-local all_published = not state.held or publish(state.head, state.mark, nil, role == 'flush')
+local published = true
+if state.held then
+  local head, mark, due, held, forced, message = state.head, state.mark, state.due, state.held, role == 'flush'
+  -- include publish
+end
 -- A sign of life that replicas and snapshots get too: who heard nothing after it is no witness.
 local first_this_second = role == 'beat' and era.alive ~= now[1]
 if first_this_second then redis.call('HSET', meta, 'alive', now[1], 'run', era.run or run_id()) end
@@ -71,8 +84,8 @@ if first_this_second or epoch == '' then
   if room > 0 then redis.call('HSET', meta, 'room', string.format('%d', room)) else redis.call('HDEL', meta, 'room') end
 end
 if era.shown ~= '' and string.byte(era.shown) ~= 48 then redis.call('HSET', meta, 'old', now[1]) end
-if role == 'beat' and all_published then
-  redis.call('HSET', meta, 'shown', show(state.head, state.mark))
+if role == 'beat' and published then
+  redis.call('HSET', meta, 'shown', string.format('0%d %d ', clock(), state.head) .. state.mark)
 end
 
 -- ARGV[11..]: the ages of events that the node would check again on the shards.

@@ -1,4 +1,6 @@
 -- The nodes' reports, and when each lapses. With arguments, post one; without, list them all.
+-- include when_full
+-- include clock
 local reports, deadlines = KEYS[1], KEYS[2]
 local now = now[1] * 1000 + math.floor(now[2] / 1000)
 

@@ -1,9 +1,3 @@
--- Some services keep TIME or INFO from scripts. The answer is then HIDDEN, and the client brings
--- them in ARGV[1]: the time, and what it has just seen of INFO, if it has looked.
-local told, hidden = ARGV[1], 'HIDDEN from scripts'
-local now = told == '' and redis.pcall('TIME') or {string.match(told, '^(%d+) (%d+)')}
-if not now[2] then return {err = hidden} end
-
 -- Nil if the ACL denies it. Asking first keeps that out of the server's ACL log.
 local function info(section)
   if told ~= '' then return told end
@@ -21,4 +15,3 @@ local function identify()
   replication_id = at and string.sub(replication, at + 1, at + 40) or ''
   return at or not replication or told ~= ''
 end
-

@@ -1,3 +1,4 @@
+-- include floors
 local meta, tags, inputs = KEYS[1], KEYS[2], KEYS[3]
 local state = redis.pcall('HMGET', meta, 'epoch', 'head')
 if state[1] ~= ARGV[1] or not tonumber(redis.pcall('ZSCORE', tags, '')) then return false end

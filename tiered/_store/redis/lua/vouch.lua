@@ -1,5 +1,6 @@
 -- A witness has sent again what Redis lost, so earlier entries count. ARGV[6..]: pairs of a floor
 -- and its group, then of a floor and its tag.
+-- include when_full
 local meta, tags = KEYS[1], KEYS[2]
 local epoch, base, root, horizon, groups = ARGV[1], ARGV[2], ARGV[3], ARGV[4], tonumber(ARGV[5])
 local state = redis.pcall('HMGET', meta, 'epoch', 'start', 'base', 'horizon', 'restored', 'intact')

@@ -2,4 +2,3 @@
 -- that needs none. A replica refuses it. Flags in a first line do the same, but only from 7.0 on.
 local begun = redis.pcall('HDEL', KEYS[1], '')
 if type(begun) == 'table' and not string.find(begun.err, 'WRONGTYPE') then return begun end
-

@@ -1,90 +1,106 @@
 -- One commit: see `writes.py`. KEYS[5] is its receipt and KEYS[6..] its entries, unless they are on
--- shards. ARGV[5..7]: its header, and the groups and tags to check. Then each change, as its bytes
--- and what it does to the floors, and each edit.
-local call, answer = begin(ARGV[5], KEYS[5], told == '' and now[1] + now[2] / 1e6, meta)
-if not call then return answer end
-local sound, refusal = is_sound(false)
-if refusal then return refusal end
-if not sound then state = new_epoch(state) end
-call.on_log_clock, call.overtaken = true, call.overdue and state.head ~= call.known
-call.stale = state.epoch ~= call.epoch or state.head < call.known or call.touches and has_old_nodes()
+-- shards. ARGV[2..5]: the channel, its header, and the groups and tags to check. Then its changes,
+-- and its edits.
+-- Lua makes each function anew at each run, so the rarely needed ones are included where they are.
+-- include clock
+local meta, log, tags, channel = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
+local header, receipt, hash, time = ARGV[3], KEYS[5], meta, told == '' and now[1] + now[2] / 1e6
+-- include request
+local logged_at = now[1] .. '.' .. string.sub('00000' .. now[2], -6)
 
-local changes, namespaces = {}, {}
-for i = 1, call.changes do
-  local kind, always, judged, late, began, namespace, at = struct.unpack('<BBBBds', ARGV[7 + 2 * i])
-  if kind == KEY and not namespaces[namespace] then
-    namespaces[namespace] = redis.call('HMGET', meta, 'follow:{' .. namespace .. '}', 'floor:2' .. namespace)
-  end
-  if judged == 1 and (tonumber(namespaces[namespace][2]) or 0) > call.known then call.stale = true end
-  changes[i] = {kind, always == 1 and not call.expired, late, began, namespace, at}
+-- No restart or failover fits into the hundredth of a second in which a write has checked the
+-- server, so the next ones do not look again. Returns the log's state, or an error alone.
+local function state_of_log(is_broken)
+  local moment = string.sub(logged_at, 1, -5)
+  local got = redis.pcall('HMGET', meta, 'epoch', 'head', 'mark', 'bytes', 'span', 'room', 'due', 'held', 'checked')
+  local head = not is_broken and got[9] == moment and #(got[1] or '') == 8 and #(got[3] or '') == 16 and count(got[2])
+  if head then return got[1], head, got[3], tonumber(got[4]) or 0, got[5], got[6], got[7], got[8] end
+
+  local random = redis.sha1hex(ARGV[3] .. logged_at)
+  local fresh_epoch = struct.pack('I4I4', tonumber(string.sub(random, 1, 8), 16), tonumber(string.sub(random, 9, 16), 16))
+  local sharded = sharded == 1
+  -- include server
+  -- include epoch
+  local sound, refusal = is_sound()
+  if refusal then return refusal end
+  if is_broken then redis.call('UNLINK', KEYS[2]) end
+  if is_broken or not sound then state = new_epoch(state) end
+  redis.call('HSET', meta, 'checked', moment)
+  return state.epoch, state.head, state.mark, state.bytes, state.span, state.room, state.due, state.held
 end
-if ARGV[6] ~= '' then
-  for group in string.gmatch(ARGV[6], '[^\n]+') do
-    if (tonumber(redis.call('HMGET', meta, 'floor:' .. group)[1]) or 0) > call.known then call.stale = true end
+
+local log_epoch, head, mark, bytes, span, room, due, held = state_of_log()
+if not head then return log_epoch end
+
+local stale = log_epoch ~= epoch or head < known
+if touches == 1 then
+  -- include old_nodes
+  stale = stale or has_old_nodes()
+end
+if head > known then -- Else no floor is above what the node knows.
+  for group in string.gmatch(ARGV[4], '[^\n]+') do
+    stale = stale or (tonumber(redis.call('HMGET', meta, 'floor:' .. group)[1]) or 0) > known
   end
-  for tag in string.gmatch(ARGV[7], '[^\n]+') do
-    if floor_of(tag, meta, tags, KEYS[4], state.head) > call.known then call.stale = true end
+  if ARGV[5] ~= '' then
+    -- include floors
+    for tag in string.gmatch(ARGV[5], '[^\n]+') do
+      stale = stale or floor_of(tag, meta, tags, KEYS[4], head) > known
+    end
   end
 end
 
-local reply, outcomes, at = {0, '', '', 0, 0}, {}, 8 + 2 * call.changes
+local on_shard, overtaken = false, overdue and head ~= known
+-- include edit
+
+-- By change, whether one of its edits has ended the copies. One with no edits is always logged.
+local replies, ends, at = {}, {}, 6 + changes
 for i = 6, #KEYS do
-  local change, after, outcome, ends_copies, entry = edit(call, KEYS[i], at)
-  if ends_copies then changes[change + 1][2] = true end
-  note(reply, outcomes, outcome, ends_copies, entry)
-  at = after
+  local change, arguments, verb, flags, milliseconds, number, floor = struct.unpack(EDIT, ARGV[at])
+  local outcome, ends_copies, entry = edit(KEYS[i], at, verb, flags, milliseconds, number, floor)
+  -- include reply
+  replies[i - 5], ends[change + 1], at = reply, ends[change + 1] or ends_copies or false, at + arguments
 end
 
-local parts = {}
-for i = 1, call.changes do
-  if changes[i][2] then parts[#parts + 1] = ARGV[6 + 2 * i] end
+local logged, published = {}, true
+for i = 1, expired and 0 or changes do
+  if ends[i] ~= false then logged[#logged + 1] = ARGV[5 + i] end
 end
-local published = true
-if #parts > 0 then
-  local payload = (#parts < 16 and '\146\1' .. string.char(144 + #parts) or '\146\1\220' .. struct.pack('>H', #parts))
-    .. table.concat(parts)
-  local position, message, added
+if logged[1] then
+  local payload = (#logged < 16 and string.char(146, 1, 144 + #logged) or struct.pack('>BBBH', 146, 1, 220, #logged))
+    .. table.concat(logged)
+  local position, message
   for _ = 1, 2 do
-    position = string.format('%d', state.head + 1)
-    message = 'E' .. state.epoch .. string.rep('0', 16 - #position) .. position .. state.mark .. call.id .. payload
-    added = redis.pcall('XADD', log, position .. '-0', 'e', message, 't', time)
+    position = string.format('%d', head + 1)
+    message = 'E' .. log_epoch .. string.rep('0', 16 - #position) .. position .. mark .. id .. payload
+    local added = redis.pcall('XADD', log, position .. '-0', 'e', message, 't', logged_at)
     if type(added) ~= 'table' then break end
     -- Someone else wrote to the stream, unless the fault is one that a new stream has too.
     if not string.find(added.err, 'equal or smaller') and not string.find(added.err, 'exhausted')
       and not string.find(added.err, 'WRONGTYPE') then
       return added
     end
-    identify()
-    redis.call('UNLINK', log)
-    state = new_epoch(state)
+    log_epoch, head, mark, bytes, span, room, due, held = state_of_log(true)
+    if not head then return log_epoch end
   end
 
-  local bytes = state.bytes + #message + EVENT_OVERHEAD
-  if bytes > math.min(LOG_SPAN_BYTES, state.room / LOG_SHARE) then
-    redis.call('XTRIM', log, 'MINID', state.span)
+  room, bytes = tonumber(room) or math.huge, bytes + #message + EVENT_OVERHEAD
+  if bytes > LOG_SPAN_BYTES or bytes > room / LOG_SHARE then
+    redis.call('XTRIM', log, 'MINID', count(span) and span or 0)
     redis.call('HSET', meta, 'span', position)
     bytes = 0
   end
   -- Release 0.2 takes an event without `floored` for one that left no floors for its keys.
-  redis.call('HSET', meta, 'head', position, 'mark', call.id, 'bytes', string.format('%d', bytes),
-    'floored', position, 'checked', moment)
-
-  local most = math.min(MAX_TAG_FLOORS, math.floor(state.room / FLOORS_SHARE))
-  for i = 1, call.changes do
-    local kind, is_logged, late, began, namespace, names_at = unpack(changes[i])
-    if not is_logged then -- Nothing to raise.
-    elseif kind == KEY then
-      if namespaces[namespace][1] then raise_inputs(namespace, string.sub(ARGV[7 + 2 * i], names_at), position, most) end
-    elseif kind == TAG then
-      raise_tags(string.sub(ARGV[7 + 2 * i], names_at), position, most)
-    elseif kind ~= NOTICE then
-      raise_group(kind, namespace, position, late, began)
-    end
+  redis.call('HSET', meta, 'head', position, 'mark', id, 'bytes', string.format('%d', bytes), 'floored', position)
+  for i = 1, #logged do
+    local change = logged[i]
+    -- include raise
   end
-  state.head = state.head + 1
-  published = publish(state.head, call.id, message)
+  head, mark = head + 1, id
+  local forced = false
+  -- include publish
 end
 
-reply[3], reply[4] = state.epoch, state.head
-reply[5] = (#parts > 0 and 1 or 0) + (call.stale and 2 or 0) + (call.expired and 4 or 0) + (published and 0 or 8)
-return finish(call, reply, outcomes)
+local facts = (logged[1] and 1 or 0) + (stale and 2 or 0) + (expired and 4 or 0) + (published and 0 or 8)
+local reply = struct.pack(RECEIPT, time, log_epoch, head, facts) .. table.concat(replies)
+if receipt then redis.call('SET', receipt, reply, 'PX', kept) end
+return reply
