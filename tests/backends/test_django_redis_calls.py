@@ -218,6 +218,16 @@ def test_get_or_set_keeps_its_value_through_an_outage_and_then_yields_to_rediss(
     assert a.get("held") == "in Redis"
 
 
+def test_an_overflowing_queue_ends_what_get_or_set_stored_but_no_lock(two):
+    a, b = two
+    assert b.get_or_set("row", "old") == "old" and b.add("lock", 1)
+    assert a.tiered.catch_up()
+    with testing.outage(a.tiered):
+        a.tiered.namespace("django").invalidate_many(range(probe.constant("max_pending") + 1))
+    eventually(lambda: not a.tiered.health().pending)
+    assert b.get_many(["row", "lock"]) == {"lock": 1}
+
+
 def test_the_plain_connection(django_settings, server, monkeypatch):
     options = {"CONNECTION_POOL_KWARGS": {"max_connections": 3, "decode_responses": True}}
     cache = CacheBackend(f"redis://{server.address}/4", {"OPTIONS": options})

@@ -83,17 +83,25 @@ class Edits:
         self._clock = spaces.clock
 
     async def put(
-        self, key: Key, value: Any, ttl: Any, *, if_live: bool | None, only: Any = None
+        self,
+        key: Key,
+        value: Any,
+        ttl: Any,
+        *,
+        if_live: bool | None,
+        only: Any = None,
+        is_copy: bool = False,
     ) -> bool:
         """Store a lock or a session, or with `if_live` True any value. It is never queued.
 
         `if_live` False stores only where there is no live value, and None in any case.
-        With `only`, any other value counts as none.
+        With `only`, any other value counts as none. `is_copy` says that it may be a row's copy.
         """
         if value is None:
             raise TypeError('add cannot store None, which means "absent": any next add would win')
         parcel, payload = self._wrap(key, value, ttl), self._payload(key, only)
-        marks = DURABLE if only is not None or not if_live or key.space.is_session(key.text) else 0
+        is_durable = only is not None or not (if_live or is_copy)
+        marks = DURABLE if is_durable or key.space.is_session(key.text) else 0
         key.tags, adds = parcel.tags, if_live is False
 
         def edit() -> Edit:

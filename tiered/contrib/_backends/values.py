@@ -10,6 +10,7 @@ So its calls wait out a Redis that stalls, as a plain client's do.
 
 import math
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from itertools import filterfalse
 from typing import Any
@@ -159,7 +160,12 @@ class KeyValues:
     async def add_or_get(
         self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None
     ) -> Frozen:
-        await self.add(runtime, key, frozen, ttl)
+        """Unlike a lock, the value ends with the clear that an overflowing queue becomes."""
+        if (ttl := _seconds(ttl)) > 0:
+            put = self._node.edits.put
+            with suppress(Unreachable):
+                await put(self._key(runtime, key), frozen, ttl, if_live=False, is_copy=True)
+            self.check_again()
         found = await self.get(runtime, key)
         return frozen if found is None else found
 

@@ -225,7 +225,7 @@ class CacheBackend(RedisCalls):
 
         if callable(default):
             frozen = await values.load(runtime, made, make, ttl)
-        else:  # It may be the start of a count, and so the only copy.
+        else:  # There is nothing to wait for.
             frozen = await values.add_or_get(runtime, made, make(), ttl)
         if (value := thaw(frozen, MISSING)) is MISSING:
             await values.set_many(runtime, {made: freeze(own[0]) if own else make()}, ttl)
