@@ -1,6 +1,8 @@
 """Arguments that a function can tell apart share no value, and equal ones go together."""
 
 import dataclasses
+import functools
+import itertools
 import os
 from collections import namedtuple
 from datetime import UTC, datetime
@@ -13,7 +15,7 @@ import numpy
 import pydantic
 import pytest
 
-from tiered import Bloom
+from tiered import Bloom, EncodeError
 
 NINE = datetime(2027, 3, 1, 9, tzinfo=UTC)
 AN_ID = UUID(int=7)
@@ -226,3 +228,41 @@ def test_the_namespace_names_a_secret_as_its_function_does(cache):
     whoami = cache.cached(lambda token, max_tokens: "bob", name="whoami")
     assert whoami(SECRET, 100) == cache.namespace("whoami").get((SECRET, 100))
     assert whoami.key(SECRET, 100).endswith(",100)")
+
+
+@dataclasses.dataclass
+class Basket:
+    net: int
+
+    @functools.cached_property
+    def discount(self):
+        return 0
+
+
+def test_a_cached_property_tells_calls_apart_but_not_their_invalidations(cache, calls, caplog):
+    total = cache.cached(lambda basket: calls.append(1) or repr(basket.discount), name="total")
+    plain, special, odd = Basket(100), Basket(100), Basket(100)
+    special.discount, odd.discount = 30, object()
+    assert [total(special), total(plain), total(Basket(100)), len(calls)] == ["30", "0", "0", 2]
+    assert total(odd) == repr(odd.discount)
+    assert "was not cached" in caplog.text
+    cache.namespace("total").invalidate(odd)
+    assert [total(special), total(Basket(100)), len(calls)] == ["30", "0", 5]
+
+
+def test_an_argument_that_shares_its_parts_exponentially_is_refused(cached):
+    nested = functools.reduce(lambda part, _: (part, part), range(60), 1)
+    with pytest.raises(TypeError, match="repeats shared parts"):
+        cached(lambda value: 1)(nested)
+
+
+def test_endless_tags_are_refused(cache, ns):
+    for call in (
+        lambda: ns.set(1, 1, tags=itertools.count()),
+        lambda: ns.get_or_load(1, str, tags=itertools.count()),
+        lambda: cache.namespace("own", tags=lambda key, value: itertools.count()).set(1, 1),
+        cache.cached(lambda: 1, tags=itertools.count()),
+        cache.cached(lambda: 2, tags=lambda: itertools.count()),
+    ):
+        with pytest.raises(EncodeError, match="may have 10000 tags"):
+            call()

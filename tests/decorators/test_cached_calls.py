@@ -1,6 +1,7 @@
 """The cache does not change the call, whatever lies between it and the function."""
 
 import asyncio
+import dataclasses
 import functools
 import inspect
 import threading
@@ -107,14 +108,31 @@ def test_arguments_are_not_taken_for_their_tuple(cached, function):
 
 
 @pytest.mark.parametrize("options", [{"ignore": ["session"]}, {"key": lambda id: id}])
-def test_a_call_that_can_be_read_in_two_ways_is_not_cached(cached, caplog, options):
-    @cached(**options)
+def test_a_call_that_can_be_read_in_two_ways_is_keyed_by_both(cache, cached, calls, options):
+    @cached(**options, tags=lambda id: f"user:{id}")
     @with_session
     def user(session, id, language="en"):
+        calls.append(id)
         return id
 
-    assert [user(7, "de"), user(8, "de")] == [7, 8]
-    assert "unclear which parameters" in caplog.text
+    assert [user(7, "de"), user(8, "de"), user(7, "de")] == [7, 8, 7]
+    user.invalidate(id=7, language="de")
+    cache.invalidate_tags("user:8")
+    assert [user(7, "de"), user(8, "de"), calls] == [7, 8, [7, 8, 7, 8]]
+
+
+def test_a_method_below_a_wrapper_is_not_keyed_by_its_ignored_self(cache, calls):
+    @dataclasses.dataclass
+    class Shop:
+        number: int
+
+        @cache.cached(ignore=["self"])
+        @passing()
+        def price(self, id, language="en"):
+            calls.append(id)
+            return id
+
+    assert [Shop(1).price(7), Shop(2).price(7), calls] == [7, 7, [7]]
 
 
 def test_a_wrapped_functions_hit_spells_no_key(cached, calls, monkeypatch):
@@ -153,7 +171,7 @@ def test_an_async_def_below_a_plain_wrapper(cached, calls):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("how", ["plain", "run", "awaited"])
+@pytest.mark.parametrize("how", ["plain", "run", "awaited", "unawaited"])
 def test_it_can_be_invalidated_by_a_node_that_never_called_it(server, node, how):
     rows = {1: "old"}
 
@@ -165,11 +183,11 @@ def test_it_can_be_invalidated_by_a_node_that_never_called_it(server, node, how)
     reader, writer = (cache.namespace("rows").cached(row) for cache in caches)
 
     async def invalidate():
-        return await writer.invalidate(1)
+        return await writer.invalidate(1) if how == "awaited" else bool(writer.invalidate(1))
 
     assert asyncio.run(reader(1)) == "old"
     rows[1] = "new"
-    done = invalidate() if how == "awaited" else writer.invalidate(1)
+    done = invalidate() if "awaited" in how else writer.invalidate(1)
     assert done if how == "plain" else asyncio.run(done) is True
     assert caches[0].catch_up()
     assert asyncio.run(reader(1)) == "new"

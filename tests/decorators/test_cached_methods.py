@@ -4,11 +4,14 @@ import dataclasses
 import enum
 import functools
 import inspect
+import threading
+import weakref
 from unittest import mock
 
 import msgspec
 import pydantic
 import pytest
+from django.utils.decorators import method_decorator
 
 
 def test_self_is_never_silently_ignored(cached):
@@ -212,3 +215,51 @@ def test_helpers_that_nothing_has_bound_refuse(ns):
     with pytest.raises(TypeError, match=r"not bound here.*pass the instance"):
         Shop().price.invalidate(7)
     assert Shop.price.key(Shop(), 7) == Shop.price.key(None, 7) == 7
+
+
+def test_djangos_method_decorator_counts_the_instances_state(cached, calls):
+    class Report:
+        @method_decorator(cached)
+        def total(self, year: int) -> str:
+            calls.append(year)
+            return f"{year} {vars(self)}"
+
+    report = Report()
+    assert [report.total(1), Report().total(year=1), calls] == ["1 {}", "1 {}", [1]]
+    report.currency = "usd"
+    assert report.total(1) == "1 {'currency': 'usd'}"
+    assert not hasattr(report.total, "invalidate")
+    gone, report = weakref.ref(report), None
+    assert gone() is None
+
+
+def test_the_namespace_invalidates_a_method_decorators_calls(ns, calls):
+    @dataclasses.dataclass
+    class Report:
+        currency: str
+
+        @method_decorator(ns.cached)
+        async def total(self, year):
+            calls.append(year)
+            return len(calls)
+
+    def read():
+        return [asyncio.run(Report(each).total(1)) for each in ("eur", "usd")]
+
+    assert read() == read() == [1, 2]
+    ns.invalidate(1)
+    assert read() == [3, 4]
+
+
+@pytest.mark.parametrize(("options", "loads"), [({}, 2), ({"ignore": ["self"]}, 1)])
+def test_an_instance_that_holds_a_handle_has_to_be_ignored(cached, calls, caplog, options, loads):
+    class Report:
+        @method_decorator(cached(**options))
+        def total(self, year):
+            calls.append(year)
+            return year
+
+    report = Report()
+    report.lock = threading.Lock()
+    assert [report.total(1), report.total(1), len(calls)] == [1, 1, loads]
+    assert ("ignore=" in caplog.text) == (loads == 2)

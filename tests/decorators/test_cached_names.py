@@ -416,3 +416,22 @@ def test_classes_made_on_the_fly_under_one_name_stay_apart(cache):
     rows = [collections.namedtuple("Row", field)(1) for field in ("id", "age")]
     members = [enum.Enum("Level", {"top": value}).top for value in (1, 2)]
     assert list(map(spelled, rows + members)) == list(map(repr, rows + members))
+
+
+@pytest.mark.parametrize("name", [None, "fees"])
+def test_without_follow_code_only_the_version_ends_old_values(server, node, name):
+    def release(fee, version):
+        scope = {"__name__": __name__, "cache": node(server.url)}
+        options = f"name={name!r}, version={version}, follow_code=False"
+        exec(f"@cache.cached({options})\ndef total(x): return x + {fee}", scope)
+        return scope["total"](1)
+
+    assert [release(3, 1), release(4, 1), release(4, 2)] == [4, 4, 5]
+
+
+def test_without_follow_code_functions_of_one_name_still_stay_apart(server, node):
+    caches = node(server.url), node(server.url)
+    twice, thrice = (scaled(factor)(active) for factor in (2, 3))
+    assert caches[0].cached(twice, follow_code=False)(1) == "active" * 2
+    assert caches[1].cached(thrice, follow_code=False)(1) == "active" * 3
+    assert caches[1].cached(twice, follow_code=False)(1) == "active" * 2

@@ -57,8 +57,7 @@ async def compare(program, chance, caches, story):
             queries = DATABASE.queries
             assert await outcome(nodes[node][call.receiver], call) == expected, "a wrong answer"
             loaded = DATABASE.queries > queries
-            # Beside an injected argument, a positional one may fit the signature in two ways.
-            if turn == 1 and not (program.injected and call.args):
+            if turn == 1:
                 assert not (loaded and program.always_stores), "the same call was loaded twice"
             shared += node != order[0] and not loaded
     return shared

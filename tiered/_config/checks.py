@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tiered._base import signatures
 from tiered._base.errors import ConfigError
 from tiered._config import units
 from tiered._config.spelling import nearest
@@ -64,7 +65,7 @@ def function(*parameters: str, may_be_async: bool = False) -> Check:
         if not may_be_async and inspect.iscoroutinefunction(value):
             raise ConfigError(f"{name} must be a plain function, not an async one")
         try:
-            signature = inspect.signature(value, follow_wrapped=False)
+            signature = signatures.signature(value, follow_wrapped=False)
         except (TypeError, ValueError):  # some built-ins do not tell
             return value
         try:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -63,12 +64,15 @@ class Parcel(msgspec.Struct, gc=False):
             self.ttl = min(self.ttl, given)
 
 
-def tag_texts(tags: Iterable[Any] | None) -> tuple[str, ...]:
+def tag_texts(tags: Iterable[Any] | None, most: int | None = MAX_TAGS) -> tuple[str, ...]:
     """A lone string is one tag, not one a letter. A tuple is one tag, and so is each member."""
     if isinstance(tags, str):
         return (unsealed(key_text(tags)),)
     given = (*tags, tags) if isinstance(tags, tuple) and tags else tags or ()
-    return tuple(map(unsealed, map(key_text, given)))
+    texts = tuple(map(unsealed, map(key_text, islice(given, most and most + 1))))
+    if most and len(texts) > most:
+        raise EncodeError(f"an entry may have {most} tags, and this one has more")
+    return texts
 
 
 class Space:
@@ -112,6 +116,8 @@ class Space:
         self.taggers: list[Callable[[], Callable[[Any], tuple[str, ...]] | None]] = []
         # A decorator replaces it with its own.
         self.key_text: Callable[[Any], str] = key_text
+        # Whether its cached function can have a key with this text.
+        self.key_fits: Callable[[str], bool] | None = None
         self.guard: Guard | None = None
         # Whether reads use the tiers: by the settings, and unless an operator has said otherwise.
         self.enabled = self.in_use = enabled and bool(settings.enabled)

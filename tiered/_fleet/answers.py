@@ -70,10 +70,8 @@ class Answers:
 
     def _misfits(self, space: Space, texts: list[str]) -> list[str]:
         """The keys that the namespace's function cannot have. Invalidating one clears it."""
-        for observer in self._node.observers.all:
-            if keys := getattr(observer, "keys", {}).get(space.name):
-                return [text for text in texts if not keys.may_mean(context.plain(text))]
-        return []
+        fits = space.key_fits
+        return [text for text in texts if fits and not fits(context.plain(text))]
 
     async def _copies(
         self, budget: Budget, space: Space, texts: list[str], values: bool, salt: str

@@ -72,7 +72,7 @@ def alias_of(key: Any) -> Hashable | None:
     return None
 
 
-def probe_of(argument: Any) -> Hashable | None:
+def argument_alias(argument: Any) -> Hashable | None:
     """An argument's alias in a decorated call. It may be large: the call's key says if it is kept.
 
     Where a function can tell apart what is one key to its namespace, as with 1 and 1.0, this
@@ -92,7 +92,7 @@ def probe_of(argument: Any) -> Hashable | None:
     elif kind is bool:
         return TRUE if argument else FALSE
     alias = alias_of(argument)
-    # An argument with no alias gets a probe that equals no other.
+    # An argument with no alias gets one that equals no other.
     return object() if alias is None else (_CALLED, alias)
 
 

@@ -34,6 +34,7 @@ from tiered._keys.spelling import (
     SHORT_INT,
     WHOLE,
     Digest,
+    SharedParts,
     bytes_text,
     class_text,
     escaped,
@@ -70,8 +71,6 @@ _SPELLED = frozenset(
 # What a record holds beside its value.
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 _FEW = 8  # Items of a key whose alias is small enough to keep, whatever they are.
-_WORTH_REMEMBERING = 32  # Characters: less than the digest of a long string takes.
-_MOST_REPEATED = 20_000_000
 _NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 
@@ -80,6 +79,8 @@ def plain_text(key: Any, strict: bool) -> str | None:
 
     If `strict`, a string that reads like a key of another type is not among them.
     """
+    if type(key) is int and -SHORT_INT < key < SHORT_INT:
+        return str(key)
     items = []
     for item in key if type(key) is tuple else (key,):
         kind = type(item)
@@ -97,10 +98,13 @@ def plain_text(key: Any, strict: bool) -> str | None:
     return text if len(text) <= WHOLE and len(items) <= _FEW else None
 
 
-class _Seen(dict[tuple[int, int], tuple[str, object]]):
-    """The long texts of one key's parts, by id and depth. Each part is kept, so its id stays."""
+class NoIdentity(TypeError):
+    """A call has a key, but state that cannot be spelled may set it apart from others."""
 
-    repeated = 0  # Characters.
+
+class _Seen(SharedParts):
+    # Whether the values of cached properties count, and whether one was left out.
+    whole = omitted = False
 
 
 class ExactKeys:
@@ -114,19 +118,34 @@ class ExactKeys:
         """Raises TypeError for a value that cannot be told from others by what it holds."""
         return shortened(self._text(value, 0, _Seen()), self._digest)
 
+    def text_and_omission(self, value: Any) -> tuple[str, bool]:
+        """Also whether the text leaves out what a `cached_property` holds.
+
+        It has to, or using an object would change the key that invalidates it.
+        """
+        seen = _Seen()
+        return shortened(self._text(value, 0, seen), self._digest), seen.omitted
+
+    def whole_text(self, value: Any) -> str:
+        """With what cached properties hold, since that may have been assigned."""
+        seen = _Seen()
+        seen.whole = True
+        try:
+            return shortened(self._text(value, 0, seen), self._digest)
+        except TypeError as error:
+            raise NoIdentity(error) from None
+
+    def state_text(self, instance: Any) -> str:
+        """`whole_text`, which takes an instance of any Python class for its attributes."""
+        with contextlib.suppress(NoIdentity):
+            if not _is_native(type(instance)):
+                return self.whole_text((type(instance), self._attributes(instance)))
+        return self.whole_text(instance)
+
     def _text(self, value: Any, depth: int, seen: _Seen) -> str:
-        """A part that appears again is not read again, so `x = [x, x]` soon meets the limit."""
-        if seen and (known := seen.get((id(value), depth))):
-            seen.repeated += len(known[0])
-            if seen.repeated > _MOST_REPEATED:
-                raise TypeError(
-                    f"it repeats shared parts for over {_MOST_REPEATED // 10**6} million characters"
-                )
-            return known[0]
-        text = self._read(value, depth, seen)
-        if len(text) > _WORTH_REMEMBERING:
-            seen[id(value), depth] = text, value
-        return text
+        if seen and (known := seen.recall(value, depth)):
+            return known
+        return seen.remember(value, depth, self._read(value, depth, seen))
 
     def _read(self, value: Any, depth: int, seen: _Seen) -> str:
         kind: Any = type(value)
@@ -164,13 +183,15 @@ class ExactKeys:
             return self._function(name, value)
         if (origin := typing.get_origin(value)) is not None:
             return _spell("generic", self._each((origin, *typing.get_args(value)), depth, seen))
-        name, parts, skipped = _reading(kind)
+        name, parts, properties = _reading(kind)
         items = self._each(parts(value), depth, seen)
-        if skipped is not None:
+        if properties is not None:
+            attributes = self._attributes(value)
+            seen.omitted |= not properties.isdisjoint(attributes)
             items += sorted(
                 f"{key_text(attribute)}({self._text(concealed(attribute, held), depth, seen)})"
-                for attribute, held in self._attributes(value).items()
-                if attribute not in skipped
+                for attribute, held in attributes.items()
+                if attribute not in _BOOKKEEPING and (seen.whole or attribute not in properties)
             )
         return _spell(name, items)
 
@@ -216,8 +237,11 @@ class ExactKeys:
         return name
 
 
-class SortedKeys(ExactKeys):
-    """The text by which invalidations cross to and from 0.1.0 nodes."""
+class EqualKeys(ExactKeys):
+    """Gives equal values one text, by which they are invalidated together.
+
+    For most values that is their exact text.
+    """
 
     def __init__(self) -> None:
         super().__init__(quick)
@@ -227,13 +251,6 @@ class SortedKeys(ExactKeys):
 
     def _function(self, name: str, function: Any) -> str:
         return f"function({name})"
-
-
-class EqualKeys(SortedKeys):
-    """Gives equal values one text, by which they are invalidated together.
-
-    For most values that is their exact text.
-    """
 
     def _read(self, value: Any, depth: int, seen: _Seen) -> str:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -294,8 +311,8 @@ _SCALARS: Mapping[type, Callable[[Any], Any]] = {
 
 @functools.lru_cache(maxsize=512)
 def _reading(kind: Any) -> tuple[str, Parts, frozenset[str] | None]:
-    """How to spell a less common class: its name, its simpler parts, and the attributes that
-    do not count, or None if none do."""
+    """How to spell a less common class: its name, its simpler parts, and its cached
+    properties, or None if no attribute counts."""
     name = class_text(kind)
     if kind in _CONTAINERS:
         return name, _CONTAINERS[kind], None
@@ -308,13 +325,13 @@ def _reading(kind: Any) -> tuple[str, Parts, frozenset[str] | None]:
     # A numpy scalar that is a float or a str is spelled as one.
     if not issubclass(kind, tuple(_SCALARS)) and (parts := parts_of(kind)):
         return name, parts, None
-    derived = {
+    properties = {
         attribute
         for base in kind.__mro__
         for attribute, member in vars(base).items()
         if isinstance(member, functools.cached_property)
     }
-    return name, _own_parts(kind), _BOOKKEEPING | derived
+    return name, _own_parts(kind), frozenset(properties)
 
 
 def _own_parts(kind: Any) -> Parts:
@@ -356,7 +373,10 @@ def _is_record(kind: type) -> bool:
         or hasattr(kind, "__attrs_attrs__")
         or hasattr(kind, "__pydantic_fields__")
     )
-    # A base written in C, such as `list`, holds state that no attribute shows.
-    return declared and not any(
-        base.__flags__ & _NATIVE for base in kind.__mro__[:-1] if base.__module__ != "typing"
-    )
+    return declared and not _is_native(kind)
+
+
+def _is_native(kind: type) -> bool:
+    """A base written in C, such as `list`, holds state that no attribute shows."""
+    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
+    return any(base.__flags__ & _NATIVE for base in bases)

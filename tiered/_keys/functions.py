@@ -49,7 +49,8 @@ def rebound(code: CodeType) -> set[str]:
 class Makeup:
     """A callable's code, and all that it has captured or is bound to, at any depth."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, *, with_code: bool = True) -> None:
+        self._with_code = with_code
         # What every process spells alike.
         self.texts: list[object] = []
         # What has no text: it is the same only as itself.
@@ -102,7 +103,8 @@ class Makeup:
             return self.texts.append(self.functions.index(function))
         self.functions.append(function)
         module = module_name(function.__globals__.get("__name__", ""))
-        self.texts.append((module, code_digest(code), *defaults(function)))
+        label = code_digest(code) if self._with_code else code.co_qualname
+        self.texts.append((module, label, *defaults(function)))
         for value in defaults(function).values():
             # A sentinel holds nothing, and a top-level function's defaults are as its globals are.
             self._add(value, harmless=type(value) is object or "<" not in code.co_qualname)

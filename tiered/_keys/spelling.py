@@ -17,6 +17,8 @@ SEAL = 33  # Bytes of `#` and a digest.
 LONGEST = WHOLE + SEAL
 DEEPEST = 64  # Containers inside containers.
 SHORT_INT = 10 ** (WHOLE - 1)  # Whatever lies strictly within plus and minus this is kept whole.
+_WORTH_REMEMBERING = 32  # Characters: less than the digest of a long string takes.
+_MOST_REPEATED = 20_000_000
 _HEAD = 48  # Bytes that stay readable in front of a hash.
 
 # Fixed ranges, because `str.isprintable` changes with each Python's Unicode tables: our marks,
@@ -28,6 +30,30 @@ find_unsafe = _UNSAFE.search
 Digest = Callable[[bytes, int], str]
 # For names whose collision costs no more than a needless invalidation.
 quick: Digest = xxh3_128_hexdigest
+
+
+class SharedParts(dict[tuple[int, int], tuple[str, object]]):
+    """The long texts of one key's parts, by id and depth. Each part is kept, so its id stays.
+
+    A part that appears again is not read again, so `x = [x, x]` soon meets the limit.
+    """
+
+    _repeated = 0  # Characters.
+
+    def recall(self, part: object, depth: int) -> str | None:
+        if not (known := self.get((id(part), depth))):
+            return None
+        self._repeated += len(known[0])
+        if self._repeated > _MOST_REPEATED:
+            raise TypeError(
+                f"it repeats shared parts for over {_MOST_REPEATED // 10**6} million characters"
+            )
+        return known[0]
+
+    def remember(self, part: object, depth: int, text: str) -> str:
+        if len(text) > _WORTH_REMEMBERING:
+            self[id(part), depth] = text, part
+        return text
 
 
 def _percent(match: re.Match[str]) -> str:

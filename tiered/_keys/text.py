@@ -30,6 +30,7 @@ from tiered._keys.spelling import (
     SHORT_INT,
     WHOLE,
     Digest,
+    SharedParts,
     bytes_text,
     find_unsafe,
     int_text,
@@ -124,9 +125,11 @@ def length_of(text: str) -> int | None:
     return items.count(",") + 1 if items else 0
 
 
-def _text(key: Any, depth: int, digest: Digest, refused: tuple[type, ...]) -> str:
-    given = type(key)
-    kind: type | None = given
+def _text(
+    key: Any, depth: int, digest: Digest, refused: tuple[type, ...], seen: SharedParts | None = None
+) -> str:
+    part = key
+    kind: type | None = type(key)
     if kind not in _USUAL:
         if isinstance(key, Enum) and not isinstance(key, str | int):
             return member_text(key)
@@ -138,13 +141,18 @@ def _text(key: Any, depth: int, digest: Digest, refused: tuple[type, ...]) -> st
     if kind is tuple:
         if depth == DEEPEST:
             raise TypeError(f"a key may nest tuples {DEEPEST} deep, and this one goes deeper")
+        if seen and (known := seen.recall(part, depth)):
+            return known
+        if seen is None:
+            seen = SharedParts()
         items = [
             item
             if type(item) is str and len(item) <= WHOLE and item.isascii() and item.isalnum()
-            else _text(item, depth + 1, digest, refused)
+            else _text(item, depth + 1, digest, refused, seen)
             for item in key
         ]
-        return f"({','.join(items)})"
+        text = f"({','.join(items)})"
+        return seen.remember(part, depth, text)
     if key is None or kind is bool:
         return f"<{key}>"
     if kind is UUID:
@@ -157,5 +165,5 @@ def _text(key: Any, depth: int, digest: Digest, refused: tuple[type, ...]) -> st
         return f"bytes({bytes_text(key, digest)})"
     raise TypeError(
         "a key is a str, int, Decimal, UUID, date, enum, bool, None or a tuple of "
-        f"those, not {given.__qualname__}"
+        f"those, not {type(part).__qualname__}"
     )

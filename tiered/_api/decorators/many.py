@@ -1,19 +1,19 @@
 """`cached_many`: a function of many keys, with one entry a key."""
 
 import functools
-import inspect
 import typing
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import FrameType
 from typing import Any
 
-from tiered._api.decorators import methods, scopes
-from tiered._api.decorators.names import Origin, label_of
+from tiered._api.decorators import methods
+from tiered._api.decorators.annotations import ReturnType
+from tiered._api.decorators.names import Definition, label_of
 from tiered._api.decorators.parameters import is_async, several
-from tiered._api.decorators.tenancy import Tenancy
+from tiered._api.decorators.registry import Registry
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, drive
+from tiered._base.signatures import signature
 
 
 def decorate_many(function: Any, ignore: Any, namespace: Any) -> Any:
@@ -38,13 +38,13 @@ def decorate_many(function: Any, ignore: Any, namespace: Any) -> Any:
     return wrapper
 
 
-def _call_with(function: Any, place: int | str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with(function: Any, position: int | str, /, *args: Any, **kwargs: Any) -> Any:
     """The loader. A `partial` of it shows the SQL integrations the sessions among the arguments."""
     *given, missing = args
-    if isinstance(place, int):
-        given[place] = missing
+    if isinstance(position, int):
+        given[position] = missing
     else:
-        kwargs[place] = missing
+        kwargs[position] = missing
     return function(*given, **kwargs)
 
 
@@ -58,45 +58,33 @@ class Batched:
                 "@classmethod or @staticmethod, and give options by keyword"
             )
         self._function, self._label = function, label_of(function)
-        self._signature = inspect.signature(function)
-        self._name, self._place = self._find_keys(ignore)
-        space = namespace._space
-        if ignore and space.settings.detaches_loads:
-            raise ConfigError(
-                f'{self._label} cannot have ignore= where rebuild="background" or refresh_ahead '
-                "or soft_timeout is set: "
-                f"the reload runs after the call, when {ignore[0]!r} may be closed"
-            )
-        self._origin = Origin(function, unnamed=False)
-        tenancy = namespace._tenancy or Tenancy(space, namespace._node.spaces.lock, exact=False)
-        tenancy.admit_batched(self._origin)
-        self._tenancy = namespace._tenancy = tenancy
-        # The scopes to look in for a return annotation that is yet to be resolved.
-        self._frames: list[FrameType] | None = None
-        annotated = self._signature.return_annotation is not inspect.Signature.empty
-        if annotated and space.settings.type is None:
-            self._frames = scopes.defining_frames(function)
-            self._declare_type()
-            if self._frames is not None:
-                tenancy.keys.before_use(self._declare_type)
-                space.key_text = tenancy.keys.text
+        self._signature = signature(function)
+        self._name, self._position = self._find_keys(ignore)
+        self._definition = Definition(function)
+        self._registry = registry = Registry.of(namespace, exact=False)
+        registry.check_ignored(self._label, ignore)
+        registry.add_batched(self._definition)
+        namespace._registry = registry
+        self._return_type = ReturnType(function, self._declare)
+        registry.expect_type(self._return_type, self._signature)
+        if self._return_type.pending:
+            namespace._space.key_text = registry.keys.text
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """A call's keys, and the loader that makes the same call for some of them."""
-        if self._frames is not None:
-            self._declare_type()
-            self._frames = None
-        place = self._place
-        if 0 <= place < len(args):
+        if self._return_type.pending:
+            self._return_type.settle()
+        position = self._position
+        if 0 <= position < len(args):
             if len(args) == 1 and not kwargs:
                 return args[0], self._function
-            return args[place], partial(_call_with, self._function, place, *args, **kwargs)
+            return args[position], partial(_call_with, self._function, position, *args, **kwargs)
         if self._name not in kwargs:
             raise TypeError(f"{self._label}() needs its keys, the argument {self._name!r}")
         return kwargs[self._name], partial(_call_with, self._function, self._name, *args, **kwargs)
 
     def _find_keys(self, ignore: tuple[str, ...]) -> tuple[str, int]:
-        """The parameter's name, and its place or -1."""
+        """The parameter's name, and its position or -1."""
         parameters = self._signature.parameters
         for name in ignore:
             if name not in parameters:
@@ -110,18 +98,11 @@ class Batched:
         [keys] = kept
         return keys.name, -1 if keys.kind is keys.KEYWORD_ONLY else [*parameters].index(keys.name)
 
-    def _declare_type(self) -> None:
+    def _declare(self, hint: Any) -> None:
         """The namespace holds the values of the dict that the function returns."""
-        if (frames := self._frames) is None:
-            return
-        try:
-            hint = scopes.resolve(self._signature.return_annotation, self._function, frames)
-        except (NameError, AttributeError):  # Defined later, or for type checkers alone.
-            return
         kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
         if isinstance(kind, type) and kind is not Any and not issubclass(kind, Mapping):
             if kind.__module__ == "builtins":
                 raise ConfigError(f"{self._label} must return a dict by key, not {kind.__name__}")
         elif len(arguments) == 2:
-            self._tenancy.declare(self._origin, arguments[1])
-        self._frames = None
+            self._registry.declare(self._definition, arguments[1])

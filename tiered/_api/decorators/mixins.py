@@ -5,25 +5,27 @@
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Never, Unpack, overload
 
-from tiered._api.decorators.cached import decorate
+from tiered._api.decorators.decorate import Decorate
 from tiered._api.decorators.many import decorate_many
 from tiered._api.decorators.names import default_name
-from tiered._api.decorators.parameters import Options
+from tiered._api.decorators.parameters import OPTIONS, Options
 from tiered._api.decorators.protocols import (
     Awaited,
     Cached,
     CachedMany,
     Decorator,
     DecoratorOptions,
+    ManyDecorator,
     MemoizerOptions,
     P,
     R,
 )
-from tiered._api.decorators.tenancy import Tenancy
+from tiered._api.decorators.registry import Registry
+from tiered._base.errors import ConfigError
 
 
 class NamespaceDecorator:
-    _tenancy: Tenancy | None = None
+    _registry: Registry | None = None
 
     @overload
     def cached(
@@ -57,14 +59,10 @@ class NamespaceDecorator:
         that changes a `Response` or `BackgroundTasks` that it is given is not stored.
 
         Other decorators may go above or below. If one below supplies an argument, name that in
-        `ignore`; a call that then fits the signature in two ways is not cached, so use keywords. A
-        method that is set on a finished class has unbound helpers. Generators are refused.
+        `ignore`. A call that then fits the signature in two ways is keyed by both, so keywords get
+        more hits. A method that is set on a finished class has unbound helpers.
         """
-        options = Options.of(given)
-
-        def decorator(function: Any) -> Any:
-            return decorate(function, options, lambda _: self, exact=False, unnamed=False)
-
+        decorator = Decorate(self, Options.of(given), lambda _: self)
         return decorator if function is None else decorator(function)
 
     @overload
@@ -74,9 +72,7 @@ class NamespaceDecorator:
     @overload
     def cached_many(self, function: Callable[P, R], /) -> CachedMany[P, R, bool]: ...
     @overload
-    def cached_many(
-        self, /, *, ignore: Iterable[str] = ()
-    ) -> Callable[[Callable[..., Any]], Any]: ...
+    def cached_many(self, /, *, ignore: Iterable[str] = ()) -> ManyDecorator: ...
     def cached_many(self, function: Any = None, /, *, ignore: Iterable[str] = ()) -> Any:
         """Cache a function from a list of keys to a dict, with one entry a key.
 
@@ -106,7 +102,15 @@ class CacheDecorator:
     ) -> Cached[P, R, bool]: ...
     @overload
     def cached(self, /, **options: Unpack[MemoizerOptions]) -> Decorator: ...
-    def cached(self, function: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
+    def cached(
+        self,
+        function: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        follow_code: bool = True,
+        **settings: Any,
+    ) -> Any:
         """Memoize a function in a namespace of its own, by default named after it.
 
         Arguments count by exact type and value, and may be lists, dicts, floats, dataclasses and
@@ -116,17 +120,17 @@ class CacheDecorator:
         agree in their bytecode, in the source of what they use from their own module, and in what
         they hold at a miss: captured variables, a bound `self`, and decorators below. So another
         Python version starts afresh, and two programs whose modules have the same names need a
-        `prefix` each. With `name`, only the code counts.
+        `prefix` each. With `name`, only the code counts. With `follow_code=False` the code does
+        not, so entries outlast edits until you change `version`.
         """
-        options = Options.of(
-            {each: settings.pop(each) for each in Options._fields & settings.keys()}
-        )
+        if not isinstance(follow_code, bool):
+            raise ConfigError(f"follow_code= takes True or False, not {follow_code!r}")
+        options = Options.of({each: settings.pop(each) for each in OPTIONS if each in settings})
         cache: Any = self
 
         def open_namespace(function: Callable[..., Any]) -> Any:
             return cache.namespace(default_name(function) if name is None else name, **settings)
 
-        def decorator(function: Any) -> Any:
-            return decorate(function, options, open_namespace, exact=True, unnamed=name is None)
-
+        options = options._replace(follow_code=follow_code)
+        decorator = Decorate(self, options, open_namespace, exact=True, name=name)
         return decorator if function is None else decorator(function)

@@ -5,7 +5,6 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -32,7 +31,7 @@ def default_name(function: Any) -> str:
     """`module.qualname`, and a digest for a lambda or a closure.
 
     Invalidations go by this name, so it has to outlast edits and releases. It lets closures have
-    settings of their own, but it is `Origin.mark` that keeps their values apart.
+    settings of their own, but it is `Definition.digest` that keeps their values apart.
     """
     if not hasattr(function, "__qualname__") or not getattr(function, "__module__", None):
         raise ConfigError(
@@ -69,7 +68,7 @@ def _marks(function: Any, seen: set[int]) -> list[Any]:
 
 
 def _constants(values: dict[str, Any], seen: set[int]) -> list[Any]:
-    """The captured values that any process can spell. The rest is scenery, as globals are."""
+    """The captured values that any process can spell. Others are left out, as globals are."""
     marks: list[Any] = []
     for name, value in values.items():
         if isinstance(value, FunctionType | MethodType):
@@ -117,21 +116,23 @@ def _lambda_source(code: CodeType) -> str | None:
     return ast.get_source_segment(source, found[-1]) if found else None
 
 
-class Origin:
+class Definition:
     """A decorated function: what it is made of, and whether it is an earlier one over again."""
 
-    def __init__(self, function: Callable[..., Any], *, unnamed: bool) -> None:
+    def __init__(self, function: Any, *, unnamed: bool = False, follow_code: bool = True) -> None:
         self.function = function
+        # Whether its namespace is named after it, a name that other functions may have too.
         self.unnamed = unnamed
         self.serial = next(_serials)
         self.inner = inspect.unwrap(function)
         self.scope: dict[str, Any] = getattr(self.inner, "__globals__", {})
         self.spec = self.scope.get("__spec__")  # A reload keeps the globals and replaces this.
-        # Whether each miss has to ask the tenancy whose entries are this function's.
-        self.unsettled = unnamed
-        # A reload has replaced it with other code.
-        self.retired = False
+        # Whether each miss has to compare it with the first function of its name.
+        self.may_differ = unnamed
+        # Whether a reload has replaced it with other code.
+        self.replaced = False
         self.makeup = Makeup(function if unnamed else None)
+        self._follow_code = follow_code
         self._nonce = os.urandom(16)
 
     @functools.cached_property
@@ -139,22 +140,28 @@ class Origin:
         codes = [each.__code__ for each in layers(self.function) if type(each) is FunctionType]
         return digest_of(*map(code_digest, codes), *map(context_digest, codes[-1:]))
 
-    def mark(self, *, unique: bool = False) -> str:
+    def digest(self, *, unique: bool = False) -> str:
         """The same in every process, unless it is to be `unique` and the texts leave a doubt."""
         return digest_of(
             self.code, self.makeup.texts, unique and bool(self.makeup.objects) and self._nonce
         )
 
-    def catch_up(self) -> bool:
+    def version(self) -> str:
+        """What functions have to agree in, to share values through Redis."""
+        if self._follow_code:
+            return self.digest()
+        return digest_of(Makeup(self.function if self.unnamed else None, with_code=False).texts)
+
+    def update_captured(self) -> bool:
         """Returns whether a variable that it has captured was assigned since the last look."""
         if outdated := self.makeup.is_outdated():
             self.makeup, self._nonce = Makeup(self.function), os.urandom(16)
         return outdated
 
-    def repeats(self, earlier: "Origin") -> bool:
+    def repeats(self, earlier: "Definition") -> bool:
         return same(self.function, earlier.function)
 
-    def reloads(self, earlier: "Origin") -> bool:
+    def reloads(self, earlier: "Definition") -> bool:
         new, old = self.inner, earlier.inner
         if self.serial <= earlier.serial:
             return False

@@ -2,19 +2,25 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from inspect import Parameter
+from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
 from tiered._base.errors import ConfigError
+from tiered._base.signatures import signature as any_signature
 from tiered._config.spelling import suggestion
+from tiered._core.space import MAX_TAGS
 from tiered._keys.exact import ExactKeys
 from tiered._keys.text import argument_text
 
+# The function with the arguments that it is to get, which is also the loader of that call.
+Call = functools.partial[Any]
+
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+OPTIONS = ("key", "ignore", "tags", "condition", "unless")
 _MOST_LAYERS = 100  # A mock has a `__wrapped__` at any depth.
 
 
@@ -33,24 +39,27 @@ class Options(NamedTuple):
     tags: Callable[..., Any] | None = None
     condition: Callable[..., object] | None = None
     unless: Callable[[Any], object] | None = None
+    follow_code: bool = True
+    # Under `method_decorator`: the first argument is no part of the key, but tells calls apart.
+    by_receiver: bool = False
 
     @property
-    def fixed_tags(self) -> bool:
+    def has_fixed_tags(self) -> bool:
         return isinstance(self.tags, _Fixed)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        for name in given.keys() - cls._fields:
+        for name in given.keys() - OPTIONS:
             raise ConfigError(
                 f"cached() has no option {name!r} (settings go to cache.namespace): "
-                f"{suggestion(name, cls._fields)}"
+                f"{suggestion(name, OPTIONS)}"
             )
         options = {name: value for name, value in given.items() if value is not None}
         ignore = several(options.pop("ignore", ()))
         if not all(isinstance(name, str) for name in ignore):
             raise ConfigError('ignore= takes the names of parameters, such as ignore=["db"]')
         if "tags" in options and not callable(options["tags"]):
-            options["tags"] = _Fixed(several(options["tags"]))
+            options["tags"] = _Fixed(several(options["tags"], MAX_TAGS + 1))
         for name, hook in options.items():
             if not callable(hook):
                 raise ConfigError(f"{name}= takes a function, not a {type(hook).__qualname__}")
@@ -59,10 +68,10 @@ class Options(NamedTuple):
         return cls(ignore=ignore, **options)
 
 
-def several(given: Any) -> tuple[Any, ...]:
+def several(given: Any, most: int | None = None) -> tuple[Any, ...]:
     """A collection's items. A string is one item, not its letters."""
     many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Enum)
-    return tuple(given) if many else (given,)
+    return tuple(islice(given, most)) if many else (given,)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -89,7 +98,7 @@ def _is_relayed(function: Any) -> bool:
     """Whether the signature that it shows is that of another function, further in."""
     for layer in layers(function):
         if not isinstance(layer, MethodType | functools.partial):
-            if "__signature__" in getattr(layer, "__dict__", ()):
+            if _shows_signature(layer):
                 return True
             if hasattr(layer, "__wrapped__"):
                 return layer is not function or is_variadic(layer)
@@ -103,21 +112,30 @@ def is_variadic(function: Any) -> bool:
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     # Another decorator's wrapper takes what it says it takes, unless that is `*args, **kwargs`.
-    follow = is_variadic(function)
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
+    if not is_variadic(function):
+        return any_signature(function, follow_wrapped=False)
+    inner = inspect.unwrap(function, stop=lambda f: stands_for_method(f) or _shows_signature(f))
+    return any_signature(inner.func if stands_for_method(inner) else function)
 
-        return inspect.signature(
-            function, follow_wrapped=follow, annotation_format=Format.FORWARDREF
-        )
-    return inspect.signature(function, follow_wrapped=follow)
+
+def _shows_signature(function: Any) -> bool:
+    return "__signature__" in getattr(function, "__dict__", ())
+
+
+def stands_for_method(function: Any) -> bool:
+    """Whether it only calls a bound method, but passes for the function, which takes `self`."""
+    return (
+        isinstance(function, functools.partial)
+        and isinstance(function.func, MethodType)
+        and not (function.args or function.keywords)
+        and getattr(function, "__wrapped__", None) is function.func.__func__
+    )
 
 
 class Parameters:
     def __init__(
         self, function: Callable[..., Any], label: str, options: Options, *, exact: bool
     ) -> None:
-        ignore = options.ignore
         try:
             self.signature = signature_of(function)
         except ValueError:
@@ -126,6 +144,7 @@ class Parameters:
         self.exact = exact
         self.all = list(self.signature.parameters.values())
         names = self.signature.parameters
+        ignore = (*options.ignore, *list(names)[: options.by_receiver])
         for name in ignore:
             if name not in names:
                 hint = suggestion(name, names) if names else "it takes none"
@@ -134,6 +153,7 @@ class Parameters:
         self.variadic = any(each.kind in _VARIADIC for each in self.keyed)
         # `f(1, 2)` and `f((1, 2))` differ, so a variadic function's key is always a tuple.
         self.single = len(self.keyed) == 1 and not self.variadic
+        # Whether another decorator lies between, which may change the arguments.
         self.relayed = _is_relayed(function)
         # Defaults that have no text: the key only says that the default was taken.
         spell = ExactKeys().text if exact else argument_text
@@ -147,7 +167,7 @@ class Parameters:
         in_key = {each.name for each in ([] if options.key else self.keyed) or wanted or []}
         self.left_out = [each for each in self.all if each.name not in in_key]
         # Whether a helper's call would also fit if its `self` or `cls` were missing.
-        self.receives = (
+        self.may_lack_receiver = (
             bool(self.all)
             and self.all[0].name in ("self", "cls")
             and any(

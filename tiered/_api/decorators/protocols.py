@@ -29,6 +29,7 @@ class DecoratorOptions(TypedDict, total=False):
 
 class MemoizerOptions(DecoratorOptions, MemoOptions, total=False):
     name: str | None
+    follow_code: bool
 
 
 class _Takes(Protocol[First, Rest]):
@@ -96,6 +97,22 @@ class CachedMany(Protocol[P, R_co, Done_co]):
         """Drop the entries of this call's keys on every node."""
 
     def clear(self, *, absent_only: bool = False) -> Done_co: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type[Any], /) -> Self: ...
+    @overload
+    def __get__(
+        self: _Takes[Owner, Rest], instance: Owner, owner: type[Any] | None = None, /
+    ) -> "CachedMany[Rest, R_co, Done_co]": ...
+
+
+class ManyDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> CachedMany[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> CachedMany[P, R, bool]: ...
 
 
 class Decorator(Protocol):

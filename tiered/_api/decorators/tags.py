@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tiered._api.decorators.parameters import Options, Parameters, several
-from tiered._core.space import tag_texts
+from tiered._base.interrupts import reraise_interrupt
+from tiered._core.space import MAX_TAGS, tag_texts
 from tiered._core.targets import ANY_TAG
 from tiered._keys.text import ExactKey
 
@@ -19,7 +20,11 @@ class _Unknown:
 
 
 def texts_of(tags: Any) -> tuple[str, ...]:
-    return () if tags is None else tag_texts(tags if isinstance(tags, tuple) else several(tags))
+    return (
+        ()
+        if tags is None
+        else tag_texts(tags if isinstance(tags, tuple) else several(tags, MAX_TAGS + 1))
+    )
 
 
 def by_key(parameters: Parameters, options: Options) -> Callable[[Any], tuple[str, ...]]:
@@ -37,7 +42,8 @@ def by_key(parameters: Parameters, options: Options) -> Callable[[Any], tuple[st
                 arguments.update(zip(names, (key,) if parameters.single else key, strict=True))
             positional, named = eval(call, {}, arguments)
             return texts_of(hook(*positional, **named))
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             return (ANY_TAG,)
 
     return tags

@@ -3,6 +3,9 @@
 Python itself binds the arguments, so `f(1)`, `f(id=1)` and a default written out are one call,
 and none costs a tuple or a dict. Only the names of parameters go into the source. `$` marks our
 own names, and becomes a prefix that no parameter has.
+
+A hit spells no key. It looks up the call's *memo key*, which is made of the arguments' aliases.
+Equal memo keys mean the same entry. A call that has no such key has None, which is never found.
 """
 
 import functools
@@ -23,12 +26,15 @@ _BUILTINS = {each.__name__: each for each in (type, int, str, len, tuple)}
 # Each name that it closes over costs every call a little, so the rarer things share one: `$our`.
 _RARER = {
     **{each.__name__: each for each in (sorted, KeyError, StopIteration, Carried, drive, UUID)},
-    **{name: getattr(aliases, name) for name in ("probe_of", "NONE", "TRUE", "FALSE", "DEFAULT")},
+    **{
+        name: getattr(aliases, name)
+        for name in ("argument_alias", "NONE", "TRUE", "FALSE", "DEFAULT")
+    },
     "default": Argument.default,
 }
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 # What is worked out from a call's arguments, wherever that is not inlined.
-_READERS = """\
+_HOOKS = """\
     def $key({parameters}): return {key}
     def $tags({parameters}): return {tags}
     def $condition({parameters}): return {condition}
@@ -43,7 +49,7 @@ _WRAPPER = """\
             return {await_}$our.cached.function({arguments})
         {prepare}
         try:
-            $entry = $local.index[{probe}]
+            $entry = $local.index[{memo_key}]
         except $our.KeyError:
             if {rejected}:
                 return None
@@ -75,7 +81,7 @@ _WRAPPER = """\
         return {run}($our.cached.invalidate($our.cached.call({arguments})))
 
     def $key({parameters}):
-        return $our.cached.places.public_key($our.cached.call({arguments}))
+        return $our.cached.identifier.public_key($our.cached.call({arguments}))
 """
 # `drive`, inlined so that a recursive function goes as deep as under `functools.cache`.
 _DRIVE = """try:
@@ -88,30 +94,30 @@ _DRIVE = """try:
             $item = $now.args[0]
         raise $item"""
 # What `key=` gives is mostly an int, a string or a tuple of those, which stand for themselves.
-_MADE = """$probe = $made = {key}
+_MADE = """$memo_key = $made = {key}
         if $type($made) is not $int and $type($made) is not $str:
             for $item in $made if $type($made) is $tuple else (None,):
                 if $type($item) is not $int and $type($item) is not $str:
-                    $probe = $our.probe_of($made)
+                    $memo_key = $our.argument_alias($made)
                     break"""
-# Each further argument nests the probe in a pair, which is quicker than any flat tuple. Hashing
+# Each further argument nests the memo key in a pair, which is quicker than any flat tuple. Hashing
 # recurses with no guard, hence the limit.
 _MORE = """
         if {name}:
-            if $len({name}) > 24 or $probe is None:
-                $probe = None
+            if $len({name}) > 24 or $memo_key is None:
+                $memo_key = None
             else:{start}
                 for {each} in {name}:{fetch}
                     {skip}if $type($item) is not $int and $type($item) is not $str:
-                        $item = $our.probe_of($item)
-                    $probe = ($probe, {step})"""
+                        $item = $our.argument_alias($item)
+                    $memo_key = ($memo_key, {step})"""
 
 
-def readers(parameters: Parameters, options: Options) -> SimpleNamespace:
+def make_hooks(parameters: Parameters, options: Options) -> SimpleNamespace:
     """Functions with the signature's parameters, for the `key`, `tags`, `condition` and the
     `values` of all parameters by name."""
     values = ", ".join(f"{each.name!r}: {each.name}" for each in parameters.all)
-    source = _READERS.format(
+    source = _HOOKS.format(
         parameters=parameters.declaration(), values=f"{{{values}}}", **_hooks(parameters, options)
     )
     made = _make(source, ("key", "tags", "condition", "values"), parameters, {}, options=options)
@@ -121,18 +127,20 @@ def readers(parameters: Parameters, options: Options) -> SimpleNamespace:
     return SimpleNamespace(**made)
 
 
-def wrap(cached: Any, local: object, token: object | None, is_async: bool) -> Callable[..., Any]:
+def wrap(cached: Any, local: object, token: object | None) -> Callable[..., Any]:
     """The function that users call, with `refresh`, `invalidate` and `key` on it.
 
-    With a `token` in its probes, it finds no local entry that another caller has linked.
+    With a `token` in its memo keys, it finds no local entry that another caller has linked.
     """
     parameters, options = cached.parameters, cached.options
+    is_async = not cached.runtime.blocking
+    asks_filter = cached.space.guard and cached.identifier.is_plain
     parts = (_relayed if parameters.relayed else _bound)(parameters, options, token is not None)
     source = _WRAPPER.format(
         async_="async " if is_async else "",
         await_="await " if is_async else "",
         run="await " if is_async else "$our.drive",
-        rejected=f"$our.cached.rejects({parts['key']})" if cached.rejects_early else "False",
+        rejected=f"$our.cached.rejects({parts['key']})" if asks_filter else "False",
         finish="return await $entry" if is_async else _DRIVE,
         **parts,
     )
@@ -178,10 +186,10 @@ def _bound(parameters: Parameters, options: Options, token: bool) -> dict[str, s
     hooks, arguments, prepare = _hooks(parameters, options), parameters.arguments(), ""
     key = hooks["key"]
     if options.key:
-        prepare, key, items = _MADE.format(key=key), "$made", ["$probe"]
+        prepare, key, items = _MADE.format(key=key), "$made", ["$memo_key"]
     else:
         items = [
-            _probe(each, each.name, sentinel=each.name in parameters.sentinels)
+            _alias(each, each.name, sentinel=each.name in parameters.sentinels)
             for each in parameters.keyed
             if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         ]
@@ -191,28 +199,30 @@ def _bound(parameters: Parameters, options: Options, token: bool) -> dict[str, s
     elif token:
         items.insert(0, "$token")
     alone = len(items) == 1 and (token or options.key or parameters.single)
-    probe = items[0] if alone else f"({''.join(f'{item}, ' for item in items)})"
+    memo_key = items[0] if alone else f"({''.join(f'{item}, ' for item in items)})"
     if parameters.variadic and not options.key:
-        prepare, probe = f"$probe = {probe}", "$probe"
+        prepare, memo_key = f"$memo_key = {memo_key}", "$memo_key"
         for each in parameters.keyed:
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 prepare += _more(each.name, keywords=each.kind is each.VAR_KEYWORD)
+    if options.by_receiver:
+        prepare, memo_key = "", "None"
     return {
         "parameters": parameters.declaration(),
         "arguments": arguments,
         "condition": hooks["condition"],
         "prepare": prepare,
-        "probe": probe,
+        "memo_key": memo_key,
         "key": key,
-        "load": f"load({probe}, {key}, $our.cached.call({arguments}), {hooks['tags']})",
+        "load": f"load({memo_key}, {key}, $our.cached.call({arguments}), {hooks['tags']})",
     }
 
 
 def _relayed(parameters: Parameters, options: Options, token: bool) -> dict[str, str]:
     """For a function that may do anything with its arguments: they go on as they came."""
     ignored = parameters.left_out
-    if options.key or options.condition:
-        prepare = "$probe = None"
+    if options.key or options.condition or options.by_receiver:
+        prepare = "$memo_key = None"
     else:
         places = tuple(
             at
@@ -220,15 +230,15 @@ def _relayed(parameters: Parameters, options: Options, token: bool) -> dict[str,
             if each in ignored and each.kind < each.VAR_POSITIONAL
         )
         names = tuple(each.name for each in ignored if each.kind in _NAMED)
-        prepare = "$probe = $token"
+        prepare = "$memo_key = $token"
         prepare += _more("$args", keywords=False, ignored=places)
         prepare += _more("$kwargs", keywords=True, ignored=names)
-        if not ignored:  # The same probe for the commonest call, with no loop.
-            lone = _probe(Parameter("item", Parameter.POSITIONAL_ONLY), "$item")
+        if not ignored:  # The same memo key for the commonest call, with no loop.
+            lone = _alias(Parameter("item", Parameter.POSITIONAL_ONLY), "$item")
             prepare = (
                 "if not $kwargs and $len($args) == 1:\n"
                 "            $item = $args[0]\n"
-                f"            $probe = ($token, {lone})\n"
+                f"            $memo_key = ($token, {lone})\n"
                 "        else:\n            " + prepare.replace("\n", "\n    ")
             )
     return {
@@ -236,13 +246,13 @@ def _relayed(parameters: Parameters, options: Options, token: bool) -> dict[str,
         "arguments": "*$args, **$kwargs",
         "condition": "True",
         "prepare": prepare,
-        "probe": "$probe",
-        "load": "load_call($probe, $our.cached.call(*$args, **$kwargs))",
+        "memo_key": "$memo_key",
+        "load": "load_call($memo_key, $our.cached.call(*$args, **$kwargs))",
     }
 
 
 def _more(name: str, *, keywords: bool, ignored: tuple[Any, ...] = ()) -> str:
-    """Adds `*args` or `**kwargs` to the probe. Of an ignored argument only the type counts."""
+    """Adds `*args` or `**kwargs` to the memo key. Of an ignored argument only the type counts."""
     line = "\n" + " " * 20
     counted = ignored and not keywords
     skip = f"if $at in {ignored!r}:{line}    $item = $type($item){line}el"
@@ -256,8 +266,8 @@ def _more(name: str, *, keywords: bool, ignored: tuple[Any, ...] = ()) -> str:
     )
 
 
-def _probe(parameter: Parameter, name: str, *, sentinel: bool = False) -> str:
-    """`probe_of(name)`, with the cases that the parameter makes likely spelled out."""
+def _alias(parameter: Parameter, name: str, *, sentinel: bool = False) -> str:
+    """`argument_alias(name)`, with the cases that the parameter makes likely spelled out."""
     kinds = ("$str", "$int") if parameter.annotation in (str, "str") else ("$int", "$str")
     cases = ["{0} if " + " or ".join(f"$type({{0}}) is {kind}" for kind in kinds)]
     if sentinel:
@@ -268,7 +278,7 @@ def _probe(parameter: Parameter, name: str, *, sentinel: bool = False) -> str:
         cases[:0] = "$our.FALSE if {0} is False", "$our.TRUE if {0} is True"
     elif parameter.annotation in (UUID, "UUID", "uuid.UUID"):
         cases.insert(0, "($our.UUID, {0}.int) if $type({0}) is $our.UUID")
-    return f"({' else '.join(cases)} else $our.probe_of({{0}}))".format(name)
+    return f"({' else '.join(cases)} else $our.argument_alias({{0}}))".format(name)
 
 
 def _make(

@@ -58,7 +58,7 @@ class Node:
         return Kind.KEY, namespace.name, namespace._space.key_text(key)
 
     def tag_targets(self, tags: Iterable[Any]) -> list[Target]:
-        return [(Kind.TAG, "", tag) for tag in tag_texts(tags)]
+        return [(Kind.TAG, "", tag) for tag in tag_texts(tags, most=None)]
 
     def namespaces(self) -> list[str]:
         return list(self._node.readers)

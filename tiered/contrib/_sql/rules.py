@@ -9,6 +9,7 @@ from typing import Any
 from tiered._api.decorators.parameters import several
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
+from tiered._base.signatures import signature
 from tiered._store.events import Kind, Target
 from tiered.contrib._sql.core import Node
 
@@ -136,7 +137,7 @@ def _by_name(function: Callable[..., Any]) -> tuple[tuple[str, ...], Callable[..
     """The columns that a function asks for, and a way to call it with their values in order."""
     if inspect.iscoroutinefunction(function):
         raise ConfigError("a key= or tags= function cannot be async")
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature(function).parameters.values()
     if any(each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters):
         raise ConfigError("a key= or tags= function takes columns by name, as in lambda id: ...")
     names = tuple(each.name for each in parameters)

@@ -1,4 +1,4 @@
-"""The class bodies and functions that a function is being defined in, and its return type."""
+"""A cached function's annotations, evaluated in the scopes that it is defined in."""
 
 import functools
 import inspect
@@ -10,10 +10,49 @@ from collections.abc import Callable, Hashable
 from types import FrameType, NoneType, SimpleNamespace, UnionType
 from typing import Any
 
+from tiered._api.decorators.names import label_of
+from tiered._base.errors import ConfigError
+from tiered._base.interrupts import reraise_interrupt
 from tiered._values.frames import enclosing_frames
 
 
-def defining_frames(function: Callable[..., Any]) -> list[FrameType]:
+class ReturnType:
+    """Passes a return annotation to `declare`, as soon as the names in it are defined."""
+
+    def __init__(self, function: Callable[..., Any], declare: Callable[[Any], None]) -> None:
+        self._function = function
+        self._declare = declare
+        # The annotation and the scopes to look in, until it has been resolved.
+        self.pending: tuple[Any, list[FrameType]] | None = None
+
+    def begin(self, annotation: Any) -> None:
+        self.pending = annotation, (frames := _defining_frames(self._function))
+        self.resolve()
+        # Until a reloaded module has run to its end, a later name means the old class.
+        if all(map(_is_class_body, frames)):
+            self.pending = annotation, frames
+
+    def resolve(self) -> None:
+        if pending := self.pending:
+            try:
+                kind = _resolve(pending[0], self._function, pending[1])
+            except (NameError, AttributeError):  # Defined later, or in a module still loading.
+                return
+            except (SyntaxError, TypeError) as error:
+                raise ConfigError(
+                    f"the return annotation of {label_of(self._function)} is not a type ({error}): "
+                    "correct it, or give the namespace type="
+                ) from error
+            self._declare(kind)
+            self.pending = None
+
+    def settle(self) -> None:
+        """At the first call. A name that is still missing exists only for type checkers."""
+        self.resolve()
+        self.pending = None
+
+
+def _defining_frames(function: Callable[..., Any]) -> list[FrameType]:
     """The running scopes that enclose the function's definition, innermost first."""
     inner = inspect.unwrap(function)
     if not inspect.isfunction(inner):
@@ -21,11 +60,11 @@ def defining_frames(function: Callable[..., Any]) -> list[FrameType]:
     return enclosing_frames(inner.__code__.co_qualname, inner.__globals__)
 
 
-def is_class_body(frame: FrameType) -> bool:
+def _is_class_body(frame: FrameType) -> bool:
     return not frame.f_code.co_flags & inspect.CO_OPTIMIZED
 
 
-def resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameType]) -> Any:
+def _resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameType]) -> Any:
     """One annotation with its strings evaluated. Raises NameError while a name is undefined.
 
     The function's other annotations are left alone: their names may exist only for type checkers.
@@ -36,7 +75,7 @@ def resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameTyp
     mentioned = set(re.findall(r"\w+", repr(annotation)))
     for frame in reversed(frames):
         code = frame.f_code
-        if is_class_body(frame):
+        if _is_class_body(frame):
             # A method called `list` or `date` does not hide the type.
             names |= {k: v for k, v in frame.f_locals.items() if isinstance(v, type)}
         elif wanted := mentioned.intersection(code.co_varnames + code.co_cellvars):
@@ -44,16 +83,17 @@ def resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameTyp
     holder = SimpleNamespace(__annotations__={"return": annotation})
     hint = typing.get_type_hints(holder, scope, names, include_extras=True)["return"]
     owner = getattr(inner, "__qualname__", "").rpartition("<locals>.")[2].rpartition(".")[0]
-    return _replace_self(hint, lambda: resolve(owner, function, frames)) if owner else hint
+    return _replace_self(hint, lambda: _resolve(owner, function, frames)) if owner else hint
 
 
-def admits_several(parameter: inspect.Parameter, function: Callable[..., Any]) -> bool:
+def admits_several_types(parameter: inspect.Parameter, function: Callable[..., Any]) -> bool:
     """Whether its annotation leaves the type of the argument, or of its items, open."""
     if parameter.annotation is parameter.empty:
         return True
     try:
-        return _is_open(resolve(parameter.annotation, function, defining_frames(function)))
-    except Exception:  # Any expression may stand there, with names that only checkers know.
+        return _is_open(_resolve(parameter.annotation, function, _defining_frames(function)))
+    except Exception as error:  # Any expression may stand there, with names only checkers know.
+        reraise_interrupt(error)
         text = re.sub(r"\|\s*None|None\s*\|", "", str(parameter.annotation))
         return bool(re.search(r"\||Union|Any", text))
 

@@ -9,21 +9,14 @@ from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
 from tiered._api.decorators.parameters import is_async, is_variadic, layers
-from tiered._base.runtime import loop_scheduler
 from tiered._keys.functions import Makeup
 
-# A wrapper that names one of these is taken to run the coroutine, which spares that first call.
-_RUNNERS = {"run", "run_until_complete", "async_to_sync"}
 
-
-def is_undecided(function: Callable[..., Any]) -> bool:
-    for index, layer in enumerate(layers(function)):
-        if is_async(layer):
-            return index > 0
-        if inspect.isfunction(layer) and _RUNNERS.intersection(layer.__code__.co_names):
-            return False
+def may_hide_async(function: Callable[..., Any]) -> bool:
+    *_, innermost = stack = list(layers(function))
     # A wrapper that lacks `functools.wraps` shows what it wraps only in its closure.
-    return is_variadic(layer) and any(map(is_async, Makeup(layer).functions))
+    stack += Makeup(innermost).functions if is_variadic(innermost) else []
+    return not is_async(function) and any(map(is_async, stack))
 
 
 class _Delivered(int):
@@ -43,7 +36,7 @@ class _Delivered(int):
         """It has run already."""
 
 
-def wrap_undecided(function: Any, blocking: Any, cached: Any, awaited: Any) -> Callable[..., Any]:
+def wrap_until_first_call(function: Any, blocking: Any, cached: Any, awaited: Any) -> Any:
     """`cached` is what lies behind the wrapper `awaited`."""
     chosen: Any = None
 
@@ -70,22 +63,18 @@ def wrap_undecided(function: Any, blocking: Any, cached: Any, awaited: Any) -> C
         # Any other result was begun before a lease was taken, and may not be stored.
         return first(result, args, kwargs) if inspect.iscoroutine(result) else result
 
-    def deliver(helper: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if chosen or loop_scheduler():
-            return getattr(chosen or awaited, helper)(*args, **kwargs)
+    def deliver(helper: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Until the first call it blocks, since the caller may never await it."""
+        if chosen:
+            return getattr(chosen, helper)(*args, **kwargs)
         return _Delivered(getattr(blocking, helper)(*args, **kwargs))
 
-    def invalidate(*args: Any, **kwargs: Any) -> Any:
-        return deliver("invalidate", args, kwargs)
-
-    def clear(**kwargs: Any) -> Any:
-        return deliver("clear", (), kwargs)
-
     def refresh(*args: Any, **kwargs: Any) -> Any:
-        if chosen or loop_scheduler():
-            return (chosen or awaited).refresh(*args, **kwargs)
+        if chosen:
+            return chosen.refresh(*args, **kwargs)
         blocking.invalidate(*args, **kwargs)
         return call(*args, **kwargs)
 
+    invalidate, clear = (functools.partial(deliver, name) for name in ("invalidate", "clear"))
     vars(call).update(invalidate=invalidate, refresh=refresh, clear=clear, key=blocking.key)
     return call

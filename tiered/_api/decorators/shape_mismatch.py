@@ -5,7 +5,6 @@ A process that lacks the function, or has another release's, cannot check its ke
 meant cannot be told, so a node that knows the function takes the event for a clear.
 """
 
-from tiered._api.decorators.direct import DirectKeys
 from tiered._base.budget import Budget
 from tiered._core.coherence.ticket import Ticket
 from tiered._core.context import plain
@@ -14,28 +13,25 @@ from tiered._core.node import Node
 from tiered._store.events import Cause, Change, Kind
 
 
-def watch(node: Node, namespace: str, keys: DirectKeys) -> None:
+def watch(node: Node) -> None:
     with node.spaces.lock:
-        misfits = next((each for each in node.observers.all if isinstance(each, _Misfits)), None)
-        if misfits is None:
-            node.observe(misfits := _Misfits(node))
-        misfits.keys[namespace] = keys
+        if not any(isinstance(each, _ClearsOnMismatch) for each in node.observers.all):
+            node.observe(_ClearsOnMismatch(node))
 
 
-class _Misfits(Observer):
+class _ClearsOnMismatch(Observer):
     def __init__(self, node: Node) -> None:
         self._node = node
-        self.keys: dict[str, DirectKeys] = {}
         # Namespaces that Redis has yet to clear, for nodes that lack the function or start later.
         self._owed: set[str] = set()
 
     def changed(self, change: Change, position: int | None) -> None:
-        name = change.namespace
-        if position is None or not (keys := self.keys.get(name)) or not change.ends_entries:
+        name, space = change.namespace, self._node.spaces.get(change.namespace)
+        if position is None or not (space and space.key_fits and change.ends_entries):
             return
         if change.kind is Kind.CLEAR:
             self._owed.discard(name)
-        elif change.kind is Kind.KEY and not all(map(keys.may_mean, map(plain, change.names))):
+        elif change.kind is Kind.KEY and not all(map(space.key_fits, map(plain, change.names))):
             self._node.log.floors.note(clear := Change(Kind.CLEAR, name, [""]), position)
             self._node.spaces.apply(clear)
             self._owed.add(name)

@@ -1,10 +1,9 @@
-"""How a decorated namespace reads the keys of its own calls: `get`, `invalidate` and the rest.
+"""The shape of a function's keys, against which the namespace's own calls are checked.
 
 The node's threads can reach all of this, so none of it may keep a function alive: the function
 holds its namespace, and the namespace keeps a dropped cache open.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import date
@@ -13,6 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from tiered._api.decorators.parameters import Parameters
+from tiered._base.interrupts import suppress_failure
 from tiered._keys.exact import ExactKeys, plain_text
 from tiered._keys.secrets import Secret, concealed, is_secret
 from tiered._keys.text import ExactKey, argument_text, length_of
@@ -24,7 +24,7 @@ _SCALARS = [
 ]
 
 
-class Shape:
+class KeyShape:
     """What the keys of one function's calls have in common."""
 
     def __init__(self, parameters: Parameters) -> None:
@@ -33,11 +33,11 @@ class Shape:
         self.names = [each.name for each in keyed]
         self.single = parameters.single
         self.scalar = self.single and keyed[0].annotation in _SCALARS
-        self.keywords = any(each.kind is each.VAR_KEYWORD for each in keyed)
-        self.open_ended = any(each.kind is each.VAR_POSITIONAL for each in keyed)
+        self.has_keywords = any(each.kind is each.VAR_KEYWORD for each in keyed)
+        self.has_varargs = any(each.kind is each.VAR_POSITIONAL for each in keyed)
         self._kinds = [each.kind for each in keyed]
         self._relayed = parameters.relayed
-        # The places of the parameters that it had before it gained its optional ones, if any.
+        # The positions of the required parameters, if there are optional ones too.
         required = [at for at, each in enumerate(keyed) if each.default is each.empty]
         self.required = required if len(required) < len(keyed) and not parameters.variadic else []
 
@@ -53,26 +53,26 @@ class Shape:
                 yield from ((name, name, item) for item in items[:count])
                 del items[:count]
 
-    def concealed(self, key: Any) -> Any:
+    def conceal(self, key: Any) -> Any:
         """The key, with each argument that is named like a secret marked as one."""
         secret = any(map(is_secret, self.names))
         if secret and self._relayed:  # Any argument may end up in that parameter.
             return Secret(key)
-        if not (secret or self.keywords):
+        if not (secret or self.has_keywords):
             return key
         if not (self.single or self.fits(key)):
             return Secret(key)
         pairs = [(name, concealed(name, item)) for _, name, item in self.items(key)]
-        named = len(key[-1]) if self.keywords else 0
+        named = len(key[-1]) if self.has_keywords else 0
         items = [item for _, item in pairs[: len(pairs) - named]]
-        if self.keywords:
+        if self.has_keywords:
             items.append(tuple(pairs[len(items) :]))
         return items[0] if self.single else tuple(items)
 
     def check(self, key: object) -> None:
         if self.fits(key):
             return
-        names = ", ".join(self.names) + (" as a tuple of pairs" if self.keywords else "")
+        names = ", ".join(self.names) + (" as a tuple of pairs" if self.has_keywords else "")
         wanted = f"{names} itself" if self.single else f"the tuple ({names})"
         given = f"a tuple of {len(key)}" if isinstance(key, tuple) else type(key).__qualname__
         raise TypeError(
@@ -86,19 +86,22 @@ class Shape:
         if self.single:
             return not self.scalar
         spare = len(key) - len(self.names)
-        if spare < -1 if self.open_ended else spare:
+        if spare < -1 if self.has_varargs else spare:
             return False
-        return not self.keywords or (
+        return not self.has_keywords or (
             isinstance(key[-1], tuple)
             and all(isinstance(pair, tuple) and len(pair) == 2 for pair in key[-1])
         )
 
 
-class DirectKeys:
+class NamespaceKeys:
+    """Spells the keys that are given to a decorated namespace's `get`, `invalidate` and so on."""
+
     def __init__(self, *, exact: bool) -> None:
         self.exact = exact
-        self.spell: Callable[[Any], str] = ExactKeys().text if exact else argument_text
-        self.shape: Shape | None = None
+        self.exact_keys = ExactKeys()
+        self.spell: Callable[[Any], str] = self.exact_keys.text if exact else argument_text
+        self.shape: KeyShape | None = None
         # Whether the namespace's own calls may have stored entries.
         self._used = False
         self._preparations: list[weakref.WeakMethod[Callable[[], object]]] = []
@@ -107,19 +110,19 @@ class DirectKeys:
         """Run a method once, ahead of the next call on the namespace itself."""
         self._preparations.append(weakref.WeakMethod(method))
 
-    def may_mean(self, text: str) -> bool:
-        """Whether the invalidation of this text can be meant for the entries that it ends."""
+    def fits_text(self, text: str) -> bool:
+        """Whether a call of the function can have a key with this text."""
         if not (shape := self.shape):
             return True
         if text[:1] != "(":
             given = None
         elif shape.single:
             return not shape.scalar
-        elif (given := length_of(text)) is None or shape.open_ended:
+        elif (given := length_of(text)) is None or shape.has_varargs:
             return True
         if shape.single or given == len(shape.names):
             return True
-        # A call's entry also goes with the key of its required arguments. That of a `set` does not.
+        # The key of the required arguments invalidates a call's entry, but not that of a `set`.
         least = len(shape.required)
         return bool(least) and not self._used and given == (None if least == 1 else least)
 
@@ -127,7 +130,7 @@ class DirectKeys:
         if self._preparations:
             for reference in self._preparations:
                 # The function's own calls report these. An invalidation has to go through.
-                with contextlib.suppress(Exception):
+                with suppress_failure():
                     if method := reference():
                         method()
             self._preparations = []
@@ -137,5 +140,5 @@ class DirectKeys:
             self.shape.check(key)
             self._used = True
             if self.exact:
-                key = self.shape.concealed(key)
+                key = self.shape.conceal(key)
         return plain_text(key, self.exact) or self.spell(key)

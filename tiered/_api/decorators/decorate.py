@@ -1,0 +1,108 @@
+"""What happens when a function is decorated: the checks, and the choice of its wrapper."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from tiered._api.decorators import methods, shape_mismatch, tags
+from tiered._api.decorators.cached import CachedFunction
+from tiered._api.decorators.first_call import may_hide_async, wrap_until_first_call
+from tiered._api.decorators.names import Definition, label_of
+from tiered._api.decorators.parameters import Options, Parameters, is_async, stands_for_method
+from tiered._api.decorators.registry import Registry
+from tiered._api.decorators.wrappers import wrap
+from tiered._base.errors import ConfigError
+from tiered._base.runtime import ASYNC, BLOCKING, Runtime
+from tiered._base.signatures import signature
+
+_DJANGOS_DUMMY = "_update_method_wrapper.<locals>.dummy"
+
+
+@dataclass(frozen=True, repr=False)
+class Decorate:
+    # The cache or the namespace whose `cached` this is.
+    owner: object
+    options: Options
+    open_namespace: Callable[[Any], Any]
+    # Whether it is `@cache.cached`, whose arguments count by exact type and value.
+    exact: bool = False
+    name: str | None = None
+
+    def __call__(self, target: Any) -> Any:
+        if isinstance(target, classmethod | staticmethod):
+            return type(target)(self._decorate(target.__func__, self.options))
+        if stands_for_method(target) and isinstance(target.__wrapped__, FunctionType):
+            return self._decorate_method(target.func)
+        # `method_decorator` tries each decorator on this, and copies its attributes to the method.
+        if label_of(target) == _DJANGOS_DUMMY:
+            return target
+        return self._decorate(target, self.options)
+
+    def _decorate_method(self, method: Any) -> Any:
+        """Django's `method_decorator` decorates anew at each call, so the wrapper is kept."""
+        function = method.__func__
+        kept = vars(function).setdefault("__tiered_wrappers__", {})
+        options, wrapper = kept.get(slot := (function, self.owner, self.name), (None, None))
+        if options != self.options:
+            options = self.options
+            receiver = next(iter(signature(function).parameters), None)
+            if not options.key and receiver not in options.ignore:
+                options = options._replace(by_receiver=True)
+            wrapper = self._decorate(function, options)
+            kept[slot] = self.options, wrapper
+        return methods.BoundMethod(wrapper, method.__self__)
+
+    def _decorate(self, function: Any, options: Options) -> Any:
+        _check_function(function)
+        exact, unnamed = self.exact, self.exact and self.name is None
+        parameters = Parameters(function, label_of(function), options, exact=exact)
+        namespace = self.open_namespace(function)
+        space, is_first = namespace._space, namespace._registry is None
+        registry = Registry.of(namespace, exact=exact)
+        registry.check_ignored(parameters.label, options.ignore)
+        definition = Definition(function, unnamed=unnamed, follow_code=options.follow_code)
+        owns_keys = unnamed or options.key is None
+        registry.check(definition, parameters, owns_keys=owns_keys, exact=exact)
+
+        def make(runtime: Runtime) -> tuple[CachedFunction, Any]:
+            cached = CachedFunction(definition, parameters, options, namespace, registry, runtime)
+            registry.expect_type(cached.return_type, parameters.signature)
+            private = cached.identifier.has_forms or parameters.variadic or (exact and not is_first)
+            wrapper: Any = wrap(cached, space.local, object() if private else None)
+            wrapper.clear = namespace.clear if runtime.blocking else namespace.aclear
+            return cached, wrapper
+
+        cached, wrapper = make(ASYNC if is_async(function) else BLOCKING)
+        if may_hide_async(function):
+            wrapper = wrap_until_first_call(function, wrapper, *make(ASYNC))
+        registry.add(definition, parameters, owns_keys=owns_keys, shaped=options.key is None)
+        namespace._registry = registry
+        if not exact:
+            space.key_fits = registry.keys.fits_text
+            shape_mismatch.watch(namespace._node)
+        if options.tags:
+            cached.tagger = tags.by_key(parameters, options)
+            living = [each for each in space.taggers if each()]
+            space.taggers[:] = [*living, weakref.ref(cached.tagger)]
+        methods.install(wrapper)
+        return wrapper
+
+
+def _check_function(function: Any) -> None:
+    if isinstance(function, property | functools.cached_property):
+        raise ConfigError("cached takes a function: put it below @property")
+    if isinstance(function, type) or not callable(function):
+        raise ConfigError(
+            f"cached takes a function, not a {type(function).__qualname__}; options go by "
+            "keyword, as in cached(ignore=[...])"
+        )
+    for each in (function, type(function).__call__):
+        if inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each):
+            raise ConfigError(
+                f"{label_of(function)} is a generator, whose items only one caller could read: "
+                "return a list instead"
+            )
