@@ -1,5 +1,7 @@
 import os
 import socket
+import subprocess
+import sys
 
 import msgspec
 import probe
@@ -42,6 +44,25 @@ def test_a_node_that_falls_silent_is_no_longer_live(make_node, operator, proxy, 
     eventually(lambda: names(operator) == ["goes", "stays"])
     proxy.refuse()
     eventually(lambda: names(operator) == ["stays"])
+
+
+EXITS = """
+import multiprocessing, sys, time, tiered
+from tiered._tools.operator.operator import Operator
+def use(name):
+    global cache
+    (cache := tiered.Cache(sys.argv[1], prefix="shop", node_name=name)).namespace("items").get(1)
+    with Operator(sys.argv[1], "shop") as operator:
+        while name not in [node.name for node in operator.nodes()]:
+            time.sleep(0.01)
+worker = multiprocessing.get_context("fork").Process(target=use, args=["worker"])
+worker.start(), worker.join(), use("main")
+"""
+
+
+def test_a_process_that_ends_without_closing_has_left_and_is_not_lost(server, operator):
+    subprocess.run([sys.executable, "-c", EXITS, server.url], check=True, timeout=30)
+    assert [node.state for node in operator.reports()] == ["left", "left"]
 
 
 def test_reports_and_settings_return_after_redis_is_emptied(make_node, operator, server):

@@ -84,10 +84,6 @@ class Member(Observer):
             if rehearsal and rehearsal.unposted:
                 await rehearsal.post(budget)
 
-    async def exiting(self, budget: Budget) -> None:
-        """So that a process which ends without closing its cache does not count as lost."""
-        await self._reporter.leave(budget)
-
     def after_fork(self) -> None:
         self._reporter = Reporter(self._node, self._auditor)
         self._answers = Answers(self._node, self._reporter)
