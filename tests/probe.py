@@ -286,7 +286,11 @@ def withhold_invalidations(cache):
     async def never_delivered(*arguments, **options):
         return False
 
-    cache._node.sender.deliver = cache._node.retries.retry = never_delivered
+    sender, attempt = cache._node.sender, cache._node.sender.attempt
+    sender.attempt = lambda budget, ticket: (attempt if ticket.condition else never_delivered)(
+        budget, ticket
+    )
+    cache._node.retries.retry = never_delivered
 
 
 @contextmanager

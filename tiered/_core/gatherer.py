@@ -37,7 +37,7 @@ class _Batch(Budget, Generic[T]):
 
 class Gatherer(Generic[T]):
     def __init__(
-        self, host: Host, serve: Callable[[Budget, list[T]], Coroutine[Any, Any, None]]
+        self, host: Host, serve: Callable[[Budget, list[T]], Coroutine[Any, Any, object]]
     ) -> None:
         self._host = host
         self._serve = serve

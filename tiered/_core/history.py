@@ -1,6 +1,7 @@
 """What a node remembers of past invalidations, in bounded memory."""
 
 from collections.abc import Hashable, Iterable
+from itertools import repeat
 
 from tiered._core.targets import covering, covering_tags
 from tiered._store.events import Kind, Target
@@ -17,7 +18,11 @@ class HighWater:
         self._old: dict[Hashable, int] = {}
 
     def note(self, name: Hashable, number: int) -> None:
-        self._young[name] = max(number, self.exact(name) or 0)
+        self.note_newest(((name, max(number, self.exact(name) or 0)),))
+
+    def note_newest(self, numbers: Iterable[tuple[Hashable, int]]) -> None:
+        """For names whose numbers are no lower than any that they have had."""
+        self._young.update(numbers)
         if len(self._young) >= GENERATION:
             # In this order, a reader without the lock never sees too low a number.
             self.horizon = max(self.horizon, max(self._old.values(), default=0))
@@ -54,8 +59,7 @@ class History:
         self.tick += 1
         self._groups[kind, namespace, ""] = self.tick
         if ticks := self._named.get(kind):
-            for name in names:
-                ticks.note((namespace, name), self.tick)
+            ticks.note_newest(zip(zip(repeat(namespace), names), repeat(self.tick)))
 
     def note_loss(self) -> None:
         self.tick += 1

@@ -22,7 +22,7 @@ from tiered._core.local.tier import LocalTier
 from tiered._core.targets import ANY_TAG, covering
 from tiered._keys.text import key_text, unsealed
 from tiered._store import record
-from tiered._store.events import Cause, Change, Kind, Target, group_of
+from tiered._store.events import EVERY_TAG, KEY, Cause, Change, Kind, Target, group_of
 from tiered._store.protocol import Put
 from tiered._store.record import COUNTABLE, COUNTER, STORED, Record
 from tiered._values.coder import Coder, Raised
@@ -346,20 +346,19 @@ class Update(msgspec.Struct, eq=False):
     began: float
     # Of its variant.
     suffix: str = ""
+    # Its key, and its own entry, which differs for a variant.
+    target: Target = EVERY_TAG
+    entry: Target = EVERY_TAG
 
-    @property
-    def entry(self) -> Target:
-        """Its own, which for a variant is not its key's."""
-        return Kind.KEY, self.space.name, self.text + self.suffix
-
-    @property
-    def target(self) -> Target:
-        return Kind.KEY, self.space.name, self.text
+    def __post_init__(self) -> None:
+        self.target = self.entry = KEY, self.space.name, self.text
+        if self.suffix:
+            self.entry = KEY, self.space.name, self.text + self.suffix
 
     def keep(self, now: float) -> None:
         """Under the node's lock."""
         space = self.space
-        space.local.put(self.text + self.suffix, self.alias, space.entry(self.parcel, now, now))
+        space.local.put(self.entry[2], self.alias, space.entry(self.parcel, now, now))
 
     def covered_by(self) -> list[Target]:
         return covering(self.space.name, self.text, self.parcel.tags)

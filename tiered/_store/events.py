@@ -9,6 +9,7 @@ of them from the third on. Release 0.2 reads and writes the first four.
 
 import math
 import re
+import struct
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -39,6 +40,9 @@ class Kind(IntEnum):
     # Invalidates nothing: tells the nodes to look at the blob that it names.
     NOTICE = 5
 
+
+# An enum's member is slow to look up, and every write and event needs this one.
+KEY = Kind.KEY
 
 # One thing to invalidate: its kind, namespace and name, with "" where one does not apply.
 Target = tuple[Kind, str, str]
@@ -107,6 +111,7 @@ class Event(NamedTuple):
 
 
 _TAG_GROUP = re.compile("sql:[^:]*|[^:,]*[:,]")
+_HEADER = struct.Struct("c8s16s16s16s")
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Change]])
 
 
@@ -185,7 +190,9 @@ def unbundle(bundle: bytes) -> list[bytes]:
 
 
 def unpack_event(message: bytes) -> Event | None:
-    digits = message[9:25]
-    if len(message) < PAYLOAD_AT or message[:1] != b"E" or not digits.isdigit():
+    if len(message) < PAYLOAD_AT:
         return None
-    return Event(message[1:9], int(digits), message[25:41], message[41:57], message[PAYLOAD_AT:])
+    letter, epoch, digits, previous, id = _HEADER.unpack_from(message)
+    if letter != b"E" or not digits.isdigit():
+        return None
+    return tuple.__new__(Event, (epoch, int(digits), previous, id, message[PAYLOAD_AT:]))

@@ -6,6 +6,7 @@ engine, for Redis and memory alike. Only writes are judged by the store: see `wr
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tiered._base.budget import Budget, NoReply
@@ -49,6 +50,8 @@ class Cursor(NamedTuple):
 
 
 NOWHERE = Cursor(b"", 0, b"")
+# From a tuple, with no call of a Python function.
+new_cursor = partial(tuple.__new__, Cursor)
 
 
 # Release 0.1 began each epoch at zero, and not at the server's time.

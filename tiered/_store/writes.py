@@ -12,6 +12,7 @@ call began.
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import attrgetter
 from typing import Protocol
 
 import msgspec
@@ -45,6 +46,11 @@ class Outcome(IntEnum):
     FULL = 4
     # Its shard gave no answer.
     UNKNOWN = 5
+
+
+# As with `events.KEY`.
+DROP, PUT, COUNT, TOUCH, REWRITE = Verb
+DONE, UNMET, UNSURE, AGAIN, FULL, UNKNOWN = Outcome
 
 
 class Terms(msgspec.Struct, gc=False):
@@ -86,8 +92,8 @@ class Commit(msgspec.Struct, gc=False):
     # higher, the commit is *stale*.
     epoch: bytes = b""
     known: int = 0
-    groups: Sequence[str] = ()
-    tags: Sequence[str] = ()
+    groups: set[str] = msgspec.field(default_factory=set)
+    tags: set[str] = msgspec.field(default_factory=set)
     # What expiries are compared with.
     now: float = 0.0
     # On the server's own clock. After `prompt`, an edit is refused if it might undo a later call.
@@ -117,8 +123,11 @@ class Receipt(msgspec.Struct, gc=False):
     replies: Sequence[Reply] = ()
 
 
+_ENDS_COPIES = attrgetter("ends_copies")
+
+
 def logged_changes(commit: Commit, replies: Sequence[Reply]) -> list[Change]:
-    if all(reply.ends_copies for reply in replies):
+    if all(map(_ENDS_COPIES, replies)):
         return commit.changes
     silent = {edit.change for edit in commit.edits}
     silent -= {

@@ -30,8 +30,8 @@ from tiered._core.hooks import Observers
 from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 from tiered._store import events, protocol
-from tiered._store.events import POSITIONS_A_SECOND
-from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page
+from tiered._store.events import KEY, POSITIONS_A_SECOND, Change
+from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page, new_cursor
 
 # How many events the listener may hold while a heartbeat fetches the ones before them.
 _EARLY_EVENTS = 1024
@@ -102,19 +102,21 @@ class Log:
         """Take messages from the channel. False if they call for a heartbeat."""
         expected = True
         with self._lock:
-            for event in map(events.unpack_event, messages):
+            heard = [*map(events.unpack_event, messages)]
+            for event in heard[self._advance(heard) :]:
                 if not event or event.epoch != self.cursor.epoch:
                     expected = False
                     if event:
                         self._rescue(event)
                 elif event.position <= self.cursor.position:
                     expected &= bool(self._seen.exact(event.event_id))
-                elif not self._advance(event):
+                elif self._advance([event]):
+                    self._apply_early()
+                else:
                     expected = False
                     if len(self._early) < _EARLY_EVENTS:
                         self._early[event.position] = event
-                elif self._early:
-                    self._apply_early()
+            self._apply_early()
         return expected
 
     def acknowledge(self, delivery: Delivery) -> None:
@@ -145,6 +147,7 @@ class Log:
             await budget.runtime.wait(Signal(), _DRAIN)
             mended = await self._mend_shards(budget, page)
         with self._lock:
+            self._outbox.apply_queued()
             reached = self._absorb(page, asked, mended)
             self._glances_until = -math.inf
             if reached:
@@ -286,7 +289,7 @@ class Log:
             if event.position > self.cursor.position:
                 if event.previous != self.cursor.event_id:
                     return self._rolled_back(head)
-                if not self._advance(event):
+                if not self._advance([event]):
                     return self._fall_off(page)
         if self.cursor.position < head.position:
             return self._fall_off(page) if self.cursor == asked else False
@@ -299,40 +302,61 @@ class Log:
     def _read_on(self, page: Page) -> None:
         """Through the page's events of the last epoch, noting how far the node had heard."""
         for event in filter(None, map(events.unpack_event, page.messages)):
-            unheard = event.position > self.cursor.position and self._advance(event)
+            unheard = event.position > self.cursor.position and self._advance([event])
             if unheard and not 0 < page.era.withheld <= event.position:
                 self.witness.look_away()
 
-    def _advance(self, event: events.Event) -> bool:
-        _, position, previous, id, payload = event
-        cursor, outbox = self.cursor, self._outbox
-        if position != cursor.position + 1 or previous != cursor.event_id:
-            return False
-        if (changes := events.unpack_changes(payload)) is None:
-            return False
-        # This node has applied its own changes, unless their caller left without an answer.
-        own = self._owed.pop(id, None) or id in outbox.on_the_wire
-        floors = self._shelved or self.floors
-        for change in changes:
-            floors.note(change, position)
-            repeated = False
-            if change.again and (change.late or not change.latest):
-                outbox.sent_by_another(change)
-                repeated = bool(self._seen.exact(change.first_event))
-            for observer in self._observers.of_changes:
-                observer.changed(change, position)
-            if not own:
-                if outbox.storing:
-                    outbox.overtake(change)
-                self._spaces.apply(change, repeated=repeated)
-        self.cursor = cursor = Cursor(cursor.epoch, position, id)
-        self.witness.note(cursor, payload)
-        self._seen.note(id, position)
-        return True
+    def _advance(self, heard: Sequence[events.Event | None]) -> int:
+        """Apply events for as long as each continues the cursor. Returns how many did.
+
+        The keys that they end are dropped together, and only then does the cursor move.
+        """
+        outbox, cursor = self._outbox, self.cursor
+        epoch, at, last = cursor
+        if outbox.unapplied:
+            outbox.apply_queued()
+        ended: dict[str, Change] = {}
+        for event in heard:
+            if not event or event[:3] != (epoch, at + 1, last):
+                break
+            _, position, _, id, payload = event
+            if (changes := events.unpack_changes(payload)) is None:
+                break
+            # This node has applied its own changes, unless their caller left without an answer.
+            own = self._owed.pop(id, None) or id in outbox.on_the_wire
+            for change in changes:
+                self._hear_change(change, position, None if own else ended)
+            at, last = position, id
+            self.witness.note(cursor := new_cursor((epoch, at, id)), payload)
+            self._seen.note_newest(((id, at),))
+        for change in ended.values():
+            self._spaces.apply(change)
+        applied, self.cursor = at - self.cursor.position, cursor
+        return applied
+
+    def _hear_change(self, change: Change, position: int, ended: dict[str, Change] | None) -> None:
+        """Its keys are added to `ended`, by namespace. That is None for the node's own change."""
+        outbox, repeated = self._outbox, False
+        (self._shelved or self.floors).note(change, position)
+        if change.again and (change.late or not change.latest):
+            outbox.sent_by_another(change)
+            repeated = bool(self._seen.exact(change.first_event))
+        for observer in self._observers.of_changes:
+            observer.changed(change, position)
+        if ended is None:
+            return
+        if outbox.storing:
+            outbox.overtake(change)
+        if repeated or change.kind is not KEY:
+            self._spaces.apply(change, repeated=repeated)
+        elif keys := ended.get(change.namespace):
+            keys.names += change.names
+        else:
+            ended[change.namespace] = Change(KEY, change.namespace, [*change.names])
 
     def _apply_early(self) -> None:
         while self._early and (event := self._early.pop(self.cursor.position + 1, None)):
-            self._advance(event)
+            self._advance([event])
 
     def _rolled_back(self, head: Cursor) -> bool:
         self._retire = head.epoch

@@ -1,9 +1,12 @@
 """The record of this node's writes that Redis has not acknowledged.
 
-In one step under the node's lock, an invalidation is applied here and becomes *pending*. Reads of
-what is pending stay away from Redis, which may still hold the old value. It stops being pending
-only after Redis has acknowledged it and its floor is known here, so there is no moment at which
-the old value can come back. A lost reply leaves it pending, and the heartbeat sends it again.
+An invalidation becomes *pending* before it is sent. Reads of what is pending stay away from Redis,
+which may still hold the old value. It stops being pending only after Redis has acknowledged it and
+its floor is known here, so there is no moment at which the old value can come back. A lost reply
+leaves it pending, and the heartbeat sends it again.
+
+A caller applies its write to the local tier while Redis is busy with the request. Until then it is
+*unapplied*, and whatever depends on its order with other changes calls `apply_queued` first.
 
 `sender` puts it on the wire, and `retries` has the heartbeat's part.
 """
@@ -19,7 +22,7 @@ from tiered._core.hooks import Observers
 from tiered._core.pulse import Pulse
 from tiered._core.spaces import Spaces
 from tiered._core.targets import first_among
-from tiered._store.events import Cause, Change, Kind, Target
+from tiered._store.events import KEY, Cause, Change, Kind, Target
 
 
 class Outbox:
@@ -31,7 +34,8 @@ class Outbox:
         self.pending: OrderedDict[Target, Ticket] = OrderedDict()
         # By key, the calls that have yet to store a value.
         self.storing: dict[Target, list[Ticket]] = {}
-        # The ids of the events on the wire whose changes this node has applied already.
+        self.unapplied: dict[Ticket, None] = {}
+        # The ids of the events on the wire whose changes this node applies by itself.
         self.on_the_wire: set[bytes] = set()
         self._repeats = backlog.Repeats()
         # Since when something is pending that no caller is sending, and whether it cannot wait.
@@ -44,22 +48,45 @@ class Outbox:
         return len(self.pending) + len(self._repeats)
 
     def add(self, ticket: Ticket) -> None:
-        """Apply and queue. The caller must then `settle` the ticket."""
-        pending, owed = self.pending, ticket.owed
+        """Queue and apply. The caller must then `settle` the ticket."""
+        with self._lock:
+            self.queue(ticket)
+            self.apply_queued()
+
+    def queue(self, ticket: Ticket) -> None:
+        """As `add`, and leave it unapplied."""
         with self._lock:
             if ticket.rivals:
                 self.give_way(ticket)
-            for target in owed:
-                pending[target] = ticket
-            for change in backlog.changes_of(owed):
-                if self.storing:
+            contested = False
+            for target in ticket.owed:
+                self.pending[target] = ticket
+                if self.storing and (target[0] is not KEY or target in self.storing):
+                    contested = True
+            if contested:
+                self.apply_queued()
+                for change in backlog.changes_of(ticket.owed):
                     self.overtake(change, ticket)
-                self.apply(change)
             for update in ticket.updates:
                 if not (ticket.rivals and update.target in ticket.rivals):
-                    update.keep(self._clock.now())
                     self.watch(ticket, update.target)
-            ticket.applied = True
+            self.unapplied[ticket] = None
+            ticket.queued = True
+
+    def apply_queued(self) -> None:
+        """None of them ends the value of an earlier one, so all their drops can come first."""
+        with self._lock:
+            tickets, now = [*self.unapplied], self._clock.now()
+            targets: list[Target] = []
+            for ticket in tickets:
+                targets += ticket.owed
+            for change in backlog.changes_of(targets):
+                self.apply(change)
+            for ticket in tickets:
+                for update in ticket.updates:
+                    if not (ticket.rivals and update.target in ticket.rivals):
+                        update.keep(now)
+                self.unapplied.pop(ticket, None)
 
     def apply(self, change: Change) -> None:
         """Under the lock, for a change of this node's own."""
@@ -75,37 +102,19 @@ class Outbox:
 
     def overtake(self, change: Change, own: Ticket | None = None) -> None:
         """Under the lock: tell the values on their way that the change is of a later call."""
-        kind, namespace, storing = change.kind, change.namespace, self.storing
-        if not (change.ends_entries or change.cause == Cause.SAVE) or (
-            change.again and not change.latest
-        ):
+        if not (rival := _rival_of(change, own)):
             return
-        keys: list[Target]
-        if kind is Kind.KEY:
-            # Release 0.2 does not say when its call began, nor whether it was a `delete`.
-            overwrites = (
-                own.cause != Cause.DELETE if own else change.latest and change.cause != Cause.DELETE
-            )
-            rival = Rival.OVERWRITE if overwrites else Rival.DELETE
-            keys = [(kind, namespace, name) for name in change.names]
-        elif kind in (Kind.TAG, Kind.CLEAR, Kind.ALL_TAGS):
-            ended: dict[Target, bool] = {(kind, namespace, name): True for name in change.names}
-            values = (each for tickets in storing.values() for t in tickets for each in t.updates)
-            rival = Rival.WIDE
-            keys = [each.target for each in set(values) if first_among(ended, each.covered_by())]
-        else:
-            return
-        for key in keys:
-            for ticket in storing.get(key, ())[:]:
-                if own is None and change.latest and change.earliest <= self.latest(ticket):
-                    continue
-                if own is not None and own.began < ticket.began:
-                    continue
-                if ticket is not own:
+        for key in self._values_ended_by(change):
+            for ticket in self.storing.get(key, ())[:]:
+                if own:
+                    is_later = own is not ticket and own.began >= ticket.began
+                else:
+                    is_later = not change.latest or change.earliest > self.latest(ticket)
+                if is_later:
                     ticket.rivals = ticket.rivals or {}
                     ticket.rivals[key] = rival
                     self._unwatch(ticket, key)
-                    if own and kind is Kind.KEY:
+                    if own and change.kind is KEY:
                         own.behind = (ticket if ticket.tried else ticket.behind) or own.behind
 
     def give_way(self, ticket: Ticket) -> None:
@@ -115,16 +124,10 @@ class Outbox:
             if not rival or update.entry not in ticket.owed or update.entry in ticket.deferred:
                 continue
             if rival is Rival.WIDE and ticket.eager:
-                self.defer(ticket, update.entry)
+                ticket.defer(update.entry)
             else:
                 ticket.refused |= rival is Rival.DELETE
                 self.release(update.entry, ticket)
-
-    def defer(self, ticket: Ticket, target: Target) -> None:
-        """It is to be sent as a late write."""
-        if isinstance(ticket.deferred, frozenset):
-            ticket.deferred = set()
-        ticket.deferred.add(target)
 
     def latest(self, ticket: Ticket) -> float:
         """Dates the ticket, as soon as the node knows the log server's clock."""
@@ -159,20 +162,21 @@ class Outbox:
     def settle(self, ticket: Ticket) -> None:
         """Hand what is left of the ticket to the heartbeat."""
         ticket.abandoned = True
-        if ticket.owed or ticket.updates:
-            with self._lock:
-                if ticket.owed and not ticket.applied:
-                    self._add_unfinished(ticket)
-                for update in ticket.updates:
-                    self._unwatch(ticket, update.target)
-                ticket.updates, ticket.condition, ticket.behind = (), None, None
-                if stuck := ticket.owed and self.owes(ticket):
-                    ticket.owed = dict.fromkeys(ticket.owed)
-                    self.latest(ticket)
-                    ticket.settled.fired = True
-                    self._note_stuck()
-            if stuck:
-                self._pulse.nudge()
+        with self._lock:
+            if ticket.owed and not ticket.queued:
+                self._queue_unfinished(ticket)
+            if ticket in self.unapplied:
+                self.apply_queued()
+            for update in ticket.updates:
+                self._unwatch(ticket, update.target)
+            ticket.updates, ticket.condition, ticket.behind = (), None, None
+            if stuck := ticket.queued and ticket.owed and self.owes(ticket):
+                ticket.owed = dict.fromkeys(ticket.owed)
+                self.latest(ticket)
+                ticket.settled.fired = True
+                self._note_stuck()
+        if stuck:
+            self._pulse.nudge()
         ticket.settled.fire()
 
     def release(self, target: Target, ticket: Ticket) -> None:
@@ -196,8 +200,9 @@ class Outbox:
                 return
             for ticket in set(self.pending.values()):
                 if ticket.began < began_before and not ticket.settled.fired:
-                    if not ticket.applied:
-                        self.add(ticket)
+                    if not ticket.queued:
+                        self.queue(ticket)
+                    self.apply_queued()
                     ticket.settled.fire()
                     self._note_stuck()
 
@@ -232,11 +237,8 @@ class Outbox:
         for change in changes:
             targets = [(change.kind, change.namespace, name) for name in change.names]
             ticket = Ticket.of(targets, change.cause, self._clock.now())
-            ticket.earliest, ticket.latest, ticket.again = (
-                change.earliest,
-                change.latest,
-                change.again,
-            )
+            ticket.earliest, ticket.latest = change.earliest, change.latest
+            ticket.again = change.again
             self._queue_late(ticket, apply=apply)
         if self.pending:
             self._urgent = True
@@ -257,12 +259,21 @@ class Outbox:
 
     def after_fork(self) -> None:
         """The child keeps what is pending, since it must not read the old values either."""
+        self.apply_queued()
         self.storing, self.on_the_wire = {}, set()
         for ticket in self.pending.values():
             ticket.settled.wakers.clear()
             ticket.settled.fire()
         if self.pending:
             self._note_stuck()
+
+    def _values_ended_by(self, change: Change) -> list[Target]:
+        """The keys among `storing` that it may cover."""
+        ended = {(change.kind, change.namespace, name): True for name in change.names}
+        if change.kind is KEY:
+            return [*ended]
+        values = {each for tickets in self.storing.values() for t in tickets for each in t.updates}
+        return [each.target for each in values if first_among(ended, each.covered_by())]
 
     def _unwatch(self, ticket: Ticket, target: Target) -> None:
         tickets = self.storing.get(target)
@@ -271,30 +282,26 @@ class Outbox:
             if not tickets:
                 del self.storing[target]
 
-    def _add_unfinished(self, ticket: Ticket) -> None:
+    def _queue_unfinished(self, ticket: Ticket) -> None:
         if ticket.eager:
-            self.add(ticket)
+            self.queue(ticket)
         elif ticket.unanswered or ticket.deferred:  # Redis may have changed the entry.
             self._queue_late(ticket, apply=True)
 
     def _queue_late(self, ticket: Ticket, *, apply: bool) -> None:
         """Two late writes of a key become one, which ends all that either would."""
-        ticket.applied = ticket.settled.fired = True
+        ticket.queued = ticket.settled.fired = True
         for target in ticket.owed:
             other = self.pending.get(target)
             if not other:
                 self.pending[target] = ticket
             elif other.settled.fired or self._reach(other) < self._reach(ticket):
-                self.pending[target] = merged = Ticket.of([target], 0, ticket.began)
                 further = max(ticket, other, key=self._reach)
-                merged.cause, merged.earliest, merged.latest = (
-                    further.cause,
-                    further.earliest,
-                    further.latest,
-                )
+                self.pending[target] = merged = Ticket.of([target], further.cause, ticket.began)
+                merged.earliest, merged.latest = further.earliest, further.latest
                 # A node that has applied only the earlier one must not take this for a repeat.
                 merged.again, merged.attempt = other.again and ticket.again, further.attempt
-                merged.applied = merged.settled.fired = True
+                merged.queued = merged.settled.fired = True
         for change in backlog.changes_of(ticket.owed) if apply else ():
             self.apply(change)
         self._note_stuck()
@@ -314,7 +321,7 @@ class Outbox:
         for target in sorted(wide):
             cause = self.pending[target].cause if target in self.pending else Cause.OVERFLOW
             self.pending[target] = ticket = Ticket.of([target], cause, began)
-            ticket.applied = ticket.settled.fired = True
+            ticket.queued = ticket.settled.fired = True
         for target in narrow:
             if target not in wide:
                 del self.pending[target]
@@ -325,3 +332,15 @@ class Outbox:
             self.stuck_since = self._clock.now()
         if len(self.pending) > backlog.MAX_TARGETS:
             self.collapse(backlog.MAX_TARGETS // 2)
+
+
+def _rival_of(change: Change, own: Ticket | None) -> Rival | None:
+    """What a later call's change is to a value on its way. `own` is given if it is this node's."""
+    is_undated_repeat = change.again and not change.latest
+    if is_undated_repeat or not (change.ends_entries or change.cause == Cause.SAVE):
+        return None
+    if change.kind is not KEY:
+        return Rival.WIDE if change.kind in (Kind.TAG, Kind.CLEAR, Kind.ALL_TAGS) else None
+    # Release 0.2 does not say when its call began, nor whether it was a `delete`.
+    cause = own.cause if own else change.cause if change.latest else Cause.DELETE
+    return Rival.DELETE if cause == Cause.DELETE else Rival.OVERWRITE

@@ -23,51 +23,55 @@ class Rival(Enum):
 
 
 class Condition(msgspec.Struct, gc=False):
-    """An edit that depends on its entry, and what the node knew when it made it."""
+    """One attempt at an edit that depends on its entry: what the node knew, and what came of it."""
 
     edit: Edit
     epoch: bytes
     known: int
     tags: tuple[str, ...]
+    # The floor that its namespace's `clear` raises.
+    cleared: str
+    reply: Reply | None = None
+    # Why there is no reply.
+    error: str = ""
 
 
 class Ticket(msgspec.Struct, eq=False):
+    # What the call does. `began` is on the node's clock.
     targets: Sequence[Target]
     cause: int
-    # On the node's clock.
     began: float
     # What Redis has yet to acknowledge, each with its value if it has one to store.
     owed: dict[Target, Update | None]
     # Fires when its caller is done with it. What is owed then is the heartbeat's to send.
     settled: Signal
     updates: Sequence[Update] = ()
-    # Whether it takes effect on its node at once, and whether it has. Any other call leaves its
-    # node as it is until Redis has changed the entry.
+    # Whether it takes effect on its node at once, and not only after Redis has changed the entry.
     eager: bool = True
-    applied: bool = False
-    # The bounds of `began` on the log server's clock, once they are needed.
-    earliest: float = 0.0
-    latest: float = 0.0
-    # When sent again in a new epoch: the id of the event that first carried it.
-    again: bytes = b""
-    # Whether it has been on the wire. Others may then count on this node to see it through.
+    condition: Condition | None = None
+
+    # How far it has got: into the outbox, onto the wire, and past its caller's return.
+    queued: bool = False
     tried: bool = False
-    # How many of its targets were sent without an answer, and which of them need no prompt attempt.
+    abandoned: bool = False
+    # How many of its targets were sent without an answer, and which need no prompt attempt.
     unanswered: int = 0
     deferred: frozenset[Target] | set[Target] = frozenset()
+    # Whether a value of its was not stored, though Redis has answered.
+    refused: bool = False
+
+    # Its order among other calls. The first two bound `began` on the log server's clock.
+    earliest: float = 0.0
+    latest: float = 0.0
     # How long its request may take before Redis asks whether a later call has come first.
     allowance: float = 0.0
     # This node's `set` of one of its keys that is on the wire, and the calls that overtook it.
     behind: "Ticket | None" = None
     rivals: dict[Target, Rival] | None = None
-    # Whether a value of its was not stored, though Redis has answered; and why there was no answer.
-    refused: bool = False
-    error: str = ""
-    # Whether its caller has left. The heartbeat may also take over from one that is only slow.
-    abandoned: bool = False
-    condition: Condition | None = None
-    reply: Reply | None = None
-    # What tells the heartbeat's retry of a `delete` whether it has run, or an `add` what to undo.
+
+    # For the heartbeat. In a new epoch: the id of the event that first carried it.
+    again: bytes = b""
+    # What tells the retry of a `delete` whether it has run, or that of an `add` what to undo.
     attempt: bytes = b""
 
     @classmethod
@@ -77,6 +81,12 @@ class Ticket(msgspec.Struct, eq=False):
     @property
     def ends_entries(self) -> bool:
         return self.cause <= Cause.SET
+
+    def defer(self, target: Target) -> None:
+        """It is to be sent as a late write."""
+        if isinstance(self.deferred, frozenset):
+            self.deferred = set()
+        self.deferred.add(target)
 
 
 Item = tuple[Target, Ticket]

@@ -1,24 +1,26 @@
 """Turns tickets into the request that the store gets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tiered._base.budget import Budget
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
-from tiered._core.coherence.ticket import Item, Ticket
+from tiered._core.coherence.ticket import Condition, Item, Ticket
 from tiered._core.remote import Remote
+from tiered._core.space import Update
 from tiered._core.spaces import Spaces
 from tiered._core.targets import covering_tags, tag_of
 from tiered._store import record
-from tiered._store.events import SPARING, Cause, Change, Kind, group_of
-from tiered._store.writes import Commit, Edit, Terms, Verb
+from tiered._store.events import KEY, SPARING, Cause, Change, Kind, group_of
+from tiered._store.writes import DROP, PUT, REWRITE, TOUCH, Commit, Edit, Terms
 
 # A request is *prompt* for this long, plus so many times the node's doubt about the server's clock,
 # which is about a round trip.
 _LEAST_ALLOWANCE, _ROUND_TRIPS = 0.002, 4
 # Bytes a second. A large request gets the time that it would take at this speed on top.
 _SLOWEST_FLOW = 4 << 20
+_SET = Cause.SET
 
 
 class Composer:
@@ -31,122 +33,127 @@ class Composer:
 
     def prompt(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
         """For callers who are waiting. Also returns the item of each edit."""
-        clock, floors, store = self._clock, self._log.floors, self._remote.store
-        id, now = self._remote.new_event_id(), clock.now()
-        commit = Commit(id, [], [], floors.epoch, floors.top, (), (), now + clock.offset)
-        first = last = items[0][1].began
-        allowance = size = 0.0
-        for _, ticket in items:
-            if ticket.began < first:
-                first = ticket.began
-            elif ticket.began > last:
-                last = ticket.began
-            if ticket.allowance > allowance:
-                allowance = ticket.allowance
-        earliest, latest = clock.bounds(first)
-        doubt, latest = latest - earliest, latest + (last - first)
-        changes, edits, edited, groups = commit.changes, commit.edits, [], dict[object, int]()
-        tags: tuple[str, ...] = ()
+        commit, earliest, latest = self._begin(budget, items)
+        id, top, changes, edited, size = commit.id, commit.known, commit.changes, [], 0
+        indexes: dict[object, int] = {}
         for item in items:
             target, ticket = item
             kind, namespace, name = target
             update, condition = ticket.owed.get(target), ticket.condition
-            cause = Cause.SET if update and not condition else ticket.cause
+            cause = _SET if update and not condition else ticket.cause
             # An edit that may change nothing has a change of its own.
-            index = groups.setdefault(
-                ticket if condition else (kind, namespace, cause), len(changes)
-            )
-            if index == len(changes):
-                hidden = cause >= Cause.SET or (store.sharded and store.hides_shards)
-                again = SPARING + id if hidden and kind is Kind.KEY else b""
+            group = ticket if condition else (kind, namespace, cause)
+            if (index := indexes.get(group)) is None:
+                index = indexes[group] = len(changes)
+                again = SPARING + id if self._hides_from_old_nodes(kind, cause) else b""
                 changes.append(Change(kind, namespace, [name], again, cause, earliest, latest))
             else:
                 changes[index].names.append(name)
-            if kind is not Kind.KEY:
-                continue
             if condition:
-                edit, tags = condition.edit, tags + condition.tags
-                commit.known = min(
-                    commit.known, condition.known if condition.epoch == commit.epoch else -1
-                )
-                edit.change = index
-                commit.touches |= edit.verb is Verb.TOUCH
-                if cause == Cause.DELETE:
-                    ticket.attempt = id + index.to_bytes(2)
+                edit = self._conditional(commit, ticket, condition, index)
             elif update:
-                space, parcel, tags = update.space, update.parcel, tags + update.parcel.tags
-                put = space.stored(parcel, floors.epoch, floors.top, commit.now, id, earliest)
-                edit = Edit(space.prefix + name.encode(), Verb.PUT, index, *put)
+                edit = self._put(commit, update, index, top, earliest)
                 ticket.earliest, ticket.latest = earliest, latest
+            elif kind is KEY:
+                edit = Edit(self._name_of(namespace, name), DROP, index)
             else:
-                edit = Edit(self._name_of(namespace, name), Verb.DROP, index)
-            if edit.verb is Verb.DROP:
-                edit.number = latest
-                if store.sharded:
-                    self._fence(budget, commit, edit)
+                continue
+            if edit.verb is DROP:
+                self._date_drop(budget, commit, edit, latest)
             size += len(edit.data)
-            edits.append(edit)
+            commit.edits.append(edit)
             edited.append(item)
-        if tags:
-            targets = covering_tags(dict.fromkeys(tags))
-            commit.groups = [group_of(kind, space) for kind, space, _ in targets if kind > Kind.TAG]
-            commit.tags = [tag_of(target) for target in targets if target[0] <= Kind.TAG]
-        commit.groups = [
-            *commit.groups,
-            *{
-                group_of(Kind.CLEAR, changes[edit.change].namespace)
-                for edit in edits
-                if edit.verb or edit.terms
-            },
-        ]
-        allowance = max(allowance, _LEAST_ALLOWANCE + _ROUND_TRIPS * doubt) + size / _SLOWEST_FLOW
+        commit.prompt += size / _SLOWEST_FLOW
+        commit.deadline += size / _SLOWEST_FLOW
         for _, ticket in items:
-            ticket.allowance = allowance
-        commit.late, commit.sent = False, clock.on_server(now)
-        commit.deadline = commit.sent + budget.left + size / _SLOWEST_FLOW
-        commit.prompt = commit.sent + allowance
+            ticket.allowance = commit.prompt - commit.sent
         return commit, edited
 
     def late(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
         """As `prompt`, for writes that were queued or are sent again. None stores a value."""
-        floors, store = self._log.floors, self._remote.store
-        id, now = self._remote.new_event_id(), self._clock.log_time()
-        commit = Commit(id, [], [], floors.epoch, floors.top, (), (), now)
-        changes, edited, groups = commit.changes, [], dict[object, int]()
+        floors, id = self._log.floors, self._remote.new_event_id()
+        commit = Commit(id, [], [], floors.epoch, floors.top, set(), set(), self._clock.log_time())
+        changes, edited = commit.changes, []
+        indexes: dict[object, int] = {}
         for item in items:
             (kind, namespace, name), ticket = item
-            index = groups.setdefault((ticket, kind, namespace), len(changes))
+            index = indexes.setdefault((ticket, kind, namespace), len(changes))
             if index == len(changes):
                 changes.append(self._late_change(kind, namespace, ticket, id))
-            change = changes[index]
-            change.names.append(name)
-            if kind is not Kind.KEY:
-                continue
-            edit = Edit(self._name_of(namespace, name), Verb.DROP, index, number=change.latest)
-            if ticket.cause == Cause.ADD and ticket.attempt:  # Its caller was told False.
-                edit.verb, edit.number = Verb.REWRITE, 0
-                edit.terms = Terms(0, b"", b"", seen=ticket.attempt, seen_live=True)
-            elif not ticket.ends_entries or self._has_run(ticket):
-                continue
-            else:
-                edit.spares_durable = change.spares_durable
-                edit.own, edit.attempt = (
-                    change.earliest * (ticket.cause == Cause.SET),
-                    ticket.attempt,
-                )
-                if store.sharded:
-                    self._fence(budget, commit, edit)
-            commit.edits.append(edit)
-            edited.append(item)
+            changes[index].names.append(name)
+            if kind is KEY and (edit := self._late_edit(budget, commit, item, index)):
+                commit.edits.append(edit)
+                edited.append(item)
         return commit, edited
+
+    def _begin(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, float, float]:
+        """An empty commit, and the bounds of when the calls began on the log server's clock."""
+        clock, floors = self._clock, self._log.floors
+        first, last, allowance = math.inf, -math.inf, 0.0
+        for _, ticket in items:
+            if ticket.began < first:
+                first = ticket.began
+            if ticket.began > last:
+                last = ticket.began
+            if ticket.allowance > allowance:
+                allowance = ticket.allowance
+        id, now = self._remote.new_event_id(), clock.now()
+        earliest, latest = clock.bounds(first)
+        allowance = max(allowance, _LEAST_ALLOWANCE + _ROUND_TRIPS * (latest - earliest))
+        commit = Commit(id, [], [], floors.epoch, floors.top, set(), set(), now + clock.offset)
+        commit.sent = sent = clock.on_server(now)
+        commit.prompt, commit.deadline, commit.late = sent + allowance, sent + budget.left, False
+        return commit, earliest, latest + (last - first)
+
+    def _put(self, commit: Commit, update: Update, index: int, top: int, stored_at: float) -> Edit:
+        space, parcel = update.space, update.parcel
+        commit.groups.add(space.cleared)
+        if parcel.tags:
+            _rest_on(commit, parcel.tags)
+        data, stay = space.stored(parcel, commit.epoch, top, commit.now, commit.id, stored_at)
+        return Edit(space.prefix + update.entry[2].encode(), PUT, index, data, stay)
+
+    def _conditional(
+        self, commit: Commit, ticket: Ticket, condition: Condition, index: int
+    ) -> Edit:
+        commit.groups.add(condition.cleared)
+        if condition.tags:
+            _rest_on(commit, condition.tags)
+        commit.known = min(commit.known, condition.known if condition.epoch == commit.epoch else -1)
+        edit = condition.edit
+        edit.change = index
+        if edit.verb is TOUCH:
+            commit.touches = True
+        elif edit.verb is DROP:
+            ticket.attempt = commit.id + index.to_bytes(2)
+        return edit
 
     def _late_change(self, kind: Kind, namespace: str, ticket: Ticket, id: bytes) -> Change:
         # A node that has never reached Redis does not know its clock, and so spares nothing.
         latest = min(self._outbox.latest(ticket), 2.0**35)
         again = ticket.again
-        if kind is Kind.KEY and (ticket.cause >= Cause.SET or self._remote.store.hides_shards):
-            again = again if len(again) > len(id) else SPARING + (again or id)
+        if self._hides_from_old_nodes(kind, ticket.cause) and len(again) <= len(id):
+            again = SPARING + (again or id)
         return Change(kind, namespace, [], again, ticket.cause, ticket.earliest, latest, True)
+
+    def _late_edit(self, budget: Budget, commit: Commit, item: Item, index: int) -> Edit | None:
+        (_, namespace, text), ticket = item
+        name, change = self._name_of(namespace, text), commit.changes[index]
+        if ticket.cause == Cause.ADD and ticket.attempt:  # Its caller was told False.
+            commit.groups.add(group_of(Kind.CLEAR, namespace))
+            terms = Terms(0, b"", b"", seen=ticket.attempt, seen_live=True)
+            return Edit(name, REWRITE, index, terms=terms)
+        if not ticket.ends_entries or self._has_run(ticket):
+            return None
+        edit = Edit(name, DROP, index, attempt=ticket.attempt, spares_durable=change.spares_durable)
+        edit.own = change.earliest if ticket.cause == _SET else 0.0
+        self._date_drop(budget, commit, edit, change.latest)
+        return edit
+
+    def _hides_from_old_nodes(self, kind: Kind, cause: int) -> bool:
+        """Whether release 0.2 must not delete the entries when it sends the change again."""
+        store = self._remote.store
+        return kind is KEY and (cause >= _SET or (store.sharded and store.hides_shards))
 
     def _has_run(self, ticket: Ticket) -> bool:
         """Whether the log shows a `delete` whose reply was lost. A shard has its receipt."""
@@ -158,9 +165,20 @@ class Composer:
         space = self._spaces.get(namespace)
         return (space.prefix if space else self._remote.entry_prefix(namespace)) + text.encode()
 
-    def _fence(self, budget: Budget, commit: Commit, edit: Edit) -> None:
+    def _date_drop(self, budget: Budget, commit: Commit, edit: Edit, began: float) -> None:
         """On a shard, a lease takes the entry's place. A node takes it over once it has heard the
         event, so no load begins in between, on a snapshot that the event would have ruled out."""
-        stamp, until = record.fence_stamp(commit.id), commit.now + budget.left
-        edit.data = record.pack_lease(stamp, until, commit.epoch, max(commit.known, 0), edit.number)
-        edit.milliseconds = max(math.ceil(budget.left * 1000), 1)
+        edit.number = began
+        if self._remote.store.sharded:
+            stamp, until = record.fence_stamp(commit.id), commit.now + budget.left
+            edit.data = record.pack_lease(stamp, until, commit.epoch, max(commit.known, 0), began)
+            edit.milliseconds = max(math.ceil(budget.left * 1000), 1)
+
+
+def _rest_on(commit: Commit, tags: Iterable[str]) -> None:
+    """The commit is stale if a floor has risen that ends an entry with these tags."""
+    for target in covering_tags(tags):
+        if target[0] > Kind.TAG:
+            commit.groups.add(group_of(target[0], target[1]))
+        else:
+            commit.tags.add(tag_of(target))

@@ -30,9 +30,24 @@ from tiered._core.spaces import Spaces
 from tiered._core.writing.sender import MOST_ATTEMPTS, Sender
 from tiered._core.writing.writer import Writer
 from tiered._store import record
-from tiered._store.events import Cause, Kind
+from tiered._store.events import KEY, Cause
 from tiered._store.record import COUNTER, DURABLE, STORED, Record
-from tiered._store.writes import Edit, Outcome, Reply, Terms, Verb
+from tiered._store.writes import (
+    AGAIN,
+    COUNT,
+    DONE,
+    DROP,
+    FULL,
+    PUT,
+    REWRITE,
+    TOUCH,
+    UNMET,
+    UNSURE,
+    Edit,
+    Reply,
+    Terms,
+    Verb,
+)
 from tiered._values.coder import Unreadable
 
 
@@ -108,13 +123,13 @@ class Edits:
             terms = None
             if if_live is not None:
                 terms = self._terms(key, if_absent=adds, if_live=if_live, only=payload)
-            return self._storing(key, Verb.PUT, parcel, marks, terms)
+            return self._storing(key, PUT, parcel, marks, terms)
 
         ticket = self._ticket(key, Cause.ADD if adds else Cause.SAVE)
         if not adds:
             ticket.updates = (Update(key.space, key.text, None, parcel, ticket.began),)
         reply = await self._run(key, ticket, edit)
-        return not ticket.refused if reply is None else reply.outcome is Outcome.DONE
+        return not ticket.refused if reply is None else reply.outcome is DONE
 
     async def incr(self, key: Key, by: int, initial: int | None, ttl: Any) -> int:
         first = None if initial is None else self._wrap(key, initial + by, ttl)
@@ -134,13 +149,13 @@ class Edits:
                 return self._rewriting(key, old, parcel, old.expires, -old.added)
             step = max(min(by, 4 * record.LARGEST_TOTAL), -4 * record.LARGEST_TOTAL)
             if first is None:
-                return Edit(key.name, Verb.COUNT, 0, b"", 0, step, terms)
-            counting = self._storing(key, Verb.COUNT, first, DURABLE, terms)
+                return Edit(key.name, COUNT, 0, b"", 0, step, terms)
+            counting = self._storing(key, COUNT, first, DURABLE, terms)
             counting.number = step
             return counting
 
         reply = await self._run(key, self._ticket(key, Cause.INCR), edit)
-        if reply is None or reply.outcome is not Outcome.DONE:
+        if reply is None or reply.outcome is not DONE:
             raise KeyError(key.key)
         return self._number(key, record.unpack(reply.entry))
 
@@ -153,7 +168,7 @@ class Edits:
             rewrites = self._log.has_old_nodes or (ttl is OWN_TTL and space.asks_ttl)
             if rewrites and not old:
                 terms.floor = math.inf
-                return Edit(key.name, Verb.REWRITE, 0, terms=replace(terms, seen_live=False))
+                return Edit(key.name, REWRITE, 0, terms=replace(terms, seen_live=False))
             left = (
                 space.lifetime(old and space.asks_ttl and self._value(key, old))
                 if ttl is OWN_TTL
@@ -162,13 +177,13 @@ class Edits:
             left = math.inf if left is None else max(left, 0.001)
             expires = self._clock.log_time() + left
             if not (old and rewrites):
-                return Edit(key.name, Verb.TOUCH, 0, b"", space.stay(left), expires, terms)
+                return Edit(key.name, TOUCH, 0, b"", space.stay(left), expires, terms)
             kind = old.kind if old.kind >= COUNTER else record.VALUE
             parcel = Parcel(record.without_version(old.payload), None, None, 0, kind, left, ())
             return self._rewriting(key, old, parcel, expires, 0)
 
         reply = await self._run(key, self._ticket(key, Cause.TOUCH), edit)
-        return reply is not None and reply.outcome is Outcome.DONE
+        return reply is not None and reply.outcome is DONE
 
     async def delete(self, key: Key, only: Any = None) -> bool:
         """Whether this call ended a live value. With `only`, any other value is left alone.
@@ -181,17 +196,17 @@ class Edits:
             terms = self._terms(key, if_live=only is not None, only=payload)
             if self._remote.store.sharded and only is None:
                 terms.floor = math.inf  # The node judges it once it has the log's answer too.
-            return Edit(key.name, Verb.DROP, 0, terms=terms)
+            return Edit(key.name, DROP, 0, terms=terms)
 
         if only is None:
-            ticket = self._writer.ticket([(Kind.KEY, key.space.name, key.text)], cause=Cause.DELETE)
+            ticket = self._writer.ticket([(KEY, key.space.name, key.text)], cause=Cause.DELETE)
         else:
             ticket = self._ticket(key, Cause.DELETE)
         try:
             reply = await self._run(key, ticket, edit)
         except Unreachable:
             return False
-        return reply is not None and (reply.outcome is Outcome.DONE or key.is_live)
+        return reply is not None and (reply.outcome is DONE or key.is_live)
 
     async def update(self, key: Key, change: Callable[[Any], Any]) -> Any:
         """Replace a live value with `change(value)`, keep its expiry, and return the new value.
@@ -205,7 +220,7 @@ class Edits:
                 raise _Changed
             if key.old is None:
                 terms = self._terms(key, if_live=True)
-                return Edit(key.name, Verb.REWRITE, 0, terms=replace(terms, floor=math.inf))
+                return Edit(key.name, REWRITE, 0, terms=replace(terms, floor=math.inf))
             if not key.is_live or (value := self._value(key, old := key.old)) is None:
                 raise KeyError(key.key)
             made.append(change(value + old.added if old.added else value))
@@ -222,7 +237,7 @@ class Edits:
                 pause = self._remote.chance.uniform(0, min(conflicts, 20) / 1000)
                 await key.runtime.wait(Signal(), pause)
                 key.left = key.timeout  # Redis is answering.
-        if reply is None or reply.outcome is not Outcome.DONE:
+        if reply is None or reply.outcome is not DONE:
             raise KeyError(key.key)
         return made[0]
 
@@ -261,32 +276,35 @@ class Edits:
     def _ticket(self, key: Key, cause: Cause) -> Ticket:
         forks.check()
         self._health.check_open()
-        ticket = Ticket.of(((Kind.KEY, key.space.name, key.text),), cause, self._clock.now())
-        ticket.eager = False
-        return ticket
+        target = KEY, key.space.name, key.text
+        return Ticket((target,), cause, self._clock.now(), {target: None}, Signal(), eager=False)
 
     async def _run(self, key: Key, ticket: Ticket, edit: Callable[[], Edit]) -> Reply | None:
         """None if it gave way to a later write."""
         outbox, sender, health = self._outbox, self._sender, self._health
         try:
             if ticket.eager:
-                outbox.add(ticket)
+                outbox.queue(ticket)
             elif ticket.updates:
                 with self._spaces.lock:
                     outbox.watch(ticket, ticket.targets[0])
-            if not (health.is_trusted() or await self._pulse.regain_trust(key)):
-                raise NoReply
+            if not health.is_trusted():
+                outbox.apply_queued()
+                if not await self._pulse.regain_trust(key):
+                    raise NoReply
             for _ in range(MOST_ATTEMPTS):
                 epoch, known, _ = self._log.cursor
-                ticket.condition = condition = Condition(edit(), epoch, known, key.tags)
-                ticket.reply, key.old, key.is_live = None, None, False
+                condition = Condition(edit(), epoch, known, key.tags, key.space.cleared)
+                ticket.condition, key.old, key.is_live = condition, None, False
                 await sender.attempt(key, ticket)
                 if ticket.deferred:
                     await sender.send_deferred(key, ticket)
-                reply = ticket.reply
+                reply = condition.reply
                 if reply is None and not ticket.owed:
                     return None
-                if reply and await self._is_final(key, reply, condition.edit):
+                if reply and (
+                    reply.outcome is DONE or await self._is_final(key, reply, condition.edit)
+                ):
                     key.space.counters.invalidations += reply.ends_copies and not ticket.eager
                     return reply
                 if ticket.unanswered and ticket.cause == Cause.ADD:
@@ -296,9 +314,8 @@ class Edits:
             raise NoReply
         except NoReply as error:
             health.fail(error)
-            cause = (
-                (health.down and health.cause) or str(error) or ticket.error or "no reply in time"
-            )
+            lost = ticket.condition.error if ticket.condition else ""
+            cause = (health.down and health.cause) or str(error) or lost or "no reply in time"
             doubt = ", so it is unknown whether the call took effect" if ticket.unanswered else ""
             raise Unreachable(f"Redis is needed for this call: {cause}{doubt}") from None
         finally:
@@ -308,13 +325,11 @@ class Edits:
 
     async def _is_final(self, key: Key, reply: Reply, edit: Edit) -> bool:
         outcome, terms = reply.outcome, edit.terms
-        if outcome is Outcome.FULL:
+        if outcome is FULL:
             raise NoReply("Redis is out of memory, or takes no value of that size")
-        if outcome is not Outcome.UNSURE:
-            changed = (
-                outcome is Outcome.UNMET and edit.verb is Verb.REWRITE and terms and terms.seen
-            )
-            return outcome is not Outcome.AGAIN and not changed
+        if outcome is not UNSURE:
+            changed = outcome is UNMET and edit.verb is REWRITE and terms and terms.seen
+            return outcome is not AGAIN and not changed
         old = record.unpack(reply.entry)
         # A read can take it for a miss. This call would hand out a lock, or begin a count anew.
         if (
@@ -367,7 +382,7 @@ class Edits:
         if old.stored_at and old.epoch != floors.epoch:  # So that the store can judge it next time.
             new.epoch, new.position, _ = self._log.cursor
         stay = space.stay(max(expires - self._clock.log_time(), 0.001))
-        return Edit(key.name, Verb.REWRITE, 0, record.pack(new), stay, step, self._terms(key))
+        return Edit(key.name, REWRITE, 0, record.pack(new), stay, step, self._terms(key))
 
     def _wrap(self, key: Key, value: Any, ttl: Any) -> Parcel:
         parcel = key.space.wrap(key.key, value, key.tags, ttl)

@@ -5,12 +5,14 @@ refused, with nothing changed, if it may undo a call that began later, or if it 
 that have risen. The node then reads the log, and either gives way to that call or tries again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Iterable, Sequence
+from itertools import repeat
+from typing import Any
 
 from tiered._base.batches import batches
-from tiered._base.budget import Budget, NoReply, TooLarge
+from tiered._base.budget import Budget, BusyBudget, NoReply, TooLarge
 from tiered._base.runtime import Signal
-from tiered._core.coherence import backlog
+from tiered._core.coherence.backlog import Delivery, wider
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Item, Ticket
@@ -24,9 +26,21 @@ from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.writing.commits import Composer
 from tiered._store import record
-from tiered._store.events import Change, Target
+from tiered._store.events import KEY, Change, Target
 from tiered._store.record import Record
-from tiered._store.writes import Commit, Edit, Outcome, Receipt, Reply, Verb, logged_changes
+from tiered._store.writes import (
+    AGAIN,
+    DONE,
+    DROP,
+    FULL,
+    UNKNOWN,
+    UNSURE,
+    Commit,
+    Edit,
+    Receipt,
+    Reply,
+    logged_changes,
+)
 
 TARGETS_AN_EVENT = 500
 # Each further attempt follows a refusal, so this only bounds a store that takes no time.
@@ -34,8 +48,8 @@ MOST_ATTEMPTS = 64
 # A task with a larger value does not make others wait for it.
 _SHARED_BYTES = 1 << 16
 _WITNESS_PAUSE = 0.02
-_AGAIN, _UNKNOWN = Reply(Outcome.AGAIN), Reply(Outcome.UNKNOWN, True)
-_DONE = Reply(Outcome.DONE, True)
+_AGAIN, _UNKNOWN = Reply(AGAIN), Reply(UNKNOWN, True)
+_DONE = Reply(DONE, True)
 
 
 class Sender:
@@ -59,29 +73,26 @@ class Sender:
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
         self._composer = Composer(remote, spaces, log, outbox)
-        self.gatherer = Gatherer(host, self._attempt)
+        self.gatherer = Gatherer(host, self._send_items)
 
-    async def deliver(self, budget: Budget, ticket: Ticket) -> bool:
-        """The caller's part. Returns whether Redis has acknowledged all of the ticket."""
+    def attempt(self, budget: Budget, ticket: Ticket) -> Coroutine[Any, Any, object]:
+        """Send what the ticket owes, once. Tasks that write one key each share a request."""
+        if ticket.behind:
+            return self._attempt_after(budget, ticket, ticket.behind)
+        items = [*zip(ticket.owed, repeat(ticket))]
+        if budget.runtime.blocking or len(items) != 1 or _is_large(ticket):
+            return self._send_items(budget, items)
+        return self.gatherer.serve(budget, items[0])
+
+    async def finish(self, budget: Budget, ticket: Ticket) -> bool:
+        """After the first attempt. Returns whether Redis has acknowledged all of the ticket."""
         for _ in range(MOST_ATTEMPTS):
-            await self.attempt(budget, ticket)
             if len(ticket.owed) <= len(ticket.deferred) or not self.may_go_on(budget, ticket):
                 break
+            await self.attempt(budget, ticket)
         if ticket.deferred:
             await self.send_deferred(budget, ticket)
-        if ticket.rivals and not ticket.owed:
-            return await self._are_covered(budget, ticket)
-        return not ticket.owed
-
-    async def attempt(self, budget: Budget, ticket: Ticket) -> None:
-        if ahead := ticket.behind:
-            # After its allowance, that `set` would be refused for this write.
-            await self._clock.spend(budget, ahead.settled, 2 * ahead.allowance)
-            ticket.behind = None
-        if budget.runtime.blocking or len(ticket.owed) > 1 or _is_large(ticket):
-            await self._attempt(budget, [ticket])
-        else:
-            await self.gatherer.serve(budget, ticket)
+        return not ticket.owed and await self._are_covered(budget, ticket)
 
     def may_go_on(self, budget: Budget, ticket: Ticket) -> bool:
         return not (ticket.unanswered or self._health.down) and budget.left > 0
@@ -114,60 +125,54 @@ class Sender:
                     ticket.tried = True
             await self._send(budget, commit, some, edited, last=last)
 
-    async def _attempt(self, budget: Budget, tickets: list[Ticket]) -> None:
-        # Floors that are raised along with a value go first, or they would end it.
-        wide: list[Item] = []
-        keys: list[Item] = []
-        for ticket in tickets:
-            for target, update in ticket.owed.items():
-                if target not in ticket.deferred:
-                    (keys if update or ticket.condition else wide).append((target, ticket))
-        if not wide or not keys:
-            parts = [wide or keys]
-        elif any(target[0] or ticket.updates for target, ticket in wide):
-            parts = [wide, keys]
-        else:
-            parts = [wide + keys]
-        if len(wide) + len(keys) > TARGETS_AN_EVENT:
-            parts = [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
-        try:
-            for index, items in enumerate(parts):
-                if index and len(parts[index - 1]) == TARGETS_AN_EVENT:
-                    budget.left = budget.timeout  # A long job is not an unresponsive Redis.
-                if not self._health.down:
-                    await self._send_prompt(budget, items)
-        except NoReply as error:
-            self._health.fail(error)
-            for ticket in tickets:
-                ticket.unanswered += bool(ticket.owed and ticket.eager)
-                ticket.error = str(error)
+    async def _attempt_after(self, budget: Budget, ticket: Ticket, ahead: Ticket) -> None:
+        self._outbox.apply_queued()
+        # After its allowance, that `set` would be refused for this write.
+        await self._clock.spend(budget, ahead.settled, 2 * ahead.allowance)
+        ticket.behind = None
+        await self.attempt(budget, ticket)
 
-    async def _send_prompt(self, budget: Budget, items: list[Item]) -> None:
+    def _send_items(self, budget: Budget, items: list[Item]) -> Coroutine[Any, Any, object]:
+        if len(items) > 1 and len(parts := _parts_of(items)) > 1:
+            return self._send_parts(budget, parts)
+        return self._send_prompt(budget, items)
+
+    async def _send_parts(self, budget: Budget, parts: Sequence[list[Item]]) -> bool:
+        for index, items in enumerate(parts):
+            if index and len(parts[index - 1]) == TARGETS_AN_EVENT:
+                budget.left = budget.timeout  # A long job is not an unresponsive Redis.
+            if not await self._send_prompt(budget, items):
+                return False
+        return True
+
+    async def _send_prompt(self, budget: Budget, items: list[Item]) -> bool:
+        """One request. False if Redis gave no answer."""
+        if self._health.down:
+            return False
         with self._lock:
             current = []
             for item in items:
                 target, ticket = item
                 if ticket.rivals:
                     self._outbox.give_way(ticket)
-                gone = ticket.abandoned or target not in ticket.owed or target in ticket.deferred
-                if not gone:
+                if target in ticket.owed and not (ticket.abandoned or target in ticket.deferred):
                     ticket.tried = True
                     ticket.unanswered += 1
                     current.append(item)
-        if not current:
-            return
         try:
-            commit, edited = self._composer.prompt(budget, current)
-            await self._send(budget, commit, current, edited)
+            if current:
+                commit, edited = self._composer.prompt(budget, current)
+                await self._send(budget, commit, current, edited)
         except TooLarge:
             budget.left = budget.timeout
+            return await self._send_parts(budget, self._smaller_parts(current))
+        except NoReply as error:
+            self._health.fail(error)
             for _, ticket in current:
-                ticket.unanswered -= 1
-            if len(current) > 1:
-                await self._send_prompt(budget, current[: len(current) // 2])
-                await self._send_prompt(budget, current[len(current) // 2 :])
-            elif self._refuse_large(*current[0]):
-                await self._send_prompt(budget, current)
+                if ticket.condition:
+                    ticket.condition.error = str(error)
+            return False
+        return True
 
     async def _send(
         self,
@@ -178,52 +183,48 @@ class Sender:
         *,
         last: bool = False,
     ) -> None:
-        store, on_the_wire = self._remote.store, self._outbox.on_the_wire
+        store, outbox = self._remote.store, self._outbox
         sent, resent = self._clock.now(), store.counters.resent
+        if store.sharded:  # A silent shard may be waited for before anything is sent.
+            outbox.apply_queued()
+        trip = BusyBudget(budget, outbox.apply_queued) if outbox.unapplied else budget
         try:
-            if all(ticket.applied for _, ticket in items):
-                on_the_wire.add(commit.id)
-            receipt = await store.write(budget, commit)
+            for _, ticket in items:
+                if not ticket.queued:
+                    break
+            else:
+                outbox.on_the_wire.add(commit.id)
+            try:
+                receipt = await store.write(trip, commit)
+            finally:
+                budget.left = trip.left
             replies = receipt.replies
-            if (
-                receipt.stale
-                or receipt.epoch != self._log.floors.epoch
-                or _AGAIN in replies
-                or receipt.expired
-            ):
+            refused = receipt.stale or receipt.expired or _AGAIN in replies
+            if refused or receipt.epoch != self._log.floors.epoch:
                 doubled = resent != store.counters.resent
-                replies = await self._look_again(budget, commit, receipt, items, sent, doubled)
+                await self._catch_up(budget, commit, receipt, items, sent)
+                replies = await self._standing(budget, commit, receipt, doubled=doubled)
+            answers: Iterable[tuple[Item, Reply]] = zip(edited, replies)  # noqa: B905
+            if len(edited) < len(items):
+                unedited = _DONE if receipt.logged else _AGAIN
+                answers = (dict.fromkeys(items, unedited) | dict(answers)).items()
             with self._lock:
+                if outbox.unapplied:
+                    outbox.apply_queued()
                 # If not, the event may be on a server that no one follows.
-                followed = last or receipt.epoch == self._log.floors.epoch
-                if receipt.logged and receipt.epoch == self._log.floors.epoch:
+                followed = receipt.epoch == self._log.floors.epoch
+                if followed and receipt.logged:
                     changes = logged_changes(commit, receipt.replies)
-                    self._log.acknowledge(
-                        backlog.Delivery(sent, commit.id, receipt.position, changes)
-                    )
-                for (target, ticket), reply in zip(edited, replies, strict=True):
-                    self._take(target, ticket, reply, commit.late, followed)
-                if len(edited) < len(items):
-                    reply, done = (
-                        _DONE if receipt.logged and not receipt.expired else _AGAIN,
-                        set(edited),
-                    )
-                    for item in items:
-                        if item not in done:
-                            self._take(*item, reply, commit.late, followed)
+                    self._log.acknowledge(Delivery(sent, commit.id, receipt.position, changes))
+                for (target, ticket), reply in answers:
+                    self._take(target, ticket, reply, commit.late, followed or last)
         finally:
-            on_the_wire.discard(commit.id)
+            outbox.on_the_wire.discard(commit.id)
 
-    async def _look_again(
-        self,
-        budget: Budget,
-        commit: Commit,
-        receipt: Receipt,
-        items: Sequence[Item],
-        sent: float,
-        doubled: bool,
-    ) -> Sequence[Reply]:
-        """Catch up with what the store knew. Returns the replies that stand."""
+    async def _catch_up(
+        self, budget: Budget, commit: Commit, receipt: Receipt, items: Sequence[Item], sent: float
+    ) -> None:
+        """With what the store knew and the node did not. If that fails, the call's time is up."""
         log, clock = self._log, self._clock
         for _, ticket in items:
             ticket.allowance = max(ticket.allowance, 2 * (clock.now() - sent))
@@ -237,9 +238,15 @@ class Sender:
                 budget.left = 0
         elif behind and not await self._check.now(budget):
             budget.left = 0
+
+    async def _standing(
+        self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
+    ) -> list[Reply]:
+        """The replies that stand, now that the node has caught up. `doubled`: it was sent twice."""
+        clock = self._clock
         replies, unchecked = list(receipt.replies), receipt.stale and self._remote.store.sharded
         for index, (edit, reply) in enumerate(zip(commit.edits, replies, strict=True)):
-            if reply.outcome is Outcome.AGAIN:
+            if reply.outcome is AGAIN:
                 # The receipt of a first copy lasts only until the deadline.
                 if doubled and clock.on_server(clock.now(), latest=True) > commit.deadline:
                     replies[index] = _UNKNOWN
@@ -249,13 +256,9 @@ class Sender:
 
     async def _stands(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
         """For an edit that a shard has made by floors that were out of date."""
-        if (
-            edit.verb is Verb.DROP
-            or commit.late
-            or reply.outcome in (Outcome.UNSURE, Outcome.UNKNOWN)
-        ):
+        if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):
             return True
-        entry = reply.outcome is Outcome.DONE and record.unpack(reply.entry or edit.data)
+        entry = reply.outcome is DONE and record.unpack(reply.entry or edit.data)
         space = self._spaces.get(commit.changes[edit.change].namespace)
         if not (entry and space):
             return False
@@ -273,38 +276,47 @@ class Sender:
         self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
     ) -> None:
         """Under the lock."""
-        outbox, outcome = self._outbox, reply.outcome
-        if outcome is Outcome.UNKNOWN:
-            ticket.error = "the key's shard gave no answer"
+        outbox, outcome, ends_copies = self._outbox, reply.outcome, reply.ends_copies
+        if outcome is UNKNOWN:
+            if ticket.condition:
+                ticket.condition.error = "the key's shard gave no answer"
             if outbox.pending.get(target) is ticket:
                 outbox.pending.move_to_end(target)  # A dead shard holds up no other.
             return
         if not late:
-            ticket.reply = reply
-            if outcome is Outcome.FULL:
+            if ticket.condition:
+                ticket.condition.reply = reply
+            if outcome is FULL:
                 ticket.refused = True
-            elif ticket.rivals and outcome is Outcome.DONE and ticket.owed.get(target):
+            elif ticket.rivals and outcome is DONE and ticket.owed.get(target):
                 ticket.rivals.pop(target, None)  # Its value came first after all.
             # The local tier may hold a value that Redis has refused, or that this write has ended.
             later = outbox.pending.get(target)
             overlapped = later is not ticket and (later is None or later.tried)
-            if reply.ends_copies and (not ticket.applied or overlapped or outcome is Outcome.FULL):
+            if ends_copies and (overlapped or not ticket.queued or outcome is FULL):
                 outbox.apply(Change(target[0], target[1], [target[2]]))
-        if reply.ends_copies and not followed:
-            outbox.defer(ticket, target)
-        elif outcome is not Outcome.AGAIN and (late or reply.ends_copies or ticket.eager):
+        if ends_copies and not followed:
+            ticket.defer(target)
+        elif outcome is not AGAIN and (ends_copies or late or ticket.eager):
             outbox.release(target, ticket)
         ticket.unanswered -= not late
 
-    def _refuse_large(self, target: Target, ticket: Ticket) -> bool:
-        """Returns whether the key's old value is to go all the same."""
+    def _smaller_parts(self, items: list[Item]) -> list[list[Item]]:
+        """What to send in place of a request that is too large for the server."""
+        for _, ticket in items:
+            ticket.unanswered -= 1
+        if half := len(items) // 2:
+            return [items[:half], items[half:]]
+        [(target, ticket)] = items
         if space := self._spaces.get(target[1]):
             space.refuse_oversize()
-        ticket.refused, ticket.reply = True, Reply(Outcome.FULL)
+        ticket.refused = True
+        if ticket.condition:
+            ticket.condition.reply = Reply(FULL)
         if not (ticket.eager and ticket.owed.get(target)):
-            return False
-        ticket.owed[target] = None
-        return True
+            return []
+        ticket.owed[target] = None  # The key's old value goes all the same.
+        return [items]
 
     async def _are_covered(self, budget: Budget, ticket: Ticket) -> bool:
         """Whether the writes of this node's that it gave way to have been acknowledged."""
@@ -312,9 +324,25 @@ class Sender:
             later = self._outbox.pending.get(target)
             if later and not budget.runtime.stalls_a_loop():
                 await self._clock.spend(budget, later.settled, budget.left)
-            if target in later.owed if later else self._outbox.blocking([backlog.wider(target)]):
+            if target in later.owed if later else self._outbox.blocking([wider(target)]):
                 return False
         return True
+
+
+def _parts_of(items: list[Item]) -> list[list[Item]]:
+    """The requests for them. Floors that are raised with a value go first, or they would end it."""
+    values: list[Item] = []
+    ends: list[Item] = []
+    for item in items:
+        target, ticket = item
+        (values if ticket.owed.get(target) or ticket.condition else ends).append(item)
+    if values and any(target[0] is not KEY or ticket.updates for target, ticket in ends):
+        parts = [ends, values]
+    else:
+        parts = [items]
+    if len(items) <= TARGETS_AN_EVENT:
+        return parts
+    return [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
 
 
 def _is_large(ticket: Ticket) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
-from tiered._base.runtime import Signal
+from tiered._base.runtime import Signal, at_once
 from tiered._core import transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
@@ -46,13 +46,10 @@ class Writer:
         self._log = log
         self._clock = spaces.clock
 
-    async def invalidate(self, budget: Budget, targets: Sequence[Target]) -> bool:
-        forks.check()
-        if not targets:
-            return True
-        if transactions.OPEN.get() and self._deferred(targets):
-            return False
-        return await self.deliver(budget, self.ticket(targets))
+    def invalidate(self, budget: Budget, targets: Sequence[Target]) -> Coroutine[Any, Any, bool]:
+        if not targets or (transactions.OPEN.get() and self._deferred(targets)):
+            return at_once(not targets)
+        return self.deliver(budget, self.ticket(targets))
 
     async def send(
         self, budget: Budget, targets: Sequence[Target], cause: Cause = Cause.INVALIDATE
@@ -64,18 +61,17 @@ class Writer:
         """As `send`, but never later than the call. None if it is unknown whether Redis has it."""
         ticket = self.ticket(targets, repeat=False)
         ticket.eager = False
-        if await self._pulse.regain_trust(budget) and await self._sender.deliver(budget, ticket):
-            return True
+        if await self._pulse.regain_trust(budget):
+            await self._sender.attempt(budget, ticket)
+            if await self._sender.finish(budget, ticket):
+                return True
         return None if ticket.unanswered or len(ticket.owed) < len(targets) else False
 
-    async def set(self, budget: Budget, updates: Sequence[Update]) -> bool:
+    def set(self, budget: Budget, updates: Sequence[Update]) -> Coroutine[Any, Any, bool]:
         """The updates are for distinct keys of one namespace."""
-        forks.check()
-        now = updates
-        if transactions.OPEN.get():
-            around = transactions.open_on(self._spaces)[::-1]
-            now = [each for each in updates if not any(t.stage(each) for t in around)]
-        return (not now or await self.put(budget, now)) and len(now) == len(updates)
+        if transactions.OPEN.get() or not updates:
+            return self._set_or_stage(budget, updates)
+        return self.put(budget, updates)
 
     def put(self, budget: Budget, updates: Sequence[Update]) -> Coroutine[Any, Any, bool]:
         """Set now, whatever transactions are open. False also if Redis had no room for a value."""
@@ -111,19 +107,22 @@ class Writer:
         """For invalidations, and values for some of their keys. Nothing is applied yet."""
         forks.check()
         self._health.check_open()
-        spaces, owed = self._spaces, dict[Target, Update | None].fromkeys(targets)
+        spaces = self._spaces
+        owed: dict[Target, Update | None] = {}
         for target in targets:
+            owed[target] = None
             if space := spaces.get(target[1]):
                 space.counters.invalidations += 1
         if repeat and spaces.delaying:
             self._repeat(targets)
-        if updates and not all(each.space.in_use for each in updates):
-            updates = [each for each in updates if each.space.in_use]
+        kept = []
         for update in updates:
-            if update.space.shared and not update.parcel.local_only:
-                owed[update.entry] = update
-        began = updates[0].began if updates else self._clock.now()
-        return Ticket(targets, cause, began, owed, Signal(), updates)
+            if update.space.in_use:
+                kept.append(update)
+                if update.space.shared and not update.parcel.local_only:
+                    owed[update.entry] = update
+        began = kept[0].began if kept else self._clock.now()
+        return Ticket(targets, cause, began, owed, Signal(), kept)
 
     def queue(self, targets: Sequence[Target], updates: Sequence[Update] = ()) -> Ticket:
         """Apply them on this node. `deliver` or `Outbox.settle` must follow."""
@@ -138,13 +137,13 @@ class Writer:
                 if update.suffix or not (trusted and ticket.owed.get(update.entry)):
                     await self._prepare(budget, ticket)
                     break
-            if not ticket.applied:
-                self._outbox.add(ticket)
-            if trusted or await self._pulse.regain_trust(budget):
-                return await self._sender.deliver(budget, ticket) and not ticket.refused
-            if not self._pulse.started:  # There is no heartbeat to do it later.
-                await self._retries.flush(budget.runtime)
-            return not (ticket.owed or ticket.updates)
+            if not ticket.queued:
+                self._outbox.queue(ticket)
+            if not (trusted or await self._regain_trust(budget)):
+                return not (ticket.owed or ticket.updates)
+            await self._sender.attempt(budget, ticket)
+            done = not (ticket.owed or ticket.rivals) or await self._sender.finish(budget, ticket)
+            return done and not ticket.refused
         finally:
             self._outbox.settle(ticket)
 
@@ -155,13 +154,27 @@ class Writer:
         commit = Commit(self._remote.new_event_id(), [Change(Kind.NOTICE, namespace, [name])], [])
         await self._remote.store.write(budget, commit)
 
+    async def _set_or_stage(self, budget: Budget, updates: Sequence[Update]) -> bool:
+        forks.check()
+        around = transactions.open_on(self._spaces)[::-1]
+        now = [each for each in updates if not any(t.stage(each) for t in around)]
+        return (not now or await self.put(budget, now)) and len(now) == len(updates)
+
+    async def _regain_trust(self, budget: Budget) -> bool:
+        self._outbox.apply_queued()
+        if await self._pulse.regain_trust(budget):
+            return True
+        if not self._pulse.started:  # There is no heartbeat to do it later.
+            await self._retries.flush(budget.runtime)
+        return False
+
     async def _prepare(self, budget: Budget, ticket: Ticket) -> None:
         """Before values that the node could otherwise not keep."""
         with self._spaces.lock:
-            for update in () if ticket.applied else ticket.updates:
+            for update in () if ticket.queued else ticket.updates:
                 self._outbox.watch(ticket, update.target)
         # With no copy in Redis, an earlier invalidation that is heard late would lose the value.
-        shared = all(ticket.owed.get(each.entry) for each in ticket.updates) or ticket.applied
+        shared = all(ticket.owed.get(each.entry) for each in ticket.updates) or ticket.queued
         # And a node that joins the log doubts what it holds.
         if not await (self._pulse.regain_trust if shared else self._pulse.catch_up)(budget):
             return
@@ -182,6 +195,7 @@ class Writer:
 
     def _deferred(self, targets: Sequence[Target]) -> bool:
         """Note the targets in the open transactions. Returns whether they must wait for one."""
+        forks.check()
         deferred = False
         for transaction in transactions.open_on(self._spaces):
             # One that has not written yet may be about to, so its end sends them once more.

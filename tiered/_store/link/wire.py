@@ -172,6 +172,8 @@ class Wire:
                 unsent = memoryview(unsent)[moved:]
             elif count:
                 unsent, ready, silence = b"", False, 0.0
+                if budget.meanwhile:
+                    budget.meanwhile()
                 continue
             else:
                 return replies
