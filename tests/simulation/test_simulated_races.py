@@ -1,8 +1,10 @@
 """Races that seeds have found, staged by hand, since a seed's history changes with the engine."""
 
+from dataclasses import replace
+
 import pytest
 
-from tiered._base.budget import Budget
+from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
 from tiered._core.transactions import Transaction
 
@@ -192,3 +194,65 @@ def test_a_cancelled_touch_hides_no_value_from_its_node(world):
         wait(world, 1e-5)
     world.scheduler.cancel(touch, for_good=True)
     assert finish(world, 0, here.aget(1)) == "session"
+
+
+def test_a_held_up_set_of_none_yields_to_a_later_clear_of_absents(world, monkeypatch):
+    (here, there), network = spaces(world), world.members[0].network
+    real = network.write
+
+    async def held_up(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        await world.scheduler.sleep(0.05)
+        return await real(call, commit)
+
+    finish(world, 0, here.aget(1))
+    monkeypatch.setattr(network, "write", held_up)
+    begin(world, 0, here.aset(1, None))
+    wait(world, 0.01)
+    finish(world, 0, here.aclear(absent_only=True))
+    wait(world, 0.1)
+    assert finish(world, 1, there.aget(1, "missing")) == "missing"
+
+
+def test_the_last_delete_of_a_node_that_never_reached_redis_spares_a_newer_lock(world):
+    (here, there), member = spaces(world), world.members[0]
+    member.network.refuse = 60
+    assert not finish(world, 0, here.adelete(1))
+    wait(world, 0.1)
+    assert finish(world, 1, there.aadd(1, "holder"))
+    member.network.refuse = 0
+    finish(world, 0, member.cache.aclose())
+    assert not member.node.outbox.pending
+    assert not finish(world, 1, there.aadd(1, "second holder"))
+
+
+def test_a_set_that_lands_after_its_deadline_undoes_no_delete(world, monkeypatch):
+    (here, there), network = spaces(world), world.members[0].network
+    real, sent = network.write, []
+
+    async def lost(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        sent.append(commit)
+        await world.scheduler.sleep(call.left)
+        raise NoReply
+
+    monkeypatch.setattr(network, "write", lost)
+    assert not finish(world, 0, here.aset(1, "session"))
+    wait(world, 1)
+    finish(world, 1, there.adelete(1))
+    finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
+    assert finish(world, 1, there.aget(1)) is None
+
+
+def test_an_incr_on_a_shard_counts_once_while_its_counter_awaits_a_witness():
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (here, there), (counting, witness) = spaces(world), world.members
+        finish(world, 1, there.aget(0))
+        assert [finish(world, 0, here.aincr(1)) for _ in range(3)] == [1, 2, 3]
+        wait(world, 1)
+        counting.node.log.witness.look_away()
+        witness.paused_until = world.scheduler.now + 0.1
+        world.primary.replication_id += 1
+        world.primary.damaged.add("meta")
+        world.primary.repair()
+        assert [finish(world, 0, here.aincr(1)) for _ in range(2)] == [4, 5]

@@ -273,6 +273,8 @@ class Outbox:
         if change.kind is KEY:
             return [*ended]
         values = {each for tickets in self.storing.values() for t in tickets for each in t.updates}
+        if change.kind is Kind.CLEAR_ABSENT:
+            values = {each for each in values if not each.parcel.kind & 1}
         return [each.target for each in values if first_among(ended, each.covered_by())]
 
     def _unwatch(self, ticket: Ticket, target: Target) -> None:
@@ -340,7 +342,7 @@ def _rival_of(change: Change, own: Ticket | None) -> Rival | None:
     if is_undated_repeat or not (change.ends_entries or change.cause == Cause.SAVE):
         return None
     if change.kind is not KEY:
-        return Rival.WIDE if change.kind in (Kind.TAG, Kind.CLEAR, Kind.ALL_TAGS) else None
+        return None if change.kind is Kind.NOTICE else Rival.WIDE
     # Release 0.2 does not say when its call began, nor whether it was a `delete`.
     cause = own.cause if own else change.cause if change.latest else Cause.DELETE
     return Rival.DELETE if cause == Cause.DELETE else Rival.OVERWRITE

@@ -12,6 +12,7 @@ from tiered._core.coherence.outbox import Outbox
 from tiered._core.health import NodeHealth
 from tiered._core.remote import Remote
 from tiered._core.writing import sender
+from tiered._store.protocol import NOWHERE
 
 ALERT_AFTER = 10.0
 # No call takes so many times `redis_timeout`, but for a huge batch.
@@ -72,6 +73,11 @@ class Retries:
         outbox.queue_repeats(everything=True)
         items = outbox.items()
         try:
+            # What is queued spares newer values by Redis's clock, which a new node may not know.
+            if items and self._clock.bounds(sent := self._clock.now())[1] == math.inf:
+                page = await self._remote.store.read_log(budget, NOWHERE)
+                self._clock.relate(page.time, sent)
+                budget.left = budget.timeout
             while items and budget.left > budget.timeout / 2:
                 await self._sender.send_late(budget, items[:size], last=True)
                 del items[:size]
