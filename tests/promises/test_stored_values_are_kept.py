@@ -1,0 +1,156 @@
+"""Promise 12: a session, a lock or a count may be the only copy."""
+
+import asyncio
+import time
+import uuid
+
+import pytest
+from harness import wait_for_state
+from support import eventually
+
+from tiered import testing
+from tiered._core.coherence import backlog
+from tiered._store.redis import scripts
+from tiered._tools.rig import RedisServer
+
+
+def items_of(cache):
+    return cache.namespace("items", ttl="1h")
+
+
+@pytest.fixture
+def other(node, server):
+    return items_of(node(server.url))
+
+
+def test_sets_that_wait_out_a_stall_are_stored(node, server, other, caller):
+    items = items_of(node(server.url, redis_timeout=10, coherence_window=20))
+    assert items.set_many(dict.fromkeys(range(8), "old"))
+    server.freeze()
+    calls = [caller.start(items.set, key, "new") for key in range(8)]
+    time.sleep(0.2)  # Many round trips, so that Redis finds each request overdue.
+    server.thaw()
+    assert [call.result(20) for call in calls] == [True] * 8
+    assert other.get_many(range(8)) == dict.fromkeys(range(8), "new")
+
+
+def test_a_burst_of_tasks_stores_every_value_and_every_count(node, server, other):
+    items = items_of(node(server.url))
+
+    async def burst():
+        stored = await asyncio.gather(*(items.aset(key, key) for key in range(3000)))
+        return stored, await asyncio.gather(*(items.aincr("n") for _ in range(3000)))
+
+    stored, counts = asyncio.run(burst())
+    assert all(stored) and sorted(counts) == list(range(1, 3001))
+    assert other.get_many(range(3000)) == {key: key for key in range(3000)}
+
+
+@pytest.mark.parametrize(("call", "answer"), [("set", True), ("incr", 601)])
+def test_a_distant_node_is_not_starved_by_busy_ones(node, proxy, other, caller, call, answer):
+    far = items_of(node(proxy.url))
+    far.incr("warm")
+    with proxy.hold_request(scripts.WRITE) as hold:
+        slow = caller.start(getattr(far, call), call, 301)
+        hold.wait()
+        for key in range(300):
+            other.invalidate(key), other.incr("incr")
+    assert slow.result(20) == answer
+    assert other.get(call) == (301 if call == "set" else 601)
+
+
+def test_a_new_nodes_first_call_has_as_long_as_later_ones(node, proxy, other):
+    other.incr("warm")
+    proxy.delay(0.25, direction="requests")
+    first = items_of(node(proxy.url, connect=False, redis_timeout=1))
+    assert first.add("nightly", "running")
+
+
+def test_a_queued_delete_spares_the_next_holders_lock(node, server, other):
+    cache = node(server.url)
+    items = items_of(cache)
+    assert items.add("lock", "first") and items.add("other lock", "first")
+    with testing.outage(cache):
+        assert not items.delete("lock") and not items.delete("other lock")
+        time.sleep(0.05)  # Longer than the nodes' doubt about Redis's clock.
+        assert other.delete("lock") and other.add("lock", "second")
+    assert cache.health().pending == 0
+    assert not other.add("lock", "third") and other.add("other lock", "third")
+
+
+def test_a_node_that_returns_late_replays_nothing_over_newer_values(node, server, proxy):
+    cache = node(proxy.url)
+    late = items_of(cache)
+    assert late.add("lock", "first") and late.delete("lock")
+    assert late.incr("count") == 1 and late.set("cart", "old")
+    proxy.refuse()
+    wait_for_state(cache, "outage")
+    server.restart()
+    items = items_of(node(server.url))
+    assert items.add("lock", "second") and items.set("cart", "new") and items.incr("count", 5) == 5
+    proxy.heal()
+    eventually(lambda: cache.catch_up() and not cache.health().pending)
+    seen = items_of(node(server.url)).get_many(["lock", "count", "cart"])
+    assert seen == {"lock": "second", "count": 5, "cart": "new"}
+
+
+def test_a_delete_that_redis_forgets_is_made_again(node, server):
+    cache = node(server.url)
+    items = items_of(cache)
+    assert items.add("session", "ann") and items.add("kept", "bob")
+    snapshot = server.snapshot()
+    assert items.delete("session")
+    server.restart(snapshot)
+    eventually(lambda: cache.catch_up() and not cache.health().pending)
+    assert items_of(node(server.url)).get_many(["session", "kept"]) == {"kept": "bob"}
+
+
+def test_an_overflowing_queue_frees_no_lock_and_resets_no_count(node, server, other, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_TARGETS", 100)
+    cache = node(server.url)
+    items = items_of(cache)
+    assert other.add("lock", "held") and other.add("released", "held") and other.incr("n") == 1
+    assert other.get_or_load(0, lambda key: "old") == "old"
+    with testing.outage(cache):
+        items.delete("released")
+        items.invalidate_many(range(500))
+        assert cache.health().pending <= 100
+    seen = items_of(node(server.url)).get_many(["lock", "released", "n", 0])
+    assert seen == {"lock": "held", "n": 1}
+
+
+def test_touch_leaves_the_age_of_a_value(node, other):
+    other.get_or_load(7, str)
+    node.advance(100)
+    assert other.touch(7, "1h") and other.lookup(7).age >= 100
+
+
+@pytest.fixture
+def small():
+    with RedisServer({"maxmemory": "8mb", "maxmemory-policy": "volatile-lru"}) as server:
+        yield server
+
+
+def test_the_caches_own_keys_take_a_small_share_of_a_small_redis(node, small):
+    cache = node(small.url)
+    users, pages = cache.namespace("users"), cache.namespace("pages")
+    pages.get_or_load(0, lambda key: users.get_or_load(key, str))
+    for batch in range(40):
+        names = [str(uuid.UUID(int=batch * 500 + each)) for each in range(500)]
+        assert users.invalidate_many(names)
+        assert cache.invalidate_tags(*(f"user:{name}" for name in names))
+    own = [f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags", "inputs")]
+    assert sum(small.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in own) < (8 << 20) * 0.15
+    assert pages.add("lock", "held") and pages.incr("n") == 1
+
+
+def test_a_flood_of_one_groups_tags_ends_no_other_groups_entries(node, small):
+    cache = node(small.url)
+    items = items_of(cache)
+    assert cache.invalidate_tags("product:1", "order:0")
+    for tag in "product:1", "product:2", "order:0":
+        assert items.set(tag, "kept", tags=[tag])
+    for first in range(1, 5000, 500):
+        assert cache.invalidate_tags(*(f"order:{id}" for id in range(first, first + 500)))
+    seen = items_of(node(small.url)).get_many(["product:1", "product:2", "order:0"])
+    assert seen == {"product:1": "kept", "product:2": "kept"}
