@@ -70,6 +70,15 @@ class Faults:
     def dead_shard(self, member, until):
         self._world.primary.shard_down_until = until
 
+    def shard_rollback(self, member, until):
+        """The shard without the log restarts from the snapshot, or its replica takes over."""
+        world = self._world
+        world.primary.restore_shard(self._snapshot)
+        if self._chance.random() < 0.5:
+            self.dead_shard(member, until)
+        world.history.breaks.append(self._scheduler.now)
+        self._note("rollback", key=1)
+
     def flush(self, member, until):
         self._world.primary.items.clear()
         self._world.primary.damaged.add("all")
@@ -119,9 +128,9 @@ class Faults:
         member.network.server = server
         self._world.say(f"{member} finds the new primary")
 
-    def _note(self, kind):
+    def _note(self, kind, key=None):
         stamp = self._scheduler.stamp
-        self._world.history.setbacks.append(Call(kind, None, stamp(), stamp()))
+        self._world.history.setbacks.append(Call(kind, key, stamp(), stamp()))
 
     def _roll_back(self, server):
         world = self._world

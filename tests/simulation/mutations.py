@@ -13,6 +13,7 @@ from tiered._core.coherence import log
 from tiered._core.coherence.floors import Floors
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.witness import Witness
 from tiered._core.flights import Flights
 from tiered._core.health import NodeHealth
 from tiered._core.history import History
@@ -28,8 +29,12 @@ from tiered._core.reading.request import Request
 from tiered._guard.replica import Replica
 from tiered._guard.replicas import Replicas
 from tiered._store import record
+from tiered._store.events import Change
+from tiered._store.memory import edits
 from tiered._store.memory.store import MemoryStore
 from tiered._store.protocol import Action
+
+from .server import Server
 
 
 def _answers(value):
@@ -102,6 +107,28 @@ def _began_before_all(real):
     return property(lambda request: -1, lambda request, tick: None)
 
 
+def _drops_spare_nothing(real):
+    return lambda call, edit, entry, old, live: real(call, edit, entry, None, live)
+
+
+def _all_need_a_witness(real):
+    def keeps(floors, space, text, entry):
+        return floors.admits(entry.epoch, entry.position) and real(floors, space, text, entry)
+
+    return keeps
+
+
+def _does_nothing(real):
+    async def nothing(*arguments, **options):
+        return None
+
+    return nothing
+
+
+def _never(real):
+    return property(lambda self: False)
+
+
 class Mutation(NamedTuple):
     owner: object
     attribute: str
@@ -110,10 +137,20 @@ class Mutation(NamedTuple):
     # The rules of which it breaks one, and the faults of which a plan needs one to show that.
     breaks: str
     needs: str = ""
+    shrinks: str = ""
+
+    def suits(self, plan):
+        return (
+            bool(plan.roles) == ("12" in self.breaks)
+            and (not self.needs or {*self.needs.split()} & {*plan.faults})
+            and (not self.shrinks or self.shrinks in plan.shrunk)
+            and ("7" not in self.breaks or plan.filtered)
+        )
 
 
 _ROLLBACKS = "restart failover"
 _SILENCE = "pause partition"
+_QUEUEING = "refuse partition"
 _LOST_LOG = "flush evict_log restart"
 MUTATIONS = {
     "lease-fence": Mutation(MemoryStore, "_swap", _fills_land_anyway, "1 3"),
@@ -137,6 +174,11 @@ MUTATIONS = {
     "origin-limits": Mutation(Permits, "_admit", _admits_all, "5"),
     "outage-pace": Mutation(Pace, "allows", _answers(True), "5", "refuse"),
     "permit-return": Mutation(Permits, "leave", _answers(None), "rest"),
+    "late-drops-spare": Mutation(edits, "_drop", _drops_spare_nothing, "12", _QUEUEING),
+    "receipts": Mutation(Server, "_receipt", _answers(None), "12", "twice"),
+    "durable-values": Mutation(Floors, "keeps", _all_need_a_witness, "12", "restart failover"),
+    "shard-mending": Mutation(Witness, "mend", _does_nothing, "1 2 3", "shard_rollback"),
+    "overflow-spares": Mutation(Change, "spares_durable", _never, "12", _QUEUEING, "MAX_TARGETS"),
     "inputs": Mutation(inputs, "note", _answers(None), "10"),
     "deep-inputs": Mutation(Reader, "_note_inputs", _inherits_nothing, "10"),
     "input-floors": Mutation(MemoryStore, "_raise_floors", _keys_leave_no_floors, "1 2 3 10"),

@@ -10,7 +10,7 @@ from tiered._store.writes import Outcome, Receipt, Reply, write_on_shards
 
 from .history import Event, Span
 from .scheduler import suspend
-from .server import PREFIX
+from .server import PREFIX, is_on_second_shard
 
 # All else is a write or a script.
 _PLAIN_READS = ("read", "news", "glance", "get_blob")
@@ -30,7 +30,7 @@ class Network:
         self._random = world.chance.random
         self.server = world.primary
         self._connection = None
-        self._shard_was_down = False
+        self._shard = 0
         self._inbox = deque()
         self._missed = {}
 
@@ -75,8 +75,14 @@ class Network:
         missed = self._missed.pop(commit.id, frozenset())
         return self._log(call, commit, missed, lambda server: server.log_only(commit, logged))
 
-    def follow(self, call, cursor, retire=b"", base=0, ages=()):
-        return self._trip(call, "follow", lambda server: server.follow(call, cursor, retire, base))
+    async def follow(self, call, cursor, retire=b"", base=0, ages=()):
+        page = await self._trip(call, "follow", lambda s: s.follow(call, cursor, retire, base))
+        server, era = self.server, page.era
+        awaits_a_witness = era.prior.epoch and era.base == era.start
+        is_known = server.shard_is_up() and server.shard_lineage == server.shard_id
+        if self.sharded and is_known and not awaits_a_witness and self._random() < 0.3:
+            server.bookmark = page.head
+        return page
 
     def news(self, call, cursor):
         return self._trip(call, "news", lambda server: server.news(call, cursor))
@@ -89,7 +95,11 @@ class Network:
             await self._trip(call, "flush", lambda server: server.flush(call))
 
     async def bookmarks(self, call, era):
-        return []
+        if not self.sharded:
+            return []
+        if not self.server.shard_is_up():
+            raise Unavailable("the shard is dead")
+        return await self._trip(call, "bookmarks", lambda server: server.bookmarks())
 
     def vouch(self, call, testimony):
         return self._trip(call, "vouch", lambda server: server.vouch(call, testimony))
@@ -173,16 +183,24 @@ class Network:
         return await self._trip(call, "write", log)
 
     async def _by_shard(self, call, what, names, items, work):
-        """Odd keys are on the shard that does not hold the log."""
         if self._world.tracing:
             what += " " + " ".join(name.decode()[len(PREFIX) + 1 :] for name in names)
-        down = self._scheduler.now < self.server.shard_down_until
-        self.counters.opened += self._shard_was_down and not down
-        self._shard_was_down = down
-        lost = [down and name[-1:] in b"13579" for name in names]
+        shard = self._shard_now()
+        lost = [shard is None and is_on_second_shard(name) for name in names]
         some = [item for item, gone in zip(items, lost, strict=True) if not gone]
+        # A shard that was away or has restarted takes a new connection.
+        self.counters.opened += shard not in (None, self._shard)
+        self._shard = shard
         replies = iter(await self._trip(call, what, lambda s: work(s, some)) if some else ())
-        return [Unavailable("the shard is dead") if gone else next(replies) for gone in lost]
+        dead, broke = Unavailable("the shard is dead"), self._shard_now() != shard
+        found = [dead if gone else next(replies) for gone in lost]
+        return [
+            dead if broke and is_on_second_shard(name) else reply
+            for name, reply in zip(names, found, strict=True)
+        ]
+
+    def _shard_now(self):
+        return self.server.shard_id if self.server.shard_is_up() else None
 
     async def _trip(self, call, what, work):
         scheduler, world, random = self._scheduler, self._world, self._random

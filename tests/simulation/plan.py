@@ -15,7 +15,7 @@ from tiered._store import protocol
 FAULTS = (
     *("lossy", "twice", "slow", "partition", "refuse", "deaf", "pause", "kill", "close", "join"),
     *("freeze", "full", "flush", "evict", "evict_log", "restart", "failover", "dead_shard"),
-    "hold_writes",
+    *("hold_writes", "shard_rollback"),
 )
 # Limits that real traffic takes long to reach.
 SHRUNK = (
@@ -66,6 +66,8 @@ class Plan:
     # Of each key in the namespace `STORED`.
     roles: list = field(default_factory=list)
     stored_settings: dict = field(default_factory=dict)
+    # Whether they are used as a framework's backend does.
+    backend: bool = False
 
     def may_learn_to_vary(self, space):
         """From the variants that its loads read. Its keys then change, and it loads them anew."""
@@ -79,7 +81,9 @@ def draw(chance):
 
     window = pick(0.4, 1.0, 1.0, 2.0)
     faults = chance.sample(FAULTS, pick(0, 1, 2, 2, 3, 3, 4, 6))
-    sharded = "dead_shard" in faults or chance.random() < 0.1
+    sharded = bool({"dead_shard", "shard_rollback"} & {*faults}) or chance.random() < 0.1
+    if "shard_rollback" in faults and "restart" in faults:
+        faults.remove("restart")
     if sharded and "failover" in faults:
         faults.remove("failover")
     spaces = {name: _space(chance, window) for name in pick("a", "a", "ab", "ab", "abc")}
@@ -100,6 +104,7 @@ def draw(chance):
         filtered=[name for name in spaces if chance.random() < 0.25],
         roles=chance.choices(ROLES, k=pick(0, 0, 0, 1, 2, 2)),
         stored_settings={"tiers": pick("both", "both", "redis")},
+        backend=chance.random() < 0.35,
     )
 
 

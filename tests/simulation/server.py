@@ -6,10 +6,12 @@ from math import inf
 from tiered._store import events, protocol
 from tiered._store.memory.edits import Call
 from tiered._store.memory.store import MemoryStore
-from tiered._store.protocol import NOWHERE, Action, Full, Glance, Loss
+from tiered._store.protocol import NOWHERE, Action, Bookmark, Full, Glance, Loss
 from tiered._store.writes import Receipt
 
 PREFIX = "sim"
+# Of the scheduler's clock.
+SERVER_AHEAD = 9000
 _BOOKKEEPING = (
     *("head", "era", "alive", "log", "log_bytes", "floors", "tags", "horizon", "followed"),
     *(
@@ -22,13 +24,22 @@ _BOOKKEEPING = (
         "shown",
         "receipts",
         "is_trimmed",
+        "bookmark",
     ),
 )
+
+
+def is_on_second_shard(name):
+    """Odd keys are on the shard that does not hold the log."""
+    return name[-1:] in b"13579" and b"::" not in name
 
 
 class Server(MemoryStore):
     # Grows with each restart, which ends every connection.
     boot = 0
+    # Of the second shard: it grows with each rollback, and an epoch records it.
+    shard_id = shard_lineage = former_shard_id = 0
+    bookmark = None
     replication_id = 0
     demoted = False
     down_until = frozen_until = holding_until = full_until = shard_down_until = due = 0.0
@@ -42,7 +53,7 @@ class Server(MemoryStore):
         self.receipts = {}
         # Subscribers beyond the nodes that are simulated.
         self.audience = scheduler.chance.choice([0, 0, 1000, 10_000])
-        super().__init__(PREFIX, lambda: scheduler.now + 9000, scheduler.chance.randbytes)
+        super().__init__(PREFIX, lambda: scheduler.now + SERVER_AHEAD, scheduler.chance.randbytes)
 
     @property
     def identity(self):
@@ -50,6 +61,7 @@ class Server(MemoryStore):
 
     def new_epoch(self, *arguments, **options):
         self.lineage = self.replication_id
+        self.former_shard_id, self.shard_lineage = self.shard_lineage, self.shard_id
         # Which of the keys "meta", "tags" and "log" are missing, or "all".
         self.damaged = set()
         super().new_epoch(*arguments, **options)
@@ -89,6 +101,14 @@ class Server(MemoryStore):
         self.items.clear()
         self.items.update(items)
 
+    def restore_shard(self, snapshot):
+        _, books, items = snapshot
+        self.shard_id, self.bookmark = self.shard_id + 1, books["bookmark"]
+        for name in filter(is_on_second_shard, {**self.items, **items}):
+            self.items.pop(name, None)
+            if name in items:
+                self.items[name] = items[name]
+
     def repair(self, known=0):
         if gone := self.damaged:
             loss = Loss.ALL if "all" in gone else Loss.FLOORS
@@ -101,6 +121,8 @@ class Server(MemoryStore):
 
     async def follow(self, call, cursor, retire=b"", base=0):
         self.repair(cursor.position)
+        if self.shard_lineage != self.shard_id and self.shard_is_up():
+            self.new_epoch(known=cursor.position)
         page = await super().follow(call, cursor, retire, base)
         shown_at = self.shown[1]
         self.publish_held()
@@ -117,7 +139,7 @@ class Server(MemoryStore):
         return self.head, later[: protocol.NEWS_EVENTS]
 
     async def glance(self, call):
-        if self.damaged & {"meta", "all"}:
+        if self.damaged & {"meta", "all"} or self.shard_lineage != self.shard_id:
             return None
         return Glance(self.head, self.era.base, self.alive, *self.shown, self.due)
 
@@ -189,6 +211,14 @@ class Server(MemoryStore):
     def _receipt(self, id):
         answer, until = self.receipts.get(id, (None, inf))
         return answer if self.clock() <= until else None
+
+    async def bookmarks(self):
+        if self.former_shard_id == self.shard_id:
+            return []
+        return self.bookmark and [Bookmark(self.bookmark, is_on_second_shard)]
+
+    def shard_is_up(self):
+        return self._scheduler.now >= self.shard_down_until
 
     def is_full(self):
         return self._scheduler.now < self.full_until

@@ -1,9 +1,12 @@
-"""Calls on values that have no loader behind them, through the public interface alone."""
+"""Calls on values that have no loader behind them, through a namespace or a framework's backend."""
 
 from contextlib import suppress
 from math import inf
 
+from tiered import TieredError
+from tiered._base.runtime import ASYNC
 from tiered._tools.drill.linearizability import Call
+from tiered.contrib._backends.values import KeyValues
 
 from .history import Attempt
 from .plan import STORED
@@ -15,6 +18,37 @@ CALLS = {
     "mixed": ("set", "set", "incr", "incr", "incr", "add", "touch", "delete"),
 }
 LONG = 3600
+# On one key. The search for an order grows exponentially with this.
+MOST_AT_ONCE = 8
+
+
+class Backend:
+    """What all the frameworks' backends call, under the names of a namespace's methods."""
+
+    def __init__(self, cache, namespace, role):
+        self._values = KeyValues(cache, namespace)
+        self._name = ("session#{}" if role == "session" else "k{}").format
+
+    def aget(self, key):
+        return self._values.get(ASYNC, self._name(key))
+
+    def aset(self, key, value, ttl):
+        return self._values.set_many(ASYNC, {self._name(key): value}, ttl)
+
+    def aadd(self, key, value, ttl):
+        return self._values.add(ASYNC, self._name(key), value, ttl)
+
+    def aincr(self, key, ttl):
+        return self._values.incr(ASYNC, self._name(key), 1, 0)
+
+    def atouch(self, key, ttl):
+        return self._values.touch(ASYNC, self._name(key), ttl)
+
+    def adelete(self, key):
+        return self._values.delete(ASYNC, self._name(key))
+
+    def ainvalidate(self, key):
+        return self._values.delete_many(ASYNC, [self._name(key)])
 
 
 class StoredClient:
@@ -22,8 +56,11 @@ class StoredClient:
         self._world = world
         self._chance = world.chance
         self._member = member
-        self._namespace = member.cache.namespace(STORED, **world.plan.stored_settings)
+        self._namespace = self._whole = member.cache.namespace(STORED, **world.plan.stored_settings)
         self._key = key % len(world.plan.roles)
+        self._role = world.plan.roles[self._key]
+        if world.plan.backend:
+            self._namespace = Backend(member.cache, self._namespace, self._role)
 
     async def act(self):
         for _ in range(self._chance.choice((1, 1, 2, 3))):
@@ -31,17 +68,28 @@ class StoredClient:
 
     async def read(self):
         if self._chance.random() < 0.5:
-            await self._call("get", self._namespace.aget)
+            await self._call("get", self._namespace.aget, consistent=self._world.plan.backend)
         else:
             async with self._member.cache.consistent():
                 await self._call("get", self._namespace.aget, consistent=True)
 
     async def write(self):
         world = self._world
-        kind = self._chance.choice(CALLS[world.plan.roles[self._key]])
+        if "MAX_TARGETS" in world.plan.shrunk and self._chance.random() < 0.3:
+            with suppress(TieredError):  # Its node may be closing.
+                await self._whole.ainvalidate_many(range(100, 105))  # To overflow a queue.
+        # On shards, a call that overlaps a clear may take effect on both sides of it.
+        if self._chance.random() < 0.03 and not world.plan.sharded:
+            await self._call("clear", lambda _: self._whole.aclear())
+            return
+        kind = self._chance.choice(CALLS[self._role])
         method = getattr(self._namespace, f"a{kind}")
         ttl = world.plan.window if self._chance.random() < 0.1 else LONG
-        if kind in ("set", "add"):
+        if world.plan.backend and kind == "incr":
+            ttl = inf
+        elif world.plan.backend and (kind, self._role) == ("set", "session"):
+            kind = "save"
+        if kind in ("set", "save", "add"):
             # Far enough apart that no count reaches another call's value.
             value = 1000 * (len(world.history.attempts) + 1)
             await self._call(kind, lambda key: method(key, value, ttl=ttl), value, ttl)
@@ -52,6 +100,9 @@ class StoredClient:
 
     async def _call(self, kind, method, value=None, ttl=inf, consistent=False):
         world, now = self._world, self._world.scheduler.stamp
+        running = (each.call for each in world.history.attempts if each.call.ended == inf)
+        if sum(each.key == self._key for each in running) >= MOST_AT_ONCE:
+            return
         call = Call(kind, self._key, now(), inf, self._member.index, value, ttl)
         attempt = Attempt(call, consistent)
         world.history.attempts.append(attempt)

@@ -26,12 +26,7 @@ def first_to_notice(name):
     """Searched for each time, since any change to the engine gives each seed another history."""
     mutation = MUTATIONS[name]
     for seed in range(20_000):
-        plan = draw(random.Random(seed))
-        if mutation.needs and not {*mutation.needs.split()} & {*plan.faults}:
-            continue
-        if bool(plan.roles) != ("12" in mutation.breaks):
-            continue
-        if name.startswith("filter") and not plan.filtered:
+        if not mutation.suits(draw(random.Random(seed))):
             continue
         with mutated(name):
             violations = check(simulate(seed))

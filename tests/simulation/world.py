@@ -129,7 +129,7 @@ class World:
                 moment, target = chance.choice(bursts)
                 time = max(near(moment) - 0.003, 0)
                 at(time, strike, kind, target)
-                if kind in ("restart", "failover"):
+                if kind in ("restart", "failover", "shard_rollback"):
                     lost = chance.choice((0.02, 0.3, 1.0)) * time
                     at(time - lost, faults.take_snapshot)
                     at(time - lost * chance.random(), self._begin, *target, "write")
@@ -170,7 +170,9 @@ class World:
             for key in range(self.plan.keys):
                 await Client(self, member, space, key).read("peek")
         for key in range(len(self.plan.roles)):
-            await StoredClient(self, member, STORED, key).act()
+            client = StoredClient(self, member, STORED, key)
+            await client.read()
+            await client.act()
 
 
 def simulate(seed, *, tracing=False):

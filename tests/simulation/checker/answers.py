@@ -21,6 +21,10 @@ def _predates(source, invalidation):
     return (source.as_of if own else source.call.end) < invalidation.call.start
 
 
+def _are_lost(events):
+    return all(event.on_demoted or event.forgotten < inf for event in events)
+
+
 class Answers:
     def __init__(self, timeline):
         self._timeline = timeline
@@ -35,18 +39,16 @@ class Answers:
         ]
 
     def judge(self):
+        timeline = self._timeline
         for call in self._history.calls:
             for answer in call.answers:
                 if answer.value != FALLBACK and (objection := self._objection(call, answer)):
                     yield objection[0], f"{call} got {objection[1]}"
         for each in self._history.invalidations:
-            if each.target[0] != REBUILD and self._history.lives[each.call.node].ended == inf:
-                # Of two that are sent again, the later one stands for both.
-                same = self._timeline.by_target[each.target]
-                later = (other for other in same if other.call.start >= each.call.start)
-                events = (event for other in later for event in self._timeline.carriers[other])
-                if all(event.on_demoted or event.forgotten < inf for event in events):
-                    yield "6", f"{each} never reached Redis for good: {each.target}"
+            if each.target[0] == REBUILD or self._history.lives[each.call.node].ended < inf:
+                continue
+            if _are_lost(timeline.carriers[each]) and _are_lost(timeline.successors(each)):
+                yield "6", f"{each} never reached Redis for good: {each.target}"
 
     def _objection(self, call, answer):
         if answer.stale and call.fresh:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from math import inf
 
 from tiered import TieredError, Unreachable
+from tiered._store.events import Cause
+from tiered._store.protocol import WITNESS_SECONDS
 from tiered._tools.drill.linearizability import Call, violations
 
 from ..plan import STORED
@@ -13,12 +15,14 @@ from .answers import PROMPTLY
 # A node knows Redis's clock to within a round trip or two. In a slow network its events say more.
 CLOCK_ERROR = 0.005
 REMOVALS = ("set", "delete", "invalidate")
+# These answer False only if they did not get through.
+SURE = ("set", "save", "invalidate", "clear")
 
 
 def judge_stored(timeline):
     history, plan = timeline.history, timeline.plan
     calls = [_as_known(timeline, each) for each in history.attempts]
-    calls += [*history.setbacks, *_unwitnessed(timeline)]
+    calls += [*history.setbacks, *_unwitnessed(timeline), *_overflows(timeline)]
     changes = [(event, each) for event in history.events for each in event.changes]
     replays = [event.landed for event, each in changes if each.late and each.namespace == STORED]
     calls += [
@@ -38,19 +42,37 @@ def _as_known(timeline, attempt):
     life = timeline.history.lives[call.node]
     if call.kind == "get":
         return _as_read(timeline, attempt)
+    if call.kind == "clear":
+        call = replace(call, kind="invalidate", key=None)
     # False is also the answer of a call that could not reach Redis.
     known = not attempt.error and (
-        call.answer is not False
-        or not (call.kind in ("set", "invalidate") or timeline.troubled(call.began, call.ended))
+        call.answer is not False or not (call.kind in SURE or _is_hindered(timeline, call))
     )
     known &= not any(span.meets(call.began, call.ended) for span in life.misled)
     ended = call.ended
     if timeline.outage_around(call.node, call.began, ended):  # Nothing was sent.
         call = replace(call, kind="invalidate" if call.kind in REMOVALS else "get")
     elif not known:
-        ended = max(ended, call.began + plan.timeout)  # Its request may still be on its way.
-    settled = timeline.history.calm if life.ended == inf else inf
+        ended = max(
+            ended, call.began + _timeout(plan, call)
+        )  # Its request may still be on its way.
+    # The clear that stands for an overflowing queue ends no lock, count or session.
+    may_be_dropped = life.ended < inf or "MAX_TARGETS" in plan.shrunk
+    settled = inf if may_be_dropped else timeline.history.calm
     return replace(call, known=known, ended=ended, settled=settled)
+
+
+def _is_hindered(timeline, call):
+    """By a fault, or by the wait for a witness that never comes."""
+    return timeline.troubled(call.began, call.ended) or (
+        call.ended - call.began > timeline.plan.timeout / 2
+        and any(0 < call.began - time < WITNESS_SECONDS + 5 for time in timeline.history.breaks)
+    )
+
+
+def _timeout(plan, call):
+    """A session waits out a stall, first to reach Redis and then for its answer."""
+    return plan.timeout * (21 if plan.backend and "session" in plan.roles else 1)
 
 
 def _as_read(timeline, attempt):
@@ -62,16 +84,19 @@ def _as_read(timeline, attempt):
         began -= plan.window if troubled or deaf else PROMPTLY
     life = history.lives[call.node]
     cut_off = troubled and (
-        call.answer is None
+        (call.answer is None and _may_hide_values(timeline, call))
         or call.ended - call.began >= plan.timeout - 1e-3
         or timeline.in_outage(call.node, call.began, call.ended)
         or any(span.meets(began, call.ended) for span in life.misled)
     )
-    recovering = any(time < call.ended < time + plan.recovery for time in life.new_epochs)
+    has_copy = call.answer is not None and plan.stored_settings["tiers"] != "redis"
+    recovering = has_copy and any(
+        time < call.ended < time + plan.recovery for time in life.new_epochs
+    )
     # A `set` takes effect on its own node at once, whatever becomes of it.
     early = any(
-        (own.node, own.key) == (call.node, call.key)
-        and own.kind in REMOVALS
+        own.node == call.node
+        and (own.kind == "clear" or (own.key == call.key and own.kind in REMOVALS))
         and own.value == call.answer
         and own.began < call.ended
         and (call.began < own.ended or (own.value and not own.answer))
@@ -81,13 +106,34 @@ def _as_read(timeline, attempt):
     return replace(call, began=began, known=known)
 
 
+def _may_hide_values(timeline, call):
+    """Whether its shard may be away, or its value may be waiting for a witness."""
+    return {"dead_shard", "shard_rollback"} & {*timeline.plan.faults} or any(
+        loss.key == call.key and loss.began < call.ended for loss in _unwitnessed(timeline)
+    )
+
+
 def _unwitnessed(timeline):
-    """What `set` stored may be a copy of a row, and so may go if no node can vouch for it."""
+    """What may go if no node can vouch for it: what a plain `set` stored, which may be a copy of a
+    row, and any value once the record of clears is lost."""
+    plan = timeline.plan
     return [
         Call("loss", key, time, timeline.history.calm)
         for time in timeline.history.breaks
-        for key, role in enumerate(timeline.plan.roles)
-        if role in ("session", "mixed")
+        for key, role in enumerate(plan.roles)
+        if (role in ("session", "mixed") and not plan.backend) or "evict_log" in plan.faults
+    ]
+
+
+def _overflows(timeline):
+    """The clear that stands for one may end what a plain `set` stored."""
+    plan = timeline.plan
+    return [
+        Call("loss", key, event.sent - plan.window, event.landed + plan.window)
+        for event in timeline.history.events
+        if any(each.cause == Cause.OVERFLOW for each in event.changes)
+        for key, role in enumerate(plan.roles)
+        if role == "mixed" or (role == "session" and not plan.backend)
     ]
 
 
@@ -95,16 +141,17 @@ def _conduct(timeline, attempt):
     call, error, history = attempt.call, attempt.error, timeline.history
     if isinstance(error, TieredError) and history.lives[call.node].ended < call.ended:
         return
-    unreachable = isinstance(error, Unreachable) and timeline.troubled(call.began, call.ended)
+    unreachable = isinstance(error, Unreachable) and _is_hindered(timeline, call)
     if error and not (isinstance(error, Cancelled) or (unreachable and call.kind == "incr")):
         yield "5", f"{attempt} raised {error!r}"
-    refused = call.kind in ("set", "invalidate") and call.answer is False
+    refused = call.kind in SURE and call.answer is False
+    deletes = ("delete", "invalidate") if timeline.plan.backend else ("delete",)
     # A `set` that gives way to a `delete` says so, since that may have reported no value.
     # So does one that gave way to a call which was then cancelled.
     refused &= not any(
         other.key == call.key and other.began < call.ended and other.ended > call.began
         for other in (
-            each.call for each in history.attempts if each.error or each.call.kind == "delete"
+            each.call for each in history.attempts if each.error or each.call.kind in deletes
         )
     )
     if refused and not timeline.troubled(call.began, call.ended):
@@ -115,7 +162,7 @@ def _conduct(timeline, attempt):
     renewed = "TARGETS_AN_EVENT" in timeline.plan.shrunk
     # A node's first calls are not charged for its joining the log.
     joins = call.began < min(history.lives[call.node].jumps, default=inf)
-    if took > (1 + joins) * timeline.plan.timeout + PROMPTLY and not (paused or renewed):
+    if took > (1 + joins) * _timeout(timeline.plan, call) + PROMPTLY and not (paused or renewed):
         yield "5", f"{attempt} took {took:.3f} s"
 
 

@@ -6,6 +6,7 @@ from math import inf
 from tiered._store.events import Kind
 
 from ..history import REBUILD
+from ..server import SERVER_AHEAD
 
 # The longest pause between two probes in an outage, and room for round trips.
 PROBE = 0.6
@@ -62,6 +63,17 @@ class Timeline:
         if change.kind is Kind.ALL_TAGS:
             return [each for each in self.history.invalidations if each.target[0] is Kind.TAG]
         return self.by_target.get((change.kind, change.namespace, name), ())
+
+    def successors(self, invalidation):
+        """The events of later calls on the same target, which make its own needless."""
+        began = invalidation.call.start + SERVER_AHEAD
+        return [
+            event
+            for event in self.history.events
+            for change in event.changes
+            if change.ends_entries and change.latest >= began
+            if any(invalidation in self._named_by(change, name) for name in change.names)
+        ]
 
     def covering(self, space, key, tags, *, absent, rejection=False):
         targets = [(Kind.KEY, space, str(key)), (Kind.CLEAR, space, "")]

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 from tiered._tools.drill.spans import grouped
 
 Setback = Literal["snapshot", "rollback", "loss", "replay"]
-Kind = Literal["get", "set", "add", "incr", "touch", "delete", "invalidate", Setback]
+Kind = Literal["get", "set", "save", "add", "incr", "touch", "delete", "invalidate", Setback]
 _REMOVALS = ("set", "delete", "invalidate")
 _MOST_STATES, _STATES_A_CALL = 200_000, 100
 """A search that has found no order by then gives up, and reports the call that it is stuck at."""
@@ -29,6 +29,7 @@ _MOST_STATES, _STATES_A_CALL = 200_000, 100
 @dataclass(eq=False, slots=True)
 class Call:
     kind: Kind
+    """A `save` is a `set` that is never queued or sent again, as that of a framework's session."""
     key: Hashable
     """None for a fault that strikes every key."""
     began: float
@@ -168,11 +169,11 @@ class _Search:
         for call in moment.unknown_increments[counted : counted + 1]:
             steps.append(_State(_apply(call, entry)[0], snapshot, done, counted + 1))
         for call in moment.unknown:
-            if call.kind in _REMOVALS:
-                if entry.written.began > call.ended + self._slack:
-                    continue
-                may_vanish |= not _repeats(call, entry.written)
-            if call.kind in ("set", "add", "touch"):
+            is_overtaken = entry.written.began > call.ended + self._slack
+            if is_overtaken and call.kind not in ("add", "touch"):
+                continue
+            may_vanish |= call.kind in _REMOVALS and not _repeats(call, entry.written)
+            if call.kind in ("set", "save", "add", "touch"):
                 steps.append(state._replace(entry=_apply(call, entry)[0]))
         if may_vanish or moment.ending.ended > entry.timed.began + entry.timed.ttl - self._slack:
             steps.append(state._replace(entry=_emptied(entry)))
@@ -207,7 +208,7 @@ def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
             return entry, entry.value
         case "add" if live:
             return entry, False
-        case "set" | "add":
+        case "set" | "save" | "add":
             return _Entry(call.value, call, call), True
         case "incr":
             count = (entry.value or 0) + 1
