@@ -26,7 +26,10 @@ from tiered.contrib.django._redis_calls import ListedKey, RedisCalls, Version
 
 
 class CacheBackend(RedisCalls):
-    """Django makes one for each thread and each ASGI request. They all share one node."""
+    """The backend for `CACHES`, with Django's calls, their async forms, and django-redis's calls.
+
+    Django makes one for each thread and each ASGI request. They all share one node.
+    """
 
     __module__ = "tiered.contrib.django"
 
@@ -98,7 +101,7 @@ class CacheBackend(RedisCalls):
         nx: bool = False,
         xx: bool = False,
     ) -> bool:
-        """Whether Redis has it. `nx` stores only a new key, and `xx` only an existing one."""
+        """Returns whether Redis has it. `nx` stores only a new key, `xx` only an existing one."""
         return drive(self._set(BLOCKING, key, value, timeout, version, nx, xx))
 
     async def aset(
@@ -162,21 +165,21 @@ class CacheBackend(RedisCalls):
         return await self._in().delete(ASYNC, self._key(key, version))
 
     def delete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
-        """How many had a value, as in django-redis. For no keys None, as in Django."""
+        """Returns how many had a value, as django-redis does, or None if given no keys."""
         return drive(self._in().count_and_delete(BLOCKING, self._made(keys, version)))
 
     async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
         return await self._in().count_and_delete(ASYNC, self._made(keys, version))
 
     def clear(self) -> bool:
-        """Ends the entries that have this `KEY_PREFIX`, and touches nothing else in Redis."""
+        """Drops the entries that have this `KEY_PREFIX`, and touches nothing else in Redis."""
         return drive(self._values.clear(BLOCKING))
 
     async def aclear(self) -> bool:
         return await self._values.clear(ASYNC)
 
     def get_backend_timeout(self, timeout: Any = DEFAULT_TIMEOUT) -> float | None:
-        """In seconds from now."""
+        """The timeout in seconds from now, where Django's own gives a Unix time."""
         timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
         return None if timeout is None else float(timeout)
 

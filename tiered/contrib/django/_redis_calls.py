@@ -54,7 +54,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
 
     @property
     def client(self) -> Self:
-        """django-redis's client has the same calls as its backend."""
+        """The backend itself, for code that calls django-redis's `cache.client`."""
         return self
 
     def get_client(self, write: bool = True) -> Any:
@@ -74,46 +74,53 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         *,
         thread_local: bool = True,
     ) -> Lock:
+        """A lock for the whole fleet, with the calls of redis-py's `Lock`."""
         waiting = {"sleep": sleep, "blocking": blocking, "blocking_timeout": blocking_timeout}
         name = self._key(key, version)
         return Lock(self._in(), name, timeout=timeout, thread_local=thread_local, **waiting)
 
     def ttl(self, key: Any, version: Version = None) -> int | None:
-        """In seconds: None if it never expires, and 0 if there is no value."""
+        """The seconds until the value expires: None if never, and 0 if there is no value."""
         left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
         return None if left is None else round(left)
 
     def pttl(self, key: Any, version: Version = None) -> int | None:
+        """As `ttl`, in milliseconds."""
         left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
         return None if left is None else round(left * 1000)
 
     def expire(self, key: Any, timeout: Any, version: Version = None) -> bool:
+        """Give the value a new timeout, in seconds. Returns False if there is no value."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         return bool(self.touch(key, seconds, version))
 
     def pexpire(self, key: Any, timeout: Any, version: Version = None) -> bool:
+        """As `expire`, in milliseconds."""
         is_number = isinstance(timeout, int | float)
         return self.expire(key, timeout / 1000 if is_number else timeout, version)
 
     def expire_at(self, key: Any, when: float | datetime, version: Version = None) -> bool:
+        """As `expire`, at a `datetime` or a Unix time."""
         moment = when.timestamp() if isinstance(when, datetime) else when
         return self.expire(key, moment - time.time(), version)
 
     def pexpire_at(self, key: Any, when: float | datetime, version: Version = None) -> bool:
+        """As `expire_at`, with a Unix time in milliseconds."""
         return self.expire_at(key, when if isinstance(when, datetime) else when / 1000, version)
 
     def persist(self, key: Any, version: Version = None) -> bool:
-        """False if there is no value, or it had no timeout."""
+        """Remove the value's timeout. Returns False if there is no value, or it had none."""
         return bool(self.pttl(key, version)) and self.expire(key, None, version)
 
     def keys(self, search: str, version: Version = None) -> list[str] | None:
-        """Sessions are not listed."""
+        """The keys that match Redis's glob pattern. Sessions are not listed."""
         made = drive(self._or_none(self._in().keys(BLOCKING, self._pattern(search, version))))
         return None if made is None else list(self._given_keys(iter(made), version))
 
     def iter_keys(
         self, search: str, itersize: int | None = None, *, version: Version = None
     ) -> Iterator[str]:
+        """As `keys`, but it scans only as far as it is consumed. `itersize` has no effect."""
         try:
             yield from self._given_keys(
                 self._in().each_key(self._pattern(search, version)), version
@@ -129,6 +136,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         *,
         itersize: int | None = None,
     ) -> int | None:
+        """Delete the keys that match Redis's glob pattern, and return how many had a value."""
         if prefix not in (None, self.key_prefix):
             other = type(self)(self._location, {**self._params, "KEY_PREFIX": prefix})
             return other.delete_pattern(pattern, version)
