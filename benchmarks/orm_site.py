@@ -37,7 +37,7 @@ def _configure(name: str, url: str, prefix: str) -> None:
     django.setup()
 
 
-def _models() -> Any:
+def make_products() -> Any:
     class Shelf(models.Model):
         room = models.IntegerField()
 
@@ -57,11 +57,23 @@ def _models() -> Any:
     return Product
 
 
+def make_countries() -> Any:
+    class Country(models.Model):
+        code = models.CharField(max_length=2)
+        name = models.CharField(max_length=80)
+        ships = models.BooleanField(default=False)
+
+    with connection.schema_editor() as editor:
+        editor.create_model(Country)
+    Country.objects.bulk_create(Country(code="xx", name=f"country {n}") for n in range(249))
+    return Country
+
+
 class Site:
     def __init__(self, name: str, url: str, prefix: str) -> None:
         _configure(name, url, prefix)
         call_command("migrate", verbosity=0)
-        product = _models()
+        product = make_products()
         self._name = name
         self._reads: dict[str, Callable[[int], Any]] = {
             "row": lambda id: product.objects.get(pk=id),

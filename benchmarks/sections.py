@@ -44,6 +44,7 @@ SECTIONS = {
     ),
     "pages": Section("pages:pages", "HTTP pages behind the ASGI middleware, beside hishel"),
     "orm": Section("orm:django", "a Django read and save(), beside cacheops and cachalot"),
+    "orm-cost": Section("orm_cost:cost", "the CPU that tracking adds to Django's own work"),
     "eviction": Section("eviction:eviction", "1,000 to 1,000,000 local entries"),
     "threads": Section("threads:threads", "1 to 32 threads"),
     "trio": Section("platforms:on_trio", "trio beside asyncio"),
