@@ -31,7 +31,7 @@ drill: .venv-drill-$(VERSION)/installed
 	$(BIN)/tiered drill redis-kill $(ARGS)
 
 bench: .venv-bench-$(VERSION)/installed
-	@$(BIN)/python .ci/servers.py redis
+	@$(BIN)/python .ci/servers.py redis postgres
 	@$(BIN)/python -m compileall -q tiered
 	$(BIN)/python -m benchmarks $(ARGS)
 

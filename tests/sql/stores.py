@@ -162,6 +162,12 @@ class AlchemyStore(Store):
         with self.session() as session:
             return list(session.scalars(select(Item.price).filter_by(**filters).order_by(Item.id)))
 
+    def items(self, **filters):
+        with self.session() as session:
+            query = select(Item).filter_by(**filters).order_by(Item.price, Item.id).limit(2)
+            items = session.scalars(query.execution_options(populate_existing=True))
+            return [(item.id, item.sku, item.price) for item in items]
+
     def save(self, id, **values):
         with self.session() as session:
             session.merge(Item(id=id, **values))
@@ -239,6 +245,10 @@ class DjangoStore(Store):
     def prices(self, **filters):
         items = self.Item.objects.filter(**filters).order_by("id")
         return list(items.values_list("price", flat=True))
+
+    def items(self, **filters):
+        items = self.Item.objects.filter(**filters).select_related("shelf").order_by("price", "id")
+        return [(item.id, item.sku, item.price, item.shelf.sale) for item in items[:2]]
 
     def save(self, id, **values):
         item = self.Item.objects.filter(pk=id).first() or self.Item(id=id)

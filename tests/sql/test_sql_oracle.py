@@ -22,7 +22,7 @@ STATE = {
     "postgres": "SELECT current_setting('transaction_isolation'), current_user",
     "mysql": "SELECT ROW_COUNT() AS changed, @@autocommit",
 }
-STEPS, WITH_TRIGGERS = 50, 40
+STEPS, WITH_TRIGGERS = 30, 24
 
 
 class Run:
@@ -61,6 +61,7 @@ class Run:
                     cause = error.__cause__
                     self.transcript.append((type(error), type(cause), str(cause)))
                 self.transcript.append(sorted(store.outside("SELECT * FROM item")))
+                self.read()
                 self.check()
         finally:
             store.outside(*undone)
@@ -72,11 +73,19 @@ class Run:
             self.store.sql(STATE[self.store.vendor]),
         ]
 
+    def read(self):
+        """Through the ORM, so from the cache where queries are cached."""
+        store = self.store
+        self.transcript += map(store.price, IDS)
+        self.transcript += [store.prices(sku=sku) for sku in SKUS[:3]]
+        self.transcript += [store.items(shelf_id=1), store.items(shelf_id=2, tenant="north")]
+
     def transaction(self, depth):
         chance = self.chance
         with contextlib.suppress(KeyError), self.store.transaction():
             for _ in range(chance.randint(1, 3)):
                 self.transaction(depth - 1) if depth and chance.random() < 0.3 else self.write()
+                self.read()
                 self.check(chance.randrange(len(self.queries)))
             if chance.random() < 0.3:
                 raise KeyError
@@ -87,8 +96,8 @@ class WatchedRun(Run):
         super().__init__(store, seed)
         self.fleet, self.counts = fleet, Counter()
         self.invalidator = watcher = store.watch(fleet.here, outbox=True, relay_every="1h")
-        watcher.track(store.Item)
-        watcher.track(store.Shelf)
+        for model in (store.Item, store.Shelf):
+            watcher.track(model) if seed % 2 else watcher.cache_queries(model)
         self.readers = [self.reader(fleet.products, *each) for each in enumerate(self.queries)]
         if seed % 2:
             self.add_rules()
@@ -141,4 +150,5 @@ def test_watching_changes_nothing_and_no_read_is_stale(store, fleet, seed):
     unwatched = Run(store, seed).play()
     watched = WatchedRun(store, seed, fleet)
     assert watched.play() == unwatched
+    assert seed % 2 or fleet.here.namespace("sql.item").stats().local_hits > STEPS
     assert watched.counts["loads"] < 0.7 * watched.counts["reads"]

@@ -20,6 +20,7 @@ def configure(databases):
     pymysql.install_as_MySQLdb()
     settings.configure(
         DATABASES=databases,
+        SECRET_KEY="for the tests",
         DATABASE_ROUTERS=[Router()],
         INSTALLED_APPS=["tiered.contrib.django", "django_shop"],
         DEFAULT_AUTO_FIELD="django.db.models.AutoField",

@@ -167,15 +167,19 @@ class Channel(Connection):
             )
         return found
 
-    def _check_the_server(self, watcher: Watcher, load: Load) -> None:
-        """Whether it is the one that the engine usually reaches, and whether it lags."""
-        database, databases = self.database, watcher.databases
+    def check_the_login(self) -> None:
+        """Once: whether it has reached the database that its engine usually does."""
         if self.may_wander and self.vendor in LOGIN and not any(self.settings):
-            self.may_wander, login = False, self.query(LOGIN[self.vendor])
+            self.may_wander, login, database = False, self.query(LOGIN[self.vendor]), self.database
             database.login = database.login or login
-            if login != database.login:
-                database.wanders = True
+            database.wanders |= login != database.login
+            for watcher in self.watchers if database.wanders else ():
                 watcher.places.switch()
+
+    def _check_the_server(self, watcher: Watcher, load: Load) -> None:
+        """Whether it is the usual one, and whether it lags."""
+        database, databases = self.database, watcher.databases
+        self.check_the_login()
         if len(databases.watched()) == 1:
             return
         database.identify()
@@ -257,6 +261,8 @@ class Channel(Connection):
             self._set(self.settings.after(step, call.runs or (), self.vendor))
         elif not self._in_two_phases:
             self._note_its_transaction(step, call, aborted=aborted)
+        if step.effect in (Effect.SET, Effect.BEGIN):
+            self.isolation.note(step.text)
 
     def _commits(self, step: Step) -> bool:
         """Whether MySQL commits the open transaction ahead of it."""

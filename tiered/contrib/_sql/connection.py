@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from tiered._base.runtime import Runtime
-from tiered.contrib._sql import outbox
+from tiered.contrib._sql import isolation, outbox
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.link import Link, mysql_code
 from tiered.contrib._sql.schema.catalog import Catalog
@@ -37,6 +37,8 @@ class Connection(Link):
         self._has_begun = self._has_locked = False
         # Of the transaction: a statement has run, has failed, or is only assumed to have written.
         self._has_run = self._has_failed = self._is_unsure = False
+        self.isolation = isolation.Isolation()
+        self._has_snapshot = False
         # The driver's own cursor has written, so the driver's own commit may have followed.
         self._may_commit_unseen = False
         # While the transaction has changed the schema, what it sees is not for others.
@@ -92,6 +94,34 @@ class Connection(Link):
             return self._own_catalogs.setdefault(watcher, Catalog())
         return watcher.catalog(self.database, self.settings.role)
 
+    @property
+    def has_changed_the_schema(self) -> bool:
+        return self._own_catalogs is not None
+
+    def may_skip(self, watcher: Watcher, tags: Sequence[str], table: str) -> bool:
+        """Whether a query of these tables would give what is committed now.
+
+        The cache itself looks out for the transaction's own writes.
+        """
+        if (
+            self.has_changed_the_schema
+            or self._has_locked
+            or (self._has_failed and self.is_aborted())
+        ):
+            return False
+        if not (self.driver.in_transaction if self.vendor == "sqlite" else self.in_transaction()):
+            return True
+        unit, level = self.unit(watcher), self.isolation.level(self, self._adapter, self.database)
+        if "COMMITTED" in level:
+            return level == "READ COMMITTED"
+        # A serializable transaction has to tell the database what it reads.
+        if level == "SERIALIZABLE" or watcher.node.tags_changed(tags, unit.tick):
+            return False
+        if not self._has_snapshot:  # Its later reads have to agree with this one.
+            self.query(isolation.snapshot_sql(self.vendor, table))
+            self._has_snapshot = self._has_run = True
+        return True
+
     def commit(self, commit: Callable[[], object]) -> None:
         # PostgreSQL answers the COMMIT of a failed transaction with a rollback, and no error.
         if self.is_aborted():
@@ -121,7 +151,8 @@ class Connection(Link):
             watcher.forget()
         self._own_catalogs = None
         self._has_begun = self._has_run = self._has_failed = False
-        self._is_unsure = self._may_commit_unseen = False
+        self._is_unsure = self._may_commit_unseen = self._has_snapshot = False
+        self.isolation.of_transaction = ""
         if self.vendor == "mysql":
             self._row_count = None
         try:

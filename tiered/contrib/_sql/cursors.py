@@ -16,6 +16,8 @@ class Replay:
         self.real = cursor
         self._rows = iter(rows)
         self._complete = complete
+        # MySQL's drivers give tuples, and Django fetches until it gets an empty one.
+        self._kind = tuple if isinstance(rows, tuple) else list
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("execute", "callproc", "nextset", "scroll")):
@@ -31,21 +33,21 @@ class Replay:
     def fetchone(self) -> Any:
         return next(iter(self.fetchmany(1)), None)
 
-    def fetchmany(self, size: int | None = None) -> list[Any]:
+    def fetchmany(self, size: int | None = None) -> Sequence[Any]:
         size = size or self.real.arraysize
         rows = list(itertools.islice(self._rows, size))
         if len(rows) < size and not self._complete:
             rows += self.real.fetchmany(size - len(rows))
-        return rows
+        return self._kind(rows)
 
-    def fetchall(self) -> list[Any]:
-        return [*self._rows, *(() if self._complete else self.real.fetchall())]
+    def fetchall(self) -> Sequence[Any]:
+        return self._kind([*self._rows, *(() if self._complete else self.real.fetchall())])
 
 
 class Call:
     """`runs` holds the parameters of each time that it runs, or is None if the driver gets none."""
 
-    __slots__ = ("_rows", "cursor", "is_plain", "runs", "scope", "sql")
+    __slots__ = ("_has_all", "_rows", "cursor", "is_plain", "runs", "scope", "sql")
 
     def __init__(
         self, cursor: Any, sql: str, runs: Sequence[Any] | None, scope: str = "", plain: bool = True
@@ -58,22 +60,22 @@ class Call:
         self.scope = scope
         # When it returns, the statement is over and its rows are at the client.
         self.is_plain = plain
-        self._rows: list[Any] | None = None
+        self._rows: list[Any] = []
+        self._has_all = False
 
     def rows(self, most: int | None = None) -> list[tuple[Any, ...]] | None:
         """None if it has no result, or more rows than that."""
-        if self._rows is None:
-            cursor = self.cursor
-            if not (self.is_plain and len(self.runs or "1") == 1 and cursor.description):
-                return None
-            rows = list(cursor.fetchall() if most is None else cursor.fetchmany(most + 1))
-            complete = most is None or len(rows) <= most
-            self.cursor = Replay(cursor, rows, complete=complete)
-            if not complete:
-                self.is_plain = False
-                return None
-            self._rows = rows
-        return list(map(as_tuple, self._rows))
+        if not (self.is_plain and len(self.runs or "1") == 1 and self.cursor.description):
+            return None
+        if not self._has_all:
+            real = self.cursor.real if self._rows else self.cursor
+            wanted = None if most is None else most + 1 - len(self._rows)
+            more = real.fetchall() if wanted is None else real.fetchmany(max(wanted, 1))
+            self._rows += more
+            self._has_all = wanted is None or len(more) < wanted
+            self.cursor = Replay(real, type(more)(self._rows), complete=self._has_all)
+        fits = most is None or len(self._rows) <= most
+        return list(map(as_tuple, self._rows)) if self._has_all and fits else None
 
     def places(self, outputs: Any, names: Sequence[str]) -> list[int] | None:
         """Of these columns in its rows. `outputs` is a `Read`'s or a `Write`'s."""

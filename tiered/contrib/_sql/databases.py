@@ -81,6 +81,8 @@ class Database(ABC):
         # What `LOGIN` gave on its first connection, and whether another has given something else.
         self.login: Any = None
         self.wanders = False
+        # The level that its transactions have unless they choose one.
+        self.isolation = ""
         # What this process's prepared transactions owe, by their ids.
         self.prepared: dict[str, dict[Any, Collection[Target]]] = {}
 

@@ -15,6 +15,7 @@ from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.places import Prediction
 from tiered.contrib._sql.relay import Relay
+from tiered.contrib._sql.results import Results
 from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.tables import Model
@@ -33,6 +34,7 @@ class BaseInvalidator(ABC):
         self._node = Node(cache)
         self._interval = positive_seconds(relay_every, "relay_every")
         self._watcher = Watcher(self._node, self._databases, self._main, self._predict)
+        self._results = Results(cache, self._watcher)
         self._closing = contextlib.ExitStack()
 
     def track(
@@ -63,6 +65,14 @@ class BaseInvalidator(ABC):
         found = self._model(model)
         for rule in make_rules(self._node, found.label, found.columns, namespace, key, tags):
             self._add_rule(model, found, rule)
+
+    def cache_queries(self, model: Any, *, ttl: Duration | None = None, exclude: Any = ()) -> None:
+        """Track these models, and cache every query that reads no other tables, with no decorator.
+
+        It takes what `track` takes. Each table has a namespace, `sql.` and its name, with the
+        queries that begin there. Without a `ttl`, that namespace's settings apply.
+        """
+        self._results.add(self._follow(model, exclude), ttl)
 
     def describe(self, name: str, *, reads: Any = (), writes: Any = ()) -> None:
         """Say which tables a view, a stored routine or a table's triggers read and write.

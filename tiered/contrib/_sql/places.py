@@ -64,6 +64,8 @@ class Places:
         self._predict = predict
         self.main = main
         self._reads: dict[str, _Reads] = {}
+        # The namespaces whose keys hold their place already.
+        self.exempt: set[str] = set()
         # The namespaces that have had a call with a loader.
         self._loading: set[str] = set()
         # Some connection has left its usual place, so every hit has to ask where its caller is.
@@ -80,6 +82,8 @@ class Places:
         self._reads[namespace] = known._replace(subjects=known.subjects.union(subjects))
 
     def context(self, namespace: str, held: list[object] | None) -> str | None:
+        if namespace in self.exempt:
+            return None
         reads = self._reads.get(namespace, _Reads())
         if held is not None:
             self._loading.add(namespace)
@@ -101,6 +105,8 @@ class Places:
 
     def learn(self, load: Load, subjects: Collection[str]) -> bool:
         """The load's place depends on these. False if its entry's name did not allow for that."""
+        if load.namespace in self.exempt:
+            return True
         reads = self._reads.get(load.namespace, _Reads())
         if not reads.subjects.issuperset(subjects):
             every = reads.subjects.union(subjects)
@@ -115,7 +121,7 @@ class Places:
 
     def check(self, load: Load, place: Place, tables: Collection[str], *, personal: bool) -> str:
         """A statement of the load reads these tables. Returns why it is not stored, or ""."""
-        if load.settings.vary_by:
+        if load.settings.vary_by or load.namespace in self.exempt:
             return ""
         if personal and (reason := self._check_personal(load, place)):
             return reason
@@ -129,6 +135,15 @@ class Places:
             if word or not several or self._predict(frozenset(), list(load.held())).is_told:
                 return ""
         return self._check_unpredicted(load, place, tables)
+
+    def word(self, place: Place) -> str | None:
+        """For a key that is to hold its place. None if that is not known."""
+        unknown = isinstance(place.database, Database) and place.database.wanders
+        if unknown or (
+            any(place.settings) and UNKNOWN in dict(place.settings.current(own=False)).values()
+        ):
+            return None
+        return self._word(place, ask=False)
 
     def _check_personal(self, load: Load, place: Place) -> str:
         settings = place.settings.current(own=True)
@@ -154,11 +169,14 @@ class Places:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
     def _word(self, place: Place, *, ask: bool, own: bool = False) -> str:
-        parts = self._name(place.database, ask), place.scope, tuple(place.settings.current(own=own))
+        settings = tuple(place.settings.current(own=own)) if any(place.settings) else ()
+        parts = self._name(place.database, ask), place.scope, settings
         return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
 
     def _name(self, database: Database | str, ask: bool) -> str:
         main, databases = self.main(), self._databases
+        if database is main and not (ask or main.wanders):
+            return ""
         if isinstance(database, str):
             return "" if main and main.address == database else database
         if database.wanders:

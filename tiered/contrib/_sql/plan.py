@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from tiered.contrib._sql.link import Link
-from tiered.contrib._sql.schema.catalog import PERSONAL, UNSHAREABLE, Catalog, Facts
+from tiered.contrib._sql.schema.catalog import CLOCK, PERSONAL, UNSHAREABLE, Catalog, Facts
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
 from tiered.contrib._sql.text.definitions import Definition, definition_of
 from tiered.contrib._sql.text.parameters import Key, Marked, marked
@@ -15,9 +15,6 @@ from tiered.contrib._sql.text.steps import Effect, Step
 from tiered.contrib._sql.text.words import calls_in, code_of
 from tiered.contrib._sql.watcher import Watcher
 
-_CLOCK = re.compile(
-    r"\b(?:current_(?:date|time\w*)|localtime\w*|TABLESAMPLE)\b|'(?:now|today)'", re.I
-)
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
 
 
@@ -64,11 +61,7 @@ class Plan:
         """Its WHERE, if running that once more has no effect and picks the same rows."""
         where = self.marked.condition(self._vendor)
         code = code_of(where.text, self._vendor)
-        return None if calls_in(code) or ":=" in code or _CLOCK.search(where.text) else where
-
-    @cached_property
-    def reads_the_clock(self) -> bool:
-        return bool(_CLOCK.search(self.step.text))
+        return None if calls_in(code) or ":=" in code or CLOCK.search(where.text) else where
 
     def about(self, link: Link, names: Collection[str]) -> Mapping[str, Facts]:
         if self.step.looks_back and self._vendor == "mysql":  # A look-up would change its answer.
@@ -92,6 +85,7 @@ class Plan:
                 found.opaque = step.verb
             found.personal |= bool(PERSONAL.search(step.code))
             found.unshareable |= bool(UNSHAREABLE.search(step.code))
+            found.is_timed |= bool(CLOCK.search(step.text))
             self._reading = found
         return self._reading
 

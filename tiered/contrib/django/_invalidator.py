@@ -20,7 +20,7 @@ from tiered.contrib._sql.invalidator import BaseInvalidator
 from tiered.contrib._sql.places import Place, Prediction
 from tiered.contrib._sql.rules import Rule
 from tiered.contrib._sql.tables import Model
-from tiered.contrib.django import _connections, _models, _places
+from tiered.contrib.django import _connections, _models, _places, _results
 from tiered.contrib.django._channel import channel_of, database_of, is_testing
 from tiered.contrib.django._instances import holds_rows, instances_in, note_reads_of
 
@@ -66,6 +66,13 @@ class Invalidator(BaseInvalidator):
             _connections.watch(alias, self._watcher)
             self._closing.callback(_connections.unwatch, alias, self._watcher)
         self._watcher.connected()
+
+    def cache_queries(self, model: Any, *, ttl: Duration | None = None, exclude: Any = ()) -> None:
+        super().cache_queries(model, ttl=ttl, exclude=exclude)
+        _results.install()
+        for alias in self._aliases:
+            _results.RESULTS[alias] = self._results
+            self._closing.callback(_results.RESULTS.pop, alias, None)
 
     def announce(self, model: Any, *rows: Mapping[str, Any], using: str | None = None) -> None:
         """After raw SQL: these rows of the model have changed, or with none given, any may have."""

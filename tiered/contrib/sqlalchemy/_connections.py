@@ -22,7 +22,9 @@ from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.link import OwnLink
+from tiered.contrib._sql.results import Results
 from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib.sqlalchemy._results import answer
 from tiered.contrib.sqlalchemy._running import run
 
 T = TypeVar("T")
@@ -54,6 +56,7 @@ class WatchedEngine(Database):
         self.vendor = "mysql" if dialect.name == "mariadb" else dialect.name
         # Replaced, never changed.
         self.watchers: tuple[Watcher, ...] = ()
+        self.results: tuple[Results, ...] = ()
         # By the driver's connection, since that is what a transaction belongs to.
         self._channels: dict[int, _Channel] = {}
         WATCHED[dialect] = self
@@ -138,7 +141,10 @@ class WatchedEngine(Database):
         options = context.execution_options
         scope = scope_of(options.get("schema_translate_map"))
         call = Call(cursor, sql, runs, scope, not options.get("stream_results"))
-        channel.execute(call, run)
+        channel.isolation.of_orm = options.get("isolation_level", "")
+        execute = partial(channel.execute, call, run)
+        if not any(each.tables and answer(each, channel, call, execute) for each in self.results):
+            execute()
         if context.execute_style is ExecuteStyle.INSERTMANYVALUES:
             context.fetchall_for_returning = lambda _: call.cursor.fetchall()
         elif call.cursor is not cursor and context.cursor is cursor:

@@ -70,6 +70,7 @@ class Invalidator(BaseInvalidator):
             if outbox and self._table is not None and replica_of is None:
                 self._add_relay(database.key, lambda: database, self._table.schema)
             database.watchers += (watcher,)
+            database.results += (self._results,)
             self._closing.callback(self._unwatch, database)
 
     def announce(
@@ -101,6 +102,7 @@ class Invalidator(BaseInvalidator):
 
     def _unwatch(self, database: WatchedEngine) -> None:
         database.watchers = tuple(each for each in database.watchers if each is not self._watcher)
+        database.results = tuple(each for each in database.results if each is not self._results)
 
     def _model(self, given: Any) -> Model:
         return _models.model_of(given)

@@ -8,13 +8,13 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 
-_await = getattr(util, "await_", None) or util.await_only  # The name before SQLAlchemy 2.1.
+await_ = getattr(util, "await_", None) or util.await_only  # The name before SQLAlchemy 2.1.
 
 
 def run(flow: Callable[[Runtime], Coroutine[Any, Any, None]]) -> None:
     """Under an async engine the loop goes on while the flow waits for Redis."""
     if in_greenlet():
-        _await(flow(ASYNC))
+        await_(flow(ASYNC))
     else:
         drive(flow(BLOCKING))
 

@@ -33,6 +33,10 @@ UNSHAREABLE = re.compile(
     r"|row_count|changes)\s*\(",
     re.I,
 )
+# What it says, with no call of a function, when its answer depends on the time or on chance.
+CLOCK = re.compile(
+    r"\b(?:current_(?:date|time\w*)|localtime\w*|utc_\w+|TABLESAMPLE)\b|'(?:now|today)'", re.I
+)
 _WRAPPING = re.compile(
     rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
     r"|^\s*(?:CREATE\b.*?)?\bBEGIN\b|\bEND\s*$",
@@ -49,6 +53,7 @@ class Body(NamedTuple):
     calls: frozenset[str] = frozenset()
     personal: bool = False
     unshareable: bool = False
+    is_timed: bool = False
 
 
 def body_of(text: str, vendor: str) -> Body | None:
@@ -64,6 +69,7 @@ def body_of(text: str, vendor: str) -> Body | None:
         frozenset(call for step in steps for call in step.calls),
         any(PERSONAL.search(step.code) for step in steps),
         any(UNSHAREABLE.search(step.code) for step in steps),
+        any(CLOCK.search(step.text) for step in steps),
     )
 
 
@@ -151,6 +157,7 @@ class Catalog:
         self._facts: dict[str, Facts] = {}
         # What has been worked out from the facts, by a key that holds the statement's text.
         self.plans: dict[object, Any] = {}
+        self.queries: dict[str, Any] = {}
         self._characters = 0
 
     def of(self, link: Link, name: str) -> Facts:

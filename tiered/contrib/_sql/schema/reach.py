@@ -35,6 +35,7 @@ class Reading:
     personal: bool = False
     # It takes a lock, or reads a temporary table.
     unshareable: bool = False
+    is_timed: bool = False
 
 
 @dataclass
@@ -89,6 +90,7 @@ class Reach:
                 else:
                     found.personal |= body.personal
                     found.unshareable |= body.unshareable
+                    found.is_timed |= body.is_timed
                     found.tables |= body.reads
                     names |= body.reads - seen
                     called |= {call for call in body.calls if f"{call}()" not in seen}

@@ -1,0 +1,203 @@
+"""`cache_queries` and `TIERED`: queries are cached with no decorator."""
+
+import asyncio
+import contextlib
+
+import alchemy_shop
+import pytest
+from alchemy_shop import Product, Review, async_twin
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, transaction
+from django.db.models import Count, Sum
+from django.db.models.functions import Now, Random
+from django.test.utils import CaptureQueriesContext, override_settings
+from sql_fleet import elsewhere
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session, selectinload
+from stores import on
+
+from tiered.contrib import django, sqlalchemy
+
+
+def hits(cache):
+    return sum(each.local_hits for each in cache.stats().namespaces.values())
+
+
+@pytest.fixture
+def asked(fleet, shop, alias):
+    """Whether a read goes to the database after a write, once it has been cached."""
+
+    def asked(read, write=bool):
+        expected = read()
+        write()
+        with CaptureQueriesContext(connections[alias]) as queries:
+            got = read()
+        assert write is not bool or got == expected
+        return bool(queries)
+
+    with django.Invalidator(fleet.here, using=alias) as invalidator:
+        invalidator.cache_queries("django_shop", exclude=shop.Stock)
+        yield asked
+
+
+def test_which_of_djangos_queries_are_cached(shop, alias, asked, monkeypatch):
+    products = shop.Product.objects
+    products.get(id=1).labels.add(1)
+    for read in (
+        lambda: vars(products.get(slug="kettle")).keys(),
+        lambda: list(products.values_list("slug", "specs")),
+        lambda: (products.count(), products.exists(), products.filter(id=9).first()),
+        lambda: products.distinct()[:5].aggregate(Sum("price")),
+        lambda: list(products.values("category").annotate(n=Count("labels"))),
+        lambda: [list(each.labels.all()) for each in products.prefetch_related("labels")],
+        lambda: (products.get(id=1).category, products.select_related("label").get(id=1).label),
+        lambda: list(products.filter(id__in=[])),
+    ):
+        assert not asked(read)
+    for read in (
+        lambda: len(products.annotate(now=Now())),
+        lambda: len(products.order_by(Random())),
+        lambda: products.filter(id__in=shop.Stock.objects.values("item")).count(),
+        lambda: list(products.iterator()),
+    ):
+        assert asked(read)
+    with transaction.atomic(alias):
+        assert not asked(lambda: products.get(id=1))
+        assert alias == "default" or asked(lambda: products.select_for_update().get(id=1))
+    monkeypatch.setattr("tiered.contrib.django._results.MOST_ROWS", 1)
+    assert asked(lambda: list(products.order_by("-id")))
+
+
+@pytest.mark.parametrize("alias", ["postgres"], indirect=True)
+def test_a_write_drops_only_what_it_can_change(shop, asked):
+    products = shop.Product.objects
+    kettle, teapot = products.order_by("id")
+
+    def first_shelf():
+        return [each.slug for each in products.filter(category=1).order_by("id")]
+
+    def price():
+        return products.values_list("price").get(id=1)
+
+    assert not asked(first_shelf, teapot.save)
+    assert not asked(first_shelf, lambda: products.create(category_id=2))
+    assert not asked(price, lambda: products.update(slug="pot"))
+    assert asked(first_shelf, kettle.save)
+    assert asked(first_shelf, lambda: products.filter(id=2).update(category=1))
+    assert asked(price, lambda: products.update(price=1))
+
+
+@on("sqlalchemy", "django")
+def test_a_transaction_reads_its_own_writes_and_keeps_them_to_itself(store, fleet):
+    store.watch(fleet.here).cache_queries(store.everything)
+    assert [store.prices(id=id) for id in (1, 2, 1, 2)] == [[10]] * 4
+    with contextlib.suppress(KeyError), store.transaction():
+        store.update({"id": 1}, price=11)
+        assert store.prices(id=1) == [11]
+        raise KeyError
+    before = hits(fleet.here)
+    assert (store.prices(id=1), hits(fleet.here)) == ([10], before + 1)
+
+
+@on("sqlalchemy-postgres", "django-postgres", "sqlalchemy-mysql")
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_a_snapshot_holds(store, fleet, level):
+    invalidator = store.watch(fleet.here)
+    invalidator.cache_queries(store.everything)
+    assert store.prices(id=1) == [10]
+
+    def reprice():
+        store.outside("UPDATE item SET price = 11")
+        fleet.here.invalidate_tags("sql:item", "sql:item:*", "sql:item:*/*")
+
+    with store.transaction():
+        store.sql(f"SET TRANSACTION ISOLATION LEVEL {level}")
+        assert (store.prices(id=1), hits(fleet.here)) == ([10], level != "SERIALIZABLE")
+        if (store.vendor, level) != ("mysql", "SERIALIZABLE"):  # There, its read holds a lock.
+            elsewhere(reprice)
+            assert store.prices(id=1) == store.prices(id=2) == [10]
+
+
+@on("django-postgres", "sqlalchemy-postgres")
+def test_an_error_is_the_callers_own(store, fleet):
+    store.watch(fleet.here).cache_queries(store.everything)
+    store.outside("CREATE ROLE nobody")
+    store.later("DROP ROLE nobody")
+    assert store.prices() == store.prices() == [10, 10]
+    with pytest.raises(Exception, match="permission denied"), store.transaction():
+        store.sql("SET LOCAL ROLE nobody")
+        store.prices()
+
+
+def test_cached_instances_belong_to_their_session(fleet, engine):
+    query = select(Product).options(selectinload(Product.reviews)).order_by(Product.id)
+    with sqlalchemy.Invalidator(fleet.here, engine) as invalidator:
+        invalidator.cache_queries(alchemy_shop.Base, ttl="1h")
+        for _ in range(2):
+            with Session(engine) as session:
+                kettle, _ = session.scalars(query)
+                assert (kettle in session, kettle.reviews, kettle.labels) == (True, [], [])
+                assert session.get(Product, 1) is kettle
+        assert hits(fleet.here) == 3
+        with Session(engine) as session, session.begin():
+            kettle, _ = session.scalars(query)
+            kettle.price, kettle.reviews = 11, [Review(id=7)]
+        with Session(engine) as session:
+            kettle, _ = session.scalars(query)
+            assert (kettle.price, len(kettle.reviews)) == (11, 1)
+
+
+@pytest.mark.parametrize("driver", ["twin", "asyncpg"])
+def test_async_sessions(fleet, engine, driver):
+    if driver == "asyncpg" and engine.name != "postgresql":
+        driver = "twin"
+    url = engine.url.set(drivername="postgresql+asyncpg")
+    twin = async_twin(engine) if driver == "twin" else create_async_engine(url)
+
+    async def read():
+        async with AsyncSession(twin) as session:
+            return (await session.get(Product, 1)).price, await session.scalar(
+                select(func.sum(Product.price))
+            )
+
+    async def main():
+        assert [await read(), *await asyncio.gather(read(), read())] == [(10, 20)] * 3
+        assert hits(fleet.here) == 4
+        async with AsyncSession(twin) as session, session.begin():
+            (await session.get(Product, 1)).price = 11
+        assert await asyncio.gather(read(), read()) == [(11, 21)] * 2
+        await twin.dispose()
+
+    with sqlalchemy.Invalidator(fleet.here, twin) as invalidator:
+        invalidator.cache_queries(alchemy_shop.Base)
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_the_setting(shop, lasting_server, monkeypatch):
+    app = apps.get_app_config("tiered")
+    backend = {"BACKEND": "tiered.contrib.django.CacheBackend", "LOCATION": lasting_server.url}
+
+    def set_up(options, backend=backend):
+        monkeypatch.setattr(app, "invalidator", None)
+        with override_settings(CACHES={"default": backend}, TIERED=options):
+            app.ready()
+        return app.invalidator
+
+    for message, mistake in {
+        "no key 'querys'. Did you mean 'queries'": lambda: set_up({"querys": []}),
+        "cannot track 'shop'": lambda: set_up({"queries": ["shop"]}),
+        "BACKEND of CACHES": lambda: set_up({"alias": "other"}),
+    }.items():
+        with pytest.raises(ImproperlyConfigured, match=message):
+            mistake()
+    with set_up(
+        {"queries": ["django_shop"], "exclude": ["django_shop.Label"], "ttl": "1h"}
+    ) as made:
+        made.cache.namespace("warm").get_or_load(1, str)
+        for model in (shop.Product, shop.Label) * 2:
+            model.objects.count()
+        assert hits(made.cache) == 1
+    made.cache.close()

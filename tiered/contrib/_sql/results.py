@@ -1,0 +1,181 @@
+"""Caches the results of queries that read only chosen tables, with no decorator.
+
+A query runs as a load, so its entry depends on what `reads` finds. What is cached is the driver's
+rows. The ORM makes its instances from them as it always does, in its session too.
+"""
+
+import datetime
+import hashlib
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from tiered._api.cache import Cache
+from tiered._api.namespace import Namespace
+from tiered._base.errors import Overloaded
+from tiered._config.units import Duration, positive_seconds
+from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.cursors import Call
+from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.text.steps import Effect, script_of
+from tiered.contrib._sql.watcher import Watcher
+
+MOST_ROWS = 1000
+_MOST_QUERIES = 10_000
+# The parameters whose `repr` tells their value.
+_PLAIN = (int, str, float, bytes, Decimal, UUID, datetime.date, datetime.time, datetime.timedelta)
+# To a database, these texts are times.
+_TIMES = {"now", "today", "tomorrow", "yesterday"}
+# A loader uses its caller's connection, so it must never run apart from the caller.
+_IN_THE_CALLER: dict[str, Any] = {
+    "rebuild": "wait",
+    "refresh_ahead": None,
+    "soft_timeout": None,
+    "audit": 0,
+    "follow_reads": True,
+    "fallback": None,
+}
+
+
+class Query(NamedTuple):
+    """One that may be cached."""
+
+    namespace: Namespace
+    digest: Any
+    ttl: dict[str, float]
+    tags: list[str]
+    # One of its tables, in SQL.
+    table: str
+
+
+class Fetch:
+    """A query's loader. `run` gives its result, or None if that is too large."""
+
+    __slots__ = ("_run", "_watcher", "error", "has_run")
+
+    def __init__(self, watcher: Watcher, run: Callable[[], Any]) -> None:
+        self._watcher, self._run = watcher, run
+        self.error: Exception | None = None
+        self.has_run = False
+
+    def __call__(self, key: str) -> Any:
+        result, self.has_run = None, True
+        try:
+            result = self._run()
+        except Exception as error:  # It is about this connection, so no other caller may get it.
+            self.error = error
+        for load in self._watcher.node.loads()[:1] if result is None else ():
+            load.veto("the query failed, or its result is too large")
+        return result
+
+    def settle(self, result: Any) -> Any:
+        """With what the cache has answered. A query is never refused for the origin's sake."""
+        if result is None and not self.has_run:
+            result = self("")
+        if error := self.error:
+            self.error = None
+            raise error
+        return result
+
+
+class Results:
+    def __init__(self, cache: Cache, watcher: Watcher) -> None:
+        self._cache = cache
+        self._watcher = watcher
+        # By table: the ttl, or None for the cache's own.
+        self.tables: dict[str, float | None] = {}
+
+    def add(self, tables: Iterable[str], ttl: Duration | None) -> None:
+        seconds = None if ttl is None else positive_seconds(ttl, "ttl")
+        self.tables = self.tables | dict.fromkeys(tables, seconds)
+        self._watcher.forget()
+
+    def query(self, sql: str, place: Place, connect: Callable[[], Channel | None]) -> Query | None:
+        """`connect` is called only if the catalog has to be asked."""
+        watcher = self._watcher
+        # A cached function's own entry needs to learn what it reads, and where.
+        if watcher.node.closed or watcher.node.loads():
+            return None
+        assert isinstance(place.database, Database)
+        known = watcher.catalog(place.database, place.settings.role).queries
+        if sql not in known:
+            if not (channel := connect()) or channel.has_changed_the_schema:
+                return None
+            if len(known) > _MOST_QUERIES:
+                known.clear()
+            known[sql] = self._plan(sql, channel)
+        return known[sql]  # type: ignore[no-any-return]
+
+    def key(
+        self, query: Query, parameters: Any, place: Place, channel: Channel | None
+    ) -> str | None:
+        """None if this run of the query has to go to the database."""
+        values = parameters.values() if type(parameters) is dict else parameters or ()
+        word = self._watcher.places.word(place)
+        if word is None or not _are_plain(values):
+            return None
+        if channel and not channel.may_skip(self._watcher, query.tags, query.table):
+            return None
+        digest = query.digest.copy()
+        digest.update(f"{word}{parameters!r}".encode(errors="surrogatepass"))
+        return str(digest.hexdigest())
+
+    def get(self, query: Query, key: str, run: Callable[[], Any]) -> Any:
+        """The result, from the cache or from `run`."""
+        fetch = self.fetch(run)
+        try:
+            result = query.namespace.get_or_load(key, fetch, **query.ttl)  # type: ignore[arg-type]
+        except Overloaded:
+            result = None
+        return fetch.settle(result)
+
+    def fetch(self, run: Callable[[], Any]) -> Fetch:
+        return Fetch(self._watcher, run)
+
+    def has_settings(self) -> bool:
+        """Whether any connection has been seen to leave its usual place."""
+        return self._watcher.places.has_switched
+
+    def _plan(self, sql: str, channel: Channel) -> Query | None:
+        watcher, steps = self._watcher, script_of(sql, channel.vendor).steps
+        if len(steps) != 1 or steps[0].effect is not Effect.READ or steps[0].assigns:
+            return None
+        plan = channel.plan(watcher, steps[0], Call(None, sql, [()]))
+        if steps[0].verb not in ("SELECT", "WITH") or not (statement := plan.statement):
+            return None
+        reading = plan.reading(channel)
+        # Any function that is not known to be steady may give another answer next time.
+        unsteady = steps[0].calls or reading.builtins or reading.is_timed
+        if unsteady or reading.opaque or reading.personal or reading.unshareable or reading.missing:
+            return None
+        named = [*(read.table for read in statement.reads), *sorted(reading.tables)]
+        tables = [name for name in named if not plan.facts(channel, name).views]
+        if not tables or not self.tables.keys() >= {*tables}:
+            return None
+        name = f"sql.{tables[0]}"
+        watcher.places.exempt.add(name)
+        ttls = [ttl for each in tables if (ttl := self.tables[each])]
+        driver = type(channel.driver).__module__, type(channel).__module__
+        return Query(
+            self._cache.namespace(name, **_IN_THE_CALLER),
+            hashlib.blake2b(f"{driver}{sql}".encode(errors="surrogatepass"), digest_size=16),
+            {"ttl": min(ttls)} if ttls else {},
+            [watcher.tracked[each].tags.any for each in tables],
+            channel.quote(watcher.tracked[tables[0]].name),
+        )
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, str):
+            if len(value) < 12 and value.strip().lower() in _TIMES:
+                return False
+        elif not (
+            isinstance(value, _PLAIN)
+            or value is None
+            or (type(value) is list and _are_plain(value))
+        ):
+            return False
+    return True

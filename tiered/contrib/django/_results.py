@@ -1,0 +1,83 @@
+"""Answers a queryset's query from the cache, before Django opens a connection or a cursor for it."""
+
+import functools
+from typing import Any
+
+from django.core.exceptions import EmptyResultSet
+from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.constants import MULTI, SINGLE
+
+from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.results import MOST_ROWS, Results
+from tiered.contrib.django._channel import channel_of, database_of, known_channel
+from tiered.contrib.django._connections import wrap
+from tiered.contrib.django._models import table_name
+
+# By alias.
+RESULTS: dict[str, Results] = {}
+
+
+@functools.cache
+def install() -> None:
+    wrap(SQLCompiler, "execute_sql", _execute)
+
+
+def _execute(
+    execute: Any,
+    compiler: Any,
+    result_type: Any = MULTI,
+    chunked_fetch: bool = False,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    connection, model = compiler.connection, compiler.query.model
+    run = functools.partial(execute, compiler, result_type, chunked_fetch, *rest, **more)
+    results = RESULTS.get(connection.alias)
+    if not (results and model and _table_of(model) in results.tables) or chunked_fetch:
+        return run()
+    if result_type not in (MULTI, SINGLE) or connection.needs_rollback:
+        return run()
+    try:
+        sql, parameters = compiled = compiler.as_sql()
+    except EmptyResultSet:
+        return iter([]) if result_type == MULTI else None
+    compiler.as_sql = lambda: compiled  # Once is enough.
+    try:
+        return _answer(results, connection, sql, parameters, result_type, run)
+    finally:
+        del compiler.as_sql
+
+
+def _answer(
+    results: Results, connection: Any, sql: str, parameters: Any, kind: Any, run: Any
+) -> Any:
+    def connect() -> Any:
+        connection.close_if_health_check_failed()
+        connection.ensure_connection()
+        return channel_of(connection)
+
+    # What `connection_created` handlers set shows only once there is a connection.
+    channel = connect() if results.has_settings() else known_channel(connection)
+    scope = getattr(connection, "schema_name", "")
+    place = channel.place(scope) if channel else Place(database_of(connection.alias), scope)
+    query = results.query(sql, place, connect)
+    if not query or not (key := results.key(query, (kind, *parameters), place, channel)):
+        return run()
+    large = []
+
+    def fetch() -> Any:
+        found = run()
+        rows = (found,) if kind == SINGLE else tuple(row for chunk in found for row in chunk)
+        if len(rows) <= MOST_ROWS and connect().place(scope) == place:
+            return rows
+        large.append(rows)
+        return None
+
+    rows = results.get(query, key, fetch)
+    rows = large[0] if rows is None else rows
+    return rows[0] if kind == SINGLE else [rows]
+
+
+@functools.lru_cache(maxsize=4096)
+def _table_of(model: Any) -> str:
+    return table_name(model).lower()

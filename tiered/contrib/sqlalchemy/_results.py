@@ -1,0 +1,54 @@
+"""Answers a query from the cache, in the place of the driver's cursor."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sqlalchemy.util import greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
+
+from tiered._base.errors import Overloaded
+from tiered.contrib._sql.channel import Channel
+from tiered.contrib._sql.cursors import Call, Replay
+from tiered.contrib._sql.results import MOST_ROWS, Query, Results
+from tiered.contrib.sqlalchemy._running import await_
+
+
+def answer(results: Results, channel: Channel, call: Call, execute: Callable[[], object]) -> bool:
+    """False if the query is not one to cache, and has not run."""
+    if not call.is_plain or len(call.runs or ()) != 1:
+        return False
+    place = channel.place(call.scope)
+    if not (query := results.query(call.sql, place, lambda: channel)):
+        return False
+    channel.check_the_login()
+    if not (key := results.key(query, (call.runs or ())[0], place, channel)):
+        return False
+    cursor, has_run = call.cursor, []
+
+    def fetch() -> Any:
+        has_run.append(execute())
+        rows = call.rows(MOST_ROWS)
+        return (
+            None if rows is None else (tuple(tuple(c[:2]) for c in cursor.description), tuple(rows))
+        )
+
+    result = (partial(_get_async, results) if in_greenlet() else results.get)(query, key, fetch)
+    if not has_run:
+        columns, rows = result
+        call.cursor = replay = Replay(cursor, rows, complete=True)
+        description = [(*each, None, None, None, None, None) for each in columns]
+        vars(replay).update(
+            description=description, rowcount=-1 if channel.vendor == "sqlite" else len(rows)
+        )
+    return True
+
+
+def _get_async(results: Results, query: Query, key: str, run: Callable[[], Any]) -> Any:
+    fetch = results.fetch(run)
+    try:
+        load = partial(greenlet_spawn, fetch)
+        result = await_(query.namespace.aget_or_load(key, load, **query.ttl))  # type: ignore[arg-type]
+    except Overloaded:
+        result = None
+    return fetch.settle(result)
