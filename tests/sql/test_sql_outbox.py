@@ -162,9 +162,23 @@ def test_kill_9_during_an_outage(db, node, server, proxy):
         assert (invalidator.relay(), stamps(db)) == (0, [""])
         proxy.heal()
         eventually(fleet.there.catch_up)
-        assert fleet.stored(1) == 10
         assert eventually(invalidator.relay) == 1
         assert fleet.stored(1) is None
+
+
+@crosswise
+@pytest.mark.parametrize("writer_is_cut_off", [True, False])
+def test_a_node_without_redis_reads_the_outbox(db, node, server, proxy, writer_is_cut_off):
+    cache = node(proxy.url)
+    prices = cache.namespace("products", outage_refresh_rate=0)
+    with db.invalidator(cache, "20ms"):
+        prices.set_many({1: 10, 2: 10})
+        proxy.refuse()
+        eventually(lambda: cache.health().state == "outage")
+        with writer(db, proxy.url if writer_is_cut_off else server.url) as process:
+            assert process.stdout.readline() == b"committed\n"
+            eventually(lambda: prices.get_or_load(1, lambda _: 11) == 11)
+        assert prices.get_or_load(2, lambda _: 11) == 10
 
 
 @crosswise

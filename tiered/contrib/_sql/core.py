@@ -158,6 +158,11 @@ class Node:
         self._node.observe(observer)
         return lambda: self._node.unobserve(observer)
 
+    @property
+    def is_in_touch(self) -> bool:
+        """Whether it has just heard from Redis."""
+        return self._node.health.is_trusted()
+
     def confirmed_epoch(self) -> str:
         """Ask Redis. Empty if it does not answer."""
         node = self._node

@@ -10,6 +10,7 @@ TABLE = "tiered_outbox"
 # Of a writer's row, and of a trigger's.
 VERSION, TRIGGERS_VERSION = 1, 2
 ROWS_A_BATCH = 100
+_MOST_RECENT = 200_000
 
 
 class Row(NamedTuple):
@@ -44,7 +45,7 @@ def insert(link: Link, table: str, rows: Sequence[Row]) -> None:
 class Outbox(NamedTuple):
     """The writers' rows with this prefix, and the triggers' with these addresses.
 
-    Inside a transaction, each method locks the rows that it takes and skips those of other relays.
+    Inside a transaction, a batch is locked, and skips the rows that other relays have taken.
     """
 
     link: OwnLink
@@ -57,6 +58,15 @@ class Outbox(NamedTuple):
         # Unlike <>, two comparisons can use the index.
         due = "(epoch < ? OR epoch > ?) AND (epoch <> '' OR created NOT BETWEEN ? AND ?)"
         rows = self._batch("id, prefix, payload", due, epoch, epoch, *young)
+        return [(id, prefix, bytes(payload)) for id, prefix, payload in rows]
+
+    def recent(self, since: float) -> list[tuple[str, float, str, float]]:
+        """The id, `created`, `epoch` and `sent` of the unstamped rows of triggers and new rows."""
+        new = "(created > ? OR created = 0 AND epoch = '')"
+        return self._select("id, created, epoch, sent", new, [since], f"LIMIT {_MOST_RECENT}")
+
+    def read(self, ids: Sequence[str]) -> list[tuple[str, str, bytes]]:
+        rows = self._select("id, prefix, payload", f"id IN ({marks(len(ids))})", ids, "")
         return [(id, prefix, bytes(payload)) for id, prefix, payload in rows]
 
     def stamp(self, ids: Sequence[str], epoch: str, sent: float) -> None:
@@ -75,10 +85,13 @@ class Outbox(NamedTuple):
         return [id for (id,) in self._batch("id", condition, *values)]
 
     def _batch(self, columns: str, condition: str, *values: Any) -> list[Any]:
+        lock = "" if self.link.vendor == "sqlite" else " FOR UPDATE SKIP LOCKED"
+        return self._select(columns, condition, values, f"LIMIT {ROWS_A_BATCH}{lock}")
+
+    def _select(self, columns: str, condition: str, values: Sequence[Any], end: str) -> list[Any]:
         mine = f"prefix = {MARK} AND version = {VERSION}"
         if self.addresses:
             mine += f" OR prefix IN ({marks(len(self.addresses))}) AND version = {TRIGGERS_VERSION}"
-        lock = "" if self.link.vendor == "sqlite" else " FOR UPDATE SKIP LOCKED"
         where = f"({mine}) AND {condition.replace('?', MARK)}"
-        sql = f"SELECT {columns} FROM {self.table} WHERE {where} LIMIT {ROWS_A_BATCH}{lock}"
+        sql = f"SELECT {columns} FROM {self.table} WHERE {where} {end}"
         return self.link.query(sql, [self.prefix, *self.addresses, *values])

@@ -6,6 +6,8 @@ epoch: its writer died, or Redis has forgotten things since. A row is deleted on
 stood for as long as a demoted primary can go on acknowledging writes. Sending twice does no harm.
 
 A trigger's row has no writer that would send it, and names rows: the relay applies the rules.
+
+While a node cannot reach Redis, its relay reads all new rows and applies them to that node.
 """
 
 import contextlib
@@ -35,6 +37,8 @@ _LAST_ROUND = 5.0
 # The stamp of a trigger's row on SQLite while a relay sends it.
 _CLAIMED = "-"
 _MOST_UNSTAMPED = 100_000
+# In seconds: how far a writer's clock may be behind, with the time that its commit takes.
+_SKEW = 10.0
 
 
 class Relay(Worker):
@@ -56,6 +60,9 @@ class Relay(Worker):
         self._sees_truncations = True
         self._interval = interval
         self._failing = False
+        # When the node last heard from Redis, and last read the outbox in its place.
+        self._in_touch_at = self._read_at = time.time()
+        self._applied: set[str] = set()
         self.after_fork()
         self._leave = node.add_worker(self)
 
@@ -65,11 +72,14 @@ class Relay(Worker):
         self._at_exit: Finalize[None] | None = None
         # One that drops out of here is merely sent again.
         self._acknowledged: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSTAMPED)
+        self._own: deque[str] = deque(maxlen=_MOST_UNSTAMPED)
 
     def rows_for(self, targets: Sequence[Target]) -> list[Row]:
         prefix, now = self._node.prefix, time.time()
         payloads = map(core.pack, batches(targets, TARGETS_A_ROW))
-        return [Row(uuid.uuid4().hex, VERSION, prefix, payload, now) for payload in payloads]
+        rows = [Row(uuid.uuid4().hex, VERSION, prefix, payload, now) for payload in payloads]
+        self._own.extend(row.id for row in rows)
+        return rows
 
     def acknowledged(self, rows: Iterable[Row], epoch: str) -> None:
         self._acknowledged.extend((epoch, row.id) for row in rows)
@@ -77,6 +87,8 @@ class Relay(Worker):
         self._at_exit = self._at_exit or Finalize(None, self.stop, exitpriority=0)
 
     def tend(self) -> None:
+        if self._node.is_in_touch:
+            self._in_touch_at = time.time()
         if self._thread is None and not self._stopping.is_set():
             self._thread = threads.start("relay", self._run)
 
@@ -161,7 +173,25 @@ class Relay(Worker):
             relayed += len(rows)
             more = ROWS_A_BATCH in (len(rows), deleted) and not self._stopping.is_set()
             self._stamp_own(outbox)
+        if more:
+            self._apply_here(outbox)
         return relayed
+
+    def _apply_here(self, outbox: Outbox) -> None:
+        """Redis does not answer. Other nodes may still reach it, so stamped rows count too."""
+        now, lost_at = time.time(), self._in_touch_at
+        rows = outbox.recent(max(self._read_at, lost_at) - _SKEW - _GRACE * self._interval)
+        # The node has heard of an older row, unless its writer could not send it and so stamp it.
+        due = {
+            id
+            for id, created, epoch, _ in rows
+            if created > lost_at or (not epoch and created < now - _GRACE * self._interval)
+        }
+        # On SQLite, a trigger's row for any rows also stands for the writes that come after it.
+        new = due.difference(self._applied, self._own.copy()) | {r[0] for r in rows if r[3] == -1}
+        for ids in batches(list(new), ROWS_A_BATCH):
+            self._node.send_soon(self._targets_in(outbox.read(ids)))
+        self._applied, self._read_at = due, now
 
     def _stamp_own(self, outbox: Outbox) -> None:
         waiting = self._acknowledged

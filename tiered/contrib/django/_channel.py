@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from tiered.contrib._sql.core import Node, Transaction, Update
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.link import Link, OwnLink
 from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib.django._tests import is_testing
 
 # By alias. The tuples are replaced, never changed.
 WATCHERS: dict[str, tuple[Watcher, ...]] = {}
@@ -28,10 +28,6 @@ def database_of(alias: str) -> "Alias":
     if (found := _DATABASES.get((alias, settings["NAME"]))) is None:
         found = _DATABASES.setdefault((alias, settings["NAME"]), Alias(alias, settings))
     return found
-
-
-def is_testing() -> bool:
-    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
 class Alias(Database):

@@ -21,8 +21,9 @@ from tiered.contrib._sql.places import Place, Prediction
 from tiered.contrib._sql.rules import Rule
 from tiered.contrib._sql.tables import Model
 from tiered.contrib.django import _connections, _models, _places, _results
-from tiered.contrib.django._channel import channel_of, database_of, is_testing
+from tiered.contrib.django._channel import channel_of, database_of
 from tiered.contrib.django._instances import holds_rows, instances_in, note_reads_of
+from tiered.contrib.django._tests import is_testing
 
 APP = "tiered.contrib.django"
 

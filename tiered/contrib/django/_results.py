@@ -1,4 +1,4 @@
-"""Answers a queryset's query from the cache, before Django opens a connection or a cursor for it."""
+"""Answers a queryset from the cache, before Django opens a connection or a cursor for it."""
 
 import functools
 from typing import Any

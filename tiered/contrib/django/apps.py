@@ -6,10 +6,14 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.signals import connection_created
+from django.db.models.signals import pre_migrate
 
 from tiered._base.errors import ConfigError
 from tiered._config.spelling import nearest
 from tiered.contrib import django as integration
+from tiered.contrib.django._tests import is_testing
+from tiered.testing import use_memory
 
 _KEYS = ("queries", "track", "exclude", "ttl", "alias", "using", "outbox")
 
@@ -22,11 +26,21 @@ class TieredConfig(AppConfig):  # type: ignore[misc]
     invalidator: Any = None
 
     def ready(self) -> None:
+        connection_created.connect(_keep_tests_apart)
+        pre_migrate.connect(_keep_tests_apart)
         if (options := getattr(settings, "TIERED", None)) and self.invalidator is None:
             try:
                 self.invalidator = _invalidator(options)
             except ConfigError as error:
                 raise ImproperlyConfigured(f"TIERED: {error}") from None
+
+
+def _keep_tests_apart(**_: object) -> None:
+    """A test run, and each of its workers, gets caches of its own with its first database."""
+    if is_testing():
+        for alias, options in settings.CACHES.items():
+            if options["BACKEND"] == f"{integration.__name__}.CacheBackend":
+                use_memory(caches[alias].tiered)
 
 
 def _invalidator(options: Any) -> Any:
