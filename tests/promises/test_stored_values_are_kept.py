@@ -119,6 +119,21 @@ def test_an_overflowing_queue_frees_no_lock_and_resets_no_count(node, server, ot
     assert seen == {"lock": "held", "n": 1}
 
 
+def test_an_overflow_does_not_make_a_queued_clear_any_later(node, server, other, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_TARGETS", 100)
+    cache = node(server.url)
+    items = items_of(cache)
+    assert other.add("old lock", "held")
+    with testing.outage(cache):
+        items.clear()
+        time.sleep(0.05)  # Longer than the nodes' doubt about Redis's clock.
+        assert other.add("new lock", "held") and other.set(0, "a copy of a row")
+        time.sleep(0.05)
+        items.invalidate_many(range(500))
+    seen = items_of(node(server.url)).get_many(["old lock", "new lock", 0])
+    assert seen == {"new lock": "held"}
+
+
 def test_touch_leaves_the_age_of_a_value(node, other):
     other.get_or_load(7, str)
     node.advance(100)

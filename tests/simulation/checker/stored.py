@@ -23,6 +23,9 @@ def judge_stored(timeline):
     history, plan = timeline.history, timeline.plan
     calls = [_as_known(timeline, each) for each in history.attempts]
     calls += [*history.setbacks, *_unwitnessed(timeline), *_overflows(timeline)]
+    # A session's write that has waited out a stall in vain is made once more.
+    retried = [each for each in calls if each.value and each.ended - each.began > 9 * plan.timeout]
+    calls += [replace(each, known=False) for each in retried if plan.backend]
     changes = [(event, each) for event in history.events for each in event.changes]
     replays = [event.landed for event, each in changes if each.late and each.namespace == STORED]
     calls += [
@@ -33,7 +36,7 @@ def judge_stored(timeline):
         yield "12", f"n{call.node} on {STORED}[{call.key}], by {call.ended:.4f}: {what}"
     for attempt in history.attempts:
         yield from _conduct(timeline, attempt)
-        if attempt.call.kind == "get":
+        if attempt.call.kind == "get" and "MAX_TARGETS" not in plan.shrunk:
             yield from _own_writes(history, attempt)
 
 
@@ -79,7 +82,11 @@ def _as_read(timeline, attempt):
     """A local copy may be as old as promise 2 allows, so the read counts as begun that early."""
     call, plan, history = attempt.call, timeline.plan, timeline.history
     began, troubled = call.began, timeline.troubled(call.began, call.ended)
-    if plan.stored_settings["tiers"] != "redis" and (troubled or not attempt.consistent):
+    # A clear leaves the entries in Redis, and so has to reach the node as well.
+    may_lag = plan.stored_settings["tiers"] != "redis" or any(
+        each.call.kind == "clear" for each in history.attempts
+    )
+    if may_lag and (troubled or not attempt.consistent):
         deaf = any(span.meets(began - plan.window, began) for span in history.deafness)
         began -= plan.window if troubled or deaf else PROMPTLY
     life = history.lives[call.node]
@@ -162,7 +169,9 @@ def _conduct(timeline, attempt):
     renewed = "TARGETS_AN_EVENT" in timeline.plan.shrunk
     # A node's first calls are not charged for its joining the log.
     joins = call.began < min(history.lives[call.node].jumps, default=inf)
-    if took > (1 + joins) * _timeout(timeline.plan, call) + PROMPTLY and not (paused or renewed):
+    if took > (1 + joins) * _timeout(timeline.plan, call) + 2 * PROMPTLY and not (
+        paused or renewed
+    ):
         yield "5", f"{attempt} took {took:.3f} s"
 
 

@@ -298,15 +298,24 @@ class Outbox:
             if not other:
                 self.pending[target] = ticket
             elif other.settled.fired or self._reach(other) < self._reach(ticket):
-                further = max(ticket, other, key=self._reach)
-                self.pending[target] = merged = Ticket.of([target], further.cause, ticket.began)
-                merged.earliest, merged.latest = further.earliest, further.latest
-                # A node that has applied only the earlier one must not take this for a repeat.
-                merged.again, merged.attempt = other.again and ticket.again, further.attempt
-                merged.queued = merged.settled.fired = True
+                self._merge(target, ticket, other)
         for change in backlog.changes_of(ticket.owed) if apply else ():
             self.apply(change)
         self._note_stuck()
+
+    def _merge(self, target: Target, ticket: Ticket, other: Ticket) -> None:
+        further = max(ticket, other, key=self._reach)
+        began = ticket.began if further.latest else further.began
+        self.pending[target] = merged = Ticket.of([target], further.cause, began)
+        merged.earliest, merged.latest = further.earliest, further.latest
+        # A node that has applied only the earlier one must not take this for a repeat.
+        merged.again, merged.attempt = other.again and ticket.again, further.attempt
+        merged.queued = merged.settled.fired = True
+        # A clear ends the locks that are older, and an overflow the other values up to its time.
+        parts = ticket, other, ticket.overflow, other.overflow
+        overflows = [each for each in parts if each and each.cause == Cause.OVERFLOW]
+        if overflows and further.cause != Cause.OVERFLOW:
+            merged.overflow = max(overflows, key=self.latest)
 
     def _reach(self, ticket: Ticket) -> tuple[bool, bool, float]:
         partial = ticket.cause in (Cause.OVERFLOW, Cause.REPEAT)
@@ -321,9 +330,9 @@ class Outbox:
         """Not applied here: this node has applied each of them, and needs its other values."""
         began = max((self.pending[target].began for target in narrow), default=0.0)
         for target in sorted(wide):
-            cause = self.pending[target].cause if target in self.pending else Cause.OVERFLOW
-            self.pending[target] = ticket = Ticket.of([target], cause, began)
+            ticket = Ticket.of([target], Cause.OVERFLOW, began)
             ticket.queued = ticket.settled.fired = True
+            self._merge(target, ticket, self.pending.get(target, ticket))
         for target in narrow:
             if target not in wide:
                 del self.pending[target]

@@ -73,6 +73,8 @@ class Ticket(msgspec.Struct, eq=False):
     again: bytes = b""
     # What tells the retry of a `delete` whether it has run, or that of an `add` what to undo.
     attempt: bytes = b""
+    # Of a clear: the overflow of the same namespace, which is sent along with it.
+    overflow: "Ticket | None" = None
 
     @classmethod
     def of(cls, targets: Sequence[Target], cause: int, began: float) -> "Ticket":

@@ -81,6 +81,9 @@ class Composer:
             if index == len(changes):
                 changes.append(self._late_change(kind, namespace, ticket, id))
             changes[index].names.append(name)
+            if ticket.overflow:
+                changes.append(self._late_change(kind, namespace, ticket.overflow, id))
+                changes[-1].names.append(name)
             if kind is KEY and (edit := self._late_edit(budget, commit, item, index)):
                 commit.edits.append(edit)
                 edited.append(item)
