@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from random import Random
 from unittest import mock
@@ -21,7 +22,8 @@ from tiered._base.runtime import BLOCKING, drive
 from tiered._core import loads
 from tiered._core.clock import Clock
 from tiered._core.hooks import Observer
-from tiered._core.reading.request import Request
+from tiered._core.reading import waits
+from tiered._core.reading.request import Query
 from tiered._fleet import messages
 from tiered._fleet.audit import Auditor
 from tiered._fleet.reporter import Reporter
@@ -41,7 +43,7 @@ _CONSTANTS = {
     "bloom_grace": "_guard.upkeep:_GRACE",
     "bloom_poll": "_guard.upkeep:_POLL",
     "bloom_scan_batch": "_guard.source:BATCH",
-    "deadlock_patience": "_core.reading.request:PATIENCE",
+    "deadlock_patience": "_core.reading.waits:PATIENCE",
     "hook_backlog": "_core.alerts:HOOK_BACKLOG",
     "idle_report_interval": "_fleet.reporter:IDLE_INTERVAL",
     "lease_poll": "_core.leases:_POLL",
@@ -355,7 +357,7 @@ def loader_depth():
 def take_load_place(namespace):
     """Use up one of `max_loads`. Returns a call that gives it back, from any thread."""
     limits = namespace._reader.origin.permits
-    request = Request(BLOCKING, 1, namespace._space, {}, {}, None)
+    request = namespace._reader.request(BLOCKING, Query({}, {}, None))
     assert limits.try_enter(request, namespace._node.clock.now())
     return lambda: limits.leave(request)
 
@@ -365,6 +367,19 @@ def starve_loads_when(monkeypatch, condition):
     monkeypatch.setattr("tiered._core.reading.limits.PATIENCE", 0.05)
     starves = "tiered._core.transactions.Transaction.starves_a_load"
     monkeypatch.setattr(starves, lambda transaction: condition())
+
+
+def count_deadlock_checks(monkeypatch):
+    """By waiting caller, how often it has found that it is not part of a deadlock."""
+    checks, real = Counter(), waits.is_deadlocked
+
+    async def counted(request, *others):
+        deadlocked = await real(request, *others)
+        checks[request] += not deadlocked
+        return deadlocked
+
+    monkeypatch.setattr(waits, "is_deadlocked", counted)
+    return checks
 
 
 def pace_reloads_by(namespace, clock):

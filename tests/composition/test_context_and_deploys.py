@@ -1,11 +1,15 @@
 """An entry belongs to its caller's context, and obeys its reader's settings."""
 
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from functools import partial
 
 import probe
 import pytest
+from harness import wait_for_waiters
 from support import fill
 
 from tiered import Bloom, ConfigError, testing
@@ -147,8 +151,90 @@ def test_a_value_made_from_a_variant_varies_too(join, depth):
     for read, space in reader(join()), reader(join()):
         for _ in range(3):
             assert [speaking(each, read, 1) for each in ("de", "fr")] == ["1 in de", "1 in fr"]
-        assert space.stats().not_stored == {"unstorable_input": 1}
-    assert space.stats().loads == 1
+        assert space.stats().local_hits == 4
+    assert space.stats().loads == 0
+
+
+def test_a_value_made_from_a_variant_leaves_the_other_keys_of_its_namespace_alone(join):
+    cache = join()
+    texts, misc = cache.namespace("texts", vary_by=LANGUAGE.get), cache.namespace("misc")
+    misc.set("flag", "on"), misc.incr("visits")
+    misc.get_or_load("banner", lambda key: texts.get_or_load(key, translate))
+    assert speaking("de", misc.get_many, ["flag", "banner"]) == {"flag": "on"}
+    assert misc.incr("visits") == 2
+    assert misc.touch("banner", "1h")
+    assert (speaking("de", misc.get, "banner"), misc.get("banner")) == (None, "banner in en")
+    assert misc.delete("banner")
+
+
+def test_any_node_ends_a_value_in_all_the_contexts_that_it_was_made_in(pair, join):
+    def reader(cache):
+        texts = cache.namespace("texts", vary_by=LANGUAGE.get)
+        pages = cache.namespace("pages")
+        return lambda: pages.get_many(
+            [1], lambda _: {1: texts.get_or_load(1, translate) + suffix[0]}
+        )[1]
+
+    suffix, reads = ["."], list(map(reader, pair.caches))
+    for mark in ".!":
+        suffix[0] = mark
+        for read in reads * 2:
+            found = [speaking(each, read) for each in ("de", "fr")]
+            assert found == [f"1 in de{mark}", f"1 in fr{mark}"]
+        assert join().namespace("pages").invalidate(1)
+        pair.sync()
+
+
+def test_a_node_that_cannot_tell_a_values_context_does_not_serve_it(join):
+    cache = join()
+    texts = cache.namespace("texts", vary_by=LANGUAGE.get)
+    cache.namespace("pages").get_or_load(1, lambda key: texts.get_or_load(key, translate))
+    assert join().namespace("pages").get(1) is None
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_caller_in_another_context_does_not_get_the_result_that_it_waited_for(join, fails):
+    cache, began, go = join(), threading.Event(), threading.Event()
+    texts, pages = cache.namespace("texts", vary_by=LANGUAGE.get), cache.namespace("pages")
+
+    def page(key):
+        text = texts.get_or_load(key, translate)
+        began.set()
+        go.wait(20)
+        if fails and LANGUAGE.get() == "de":
+            raise PermissionError
+        return text
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(speaking, "de", pages.get_or_load, 1, page)
+        began.wait(20)
+        waiter = pool.submit(speaking, "fr", pages.get_or_load, 1, page)
+        wait_for_waiters(pages, 1, 1)
+        go.set()
+    assert waiter.result() == "1 in fr"
+
+
+def test_djangos_language_and_time_zone_are_contexts_with_no_setting(lasting_server):
+    program = f"""if True:
+        import django.conf, tiered
+        django.conf.settings.configure(TIME_ZONE="UTC")
+        django.setup()
+        from django.test import override_settings
+        from django.utils import timezone, translation
+
+        for node in range(2):
+            cache = tiered.Cache({lasting_server.url!r}, prefix="django-contexts", redis_timeout=5)
+            spaces = [cache.namespace(name) for name in ("words", "zones", "plain")]
+            loaders = translation.gettext, lambda _: str(timezone.localtime().tzinfo), str
+            with override_settings(LANGUAGE_CODE="en"):
+                for language, zone in [("de", "Asia/Tokyo"), ("fr", "UTC")] * 2:
+                    with translation.override(language), timezone.override(zone):
+                        print(*map(tiered.Namespace.get_or_load, spaces, ["Yes"] * 3, loaders))
+            print(*(each.stats().loads for each in spaces))
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    reads = ["Ja Asia/Tokyo Yes", "Oui UTC Yes"] * 2
+    assert done.stdout.splitlines() == [*reads, "2 2 1", *reads, "0 0 0"], done.stderr
 
 
 def test_a_loader_may_set_the_context_that_it_reads_in(join):
@@ -162,7 +248,7 @@ def test_a_loader_may_set_the_context_that_it_reads_in(join):
 
     for key in "ababab":
         assert Context().run(pages.get_or_load, key, page) == key
-    assert pages.stats().loads == 3
+    assert pages.stats().loads == 2
 
 
 @pytest.mark.parametrize(("old", "new"), [(None, 2), (1, 2), (1, None), (1, 1)])

@@ -174,9 +174,7 @@ def test_a_loader_needs_no_second_permit(server, node, caller):
     assert caller(items.get_or_load, 1, lambda key: get(2, str)) == "2"
 
 
-def test_a_loader_is_not_turned_away_with_the_queued_caller_that_it_joined(
-    server, node, saturated, caller, origin
-):
+def test_a_loader_does_not_wait_for_a_queued_caller(server, node, saturated, caller, origin):
     cache = node(server.url)
     items, _ = saturated(cache, queue_timeout=20, fallback=lambda key: "busy")
     read = items.get_or_load if caller.blocking else items.aget_or_load
@@ -184,10 +182,8 @@ def test_a_loader_is_not_turned_away_with_the_queued_caller_that_it_joined(
     wait_for_queue(items, 1)
     outer = cache.namespace("outer")
     nested = caller.start(outer.lookup, 1, lambda key: read(1, origin.load), fresh=True)
-    wait_for_waiters(items, 1, 1)
-    node.advance(20)
-    assert queued.result(WAIT) == "busy"
     assert (nested.result(WAIT).value, nested.result().stale) == ("old", False)
+    assert not queued.done()
 
 
 def test_a_failed_load_returns_its_permit(saturated, caller, origin):

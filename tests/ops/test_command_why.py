@@ -119,7 +119,7 @@ def test_variants_are_shown_and_can_be_pasted(fleet, tiered):
     assert "the next read goes to the loader" in tiered("why", "prices", 7).out
 
 
-def test_a_variant_for_a_learned_context_is_explained_and_can_be_pasted(make_node, tiered):
+def test_the_context_that_a_loader_read_is_explained_and_can_be_pasted(make_node, tiered):
     cache, language = make_node(), ContextVar("language")
     names, pages = cache.namespace("names", vary_by=language.get), cache.namespace("pages")
 
@@ -131,8 +131,7 @@ def test_a_variant_for_a_learned_context_is_explained_and_can_be_pasted(make_nod
             language.reset(token)
 
     token = language.set("de")
-    for _ in range(2):  # The first load only learns of the context.
-        pages.get_or_load(7, render)
+    pages.get_or_load(7, render)
     language.reset(token)
     pages.get_or_load(7, render)
     eventually(lambda: "context  de (vary_by of names)" in tiered("why", "pages", 7).out)

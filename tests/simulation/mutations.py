@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from tiered._core import context, inputs
+from tiered._core import context, loads
 from tiered._core.coherence import log
 from tiered._core.coherence.floors import Floors
 from tiered._core.coherence.log import Log
@@ -20,12 +20,10 @@ from tiered._core.history import History
 from tiered._core.local.tags import TagIndex
 from tiered._core.local.tier import LocalTier
 from tiered._core.pulse import Pulse
-from tiered._core.reading import redis_stage
+from tiered._core.reading import judge
 from tiered._core.reading.limits import Pace, Permits
-from tiered._core.reading.origin_stage import OriginStage
-from tiered._core.reading.read import Reader
-from tiered._core.reading.redis_stage import RedisStage
 from tiered._core.reading.request import Request
+from tiered._core.reading.storing import Storer
 from tiered._guard.replica import Replica
 from tiered._guard.replicas import Replicas
 from tiered._store import record
@@ -55,11 +53,7 @@ def _trust_never_lapses(real):
 
 
 def _every_epoch_counts(real):
-    def sort(stage, request, texts, found, records, *others):
-        records = [each and replace(each, epoch=stage._log.floors.epoch) for each in records]
-        return real(stage, request, texts, found, records, *others)
-
-    return sort
+    return lambda floors, epoch, position, unvouched=False: True
 
 
 def _leases_look_lapsed(real):
@@ -76,10 +70,10 @@ def _all_are_checked(real):
 
 
 def _snapshots_are_stored(real):
-    async def committed(stage, request, parcels, load):
-        return {} if request.writing() else parcels
+    async def uncommitted(storer, request, results):
+        return list(results.parcels) if request.writing() else []
 
-    return committed
+    return uncommitted
 
 
 def _admits_all(real):
@@ -100,7 +94,9 @@ def _keys_leave_no_floors(real):
 
 
 def _inherits_nothing(real):
-    return lambda reader, request, inherited: real(reader, request, [])
+    return lambda request, text, entry, *others: real(
+        request, text, replace(entry, tags=None), *others
+    )
 
 
 def _began_before_all(real):
@@ -159,8 +155,8 @@ MUTATIONS = {
     ),
     "flight-revocation": Mutation(Flights, "revoke", _answers(None), "1 3"),
     "trust-deadline": Mutation(NodeHealth, "trust", _trust_never_lapses, "2", _SILENCE),
-    "epoch-check": Mutation(RedisStage, "_sort", _every_epoch_counts, "1 2 3", _ROLLBACKS),
-    "lease-mutex": Mutation(redis_stage, "unpack", _leases_look_lapsed, "4"),
+    "epoch-check": Mutation(Floors, "admits", _every_epoch_counts, "1 2 3", _ROLLBACKS),
+    "lease-mutex": Mutation(judge, "unpack", _leases_look_lapsed, "4"),
     "connection-check": Mutation(Pulse, "checked", _all_are_checked, "1 2 3", _ROLLBACKS),
     "rollback-check": Mutation(Log, "_rolled_back", _answers(True), "1 3 6", _ROLLBACKS),
     "doubt": Mutation(LocalTier, "end_generation", _answers(None), "2", _LOST_LOG),
@@ -169,8 +165,8 @@ MUTATIONS = {
     "pending-bypass": Mutation(Outbox, "blocking", _answers(None), "1", "lossy slow dead_shard"),
     "resending": Mutation(Outbox, "send_again", _answers(None), "6", _ROLLBACKS),
     "witness-resending": Mutation(log, "changes_in", _answers([]), "1 2 3 6", _ROLLBACKS),
-    "overtaken-results": Mutation(Request, "tick", _began_before_all, "1 3 10"),
-    "snapshot-check": Mutation(OriginStage, "_committed", _snapshots_are_stored, "1 3"),
+    "overtaken-results": Mutation(Request, "joined_at", _began_before_all, "1 3 10"),
+    "snapshot-check": Mutation(Storer, "_uncommitted", _snapshots_are_stored, "1 3"),
     "origin-limits": Mutation(Permits, "_admit", _admits_all, "5"),
     "outage-pace": Mutation(Pace, "allows", _answers(True), "5", "refuse"),
     "permit-return": Mutation(Permits, "leave", _answers(None), "rest"),
@@ -179,11 +175,11 @@ MUTATIONS = {
     "durable-values": Mutation(Floors, "keeps", _all_need_a_witness, "12", "restart failover"),
     "shard-mending": Mutation(Witness, "mend", _does_nothing, "1 2 3", "shard_rollback"),
     "overflow-spares": Mutation(Change, "spares_durable", _never, "12", _QUEUEING, "MAX_TARGETS"),
-    "inputs": Mutation(inputs, "note", _answers(None), "10"),
-    "deep-inputs": Mutation(Reader, "_note_inputs", _inherits_nothing, "10"),
+    "inputs": Mutation(loads, "depends_on", _answers(None), "10"),
+    "deep-inputs": Mutation(Request, "answer_from", _inherits_nothing, "10"),
     "input-floors": Mutation(MemoryStore, "_raise_floors", _keys_leave_no_floors, "1 2 3 10"),
     "input-cells": Mutation(TagIndex, "invalidate", _answers(None), "10"),
-    "stand-in-inputs": Mutation(inputs, "note_stand_in", _answers(None), "10"),
+    "stand-in-inputs": Mutation(loads, "veto", _answers(None), "10"),
     "variants": Mutation(context, "suffix_for", _answers(""), "8"),
     "filter-additions": Mutation(Replica, "add", _answers(None), "7"),
     "filter-drafts": Mutation(Replicas, "absorb", _drafts_miss_changes, "7"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tiered._core import history
 from tiered._core.coherence import backlog
-from tiered._core.reading import redis_stage
+from tiered._core.reading import judge
 from tiered._core.writing import sender
 from tiered._store import protocol
 
@@ -25,7 +25,7 @@ SHRUNK = (
     (backlog, "MAX_TARGETS", 3),
     (history, "GENERATION", 3),
     (sender, "TARGETS_AN_EVENT", 2),
-    (redis_stage, "FIRST_LUCK", 8),
+    (judge, "FIRST_HIT_SCORE", 8),
 )
 # The namespace whose values have no loader, and what each of its keys may be used as.
 STORED = "s"

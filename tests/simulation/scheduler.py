@@ -13,7 +13,7 @@ from tiered._core.host import Host
 # Far more than any history needs: past it, something spins.
 MAX_STEPS = 200_000
 # The engine's waits for a flight, a lease's holder and a permit. Any other wait is for Redis.
-WAITS_FOR_A_LOAD = {"_follow", "await_holders", "enter"}
+WAITS_FOR_A_LOAD = {"_follow", "_await_landing", "_detach", "await_holders", "enter"}
 
 
 class Cancelled(BaseException):
@@ -173,4 +173,6 @@ class SimulatedHost(Host):
         return True
 
     def spawn(self, flow, context, ended=None):
-        self._scheduler.spawn(self._process, flow(ASYNC), context)
+        task = self._scheduler.spawn(self._process, flow(ASYNC), context)
+        if sys._getframe(1).f_code.co_name == "_detach":  # It goes on with its caller's read.
+            task.call = self._scheduler.task.call

@@ -3,7 +3,7 @@
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from tiered._api.transaction import _Block as Engine
+from tiered._api.blocks import _Transaction as Engine
 from tiered._base.runtime import ASYNC
 from tiered._core.local.tier import MISS
 from tiered._keys.alias import alias_of
@@ -188,10 +188,10 @@ class Client:
         return str(key), alias_of(key), key, loader, tags
 
     def _loader(self, call, tags=()):
-        world, caller, block = self.world, self.scheduler.task, self.block
+        world, block = self.world, self.block
 
         def load(keys):
-            detached = self.scheduler.task is not caller or caller.call is not call
+            detached = self.scheduler.task.call is not call
             inner = None
             below = chr(ord(self.space) + 1)
             if below in world.plan.spaces and self.chance.random() < 0.6:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from typing import Any
 
-from tiered._base.budget import Budget
+from tiered._base.runtime import Runtime
 from tiered._core.local.tier import MISS
 from tiered._core.reading.freshness import Mode
 from tiered._core.reading.read import Reader
-from tiered._core.reading.request import Request
+from tiered._core.reading.request import Query
 from tiered._core.space import Space
 from tiered._keys.alias import aliases_of
 from tiered._keys.text import each_key, key_text, key_texts
@@ -32,13 +32,13 @@ def items_of(values: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
 
 
 async def read_many(
-    space: Space,
     reader: Reader,
-    budget: Budget,
+    runtime: Runtime,
     keys: Iterable[Any],
     loader: BatchLoader | None,
     mode: Mode,
 ) -> dict[Any, Any]:
+    space = reader.space
     keys = _distinct(space, list(each_key(keys)))
     aliases = aliases_of(keys)
     answers: dict[Any, Any] = {}
@@ -53,14 +53,8 @@ async def read_many(
         if len(by_text) < len(texts):  # 7 and "7" are one entry, and the loader gets the first.
             by_text.update(zip(texts[::-1], keys[::-1], strict=True))
         alias_by_text = dict(zip(texts, aliases, strict=True))
-        request = Request(
-            budget.runtime, budget.timeout, space, by_text, alias_by_text, loader, mode
-        )
-        request.batch = True
-        await reader.read(request)
-        if request.suffix:
-            texts = [text + request.suffix for text in texts]
-        answers.update(zip(keys, map(request.values.__getitem__, texts), strict=True))
+        found = await reader.get(runtime, Query(by_text, alias_by_text, loader, mode, True))
+        answers.update(zip(keys, map(found.__getitem__, texts), strict=True))
     if _ABSENT.isdisjoint(map(type, answers.values())):
         return answers
     return {key: value for key, value in answers.items() if type(value) not in _ABSENT}

@@ -3,10 +3,9 @@
 import os
 from typing import Any, Self, Unpack
 
-from tiered._api.consistent import ConsistentBlock
+from tiered._api.blocks import BypassedBlock, ConsistentBlock, TransactionBlock
 from tiered._api.decorators.mixins import CacheDecorator
 from tiered._api.namespace import Namespace
-from tiered._api.transaction import TransactionBlock
 from tiered._api.unopened import UnopenedSections
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
@@ -160,6 +159,15 @@ class Cache(CacheDecorator):
         reads may get stale values.
         """
         return ConsistentBlock(self._node, self._owner)
+
+    def bypassed(self) -> BypassedBlock:
+        """Reads inside go to their loaders or the database, and store nothing. `async with` too.
+
+        A read with no loader finds nothing. Writes and invalidations work as ever, and so does a
+        framework's backend, which may hold sessions. It covers its own thread or task, the tasks
+        started in it, and the jobs that it gives to a `ThreadPoolExecutor`.
+        """
+        return BypassedBlock(self._node, self._owner)
 
     def transaction(self) -> TransactionBlock:
         """A block to put around a database transaction, commit included.

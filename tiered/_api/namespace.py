@@ -13,6 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from tiered._api.batch import BatchLoader, items_of, read_many, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
@@ -27,7 +29,7 @@ from tiered._core import context
 from tiered._core.local.tier import MISS
 from tiered._core.node import Node
 from tiered._core.reading.freshness import ANY, FRESH, UNEXPIRED, WARMING, Mode
-from tiered._core.reading.request import Request
+from tiered._core.reading.request import Answer, Query, Request
 from tiered._core.space import OWN_TTL, Update, tag_texts
 from tiered._core.stats import Stats
 from tiered._core.targets import input_tag
@@ -40,6 +42,8 @@ from tiered._store.events import Kind
 Loader = Callable[[Any], Any]
 Progress = Callable[[int], object]
 Unless = Callable[[Any], object]
+
+_UNCOUNTED = Mode(stale=False, counted=False, bypassable=False)
 
 
 def _seconds(ttl: Duration | None) -> Any:
@@ -116,8 +120,8 @@ class Namespace(NamespaceDecorator):
 
         If the loader raises, this node's waiters get the error, and the next caller loads again. If
         it is cancelled, a waiter runs its own. A loader that asks for its own key gets a
-        `TieredError`. One that asks for a key which someone else is loading waits 2 s at most, and
-        then loads it too, so that a cycle cannot hang.
+        `TieredError`. Loaders that wait for each other, on any nodes, notice within seconds and
+        each loads for itself.
         """
         alias = alias_of(key)
         if (value := self._space.local.hit(alias)) is not MISS:
@@ -354,29 +358,16 @@ class Namespace(NamespaceDecorator):
         """The async form of `clear`."""
         return await self._clear(ASYNC, absent_only)
 
-    def _at_hand(self, text: str, alias: Hashable, loader: object, absent: Any = None) -> Any:
-        """A variant's local hit or a Bloom rejection, neither of which needs a flow; or MISS."""
-        space = self._space
-        if space.varies:
-            suffix = context.suffix_for(space, self._node.spaces, loader)
-            if (value := space.local.hit(context.alias_in(suffix, alias))) is not MISS:
-                return value
-        return absent if space.rejects(context.plain(text)) else MISS
-
     def _get(
         self, runtime: Runtime, key: Any, alias: Hashable, default: Any
     ) -> Coroutine[Any, Any, Any]:
         space = self._space
         text = space.key_text(key)
-        if (space.guard or space.varies) and (
-            value := self._at_hand(text, alias, None, default)
-        ) is not MISS:
-            return at_once(value)
-        request = Request(
-            runtime, self._timeout, space, {text: key}, {text: alias}, None, UNEXPIRED
-        )
-        request.default = default
-        return self._reader.read(request)
+        if space.guard and space.rejects(text):
+            return at_once(default)
+        query = Query({text: key}, {text: alias}, None, UNEXPIRED)
+        query.default = query.if_unsure = default
+        return self._reader.get(runtime, query)
 
     def _load(
         self,
@@ -389,19 +380,13 @@ class Namespace(NamespaceDecorator):
         unless: Unless | None = None,
         ttl: Duration | None = OWN_TTL,
     ) -> Coroutine[Any, Any, Any]:
-        space = self._space
-        if (space.guard or space.varies) and (
-            value := self._at_hand(text, alias, loader)
-        ) is not MISS:
-            return at_once(value)
-        request = Request(runtime, self._timeout, space, {text: key}, {text: alias}, loader)
-        if tags is not None:
-            request.tags = {text: tags}
-        if unless:
-            request.unless = unless
+        if self._space.guard and self._space.rejects(context.plain(text)):
+            return at_once(None)
+        known = {} if tags is None else {text: tags}
+        query = Query({text: key}, {text: alias}, loader, ANY, False, known, unless)
         if ttl is not OWN_TTL:
-            request.ttl = _seconds(ttl)
-        return self._reader.read(request)
+            query.ttl = _seconds(ttl)
+        return self._reader.get(runtime, query)
 
     async def _refresh(
         self,
@@ -414,12 +399,16 @@ class Namespace(NamespaceDecorator):
         unless: Unless | None = None,
     ) -> Any:
         # Whatever load answers now began after the invalidation, so no order of calls is wrong.
-        request = Request(
-            runtime, self._timeout, self._space, {text: key}, {text: alias}, loader, FRESH
-        )
-        request.tags, request.unless = {} if tags is None else {text: tags}, unless
+        known = {} if tags is None else {text: tags}
+        query = Query({text: key}, {text: alias}, loader, FRESH, False, known, unless)
+        request = self._reader.request(runtime, query)
         await self._node.writer.invalidate(request, [(Kind.KEY, self.name, text)])
-        return await self._reader.read(request)
+        return (await self._answer(request)).value
+
+    async def _answer(self, request: Request) -> Answer:
+        await self._reader.read(request)
+        [answer] = request.answers.values()
+        return replace(answer, value=request.query.result(answer.value))
 
     def _get_many(
         self,
@@ -429,8 +418,7 @@ class Namespace(NamespaceDecorator):
         mode: Mode | None = None,
     ) -> Coroutine[Any, Any, dict[Any, Any]]:
         mode = mode or (UNEXPIRED if loader is None else ANY)
-        budget = self._node.remote.budget(runtime)
-        return read_many(self._space, self._reader, budget, keys, loader, mode)
+        return read_many(self._reader, runtime, keys, loader, mode)
 
     async def _lookup(
         self, runtime: Runtime, key: Any, loader: Loader | None, fresh: bool
@@ -440,10 +428,11 @@ class Namespace(NamespaceDecorator):
         if entry and (value := space.local.hit(alias)) is not MISS:
             return Result(value, "local", False, max(clock.now() - entry.born, 0.0))
         text, load = space.key_text(key), None if loader is None else partial(loader, key)
-        mode = FRESH if fresh else ANY
-        request = Request(runtime, self._timeout, space, {text: key}, {text: alias}, load, mode)
-        value = await self._reader.read(request)
-        return Result(value, request.source, request.stale, max(clock.now() - request.born, 0.0))
+        query = Query({text: key}, {text: alias}, load, FRESH if fresh else ANY)
+        answer = await self._answer(self._reader.request(runtime, query))
+        return Result(
+            answer.value, answer.source, answer.stale, max(clock.now() - answer.born, 0.0)
+        )
 
     async def _warm(
         self,
@@ -520,10 +509,10 @@ class Namespace(NamespaceDecorator):
         if edits.is_plain(space):
             return await edits.delete(Key(Budget(runtime, self._timeout), space, key))
         text = space.key_text(key)
-        request = Request(runtime, self._timeout, space, {text: key}, {text: None}, None, FRESH)
-        request.counts = [0] * len(request.counts)  # It is no read.
+        query = Query({text: key}, {text: None}, None, _UNCOUNTED)
+        request = self._reader.request(runtime, query)
         try:
-            return await self._reader.read(request) is not None
+            return (await self._answer(request)).value is not None
         finally:
             await self._node.writer.invalidate(request, [(Kind.KEY, space.name, text)])
 

@@ -166,6 +166,12 @@ def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
     return loop.call_soon_threadsafe if loop else None
 
 
+def current_task() -> int:
+    import anyio
+
+    return anyio.get_current_task().id
+
+
 _TASKS: dict[asyncio.AbstractEventLoop, set[asyncio.Task[None]]] = {}
 
 

@@ -215,6 +215,7 @@ class MemoOptions(TypedDict, total=False):
     audit: Annotated[float | str, _setting(0, checks.audit)]
     show_values: Annotated[bool, _setting(False, flag)]
     follow_reads: Annotated[bool, _setting(True, flag)]
+    survive_restarts: Annotated[bool, _setting(False, flag)]
     vary_by: Annotated[Callable[[], Any] | None, _setting(None, optional(function()))]
     version: Annotated[str | int | None, _setting(None, optional(checks.version))]
     type: Annotated[Any, _setting(None, optional(checks.annotation))]

@@ -11,16 +11,16 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import Signal
 from tiered._core.coherence.log import Log
 from tiered._core.health import NodeHealth
-from tiered._core.loads import LOADING, Load
+from tiered._core.loads import LOADING, Gate, scopes
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 
 BLOCK: ContextVar["Block | None"] = ContextVar("tiered.block", default=None)
 
-# A load that is over, which all but a hit take for none.
-_GATE = Load.__new__(Load)
-_GATE.over, _GATE.outer = True, None
+# A sentinel that turns the fast path off until the block has checked the log.
+_GATE = Gate()
+_GATE.over = True
 
 
 class LogCheck:
@@ -133,7 +133,10 @@ def _innermost() -> Block | None:
 
 
 def _lift_gate() -> None:
-    if LOADING.get() is _GATE and all(
-        each.check is None or each.check in each.checked for each in open_blocks()
+    """Turn the fast path on again, if no block and no loader needs it off any longer."""
+    if (
+        LOADING.get()
+        and all(type(each) is Gate and not each.bypasses for each in scopes())
+        and all(each.check is None or each.check in each.checked for each in open_blocks())
     ):
         LOADING.set(None)

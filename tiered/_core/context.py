@@ -1,31 +1,43 @@
-"""Entries that vary by their caller's context.
+"""Entries that vary by their caller's context, as HTTP's do with `Vary`.
 
-A *variant* has an entry of its own, whose input is the plain key. So whoever invalidates that key
-ends them all, with no need to know that there are any. A namespace whose loads read variants
-learns to vary by the same contexts.
+A *variant* is named by its key's text and a suffix. Its input is the plain key, so whoever
+invalidates that ends all variants, with no need to know that there are any.
+
+A namespace with `vary_by` has variants only. In any other, an entry whose loader read a context
+says so: its `context` is the suffix that its caller had. A reader that has the same one takes the
+entry, and any other goes on to its own variant. Each context has a *label*, the same on all nodes.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from tiered._core.space import Contexts, Space
+from tiered._base.interrupts import reraise_interrupt
+from tiered._core import loads
+from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.transactions import held_by
 from tiered._keys.text import key_text
 
 # No key's text has it.
 SEPARATOR = "%@"
+_LABEL = SEPARATOR + "%="
+_DIGITS = 16
 _VARIED = object()
+
+Getter = Callable[[], Any]
+# By label, the contexts that belong to the process and to no namespace.
+AMBIENT: dict[str, Getter] = {}
 
 
 def suffix_for(space: Space, spaces: Spaces, loader: object) -> str:
     """What follows each key's text in this call: "" for the plain key.
 
     An integration adds a function to `Spaces.variers`. That gets the namespace's name and the
-    objects that the loader holds, and returns what the entries vary by: "" for the usual context,
-    or None if it sees nothing that they could vary by. From its first other answer on, the
-    namespace's hits come here too. `Space.begin_varying` has them do so at once.
+    objects that the loader holds, or None if there is no loader. It returns what the entries vary
+    by: "" for the usual context, or None if it sees nothing that they could vary by. From its first
+    other answer on, the namespace's hits come here too, as they do after `Space.begin_varying`.
     """
     suffix = ""
     if vary_by := space.settings.vary_by:
@@ -34,13 +46,8 @@ def suffix_for(space: Space, spaces: Spaces, loader: object) -> str:
             suffix = SEPARATOR + key_text(context)
         except TypeError as error:
             raise TypeError(f"vary_by of namespace {space.name!r} gave no key: {error}") from None
-    for label, vary_by in space.contexts.items():
-        try:
-            suffix += label + key_text(vary_by())
-        except Exception:  # There is no such context here, so it is the loader that sets one.
-            suffix += label + "%-"
     if spaces.variers:
-        held = list(held_by(loader))
+        held = None if loader is None else list(held_by(loader))
         for varier in spaces.variers:
             if (seen := varier(space.name, held)) is not None:
                 if not space.varies:
@@ -50,21 +57,51 @@ def suffix_for(space: Space, spaces: Spaces, loader: object) -> str:
     return suffix
 
 
-def label_of(prefix: bytes) -> str:
-    """Names the namespace with these entries in the keys of those that have learned its context."""
-    return xxh3_64_hexdigest(prefix)
+def label_of(name: bytes) -> str:
+    """For a `vary_by`, the name is the prefix of its namespace's entries."""
+    return xxh3_64_hexdigest(name)
 
 
-def contexts_of(space: Space) -> Contexts:
-    if (vary_by := space.settings.vary_by) is None:
-        return space.contexts
-    return {**space.contexts, f"{SEPARATOR}%={label_of(space.prefix)}": vary_by}
+def current(spaces: Spaces, text: str) -> str | None:
+    """The caller's suffix for the contexts that the text names. None if the node lacks one."""
+    getters = {}
+    for part in text.split(_LABEL)[1:]:
+        label = part[:_DIGITS]
+        if (getter := spaces.contexts.get(label) or AMBIENT.get(label)) is None:
+            return None
+        getters[label] = getter
+        if loads.LOADING.get():
+            loads.varies_by(label, getter)
+    return _suffix(getters)
 
 
-def uncovered(space: Space, suffix: str, contexts: Contexts) -> Contexts:
-    """Those that a key with this suffix does not vary by."""
-    own = space.settings.vary_by
-    return {label: each for label, each in contexts.items() if label not in suffix and each != own}
+def holds_for(spaces: Spaces, text: str) -> bool:
+    """Whether the caller is in the contexts that a variant's name gives."""
+    return text.endswith(current(spaces, text) or "")
+
+
+def of_result(load: loads.Load, text: str) -> str:
+    """The context of a key's entry: what the loader read beyond those in the entry's name."""
+    own = load.space.settings.vary_by
+    read = {
+        label: getter
+        for label, getter in sorted(load.contexts.items())
+        if getter != own and _LABEL + label not in text
+    }
+    for label, getter in read.items():  # It may be of another cache's namespace.
+        load.spaces.contexts.setdefault(label, getter)
+    return load.caller.run(_suffix, read)
+
+
+def _suffix(getters: Mapping[str, Getter]) -> str:
+    suffix = ""
+    for label, getter in getters.items():
+        try:
+            suffix += _LABEL + label + key_text(getter())
+        except Exception as error:  # There is no such context here: the loader sets one.
+            reraise_interrupt(error)
+            suffix += _LABEL + label + "%-"
+    return suffix
 
 
 def alias_in(suffix: str, alias: Hashable) -> Hashable:

@@ -4,7 +4,7 @@ A flight is registered before Redis is read. An invalidation unregisters it: tho
 before still get its result, later callers start a new flight, and the result is not stored.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any
@@ -42,6 +42,8 @@ class Flight(msgspec.Struct, eq=False):
     began: float
     tick: int
     thread: int
+    # The task that runs its load in steps, and so must not wait for it.
+    task: int = 0
     # By key, the tags that its leader knows before the load.
     tags: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     # The keys that have yet to land, and those of them that others wait for.
@@ -49,6 +51,10 @@ class Flight(msgspec.Struct, eq=False):
     landings: dict[str, Landing] = {}
     # Its leader has had to queue for the origin, which a waiter with a stale value need not.
     queued: bool = False
+    loading: bool = False
+    # Of its lease; and by caller, the flights and leases that its load is waiting for.
+    stamp: bytes = b""
+    awaits: dict[object, Collection["Flight | bytes"]] = {}
     # An invalidation has ended a result, which is now only for callers who began before that.
     overtaken: bool = False
     # For the loaders among those who wait: see `inputs`.

@@ -1,7 +1,7 @@
-"""What a load has read. Its *inputs* become tags of its entry, so the entry goes when they do.
+"""A load's *inputs*: what it has read. They become tags of its entry, which goes when they do.
 
-A read inside a loader notes its keys, and the tags of the entries that answer them. Those hold
-their own inputs, so every depth is covered. An integration notes its own with `note`.
+A read inside a loader gives it its keys, and the tags of the entries that answer them. Those hold
+their own inputs, so every depth is covered.
 
 The value is as old as its oldest input. Each of those is right up to the node's cursor, so the
 entry takes that position: an invalidation that the node has not heard yet is above it, and ends it.
@@ -14,11 +14,9 @@ is behind stores nothing old.
 
 from collections.abc import Collection, Iterable
 
-from tiered._core import context, loads
-from tiered._core.loads import Load
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
-from tiered._core.targets import VERSION_MARK, version_tag
+from tiered._core.targets import ANY_TAG, VERSION_MARK, version_tag
 
 # Past so many of one group, an entry goes with the whole group.
 MOST_OF_A_GROUP = 256
@@ -26,66 +24,37 @@ MOST_OF_A_GROUP = 256
 _MOST_FOR_A_BATCH = 10_000
 _FEWEST_TO_WIDEN = 8
 
-
-def note(spaces: Spaces, tags: Iterable[str]) -> None:
-    """Give these tag texts to the loads of that node which the caller is inside."""
-    if load := next((each for each in loads.running() if each.spaces is spaces), None):
-        add(load, tags)
+# Tags, by the wider tag that can stand for them.
+Groups = dict[str, dict[str, None]]
 
 
-def add(load: Load, tags: Iterable[str], group: str | None = None) -> None:
-    """`group` is a tag that is invalidated whenever one of them is, and stands for too many."""
+def add(groups: Groups, tags: Iterable[str], group: str | None) -> None:
     for tag in tags:
-        wide = group or (tag[: tag.rindex("}") + 1] if tag[:1] == "{" else "{}")
+        wide = group or (tag[: tag.rindex("}") + 1] if tag[:1] == "{" else ANY_TAG)
         if VERSION_MARK in tag:  # No invalidation stands for it.
             wide = tag
-        members = load.inputs.setdefault(wide, {})
+        members = groups.setdefault(wide, {})
         if wide not in members:
             members[tag] = None
             if len(members) > MOST_OF_A_GROUP:
                 members[wide] = None
 
 
-def note_context(space: Space) -> None:
-    """The loads that the caller is inside have read a variant."""
-    if contexts := context.contexts_of(space):
-        for load in loads.running():
-            load.contexts = {**load.contexts, **contexts}
+def tags_of(groups: Groups, keys: int) -> tuple[str, ...]:
+    """For each entry of a load of so many keys."""
+    most = max(_MOST_FOR_A_BATCH // keys, _FEWEST_TO_WIDEN)
+    tags: list[str] = []
+    for wide, members in list(groups.items()):
+        tags += (wide,) if wide in members or len(members) > most else members
+    return tuple(tags)
 
 
 def is_of_another_version(spaces: Spaces, own: Space, tags: Collection[str]) -> bool:
     """Whether an input came from a version of its namespace other than this node's."""
-    read = {tag for tag in tags if VERSION_MARK in tag}
     for name in {tag[1 : tag.rfind("}")] for tag in tags if tag[:1] == "{"}:
-        if (space := spaces.get(name)) and space is not own and (read or space.version):
+        if (space := spaces.get(name)) and space is not own:
             begins = version_tag(name, b"")
             wanted = {version_tag(name, space.version)} if space.version else set()
-            if {tag for tag in read if tag.startswith(begins)} != wanted:
+            if {tag for tag in tags if tag.startswith(begins)} != wanted:
                 return True
     return False
-
-
-def note_stand_in() -> None:
-    """The loads that the caller is inside have used a stale value, so theirs are only stale too."""
-    for load in loads.running():
-        load.stale = True
-
-
-def note_unstorable() -> None:
-    """What the loads that the caller is inside have read cannot be followed: store nothing."""
-    for load in loads.running():
-        load.storable = False
-
-
-def note_unfollowable() -> None:
-    """As `note_unstorable`, but for a load that was told not to follow its reads."""
-    if any(load.space.settings.follow_reads for load in loads.running()):
-        note_unstorable()
-
-
-def tags_of(load: Load) -> tuple[str, ...]:
-    most = max(_MOST_FOR_A_BATCH // len(load.texts), _FEWEST_TO_WIDEN)
-    tags: list[str] = []
-    for wide, members in list(load.inputs.items()):
-        tags += (wide,) if wide in members or len(members) > most else members
-    return tuple(tags)

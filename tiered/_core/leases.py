@@ -19,7 +19,7 @@ from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
 from tiered._store import record
 from tiered._store.events import Change, Kind
-from tiered._store.protocol import Action, Full, Swap
+from tiered._store.protocol import Action, Found, Full, Swap
 from tiered._store.record import Record
 
 LEASE_SECONDS = 3.0
@@ -90,6 +90,19 @@ class Leases(Observer):
         stamp, resent = record.new_stamp(remote.chance), remote.store.counters.resent
         claim = record.pack_lease(stamp, until, epoch, position)
         return Lease(stamp, claim, epoch, position, now, seconds, until, now + longest, resent)
+
+    async def claim(self, budget: Budget, lease: Lease, names: list[bytes]) -> Sequence[Found]:
+        """Read the entries, and lease those that are missing."""
+        try:
+            found = await self._remote.store.claim(budget, names, lease.claim)
+        except BaseException:
+            lease.names = dict.fromkeys(names, False)  # Redis may have run it all the same.
+            raise
+        # A command that was sent twice finds its own lease.
+        if None in found or lease.claim in found:
+            found = [None if raw == lease.claim else raw for raw in found]
+            lease.names = {n: False for n, raw in zip(names, found, strict=True) if raw is None}
+        return found
 
     async def take_over(
         self, budget: Budget, lease: Lease, found: Mapping[bytes, tuple[bytes, bool]]

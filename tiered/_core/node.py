@@ -6,6 +6,7 @@ from tiered._base import forks
 from tiered._base.budget import NoReply
 from tiered._base.runtime import Runtime, Signal
 from tiered._config.settings import CacheSettings, NamespaceSettings
+from tiered._core import context
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
 from tiered._core.coherence.log import Log
@@ -20,11 +21,7 @@ from tiered._core.loops.heartbeat import Heartbeat
 from tiered._core.loops.listener import Listener
 from tiered._core.loops.recheck import Recheck
 from tiered._core.pulse import Pulse
-from tiered._core.reading.background import Reloads
-from tiered._core.reading.local_stage import LocalStage
-from tiered._core.reading.origin_stage import OriginStage
 from tiered._core.reading.read import Reader
-from tiered._core.reading.redis_stage import RedisStage
 from tiered._core.remote import Remote
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
@@ -96,23 +93,15 @@ class Node:
             if space.name in self.readers:
                 return False
             self.spaces.add(space)
-            reader = Reader(space, self.spaces, self.health, self.pulse, self.leases)
-            self.restage(space, reader)
-            self.readers[space.name] = reader
+            if vary_by := space.settings.vary_by:
+                self.spaces.contexts[context.label_of(space.prefix)] = vary_by
+            parts = self.health, self.pulse, self.log, self.outbox, self.leases, self.host
+            self.readers[space.name] = Reader(space, self.spaces, self.remote, *parts)
             for observer in self.observers.all:
                 observer.opened(space.name)
             if space.guard:
                 self.observe(space.guard)
             return True
-
-    def restage(self, space: Space, reader: Reader) -> None:
-        spaces, health, pulse, leases = self.spaces, self.health, self.pulse, self.leases
-        reader.reloads = reloads = Reloads(space, spaces, self.host, health)
-        reader.local = local = LocalStage(space, spaces, health, reloads)
-        reader.origin = OriginStage(space, spaces, local, reloads, health, pulse, leases, self.log)
-        reader.redis = RedisStage(
-            space, spaces, local, self.remote, health, pulse, self.log, self.outbox, leases
-        )
 
     def observe(self, observer: Observer) -> None:
         forks.check()
@@ -163,8 +152,8 @@ class Node:
         self.outbox.after_fork()
         if torn:
             self.log.lose_place()
-        for space in self.spaces.all():
-            self.restage(space, self.readers[space.name])
+        for reader in self.readers.values():
+            reader.restage()
         for observer in self.observers.all:
             observer.after_fork()
 

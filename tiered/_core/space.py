@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from random import Random
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from tiered._base.errors import EncodeError
+from tiered._base.interrupts import reraise_interrupt
 from tiered._config.settings import NamespaceSettings
 from tiered._config.units import seconds
 from tiered._core import stats
@@ -33,10 +34,6 @@ OWN_TTL: Any = ...
 # Redis keeps an entry with no ttl this long, so that what no one reads goes in the end.
 LONGEST_STAY = 30 * 86_400.0
 
-# `vary_by` functions, each by a label that is the same on every node.
-Contexts = Mapping[str, Callable[[], Any]]
-NO_CONTEXTS: Contexts = {}
-
 
 class Parcel(msgspec.Struct, gc=False):
     """A value made ready for both tiers."""
@@ -46,9 +43,9 @@ class Parcel(msgspec.Struct, gc=False):
     thaw: Callable[[Any], Any] | None
     size: int
     kind: int
-    # Zero or less: it is shared with the callers who wait for it, and not stored.
     ttl: float
     tags: tuple[str, ...]
+    context: str = ""
 
     @property
     def local_only(self) -> bool:
@@ -110,8 +107,6 @@ class Space:
         self.version = b"" if settings.version is None else record.version_prefix(settings.version)
         # Whether a hit has to ask for its caller's context.
         self.varies = settings.vary_by is not None
-        # The `vary_by` of the namespaces that its loads have read. Replaced, never changed.
-        self.contexts = NO_CONTEXTS
         # From the decorators: each gives the tags of a key, or is gone.
         self.taggers: list[Callable[[], Callable[[Any], tuple[str, ...]] | None]] = []
         # A decorator replaces it with its own.
@@ -123,7 +118,7 @@ class Space:
         self.enabled = self.in_use = enabled and bool(settings.enabled)
         self.bypassed = False
         # Like plain Redis, it serves what a restart or a failover has kept, right or not.
-        self.needs_no_witness = False
+        self.needs_no_witness: bool = settings.survive_restarts
         # Whether a key is that of a session, which is as durable as a lock.
         self.is_session: Callable[[str], bool] = lambda text: False
         # No loader waits for its loads, so they are part of no deadlock.
@@ -148,9 +143,8 @@ class Space:
         """From now on an entry in Redis of another version, or of none, is a miss."""
         self.version = record.version_prefix(f"{self.settings.version or ''}\n{text}")
 
-    def begin_varying(self, contexts: Contexts = NO_CONTEXTS) -> None:
+    def begin_varying(self) -> None:
         """Under the node's lock."""
-        self.contexts = dict(sorted({**self.contexts, **contexts}.items()))
         self.varies = True
         self.local.unlink_all()
 
@@ -219,7 +213,8 @@ class Space:
         value = None if type(value) is Raised else value
         try:
             return tag_texts(self.settings.tags(key, value)) if self.settings.tags else ()
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             if value is not None:  # Most such callables are not written for absents.
                 raise
             return (ANY_TAG,)
@@ -227,9 +222,9 @@ class Space:
     def entry(self, parcel: Parcel, born: float, now: float) -> Entry:
         """For the local tier."""
         expires, generation = now + parcel.ttl, self.local.generation
-        entry = Entry(parcel.held, parcel.thaw, parcel.size, born, expires, expires, generation)
-        if parcel.tags:
-            entry.tags = Tags(parcel.tags)
+        tags = Tags(parcel.tags) if parcel.tags else None
+        held, thaw, size = parcel.held, parcel.thaw, parcel.size
+        entry = Entry(held, thaw, size, born, expires, expires, generation, tags, parcel.context)
         if self.retimes:
             self.retime(entry, now)
         return entry
@@ -246,6 +241,7 @@ class Space:
         """For Redis, under a stamp of its own, which no late release or renewal can match."""
         facts = (parcel.kind, epoch, position, born, born + parcel.ttl, parcel.tags)
         entry = Record(record.new_stamp(self._chance), 0.0, *facts, self.version + parcel.payload)
+        entry.context = parcel.context
         return Put(record.pack(entry), self.stay(parcel.ttl))
 
     def stored(

@@ -35,7 +35,9 @@ class Spaces:
         # Those with `invalidate_again_after`.
         self.delaying: tuple[Space, ...] = ()
         # See `context.suffix_for`. Replaced, never changed.
-        self.variers: tuple[Callable[[str, list[object]], str | None], ...] = ()
+        self.variers: tuple[Callable[[str, list[object] | None], str | None], ...] = ()
+        # The `vary_by` functions that it knows, by their labels.
+        self.contexts: dict[str, Callable[[], Any]] = {}
         # Each gets a `Load` before its loader runs. Replaced, never changed.
         self.before_load: tuple[Callable[[Any], None], ...] = ()
         # While set, told how long each read takes that is not a local hit.

@@ -60,7 +60,7 @@ class Answers:
             node.pulse.nudge()
         if space and question.text is not None:
             texts = [question.text, *question.more]
-            answer.varies = space.varies
+            answer.varies = _varies(space, texts)
             answer.rejects = bool(space.guard and space.guard.excludes(context.plain(texts[0])))
             answer.misfits = self._misfits(space, texts)
             answer.copies = await self._copies(budget, space, texts, question.values, blob)
@@ -76,7 +76,7 @@ class Answers:
     async def _copies(
         self, budget: Budget, space: Space, texts: list[str], values: bool, salt: str
     ) -> list[Copy]:
-        if space.varies:
+        if _varies(space, texts):
             keys = set(texts)
             variants = sorted(t for t in space.local.texts() if context.plain(t) in keys)
             texts = texts + variants[: MOST_VARIANTS + 1]
@@ -120,6 +120,10 @@ class Answers:
         if verdict is Verdict.STALE:
             return "stale"
         return "absent" if _is_absent(entry) else "live"
+
+
+def _varies(space: Space, texts: list[str]) -> bool:
+    return space.varies or any((entry := space.local.peek(t)) and entry.context for t in texts)
 
 
 def _is_absent(entry: Entry) -> bool:

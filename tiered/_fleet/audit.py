@@ -18,12 +18,11 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from inspect import isawaitable
 from types import CoroutineType
 from typing import Any, ClassVar, NamedTuple
 
 from tiered._base.budget import Budget
-from tiered._core import context, inputs, loads, transactions
+from tiered._core import context, inputs, loads, stats, transactions
 from tiered._core.hooks import Observer
 from tiered._core.loads import Load
 from tiered._core.local.entry import Entry
@@ -158,28 +157,29 @@ class Auditor(Observer):
 
     def _sample(self, request: Request) -> Callable[[], Awaitable[None]] | None:
         """Before a read looks at the tiers: what to do afterwards, if it is to be audited."""
-        node, mode, name = self.node, request.mode, request.space.name
+        node, mode, name = self.node, request.query.mode, request.space.name
         # The other modes are those of reloads, of warming, and of a render that cannot be repeated.
-        if not (request.loader and mode.due and mode.fallback and mode.expired):
+        if not (request.query.loader and mode.due and mode.fallback and mode.expired):
             return None
         share, chance = self.shares.get(name, 0.0), node.host.random.random
-        texts = [t for t in request.keys if chance() < share and (name, t) not in self.suspects]
+        texts = [
+            t for t in request.query.keys if chance() < share and (name, t) not in self.suspects
+        ]
         if not texts or len(self.suspects) >= _MOST_SUSPECTS:
             return None
         if any(type(load) is _Trial for load in loads.running()):
             return None
-        request.hits = {}
         return partial(self._check, request, texts, node.spaces.history.tick)
 
     async def _check(self, request: Request, texts: list[str], tick: int) -> None:
-        node, space, hits = self.node, request.space, request.hits or {}
+        node, space, hits = self.node, request.space, _hits(request)
         if not (request.trusted and space.in_use) or node.health.state() != "ok":
             return
         served = {
             text: hits.get(text)
             for text in texts
             if (text in hits or self._rejected(request, text))
-            and not request.touched(text, request.tags.get(text, ()))
+            and not request.touched(text, request.query.tags.get(text, ()))
         }
         if not served or request.writing():
             return
@@ -204,7 +204,7 @@ class Auditor(Observer):
                 _Suspect(
                     space,
                     min(tick, first.tick, second.tick),
-                    (*request.tags.get(text, ()), *tags),
+                    (*request.query.tags.get(text, ()), *tags),
                     due,
                     max(asked - entry.born, 0.0) if entry else None,
                     steady=loaded == first.prints[text],
@@ -213,26 +213,22 @@ class Auditor(Observer):
 
     def _rejected(self, request: Request, text: str) -> bool:
         guard = request.space.guard
-        return bool(guard and request.values[text] is None and guard.excludes(context.plain(text)))
+        absent = text in request.answers and request.answers[text].value is None
+        return bool(guard and absent and guard.excludes(context.plain(text)))
 
     async def _load(self, request: Request, texts: list[str]) -> _Loaded:
         """Never waits for a place under the origin's limits, nor raises the loader's error."""
-        node, space, loader = self.node, request.space, request.loader
+        node, space, loader = self.node, request.space, request.query.loader
         assert loader is not None
         permits, nothing = node.readers[space.name].origin.permits, _Loaded({}, (), 0)
         if not permits.try_enter(request, began := node.clock.now()):
             return nothing
         try:
             space.counters.loads += 1
-            if request.batch:
-                loader = partial(loader, [request.keys[text] for text in texts])
-            load = _Trial(loader, node.spaces, space, texts, False)
-            if request.runtime.blocking:
-                await load
-            else:
-                with load:
-                    result = loader()
-                    load.result = await result if isawaitable(result) else result
+            if request.query.batch:
+                loader = partial(loader, [request.query.keys[text] for text in texts])
+            load = _Trial(loader, node.spaces, space, texts, None, False)
+            await (load if request.runtime.blocking else load.run())
         finally:
             permits.leave(request)
         space.counters.load_seconds += node.clock.now() - began
@@ -240,43 +236,54 @@ class Auditor(Observer):
             if load.error is not None and not isinstance(load.error, Exception):
                 raise load.error
             found = _results(request, load, texts)
-            read = inputs.tags_of(load) if load.inputs else ()
+            read = inputs.tags_of(load.inputs, len(texts))
         finally:
             load.forget()
-        used = [*request.transactions, *transactions.open_on(node.spaces), *load.used]
-        used = [each for each in used if each.spaces is node.spaces]
+        used = [*request.transactions, *transactions.open_on(node.spaces), *load.transactions()]
         # It may have seen a stale value or uncommitted rows. An old snapshot is as old as its tick.
-        if load.stale or any(each.writing for each in used):
+        if load.vetoes - {"unstorable_input"} or any(each.writing for each in used):
+            return nothing
+        if any(is_outdated() for is_outdated in load.doubts):
             return nothing
         prints = {text: _print_as_cached(request, value) for text, value in found.items()}
         tick = min((each.tick for each in used), default=node.spaces.history.tick)
+        tick = tick if load.as_of is None else min(tick, load.as_of)
         return _Loaded({text: each for text, each in prints.items() if each}, read, tick)
+
+
+def _hits(request: Request) -> dict[str, Entry]:
+    """The fresh entries that answered it."""
+    return {
+        text: answer.entry
+        for text, answer in request.answers.items()
+        if answer.entry and answer.how in (stats.LOCAL_HIT, stats.REDIS_HIT)
+    }
 
 
 def _results(request: Request, load: Load, texts: list[str]) -> dict[str, Any]:
     space = request.space
     if load.error is not None:
-        if not request.batch and space.coder.absence(load.error):
+        if not request.query.batch and space.coder.absence(load.error):
             return {texts[0]: None}
         space.counters.load_errors += 1
         return {}
     if type(load.result) is CoroutineType:
         load.result.close()
         return {}
-    if not request.batch:
+    if not request.query.batch:
         return {texts[0]: load.result}
     try:
         found: Mapping[Any, Any] = load.result
-        by_text = {space.key_text(key) + (request.suffix or ""): found[key] for key in found}
+        by_text = {space.key_text(key): found[key] for key in found}
     except Exception:  # The next miss will raise it.
         return {}
-    return {text: by_text.get(text) for text in texts}
+    return {text: by_text.get(context.plain(text)) for text in texts}
 
 
 def _print_as_cached(request: Request, value: Any) -> bytes | None:
     """Of the value as a hit would give it. None if it would not be stored."""
     try:
-        if request.unless and request.unless(value):
+        if request.query.unless and request.query.unless(value):
             return None
         if value is not None:
             _, held, thaw, _ = request.space.coder.pack(value)

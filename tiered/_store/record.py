@@ -24,7 +24,8 @@ A counter's number is its value plus the total of its last step. A step is an id
 8 bytes each. Release 0.2 adds a step for each increment, and this one overwrites its own last.
 
 The tag of an input is `{NAMESPACE}KEY`, and `{NAMESPACE}%@HEX` tells which version of that
-namespace was read.
+namespace was read. An entry that is right in one context only has that as its first tag, and
+`_IN_CONTEXT` in front of its version, so that release 0.2 takes it for a miss.
 """
 
 import struct
@@ -69,7 +70,7 @@ _FIRST_STEP, _LATER_STEP = b"tiered:1", b"tiered:n"
 _MOST_STEPS = 32
 # From this size on, a copy of the bytes costs more than the means to avoid one.
 _LARGE = 1 << 14
-_NO_TAGS: tuple[str, ...] = ()
+_CONTEXT_BEGINS, _IN_CONTEXT = "%@", b"\0context:"
 
 
 class Record(msgspec.Struct, gc=False):
@@ -86,6 +87,7 @@ class Record(msgspec.Struct, gc=False):
     marks: int = 0
     # To a counter's value, by its tally.
     added: int = 0
+    context: str = ""
 
     @property
     def stored_at(self) -> float:
@@ -135,7 +137,10 @@ def pack_lease(stamp: bytes, until: float, epoch: bytes, position: int, born: fl
 
 
 def pack(record: Record) -> bytes:
-    names, stamp, payload = "\n".join(record.tags).encode(), record.stamp, record.payload
+    tags, stamp, payload = record.tags, record.stamp, record.payload
+    if record.context:
+        tags, payload = (record.context, *tags), _IN_CONTEXT + payload
+    names = "\n".join(tags).encode()
     facts = _FACTS.pack(
         record.kind, record.epoch, record.position, record.born, record.expires, len(names)
     )
@@ -177,10 +182,14 @@ def unpack(raw: object, whole: bool = True) -> Record | None:
         else len(raw) == HEADER_BYTES
     ):
         return None
-    end, tags = HEADER_BYTES + names, _NO_TAGS
+    end = HEADER_BYTES + names
+    record = Record(stamp, until, kind, epoch, position, born, expires, (), raw[end:], marks, added)
     if names:
-        tags = tuple(raw[HEADER_BYTES:end].decode(errors="replace").split("\n"))
-    return Record(stamp, until, kind, epoch, position, born, expires, tags, raw[end:], marks, added)
+        record.tags = tags = tuple(raw[HEADER_BYTES:end].decode(errors="replace").split("\n"))
+        if tags[0].startswith(_CONTEXT_BEGINS):
+            record.context, record.tags = tags[0], tags[1:]
+            record.payload = record.payload.removeprefix(_IN_CONTEXT)
+    return record
 
 
 # What the scripts do to an entry's bytes, for the store in memory.

@@ -84,7 +84,7 @@ def reset_node(node: Node) -> None:
         node.health.end_recovery()
         for space in node.spaces.all():
             space.begin_process()
-            node.restage(space, node.readers[space.name])
+            node.readers[space.name].restage()
             space.reported.clear()
 
 

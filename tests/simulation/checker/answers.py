@@ -191,7 +191,8 @@ class Answers:
 
     def _too_old(self, call, answer, source):
         load = source.load
-        stored = load.end + self._plan.timeout if load and load.detached else source.call.end
+        outlives = load and (load.detached or source.call.error)
+        stored = load.end + self._plan.timeout if outlives else source.call.end
         # The nodes know the server's clock only to within a round trip.
         slack = 2 * self._plan.timeout if self._timeline.troubled(0, call.end) else 0.01
         expired = call.start - stored - source.ttl - slack

@@ -13,9 +13,7 @@ from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.responses import ResponseWatch, responses_in
 from tiered._api.decorators.tags import texts_of
 from tiered._base.runtime import Runtime, at_once
-from tiered._core import inputs
 from tiered._core.local.tier import MISS
-from tiered._core.spaces import Spaces
 from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
 from tiered._keys.exact import NoIdentity
@@ -23,17 +21,6 @@ from tiered._keys.exact import NoIdentity
 Flow = Coroutine[Any, Any, Any]
 # Begins a read, given the arguments of `Namespace._load`.
 Start = Callable[..., Any]
-
-
-class _Dependent(partial[Any]):
-    """A call whose value goes with other keys of its namespace, as if it had read them."""
-
-    spaces: Spaces
-    tags: tuple[str, ...]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs.note(self.spaces, self.tags)
-        return super().__call__()
 
 
 class CachedFunction:
@@ -119,8 +106,6 @@ class CachedFunction:
             for text in texts:
                 if text != name:
                     tags += (input_tag(space.name, text),)
-            call = _Dependent(call)
-            call.spaces, call.tags = self.namespace._node.spaces, tuple(t for t in tags if t[0] == "{")  # fmt: skip # noqa: E501
         start = start or self.namespace._load
         if responses:
             begin = partial(start, self.runtime, name, memo_key, key, tags=tags)

@@ -39,6 +39,8 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     expires: float
     generation: Generation
     tags: Tags | None = None
+    # That which its loader read, if any: see `context`.
+    context: str = ""
     alias: Hashable = None
     # Since eviction last looked. `...` also says that it has no tags and needs no copy.
     used: bool | EllipsisType = False

@@ -2,21 +2,25 @@
 
 import weakref
 from collections import Counter
+from types import MethodType
 
 import msgspec
 
-from tiered._core.targets import covering_tags
+from tiered._core.targets import covering_tags, tag_of, target_of
 from tiered._store.events import Change, Kind, Target
 
 
-class _Cell:
-    """Shared by the entries that one target ends, and alive only as long as they are."""
+class _Group(msgspec.Struct, gc=False, eq=False):
+    """All the inputs from one namespace, or all the users' tags."""
 
-    __slots__ = ("__weakref__", "gone", "target")
+    gone: bool = False
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.gone = False
+
+class _Cell(msgspec.Struct, eq=False, weakref=True):
+    """Shared by the entries with one tag, and alive only as long as they are."""
+
+    group: _Group
+    gone: bool = False
 
 
 class Tags(msgspec.Struct, gc=False, eq=False):
@@ -28,50 +32,64 @@ class Tags(msgspec.Struct, gc=False, eq=False):
     checked: int = -1
 
     def gone(self) -> bool:
-        return any(cell.gone for cell in self.cells)
+        return any(cell.gone or cell.group.gone for cell in self.cells)
 
 
 class TagIndex:
     """Changed under the node's lock."""
 
-    __slots__ = ("_cells", "held", "version")
+    __slots__ = ("_cells", "_forget", "_groups", "held", "version")
 
     def __init__(self) -> None:
-        self._cells: weakref.WeakValueDictionary[Target, _Cell] = weakref.WeakValueDictionary()
+        # A `WeakValueDictionary` would do the same at several times the cost.
+        self._cells: dict[str, weakref.ref[_Cell]] = {}
+        self._forget = self._cells.pop
+        # By namespace, or "" for the users' tags.
+        self._groups: dict[str, _Group] = {}
         # What open transactions will invalidate. The entries that it ends need a closer look.
         self.held: Counter[Target] = Counter()
         self.version = 0
 
     def attach(self, tags: Tags) -> None:
-        cells = self._cells
-        tags.cells = tuple(
-            cells.get(target) or cells.setdefault(target, _Cell(target))
-            for target in covering_tags(tags.names)
-        )
+        cells, groups, attached = self._cells, self._groups, []
+        for name in tags.names:
+            cell = cells[name]() if name in cells else None
+            if cell is None or cell.group.gone:
+                namespace = target_of(name)[1]
+                cell = _Cell(groups.get(namespace) or groups.setdefault(namespace, _Group()))
+                cells[name] = weakref.ref(cell, MethodType(self._forget, name))
+            attached.append(cell)
+        tags.cells = tuple(attached)
 
     def invalidate(self, change: Change) -> None:
-        kind, namespace = change.kind, change.namespace
-        # Whatever has a key as an input has its namespace's clear too.
-        if kind is Kind.KEY and (Kind.CLEAR, namespace, "") not in self._cells:
-            return
-        for name in (*change.names, ""):
-            if cell := self._cells.pop((kind, namespace, name), None):
-                cell.gone = True
-                self.version += 1
+        kind, namespace, groups = change.kind, change.namespace, self._groups
+        if kind > Kind.TAG:
+            for each in [namespace] if namespace else list(groups):
+                if group := groups.pop(each, None):
+                    group.gone = True
+                    self.version += 1
+        elif namespace in groups:
+            for name in (*change.names, ""):
+                reference = self._cells.pop(tag_of((kind, namespace, name)), None)
+                if cell := reference and reference():
+                    cell.gone = True
+                    self.version += 1
 
     def hold(self, target: Target, change: int) -> None:
         for each in {target, (*target[:2], "")}:
             self.held[each] += change
             if not self.held[each]:
                 del self.held[each]
-            elif change > 0 and each in self._cells:
+            elif change > 0 and (each[0] > Kind.TAG or tag_of(each) in self._cells):
                 self.version += 1
 
     def check(self, tags: Tags) -> bool:
         """Whether a hit may answer. Needs no lock."""
         version, held = self.version, self.held
         for cell in tags.cells:
-            if cell.gone or (held and cell.target in held):
+            if cell.gone or cell.group.gone:
                 return False
+        if held and any(target in held for target in covering_tags(tags.names)):
+            return False
         tags.checked = version
         return True

@@ -10,14 +10,9 @@ Absents use the room that values leave, and always have a tenth of both limits o
 them evicts no value. Real memory was measured at 0.93 to 1.11 times `local_bytes`.
 """
 
-import math
-from array import array
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
-
-from cachetools import LRUCache
-from xxhash import xxh3_64_intdigest
 
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
@@ -38,13 +33,11 @@ _FREED_A_SWEEP = 20_000
 
 
 class _Shelf:
-    __slots__ = ("bytes", "entries", "lru")
+    __slots__ = ("bytes", "entries")
 
     def __init__(self) -> None:
-        # The tier applies the limits, since they depend on the other shelf.
-        self.lru: LRUCache[str, Entry] = LRUCache(math.inf)
-        # The LRU's own dict, which unlike the LRU is safe to read without the lock.
-        self.entries: dict[str, Entry] = self.lru._Cache__data  # type: ignore[attr-defined]
+        # Oldest first. Unlike an `LRUCache`, it can be read without the lock.
+        self.entries: OrderedDict[str, Entry] = OrderedDict()
         self.bytes = 0
 
 
@@ -105,7 +98,7 @@ class LocalTier:
         # Apart, so that a flood of absent keys cannot push real values out.
         self._values = _Shelf()
         self._absents = _Shelf()
-        self._sightings = array("H")
+        self._sightings: set[str] = set()
         self._litter: list[Any] = []
 
     def hit(self, alias: Hashable) -> Any:
@@ -132,7 +125,7 @@ class LocalTier:
     def texts(self) -> list[str]:
         return [*self._values.entries, *self._absents.entries]
 
-    def has_any(self, texts: list[str]) -> bool:
+    def has_any(self, texts: Collection[str]) -> bool:
         values, absents = self._values.entries.keys(), self._absents.entries.keys()
         return not (values.isdisjoint(texts) and absents.isdisjoint(texts))
 
@@ -143,28 +136,22 @@ class LocalTier:
     def bytes(self) -> int:
         return self._values.bytes + self._absents.bytes
 
-    def admit(self, entries: dict[str, Entry]) -> Iterable[str]:
-        """Of entries that Redis can give again, those worth an eviction: at their second sight.
+    def admit(self, texts: Collection[str]) -> Collection[str]:
+        """Of keys that Redis can give again, those worth an eviction: at their second sight.
 
-        A sighting is remembered until another key's takes its slot. Needs no lock.
+        Needs no lock.
         """
-        values = self._values
-        kept = values.entries
+        values, seen = self._values, self._sightings
         if not self.max_entries:
             return ()
-        space = min(self.max_bytes - values.bytes, self._room.free)
-        if not kept or (len(kept) < self.max_entries and space * len(kept) > values.bytes):
-            return entries
-        sightings = self._sightings
-        if len(sightings) < max(len(kept) // 4, 1):
-            sightings = self._sightings = array("H", [0]) * max(len(kept) // 2, _FEWEST_SIGHTINGS)
-        admitted, slots, absent = [], len(sightings), self._absents.entries
-        for text in entries:
-            digest = xxh3_64_intdigest(text.encode())
-            if sightings[digest % slots] == digest >> 48 or text in kept or text in absent:
-                admitted.append(text)
-            else:
-                sightings[digest % slots] = digest >> 48
+        if (kept := len(values.entries)) < self.max_entries:
+            space = min(self.max_bytes - values.bytes, self._room.free)
+            if not kept or space * kept > values.bytes:
+                return texts
+        admitted = seen.intersection(texts)
+        if len(seen) > _FEWEST_SIGHTINGS and len(seen) * 3 > kept * 2:
+            seen.clear()
+        seen.update(texts)
         return admitted
 
     def put(self, text: str, alias: Hashable, entry: Entry) -> None:
@@ -191,7 +178,7 @@ class LocalTier:
             alias = None
         else:
             entry.generation = self.generation
-        shelf.lru[text] = entry
+        shelf.entries[text] = entry
         shelf.bytes += size
         room.free -= size
         self.puts += 1
@@ -230,7 +217,7 @@ class LocalTier:
         for shelf in self._values, self._absents:
             if entry := shelf.entries.get(text):
                 self.index.pop(entry.alias, None)  # First, so that an interrupt leaves no hit.
-                del shelf.lru[text]
+                del shelf.entries[text]
                 self._forget(shelf, text, entry)
 
     def evict(self) -> None:
@@ -256,10 +243,10 @@ class LocalTier:
         """Takes constant time: `sweep` frees a large tier later."""
         self.unlink_all()
         self._room.free += self.bytes
-        self._discard(self._absents.lru)
+        self._discard(self._absents.entries)
         self._absents = _Shelf()
         if not absent_only:
-            self._discard(self._values.lru)
+            self._discard(self._values.entries)
             self._values = _Shelf()
         self._room.free -= self.bytes
 
@@ -286,13 +273,13 @@ class LocalTier:
             self._litter = [*self._litter, mapping][-_MOST_LITTER:]
 
     def _evict(self, shelf: _Shelf) -> None:
-        lru, chances = shelf.lru, _SECOND_CHANCES
-        text, entry = lru.popitem()
+        entries, chances = shelf.entries, _SECOND_CHANCES
+        text, entry = entries.popitem(False)
         while entry.used and chances:
             chances -= 1
             entry.used = False
-            lru[text] = entry
-            text, entry = lru.popitem()
+            entries[text] = entry
+            text, entry = entries.popitem(False)
         self._forget(shelf, text, entry)
         self.evictions += 1
 

@@ -18,11 +18,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import islice
 
+from msgspec.structs import replace
+
 from tiered._base.errors import Overloaded
 from tiered._base.runtime import Carried, Runtime, Signal, close_lost_tasks, drive
 from tiered._base.workers import Workers
-from tiered._core import loads, stats, transactions
-from tiered._core.context import suffix_for
+from tiered._core import context, loads, stats, transactions
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.reading.freshness import AWAITED, RELOADING
@@ -93,14 +94,14 @@ class Reloads:
             self.busy.update(dict.fromkeys(texts, now + self._space.settings.max_load_time))
             if awaited:
                 self._awaited.update(dict.fromkeys(texts, awaited))
-        context = contextvars.copy_context()
-        context.run(transactions.OPEN.set, ())
-        context.run(loads.LOADING.set, None)
+        variables = contextvars.copy_context()
+        variables.run(transactions.OPEN.set, ())
+        variables.run(loads.LOADING.set, None)
         flow = partial(self._run, origin=origin, texts=texts, read=read, awaited=awaited)
         workers = self._skippers_workers if awaited and awaited.skips else self._workers
         if not origin.runtime.blocking:
-            self._host.spawn(flow, context)
-        elif not workers.submit(lambda: context.run(drive, flow(origin.runtime))):
+            self._host.spawn(flow, variables)
+        elif not workers.submit(lambda: variables.run(drive, flow(origin.runtime))):
             self._finish(texts, _BACKOFF, awaited)
         return texts
 
@@ -109,9 +110,9 @@ class Reloads:
 
         Returns the errors that came in time. Any other key left unanswered starts over.
         """
-        texts, request.deferred, request.has_waited = request.deferred or [], None, True
+        texts, request.deferred = request.deferred or [], None
         for text in texts:
-            del request.values[text]
+            del request.answers[text]
         now, timeout = self._clock.now(), self._space.settings.soft_timeout or 0
         with self._lock:
             left = sum(each.until <= now for each in islice(self._skippers, MAX_RELOADS))
@@ -137,11 +138,12 @@ class Reloads:
             request.answer_stale(text)
         elif reload.error:
             return reload.error
-        elif (done := reload.request) and reload.starter is request and request.inherited is None:
-            # Others read it from the tiers: they need a copy of their own, or its tags.
-            how = stats.REDIS_HIT if done.source == "redis" else stats.MISS
-            request.answer(text, done.values[text], done.source, how, done.born)
-            request.stale |= done.stale
+        elif reload.request and reload.starter is request and not request.is_input:
+            # Others read it from the tiers: they need a copy of their own, its tags or its context.
+            answer = reload.request.answers.get(text)
+            if answer and not answer.context:
+                answer.how = stats.REDIS_HIT if answer.source == "redis" else stats.MISS
+                request.answers[text] = answer
         return None
 
     def loaded(self, texts: Iterable[str]) -> None:
@@ -157,9 +159,14 @@ class Reloads:
         awaited: _Awaited | None,
     ) -> None:
         space, pause = self._space, 0.0
-        request = origin.detached(runtime, texts, AWAITED if awaited else RELOADING)
+        keys = {text: origin.query.keys[text] for text in texts}
+        mode, suffix = AWAITED if awaited else RELOADING, origin.query.suffix or ""
+        query = replace(origin.query, keys=keys, mode=mode, suffix=suffix, paused=False)
+        request = Request(runtime, origin.timeout, self._spaces, space, query)
         try:
-            if suffix_for(space, self._spaces, request.loader) != request.suffix:
+            if context.suffix_for(space, self._spaces, query.loader) != suffix or not all(
+                context.holds_for(self._spaces, text) for text in texts
+            ):
                 self._leave_to_callers(texts)  # Its context is one that a worker does not get.
             elif await self._read(request, read, awaited) and awaited:
                 awaited.request = request
@@ -175,7 +182,7 @@ class Reloads:
             self._finish(texts, pause, awaited)
 
     async def _read(self, request: Request, read: Read, awaited: _Awaited | None) -> bool:
-        """Whether it ran. It leaves the values in the request."""
+        """Whether it ran. It leaves the answers in the request."""
         try:
             if awaited and awaited.skips:
                 with self._lock:
@@ -184,11 +191,9 @@ class Reloads:
                 return False
             if self._health.closed:
                 return False
-            value = await read(request)
+            await read(request)
         finally:
             self._permits.leave(request)
-        if not request.batch:
-            request.values = dict.fromkeys(request.keys, value)
         return True
 
     def _failed(self, error: BaseException, awaited: _Awaited | None) -> float:

@@ -35,7 +35,11 @@ class Failures:
         if flight is None or not self._pause(error, stands_in=True):
             return
         for text in texts:
-            tags = (*flight.read, *request.tags_of(text), *space.tags_of(request.keys[text], None))
+            tags = (
+                *flight.read,
+                *request.tags_of(text),
+                *space.tags_of(request.query.keys[text], None),
+            )
             self.forget((text,))
             with self._lock:
                 self.recent[text] = _Failure(

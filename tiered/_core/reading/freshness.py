@@ -32,6 +32,10 @@ class Mode(msgspec.Struct, frozen=True):
     due: bool = True
     # Whether its loader may read stale values, even if the read itself takes none.
     stale_inputs: bool = False
+    # Whether a caller is reading, as far as the statistics go.
+    counted: bool = True
+    # Whether `bypassed()` applies. A framework's backend has no other copy of its sessions.
+    bypassable: bool = True
 
 
 ANY = Mode()
@@ -39,8 +43,8 @@ UNEXPIRED = Mode(expired=False)
 FRESH = Mode(stale=False)
 WARMING = Mode(stale=False, fallback=False)
 # Under `soft_timeout`: the load of a caller who takes stale values, and has one already.
-AWAITED = Mode(stale=False, fallback=False, stale_inputs=True)
-RELOADING = Mode(stale=False, fallback=False, due=False)
+AWAITED = Mode(stale=False, fallback=False, stale_inputs=True, counted=False)
+RELOADING = Mode(stale=False, fallback=False, due=False, counted=False)
 
 
 class Condition(Protocol):

@@ -16,7 +16,8 @@ from tiered._core import loads
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
 from tiered._core.reading.capacity import Capacity
-from tiered._core.reading.request import PATIENCE, Request
+from tiered._core.reading.request import Request
+from tiered._core.reading.waits import PATIENCE
 
 # A rate may be spent this many seconds ahead.
 _BURST_SECONDS = 0.25

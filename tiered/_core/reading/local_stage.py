@@ -1,7 +1,7 @@
 """What a node can answer by itself, and what it keeps of the other stages' answers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterable
 
 from tiered._base.batches import batches
 from tiered._base.runtime import fit_to_raise
@@ -14,17 +14,13 @@ from tiered._core.reading.background import Reloads
 from tiered._core.reading.failures import Failures
 from tiered._core.reading.freshness import Verdict
 from tiered._core.reading.limits import Pace
-from tiered._core.reading.request import Request, Source
+from tiered._core.reading.request import Answer, Query, Request, Source
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._store.events import Kind
 
 # Bounds the time for which a large batch holds the lock.
 _KEPT_AT_ONCE = 2000
-
-
-def _tags(request: Request, text: str, entry: Entry | None) -> tuple[str, ...]:
-    return (*request.tags.get(text, ()), *(entry.tags.names if entry and entry.tags else ()))
 
 
 class LocalStage:
@@ -38,40 +34,42 @@ class LocalStage:
 
     def answer(self, request: Request, texts: list[str]) -> list[str]:
         """Answer what can be, note the stand-ins, and return the other keys."""
-        space, now, left = self._space, self._clock.now(), []
+        space, now, left, texts = self._space, self._clock.now(), [], list(texts)
         for text in texts:
             if entry := space.local.peek(text):
                 request.seen[text] = entry
                 entry = None if entry.gone() else entry
-            if request.transactions and request.touched(text, _tags(request, text, entry)):
+            if request.transactions and request.touched(text, self._tags(request, text, entry)):
                 answered = self._from_transaction(request, text, now)
-            elif entry:
-                answered = self._from_entry(request, text, entry, now)
-            else:
+            elif entry is None:
                 answered = self._from_filter(request, text, now)
+            elif entry.context and (variant := request.variant_for(text, entry)) != text:
+                entry.used, answered = True, variant is not None
+                texts += filter(None, [variant])
+            else:
+                answered = self._from_entry(request, text, entry, now)
             if not answered:
                 left.append(text)
         return left
 
     def keep(
         self,
-        request: Request,
+        query: Query,
+        flight: Flight | None,
         entries: dict[str, Entry],
-        worthy: Iterable[str],
+        worthy: Container[str],
         source: Source,
         tick: int,
     ) -> None:
         """Give the entries to those who wait, and keep the worthy. Both go by what has been
         invalidated since the tick: those are taken out of `entries`."""
-        space, flight = self._space, request.flight
+        space = self._space
         if len(entries) > _KEPT_AT_ONCE:
-            worthy = set(worthy)
             for texts in batches(list(entries), _KEPT_AT_ONCE):
                 some = {text: entries[text] for text in texts}
-                self.keep(request, some, filter(worthy.__contains__, texts), source, tick)
-                for text in texts:
-                    if text not in some:
-                        del entries[text]
+                self.keep(query, flight, some, worthy, source, tick)
+                for text in set(texts).difference(some):
+                    del entries[text]
             return
         with self._lock:
             if self._history.tick != tick:
@@ -79,10 +77,9 @@ class LocalStage:
             if flight is not None:
                 for text in space.flights.land(flight, entries, source):
                     del entries[text]
-            linked = space.varies == request.varies
-            for text in worthy:
-                if text in entries:
-                    space.local.put(text, request.aliases[text] if linked else None, entries[text])
+            for text, entry in entries.items():
+                if text in worthy:
+                    space.local.put(text, self._alias(query, text, entry), entry)
             if self._reloads.cut_short:
                 self._reloads.loaded(entries)
 
@@ -93,11 +90,17 @@ class LocalStage:
                 ended = dict.fromkeys(filter(flight.texts.__contains__, texts), outcome)
                 self._space.flights.land(flight, ended)
 
-    def supersede(self, request: Request, text: str) -> None:
-        """Nothing is stored, but the origin has spoken: the old value may no longer stand in."""
-        with self._lock:
-            if self._space.local.peek(text) is request.seen.get(text):
-                self._space.local.drop(text)
+    def split_excused(self, request: Request, texts: list[str]) -> tuple[list[str], list[str]]:
+        """The keys that a reload, a recent failure or a recovery may spare a load, and the rest."""
+        busy = self._reloads.busy if request.query.mode.due else ()
+        if failed := self.failures.recent:
+            self.failures.expire()
+        excused = {t: None for t in texts if t in busy or t in failed or self.may_carry(request, t)}
+        return list(excused), [text for text in texts if text not in excused]
+
+    def is_left_to_callers(self, texts: Iterable[str]) -> bool:
+        """Whether the reloads of all these keys could not run to their end."""
+        return all(text in self._reloads.cut_short for text in texts)
 
     def may_carry(self, request: Request, text: str) -> bool:
         """Whether a recovery still lets the key's stale value answer."""
@@ -113,24 +116,25 @@ class LocalStage:
     def serves_while_reloading(self, request: Request, text: str) -> bool:
         """Logical expiry: answer with the expired value, and have it reloaded in the background."""
         settings = self._space.settings
-        detaches = request.loader is not None and request.mode.expired
+        detaches = request.query.loader is not None and request.query.mode.expired
         if not detaches or text not in request.stand_ins or text in self._reloads.cut_short:
             return False
         if settings.soft_timeout is None:
             if settings.rebuild != "background":
                 return False
-            request.reload_later(text)
+            request.due.append(text)
         elif request.writing() or self.failures.pausing(request, text):
             return False
-        elif not request.has_waited:
-            request.defer(text)
+        elif request.deferred is not None:
+            request.deferred.append(text)
+            request.answers[text] = Answer(None)  # The other stages take the key as answered.
             return True
         return request.answer_stale(text)
 
     def answers_failure(self, request: Request, text: str) -> bool:
         """Whether the key's last load failed too recently for another. May raise its error."""
         if (
-            request.loader is None
+            request.query.loader is None
             or request.writing()
             or (error := self.failures.pausing(request, text)) is None
         ):
@@ -141,11 +145,22 @@ class LocalStage:
     def answer_or_raise(self, request: Request, texts: list[str], error: Exception) -> None:
         """After the loader failed: stale values answer where the settings or an outage allow."""
         excused = isinstance(error, self._space.settings.stale_on) or self._health.state() != "ok"
-        excused = excused or all(text in self._reloads.cut_short for text in texts)
+        excused = excused or self.is_left_to_callers(texts)
         if not all(t in request.stand_ins and (excused or t in request.cut_off) for t in texts):
             raise fit_to_raise(error, request.runtime)
         for text in texts:
             request.answer_stale(text)
+
+    def _alias(self, query: Query, text: str, entry: Entry) -> Hashable:
+        """Under which a hit may find the entry."""
+        if self._space.varies != query.varies:
+            return None
+        alias = query.aliases[text]
+        return context.alias_in(entry.context, alias) if entry.context else alias
+
+    def _tags(self, request: Request, text: str, entry: Entry | None) -> tuple[str, ...]:
+        known = request.query.tags.get(text, ())
+        return known + entry.tags.names if entry and entry.tags else known
 
     def _drop_overtaken(
         self, flight: Flight | None, entries: dict[str, Entry], source: Source, tick: int
@@ -166,7 +181,7 @@ class LocalStage:
             update = transaction.staged.get((Kind.KEY, self._space.name, context.plain(text)))
             if update and update.text + update.suffix == text:
                 entry = self._space.entry(update.parcel, now, now)
-                request.answer_from(text, entry, "local", stats.LOCAL_HIT)
+                request.answer_from(text, entry, "local", stats.LOCAL_HIT, entry.copy())
                 return True
         return False
 
@@ -174,7 +189,7 @@ class LocalStage:
         space, health = self._space, self._health
         entry.used = True
         verdict = freshness.judge(
-            text, entry, health, request.trusted, request.mode, space.stale_ttl, now
+            text, entry, health, request.trusted, request.query.mode, space.stale_ttl, now
         )
         if verdict is Verdict.MISS:
             return not health.down and self._from_filter(request, text, now)
@@ -186,14 +201,14 @@ class LocalStage:
                 request, text
             )
             return expired and self.serves_while_reloading(request, text)
-        request.answer_from(text, entry, "local", stats.LOCAL_HIT)
-        alias = request.aliases[text]
-        if verdict is Verdict.REFRESH and request.loader and request.mode.due:
+        request.answer_from(text, entry, "local", stats.LOCAL_HIT, entry.copy())
+        alias = self._alias(request.query, text, entry)
+        if verdict is Verdict.REFRESH and request.query.loader and request.query.mode.due:
             if not health.down or self._goes_to_origin(request, text, entry, now):
-                request.reload_later(text)
+                request.due.append(text)
         elif alias is not None and space.local.index.get(alias) is not entry:
             with self._lock:
-                if space.varies == request.varies:
+                if space.varies == request.query.varies:
                     space.local.link(text, alias, entry)
         return True
 
@@ -204,7 +219,7 @@ class LocalStage:
 
     def _goes_to_origin(self, request: Request, text: str, entry: Entry | None, now: float) -> bool:
         """Some callers with a stale answer do, so that those keep converging on it."""
-        if request.loader is None or text in self._space.flights.open or request.writing():
+        if request.query.loader is None or text in self._space.flights.open or request.writing():
             return False
         repeat = entry is None or entry.born >= self._health.down_since > -math.inf
         return self.pace.allows(now, repeat=repeat)
@@ -216,11 +231,11 @@ class LocalStage:
         if not request.trusted:
             # The key may have been added since the node last heard from Redis.
             usable = health.down and now < health.trusted_until + space.stale_ttl
-            if not (request.mode.stale and usable) or self._goes_to_origin(
+            if not (request.query.mode.stale and usable) or self._goes_to_origin(
                 request, text, None, now
             ):
                 return False
-            request.stale = True
-        born = min(now, health.trusted_until)
-        request.answer(text, request.default, "bloom", stats.BLOOM_REJECTION, born)
+        born, stale = min(now, health.trusted_until), not request.trusted
+        absent = request.query.default
+        request.answers[text] = Answer(absent, stats.BLOOM_REJECTION, "bloom", born, stale)
         return True

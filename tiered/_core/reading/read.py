@@ -1,10 +1,11 @@
-"""A read of one key or many: the local tier, a flight, Redis, and one load for all who want it.
+"""A read of one key or many, after the local tier's own hit has missed.
 
-Each round answers what it can. A key whose circumstances changed on the way (an invalidation, a
-new epoch, an outage, a leader that was cancelled) is left without an answer, and starts over.
+`get` takes the hits that Redis has, with no more than their keys. What is left becomes a `Request`,
+which `read` takes through rounds: the local tier, Redis, and one load for all who want the key. A
+key whose circumstances changed on the way (an invalidation, a new epoch, an outage, a leader that
+was cancelled) is left without an answer, and starts over.
 """
 
-import threading
 from collections.abc import Awaitable, Callable
 from os import getpid
 from typing import Any
@@ -12,363 +13,277 @@ from typing import Any
 from msgspec.structs import replace
 
 from tiered._base import forks
-from tiered._base.errors import TieredError
-from tiered._core import consistency, context, inputs, loads, stats, transactions
-from tiered._core.flights import Ending, Flight, Landing
+from tiered._base.budget import Budget
+from tiered._base.interrupts import reraise_interrupt
+from tiered._base.runtime import Runtime
+from tiered._core import consistency, context, loads, stats, transactions
+from tiered._core.coherence.log import Log
+from tiered._core.coherence.outbox import Outbox
 from tiered._core.health import NodeHealth
-from tiered._core.leases import Lease, Leases
-from tiered._core.local.entry import STAND_IN, Entry
+from tiered._core.host import Host
+from tiered._core.leases import Leases
+from tiered._core.local.tier import MISS
 from tiered._core.pulse import Pulse
 from tiered._core.reading.background import Reloads
+from tiered._core.reading.judge import Fetched, Judge
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.origin_stage import OriginStage
 from tiered._core.reading.redis_stage import Misses, RedisStage
-from tiered._core.reading.request import PATIENCE, Request
+from tiered._core.reading.request import Query, Request
+from tiered._core.reading.sharing import Sharing
+from tiered._core.reading.storing import Storer
+from tiered._core.remote import Remote
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, input_tag, version_tag
-from tiered._store.record import LEASE, TOUCHED, Record
 from tiered._values.coder import Raised
 
-_loading, _open = loads.LOADING.get, transactions.OPEN.get
+_loading, _open, _block = loads.LOADING.get, transactions.OPEN.get, consistency.BLOCK.get
 
 
 class Reader:
-    """One namespace's. A fork replaces its stages, and with them all that they hold."""
-
-    local: LocalStage
-    redis: RedisStage
-    origin: OriginStage
-    reloads: Reloads
+    """One namespace's."""
 
     def __init__(
-        self, space: Space, spaces: Spaces, health: NodeHealth, pulse: Pulse, leases: Leases
+        self,
+        space: Space,
+        spaces: Spaces,
+        remote: Remote,
+        health: NodeHealth,
+        pulse: Pulse,
+        log: Log,
+        outbox: Outbox,
+        leases: Leases,
+        host: Host,
     ) -> None:
         self.space = space
         # While the namespace is audited: told of each read, it may return what to do after it.
         self.audit: Callable[[Request], Callable[[], Awaitable[None]] | None] | None = None
         self._spaces = spaces
+        self._remote = remote
         self._health = health
         self._pulse = pulse
+        self._log = log
+        self._outbox = outbox
         self._leases = leases
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
+        self._host = host
+        self._clock, self._history = spaces.clock, spaces.history
+        self.restage()
 
-    async def read(self, request: Request) -> Any:
-        """Returns the answer for one key, and leaves those of a batch in the request."""
+    def restage(self) -> None:
+        """New stages, so that a forked child or the next test inherits nothing that they hold."""
+        space, spaces, health, pulse = self.space, self._spaces, self._health, self._pulse
+        log, outbox, leases, store = self._log, self._outbox, self._leases, self._remote.store
+        self.reloads = Reloads(space, spaces, self._host, health)
+        self.local = local = LocalStage(space, spaces, health, self.reloads)
+        self.judge = judge = Judge(space, spaces, store, health, pulse, log, outbox, leases)
+        self.redis = RedisStage(space, spaces, local, judge, health, pulse, log, outbox, leases)
+        storer = Storer(space, spaces, local, health, pulse, leases, log)
+        self.origin = OriginStage(space, spaces, local, storer, health)
+        stages = local, self.redis, self.origin, storer
+        self.sharing = Sharing(space, spaces, stages, leases, store, health, self._host)
+
+    async def get(self, runtime: Runtime, query: Query, left: float | None = None) -> Any:
+        """One key's value, or a batch's values by text. `left`: of the call's time for Redis."""
+        space, keys, fetched = self.space, query.keys, None
+        if space.varies or space.taggers or self._spaces.variers:
+            self._enter_context(query)
+        held = space.local.has_any(keys)
+        if (held or query.varies) and (value := self._local_variant(query)) is not MISS:
+            return value
+        if space.shared and not held and (query.loader is None or self.judge.hit_score > 0):
+            fetched = Fetched(self._log.floors, self._history.tick)
+            if self._is_calm(query):
+                budget = Budget(runtime, self._remote.timeout)
+                if left is not None:
+                    budget.left = left
+                await self.judge.fetch(budget, fetched, query, keys, space.local.admit(keys))
+                space.counters.reads[stats.REDIS_HIT] += len(hits := fetched.hits)
+                if entries := fetched.entries:
+                    self.local.keep(query, None, entries, entries, "redis", fetched.tick)
+                    entries.clear()
+                if len(hits) == len(keys):
+                    if query.batch:
+                        return _by_plain_text(hits) if query.suffix else hits
+                    value = hits.popitem()[1]
+                    return query.result(value) if type(value) is Raised else value
+                for text in hits:
+                    del keys[text]
+                left = budget.left
+        request = Request(runtime, self._remote.timeout, self._spaces, space, query)
+        if left is not None:
+            request.left = left
+        await self.read(request, fetched if fetched and fetched.others else None)
+        if not query.batch:
+            return query.result(request.answers.popitem()[1].value)
+        values = {text: answer.value for text, answer in request.answers.items()}
+        return _by_plain_text(values | fetched.hits if fetched else values)
+
+    def request(self, runtime: Runtime, query: Query) -> Request:
+        return Request(runtime, self._remote.timeout, self._spaces, self.space, query)
+
+    async def read(self, request: Request, fetched: Fetched | None = None) -> None:
+        """Answer each key. `fetched`: what Redis had for them a moment ago."""
         if getpid() != forks.pid:
             forks.check()
-            request.counts = self.space.counters.reads
-        space, health, spaces, values = self.space, self._health, self._spaces, request.values
-        began = self._clock.now()
-        if space.varies or space.taggers or spaces.variers or _loading():
-            self._enter_context(request)
-        texts = [*request.keys]
+        space, spaces, query, began = self.space, self._spaces, request.query, self._clock.now()
+        if space.varies or space.taggers or spaces.variers:
+            self._enter_context(query)
         try:
-            if consistency.BLOCK.get() and space.enabled:
-                request.trusted = await consistency.before_read(self._spaces, request)
-            if began >= health.trusted_until and space.enabled and request.trusted:
-                request.trusted = await self._pulse.regain_trust(request)
+            in_use = space.in_use
+            if _loading() or _block():
+                in_use &= await self._enter_scopes(request)
+            if began >= self._health.trusted_until and request.trusted and space.enabled:
+                request.trusted = bool(fetched) or await self._pulse.regain_trust(request)
             if transactions.FINDERS or _open():
-                request.transactions = transactions.around(spaces, request.loader)
-            audit = self.audit and self.audit(request)
-            if not space.in_use:
-                health.check_open()
+                request.transactions = transactions.around(spaces, query.loader)
+            audit = self.audit and in_use and self.audit(request)
+            texts = [*query.keys]
+            if not in_use:
+                self._health.check_open()
                 await self.origin.load(request, texts)
-                texts = []
-            local = space.local
-            while texts:
-                puts, wanted = local.puts, texts
-                held = local.has_any(texts) if request.batch else local.peek(texts[0])
-                if held or space.guard or request.transactions:
-                    wanted = self.local.answer(request, texts)
-                if request.loader is None or (request.transactions and request.writing()):
-                    await self._read_alone(request, wanted)
-                    wanted = []
-                elif wanted and (self.redis.luck > 0 or health.writes_held):
-                    # Most likely hits, which need no flight, and no lease that makes them writes.
-                    wanted = self._missing(request, await self.redis.ask(request, wanted))
-                elif (
-                    self.reloads.busy
-                    or self.local.failures.recent
-                    or began < health.recovering_until
-                ):
-                    wanted = await self._look_first(request, wanted)
-                if wanted:
-                    joined = self._board(request, wanted, puts)
-                    if flight := request.flight:
-                        try:
-                            if space.shared:
-                                await self._lead(request, flight)
-                            else:
-                                await self.origin.load(request, [*flight.texts])
-                        finally:
-                            if flight.texts:
-                                self.local.end_flight(request, [*flight.texts], Ending.RETRY)
-                            request.flight = None
-                    # Only now, or two batches could each wait for a key that the other leads.
-                    if joined:
-                        await self._follow(request, joined)
+            while len(request.answers) < len(query.keys):
+                puts = space.local.puts
+                if space.guard or request.transactions or space.local.has_any(texts):
+                    texts = self.local.answer(request, texts)
+                if texts and (fetched or self._asks_first(request, began)):
+                    texts, fetched = await self._ask_first(request, texts, fetched), None
+                if texts:
+                    await self.sharing.load_once(request, texts, puts)
                 if request.deferred:
-                    await self._settle(request)
-                if len(values) == len(request.keys):
-                    break
-                texts = request.start_over(texts)
-            if request.due and request.mode.due:
+                    for text, error in (await self.reloads.settle(request, self.read)).items():
+                        self.local.answer_or_raise(request, [text], error)
+                if len(request.answers) < len(query.keys):
+                    texts = request.start_over()
+            if request.due and query.mode.due:
                 self.reloads.start(request, request.due, self.read)
-        except BaseException:
-            answered = len(values) - len(request.deferred or ())
-            request.counts[stats.MISS] += len(request.keys) - answered
-            raise
         finally:
-            if request.inherited is not None:
-                self._note_inputs(request, request.inherited)
-            if (stopwatch := spaces.stopwatch) and request.mode.due:
-                stopwatch(self._clock.now() - began)
+            self._account(request, began)
         if audit:
             await audit()
-        if request.batch:
-            return None
-        value = values.popitem()[1]
-        if type(value) is not Raised:
-            return value
-        if request.loader and request.mode.due:
-            raise value.error()
-        return None
 
-    def _enter_context(self, request: Request) -> None:
-        """Take on the caller's variant, and the terms of the loader that it is inside."""
-        space, spaces = self.space, self._spaces
-        if request.suffix is None and (space.varies or space.taggers or spaces.variers):
-            request.enter_context(context.suffix_for(space, spaces, request.loader))
-        if outer := _loading() and next(loads.running(), None):
-            request.inherited = []
-            if outer.fresh and request.mode.stale:
-                request.mode = replace(request.mode, stale=False)
-
-    async def _read_alone(self, request: Request, texts: list[str]) -> None:
-        """With no loader, or one that may see uncommitted rows: no flight and no lease."""
-        if texts and (missing := self._missing(request, await self.redis.ask(request, texts))):
-            await self.origin.load(request, missing)
-
-    async def _settle(self, request: Request) -> None:
-        for text, error in (await self.reloads.settle(request, self.read)).items():
-            self.local.answer_or_raise(request, [text], error)
-
-    def _note_inputs(self, request: Request, inherited: list[str]) -> None:
+    def _enter_context(self, query: Query) -> None:
+        """Turn to the caller's variants, and take the tags that decorators give these keys."""
         space = self.space
-        tags = [input_tag(space.name, context.plain(text)) for text in request.keys] + inherited
+        if query.suffix is not None:
+            return
+        query.suffix = context.suffix_for(space, self._spaces, query.loader)
+        if space.taggers and not query.tags:
+            query.tags = {text: space.decorators_tags(key) for text, key in query.keys.items()}
+        if space.varies:
+            query.varies = True
+            for text in list(query.keys):
+                query.turn_to(space.name, text, query.suffix)
+        if space.settings.vary_by and _loading():
+            loads.varies_by(context.label_of(space.prefix), space.settings.vary_by)
+
+    def _local_variant(self, query: Query) -> Any:
+        """The local hit of one key that depends on the caller's context, or MISS."""
+        if query.batch:
+            return MISS
+        [text] = query.keys
+        local, alias = self.space.local, query.aliases[text]
+        entry = local.peek(text)
+        if entry and entry.context and (suffix := context.current(self._spaces, entry.context)):
+            alias = context.alias_in(suffix, alias)
+        return local.hit(alias)
+
+    def _is_calm(self, query: Query) -> bool:
+        """Whether a hit from Redis is an answer, with nothing else to check or to note."""
+        space, health, local = self.space, self._health, self.space.local
+        return (
+            self._clock.now() < health.trusted_until
+            and _loading() is None
+            and space.in_use
+            # Transactions, audits and an operator's bypass all put a hold on the local tier.
+            and not (health.down or self._outbox.pending or local.held or local.tags.held)
+            and not ((space.guard and query.batch) or self._spaces.stopwatch)
+            and getpid() == forks.pid
+        )
+
+    async def _enter_scopes(self, request: Request) -> bool:
+        """Take on the terms of the blocks and loaders around the call. False: it is bypassed."""
+        query = request.query
+        if outer := next(loads.running(), None):
+            request.is_input = True
+            if outer.fresh and query.mode.stale:
+                query.mode = replace(query.mode, stale=False)
+        if query.mode.bypassable and loads.is_bypassed(self._spaces):
+            return False
+        if self.space.enabled:
+            request.trusted = await consistency.before_read(self._spaces, request)
+        return True
+
+    def _asks_first(self, request: Request, now: float) -> bool:
+        """Whether any key may be answered with no flight, and no lease that makes it a write."""
+        return bool(
+            request.query.loader is None
+            or self.judge.hit_score > 0
+            or request.transactions
+            or self._health.writes_held
+            or self.reloads.busy
+            or self.local.failures.recent
+            or now < self._health.recovering_until
+        )
+
+    async def _ask_first(
+        self, request: Request, texts: list[str], fetched: Fetched | None
+    ) -> list[str]:
+        """Returns the keys that need a flight."""
+        local, others = self.local, list[str]()
+        # With no loader, or one that may see uncommitted rows, there is no load to share.
+        alone = request.query.loader is None or request.writing()
+        if fetched and fetched.floors is self._log.floors and fetched.others.keys() >= {*texts}:
+            misses = self.redis.take(request, texts, fetched, Misses())
+        else:
+            if not (alone or self.judge.hit_score > 0 or self._health.writes_held):
+                texts, others = local.split_excused(request, texts)
+            misses = await self.redis.ask(request, texts) if texts else Misses()
+        missing = [
+            text
+            for text in (*misses.to_load, *misses.occupied)
+            if not (local.carries(request, text) or local.answers_failure(request, text))
+        ]
+        if alone and missing:
+            await self.origin.load(request, missing)
+        return [] if alone else others + missing
+
+    def _account(self, request: Request, began: float) -> None:
+        query, answers = request.query, request.answers
+        if query.mode.counted:
+            reads = self.space.counters.reads
+            reads[stats.MISS] += len(query.keys) - len(answers)
+            for answer in answers.values():
+                reads[answer.how] += 1
+            if stopwatch := self._spaces.stopwatch:
+                stopwatch(self._clock.now() - began)
+        if request.is_input:
+            self._note_inputs(request)
+
+    def _note_inputs(self, request: Request) -> None:
+        """The loader that made this read depends on its keys, and is no fresher than they are."""
+        space, query, answers = self.space, request.query, request.answers
+        tags = [input_tag(space.name, context.plain(text)) for text in query.keys]
         if space.version:
             tags.append(version_tag(space.name, space.version))
         # These hold even where the load made no entry.
-        if request.loader and (request.tags or space.settings.tags):
-            for text, key in request.keys.items():
-                tags += request.tags.get(text, ())
+        if query.loader and (query.tags or space.settings.tags):
+            for text, key in query.keys.items():
+                tags += query.tags.get(text, ())
                 try:
-                    tags += space.tags_of(key, request.values.get(text))
-                except Exception:  # The load has raised it, if it was to be raised.
+                    tags += space.tags_of(key, answers[text].value if text in answers else None)
+                except Exception as error:  # The load has raised it, if it was to be raised.
+                    reraise_interrupt(error)
                     tags.append(ANY_TAG)
-        inputs.note(self._spaces, tags)
-        if space.varies:
-            inputs.note_context(space)
+        request.inherit(tags)
         # A node that is cut off may not have heard of an invalidation, even of a value just loaded.
-        unheard = not request.trusted and request.held_locally
-        if request.stale or (unheard and request.mode.stale) or request.source == "fallback":
-            inputs.note_stand_in()
+        unheard = not request.trusted and any(each.source == "local" for each in answers.values())
+        stale = any(each.stale or each.source == "fallback" for each in answers.values())
+        if stale or (unheard and query.mode.stale):
+            loads.veto("stand_in")
         elif unheard:  # It is fresh for the rest of its window, and an entry would begin another.
-            inputs.note_unstorable()
+            loads.veto("unstorable_input")
 
-    def _missing(self, request: Request, misses: Misses) -> list[str]:
-        """The keys that neither a recovery nor a recent failure keeps from the origin."""
-        if not (misses.to_load or misses.occupied):
-            return misses.to_load
-        texts = (*misses.to_load, *misses.occupied)
-        local = self.local
-        return [
-            t for t in texts if not (local.carries(request, t) or local.answers_failure(request, t))
-        ]
 
-    async def _look_first(self, request: Request, texts: list[str]) -> list[str]:
-        """Most of these get an old value, so ask before taking a lease or joining a reload."""
-        busy = self.reloads.busy if request.mode.due else ()
-        if failed := self.local.failures.recent:
-            self.local.failures.expire()
-        carried = {
-            t: None for t in texts if t in busy or t in failed or self.local.may_carry(request, t)
-        }
-        if not carried:
-            return texts
-        missing = self._missing(request, await self.redis.ask(request, list(carried)))
-        return [text for text in texts if text not in carried] + missing
-
-    def _board(self, request: Request, texts: list[str], puts: int) -> dict[str, Landing]:
-        """Lead a flight or join one, for each key. Returns those joined."""
-        space = self.space
-        if request.inherited is not None:
-            self._refuse_cycles(texts)
-        with self._lock:
-            if space.local.puts != puts:  # A flight may have landed since the last look.
-                texts = self._unchanged(request, texts)
-            flight = Flight(
-                self._clock.now(), self._history.tick, threading.get_ident(), request.tags
-            )
-            joined = space.flights.board(texts, flight, self._is_worth_joining)
-            if flight.texts:
-                request.flight = flight
-            if joined:
-                request.tick = min(request.tick, flight.tick)
-        return joined
-
-    def _unchanged(self, request: Request, texts: list[str]) -> list[str]:
-        peek = self.space.local.peek
-        return [text for text in texts if peek(text) in (None, request.seen.get(text))]
-
-    def _is_worth_joining(self, text: str, other: Flight, mine: Flight) -> bool:
-        if mine.began >= other.began + self.space.settings.max_load_time:
-            return False
-        return not self._history.tags_changed(mine.tags.get(text, ()), other.tick)
-
-    async def _lead(self, request: Request, flight: Flight) -> None:
-        """Read the flight's keys from Redis. Load those that it lacks, or wait for who does."""
-        leases = self._leases
-        while flight.texts:
-            try:
-                try:
-                    misses = await self.redis.ask(request, list(flight.texts))
-                    if not (flight.texts or (request.lease and request.lease.names)):
-                        return
-                    held_back, theirs = await self._load_missing(request, flight, misses)
-                except Exception:
-                    if request.lease:
-                        await leases.release(request, request.lease)
-                    raise
-                if request.lease:
-                    await leases.release(request, request.lease)
-            except BaseException:
-                if request.lease:
-                    leases.abandon(request.lease)
-                raise
-            finally:
-                request.lease = None
-                if request.queued:
-                    self.origin.permits.leave(request)
-            # With the lease given up: a node that has room may load the key meanwhile.
-            if held_back:
-                await self.origin.queue(request, held_back)
-            elif theirs:
-                await self._await_holders(request, theirs)
-
-    async def _load_missing(
-        self, request: Request, flight: Flight, misses: Misses
-    ) -> tuple[list[str], dict[str, Record]]:
-        """Returns what is left to wait for: keys that need a place, and others' leases."""
-        lease, mine, changed = request.lease, misses.to_load, []
-        theirs: dict[str, Record] = {}
-        if lease and misses.occupied:
-            changed = await self._contend(request, lease, misses, theirs)
-        if len(mine) < len(flight.texts):
-            staying = {*mine, *theirs, *changed}
-            leaving = [text for text in flight.texts if text not in staying]
-            self.local.end_flight(request, leaving, Ending.RETRY)
-        if mine:
-            if lease:
-                await self._leases.hold(request, lease)
-            if not self.origin.permits.try_enter(request, self._clock.now()):
-                return mine, {}
-            await self.origin.load(request, mine)
-        if theirs and (mine or changed):  # Time has passed, so read again first.
-            request.left = request.timeout
-            return [], {}
-        return [], theirs
-
-    async def _await_holders(self, request: Request, theirs: dict[str, Record]) -> None:
-        names = {self.space.prefix + text.encode(): held for text, held in theirs.items()}
-        await self._leases.await_holders(request, names, request.patience(self._clock.now()))
-        # Redis has answered all along: this call is waiting for a loader.
-        request.left = request.timeout
-
-    async def _contend(
-        self, request: Request, lease: Lease, misses: Misses, theirs: dict[str, Record]
-    ) -> list[str]:
-        """Sort the occupied entries into those to load and those that others have leased.
-
-        Returns the rest, which changed under it.
-        """
-        now, lapsed = self._clock.log_time(), {}
-        for text, (raw, entry) in misses.occupied.items():
-            if entry is None or now >= entry.leased_until:
-                lapsed[text] = (
-                    raw,
-                    bool(entry and entry.kind != LEASE and not entry.marks & TOUCHED),
-                )
-            elif self.local.may_carry(request, text):
-                request.answer_stale(text)
-            elif request.patience(self._clock.now()) <= 0:
-                misses.to_load.append(text)
-            else:
-                theirs[text] = entry
-        if not lapsed:
-            return []
-        names = {self.space.prefix + text.encode(): found for text, found in lapsed.items()}
-        results = dict(
-            zip(lapsed, await self._leases.take_over(request, lease, names), strict=True)
-        )
-        misses.to_load += [text for text, taken in results.items() if taken is not False]
-        return [text for text, taken in results.items() if taken is False]
-
-    async def _follow(self, request: Request, joined: dict[str, Landing]) -> None:
-        """Take the outcomes of others' flights."""
-        runtime, clock, longest = request.runtime, self._clock, self.space.settings.max_load_time
-        alone, held_back = [], []
-        for text, landing in joined.items():
-            flight = landing.flight
-            if not request.mode.due:  # That flight is the reload.
-                request.values[text] = None
-                continue
-            if flight.queued and landing.outcome is None and request.answer_stale(text):
-                continue
-            # A blocking call cannot wait for a task of the loop that it is blocking.
-            stuck = runtime.blocking and flight.thread == threading.get_ident()
-            while not (landing.fired or stuck):
-                pause = min(flight.began + longest - clock.now(), request.patience(clock.now()))
-                if pause <= 0:
-                    break
-                if not await runtime.wait(
-                    landing, min(pause, PATIENCE) if request.transactions else pause
-                ):
-                    stuck = any(each.starves_a_load() for each in request.transactions)
-            outcome = landing.outcome
-            if isinstance(outcome, Entry) and flight.overtaken and request.tick > flight.tick:
-                continue
-            if isinstance(outcome, Entry | Exception):
-                request.inherit(flight.read, storable=flight.storable)
-            if (
-                isinstance(outcome, Entry)
-                and outcome.generation is STAND_IN
-                and not request.mode.stale
-            ):
-                alone.append(text)
-            elif isinstance(outcome, Entry):
-                request.answer_from(text, outcome, landing.source, stats.SHARED)
-            elif isinstance(outcome, Exception):
-                self.local.answer_or_raise(request, [text], outcome)
-            elif outcome is Ending.HELD_BACK:
-                if not loads.may_be_awaited():  # A loader starts over, and skips the queue.
-                    held_back.append(text)
-            elif outcome is Ending.PRIVATE or (
-                outcome is None and (stuck or request.patience(clock.now()) <= 0)
-            ):
-                alone.append(text)
-        if held_back:
-            await self.origin.answer_held_back(request, held_back)
-        if alone:
-            await self.origin.load(request, alone)
-
-    def _refuse_cycles(self, texts: list[str]) -> None:
-        wanted = set(texts)
-        for load in loads.running():
-            if load.space is self.space and not wanted.isdisjoint(load.texts):
-                text = min(wanted.intersection(load.texts))
-                raise TieredError(
-                    f"the loader of {text!r} in namespace {self.space.name!r} asked for that "
-                    "same key, directly or through other loaders"
-                )
+def _by_plain_text(values: dict[str, Any]) -> dict[str, Any]:
+    return {context.plain(text): value for text, value in values.items()}

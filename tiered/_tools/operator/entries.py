@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tiered._base.batches import batches
 from tiered._base.budget import Budget, NoReply
 from tiered._config.settings import NamespaceSettings
-from tiered._core import context
+from tiered._core import ambient, context
 from tiered._core.coherence.floors import Floors
 from tiered._core.targets import VERSION_MARK, covering_tags, namespaces_of, target_of, version_tag
 from tiered._fleet.messages import Report
@@ -141,13 +141,16 @@ class Examiner:
             findings.append(Finding(text, state, cause, entry, size or 0, now))
         return findings
 
-    def contexts(self, text: str) -> list[dict[str, Any]]:
-        """What a variant is for. One that is `learned` is the `vary_by` of that `namespace`."""
-        if not (found := key_names.contexts(text)):
+    def contexts(self, finding: Finding) -> list[dict[str, Any]]:
+        """Whom an entry is for. A context that its loader read is `learned`: it is the `vary_by`
+        of that `namespace`, or what is active in that module of Django."""
+        own = finding.record.context if finding.record else ""
+        if not (found := key_names.contexts(finding.text + own)):
             return []
         prefix_of = self.operator.node.remote.entry_prefix
         listed = {name for node in self.nodes for name in node.stats}
         names = {context.label_of(prefix_of(name)): name for name in listed}
+        names |= {context.label_of(name.encode()): name for name in ambient.DJANGO}
         return [
             {
                 "context": each and key_names.shown(each),

@@ -42,7 +42,8 @@ class Holders:
         self._alike: dict[str, list[str]] = {text: [] for text in missing[:_MOST_COMPARED]}
         # Whether all of the namespace's keys in Redis were looked at, if any had to be.
         self.complete = True
-        if missing or not answers or any(answer.varies for answer in answers.values()):
+        in_context = any(each.record and each.record.context for each in self._own.values())
+        if missing or in_context or not answers or any(each.varies for each in answers.values()):
             scanned, self.complete = search.names(examiner, self._pick)
             related |= scanned
         self._variants: dict[str, list[str]] = {}

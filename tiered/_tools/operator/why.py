@@ -66,7 +66,7 @@ def _entry(holders: Holders, finding: Finding, with_values: bool, as_json: bool)
     prints = {copy["fingerprint"] for copy in served} - {None}
     return {
         "key": redis["key"],
-        "contexts": holders.examiner.contexts(finding.text),
+        "contexts": holders.examiner.contexts(finding),
         "redis": redis,
         "copies": copies,
         "agree": len(prints) <= 1 and all(copy["same"] is not False for copy in served),

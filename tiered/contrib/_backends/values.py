@@ -21,11 +21,11 @@ from tiered._api.namespace import Namespace
 from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import Overloaded, Unreachable
 from tiered._base.runtime import BLOCKING, Runtime, drive
-from tiered._core import inputs, loads
+from tiered._core import loads
 from tiered._core.consistency import BLOCK, Block, open_blocks
 from tiered._core.local.tier import MISS
-from tiered._core.reading.freshness import UNEXPIRED, Mode
-from tiered._core.reading.request import Request
+from tiered._core.reading.freshness import Mode
+from tiered._core.reading.request import Query
 from tiered._core.space import Update
 from tiered._core.writing.edits import Key
 from tiered._keys.alias import alias_of
@@ -34,7 +34,8 @@ from tiered._keys.text import key_text
 from tiered._store.events import Cause, Kind
 from tiered.contrib._backends.sealing import Frozen
 
-_VOUCHED = Mode(stale=False, expired=False)
+_VOUCHED = Mode(stale=False, expired=False, bypassable=False)
+_UNVOUCHED = Mode(expired=False, bypassable=False)
 # For no timeout. With no ttl at all, Redis would drop the entry after a month.
 _FOREVER = 100 * 365 * 86_400.0
 _SESSION = "session#"
@@ -109,14 +110,13 @@ class KeyValues:
                     text = space.key_text(key)
                     texts[text], aliases[text] = key, alias
         if texts:
-            mode = _VOUCHED if vouched else UNEXPIRED
-            request = Request(runtime, self._timeout, space, texts, aliases, None, mode)
-            request.batch, request.suffix, request.left = True, "", budget.left
-            await self._reader.read(request)
-            for text, frozen in request.values.items():
-                if frozen is not None:
+            query = Query(dict(texts), aliases, None, _VOUCHED if vouched else _UNVOUCHED, True)
+            query.suffix, query.if_unsure = "", MISS
+            for text, frozen in (await self._reader.get(runtime, query, budget.left)).items():
+                if frozen is MISS:
+                    vouched = False
+                elif frozen is not None:
                     found[texts[text]] = frozen
-            return vouched and request.trusted and not (request.strained or self._node.health.down)
         return vouched
 
     async def load(
@@ -136,7 +136,7 @@ class KeyValues:
             if (
                 self._node.health.down
             ):  # Redis may hold another value, which counts once it is back.
-                inputs.note_stand_in()
+                loads.veto("stand_in")
             token = loads.LOADING.set(caller)
             try:
                 return make()
@@ -145,10 +145,9 @@ class KeyValues:
 
         text = space.key_text(key)
         keys, aliases = {text: key}, {text: alias_of(key)}
-        request = Request(runtime, self._timeout, space, keys, aliases, loader, UNEXPIRED)
-        request.ttl, request.suffix = ttl, ""
+        query = Query(keys, aliases, loader, _UNVOUCHED, ttl=ttl, suffix="")
         try:
-            frozen: Frozen = await self._reader.read(request)
+            frozen: Frozen = await self._reader.get(runtime, query)
         except Overloaded:
             if has_run:
                 raise

@@ -9,11 +9,10 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.budget import Budget
 from tiered._base.runtime import BLOCKING, Runtime, drive
-from tiered._core import inputs, loads, transactions
+from tiered._core import loads, transactions
 from tiered._core.coherence import backlog
 from tiered._core.hooks import Observer
 from tiered._core.space import Update, tag_texts
-from tiered._keys.text import key_text
 from tiered._store import events
 from tiered._store.events import Change, Kind, Target
 
@@ -89,21 +88,16 @@ class Node:
         """Returns the function that undoes it."""
         spaces = self._spaces
 
-        def vary(namespace: str, held: list[object]) -> str | None:
-            # The core gives an empty list for no loader, and for a function with no arguments.
-            decorated = (space := spaces.get(namespace)) and space.key_text is not key_text
-            return context(namespace, held if held or decorated else None)
-
         def look_at(load: loads.Load) -> None:
             before_load(Load(self, load))
 
         def undo() -> None:
             with spaces.lock:
-                spaces.variers = tuple(each for each in spaces.variers if each is not vary)
+                spaces.variers = tuple(each for each in spaces.variers if each is not context)
                 spaces.before_load = tuple(e for e in spaces.before_load if e is not look_at)
 
         with spaces.lock:
-            spaces.variers += (vary,)
+            spaces.variers += (context,)
             spaces.before_load += (look_at,)
         return undo
 
@@ -254,50 +248,27 @@ class Load:
 
     def depends_on(self, tags: Iterable[str], group: str | None = None) -> None:
         """`group` is invalidated whenever one of the tags is, and stands for too many of them."""
-        inputs.add(self._load, tags, group)
+        self._load.depends_on(tags, group)
 
     def read_as_of(self, tick: int) -> None:
         """What it read may be as old as this tick, so it is not stored if that has changed."""
-        self._note(lambda: tick)
+        self._load.read_as_of(tick)
 
     def veto(self, reason: str) -> None:
         """Its value is neither stored nor given to the callers that wait for it."""
-        self._note(lambda: -1).writing = True
+        self._load.veto("transaction")
 
     def veto_if(self, outdated: Callable[[], bool]) -> None:
         """Asks when the loader has ended, and the node has caught up with the log."""
-        self._note(lambda: -1 if outdated() else self._node.tick)
+        self._load.veto_if(outdated)
 
     def uses(self, used: Iterable["Transaction"]) -> None:
         self._load.used.update(used)
 
     def is_first_look_at(self, subject: object) -> bool:
-        if any(type(each) is _Note and each.subject is subject for each in tuple(self._load.used)):
-            return False
-        note = self._note(lambda: self._node.tick)
-        note.subject, note.began = subject, math.inf
-        return True
-
-    def _note(self, tick: Callable[[], int]) -> "_Note":
-        note = _Note(self._node, tick)
-        load: loads.Load | None = self._load
-        while load:  # The values around it are made of this one.
-            load.used.add(note)
-            load = load.outer
-        return note
-
-
-class _Note(transactions.Transaction):
-    """The core knows what a load has read only as transactions. This one holds nothing back."""
-
-    def __init__(self, node: Node, tick: Callable[[], int]) -> None:
-        self.spaces, self._tick = node._spaces, tick
-        self.writing, self.open, self.began = False, False, -math.inf
-        self.subject: object = None
-
-    @property
-    def tick(self) -> int:  # type: ignore[override]
-        return self._tick()
+        is_first = subject not in self._load.used
+        self._load.used.add(subject)
+        return is_first
 
 
 class Transaction(transactions.Transaction):

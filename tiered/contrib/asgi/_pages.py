@@ -2,25 +2,25 @@
 
 A render is a load. A load ends when its loader returns, but an application goes on after its
 response, with a stream or with background tasks. Nor may it move to another task, or outer
-middleware would lose its context variables. So the loader only pauses the read. The caller then
-runs the application inside the load, and resumes the read with the page when that is complete.
+middleware would lose its context variables. So the caller runs the application inside a
+`PausedRead`, and finishes that with the page when the page is complete.
 """
 
 import math
-import types
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from msgspec import msgpack, structs
 
 from tiered import ConfigError, Namespace, SignedPickle
+from tiered._api.paused import PausedRead
 from tiered._base.runtime import ASYNC
 from tiered._config.settings import NamespaceSettings
-from tiered._core import context, inputs, loads
+from tiered._core import context, loads
 from tiered._core.local.tier import MISS
 from tiered._core.reading.freshness import ANY, UNEXPIRED, Verdict, judge
-from tiered._core.reading.request import Request
+from tiered._core.reading.request import Query
 from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
 from tiered.contrib.asgi._rules import Page
@@ -31,7 +31,6 @@ _USABLE_SETTINGS = frozenset(
     | {"local_size", "local_bytes", "local_ttl", "invalidate_again_after", "max_load_time"}
     | {"max_loads", "load_rate", "outage_max_loads", "outage_refresh_rate", "queue_timeout"}
 )
-_PAUSE, _FAILED = object(), object()
 # For a page that is stale from the start: it is only kept as an expired copy.
 _SHORTEST_TTL = 0.001
 _read_head = msgpack.Decoder(Page).decode
@@ -61,30 +60,6 @@ def _unpacked(value: tuple[bytes, bytes]) -> Page:
     page = _read_head(value[0])
     page.body = value[1]
     return page
-
-
-@types.coroutine
-def _pause() -> Generator[object, Any, Any]:
-    if (value := (yield _PAUSE)) is _FAILED:
-        raise RenderFailed
-    return value
-
-
-@types.coroutine
-def _until_paused(flow: Coroutine[Any, Any, Any], sent: Any = None) -> Generator[Any, Any, Any]:
-    """As `await flow`, but returns `_PAUSE` when the flow gets there."""
-    try:
-        asked = flow.send(sent)
-        while asked is not _PAUSE:
-            try:
-                sent = yield asked
-            except BaseException as error:
-                asked = flow.throw(error)
-            else:
-                asked = flow.send(sent)
-    except StopIteration as stop:
-        return stop.value
-    return _PAUSE
 
 
 class Pages:
@@ -127,7 +102,11 @@ class Pages:
         space, node = self._space, self.namespace._node
         text = space.key_text(key) + context.suffix_for(space, node.spaces, None)
         entry, now = space.local.peek(text), node.clock.now()
-        if entry is None or entry.value is None or entry.gone() or not space.in_use:
+        while entry and (suffix := context.current(node.spaces, entry.context)) != entry.context:
+            entry = space.local.peek(text := text + suffix) if suffix else None
+        if entry is None or entry.value is None or entry.gone():
+            return None
+        if not space.in_use or loads.is_bypassed(node.spaces):
             return None
         trusted = node.health.is_trusted()
         if judge(text, entry, node.health, trusted, ANY, space.stale_ttl, now) is Verdict.MISS:
@@ -147,7 +126,7 @@ class Pages:
 
     def depend_on(self, tags: Iterable[str]) -> None:
         """Give inputs to the render that the caller is inside."""
-        inputs.note(self.namespace._node.spaces, tags)
+        loads.depends_on(self.namespace._node.spaces, tags)
 
     def are_rendering(self) -> bool:
         """Whether the caller is inside a render, which must not wait for itself."""
@@ -160,19 +139,11 @@ class Read:
     def __init__(self, pages: Pages, key: Any, *, may_render: bool) -> None:
         self._pages = pages
         self.must_render = False
-        namespace = pages.namespace
-        text, loader = namespace._space.key_text(key), _pause if may_render else None
+        text = pages.namespace._space.key_text(key)
         # In an outage a page that may have missed its invalidation is served, but no expired one.
-        self._request = Request(
-            ASYNC,
-            namespace._timeout,
-            namespace._space,
-            {text: key},
-            {text: alias_of(key)},
-            loader,
-            UNEXPIRED,
-        )
-        self._flow = namespace._reader.read(self._request)
+        # These settings allow no reload and no audit, so nothing calls the loader.
+        query = Query({text: key}, {text: alias_of(key)}, bytes if may_render else None, UNEXPIRED)
+        self._read = PausedRead(pages.namespace._reader, ASYNC, query)
 
     def __enter__(self) -> Self:
         # The load may end in a task of the application's, which cannot reset this context.
@@ -180,14 +151,16 @@ class Read:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._flow.close()  # If it is still paused, a waiter takes over.
-        del self._flow
+        self._read.close()
+        del self._read
         loads.LOADING.reset(self._token)
 
     async def find(self) -> Page | None:
         """None also if the render that it waited for left no page."""
-        value = await _until_paused(self._flow)
-        self.must_render = value is _PAUSE
+        value = await self._read.begin()
+        self.must_render = value is MISS
+        if self.must_render:
+            self._read.__enter__()
         return None if value is None or self.must_render else self._pages.if_fresh(value)
 
     async def finish(self, page: Page | None) -> None:
@@ -195,12 +168,12 @@ class Read:
         if self.must_render:
             self.must_render = False
             left = max(page.born + page.lifetime - self._pages.now(), _SHORTEST_TTL) if page else 0
-            self._request.ttl = min(left, self._pages.namespace._space.longest_ttl)
-            await _until_paused(self._flow, _packed(page) if page else None)
+            ttl = min(left, self._pages.namespace._space.longest_ttl)
+            await self._read.finish(_packed(page) if page else None, ttl)
 
     async def fail(self) -> None:
         """End the load, and keep the expired copy. Those who wait get `RenderFailed`."""
         if self.must_render:
             self.must_render = False
             with suppress(RenderFailed):
-                await _until_paused(self._flow, _FAILED)
+                await self._read.fail(RenderFailed())

@@ -1,0 +1,310 @@
+"""One round trip to Redis, and the one judge of the entries that come back.
+
+An entry counts if it is whole, of this epoch and this version, and above the floors of its
+namespace and its tags. It is a *hit* if it is fresh too, and right for every caller.
+"""
+
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import msgspec
+
+from tiered._base.budget import Budget, NoReply, Unavailable
+from tiered._base.interrupts import reraise_interrupt
+from tiered._core import inputs
+from tiered._core.coherence.floors import Floors
+from tiered._core.coherence.log import Log
+from tiered._core.coherence.outbox import Outbox
+from tiered._core.health import NodeHealth
+from tiered._core.leases import Lease, Leases
+from tiered._core.local.entry import Entry
+from tiered._core.local.tags import Tags
+from tiered._core.pulse import Pulse
+from tiered._core.reading.request import Query
+from tiered._core.space import Space
+from tiered._core.spaces import Spaces
+from tiered._core.targets import ANY_TAG, covering_tags
+from tiered._store.protocol import Found, Store
+from tiered._store.record import (
+    COUNTER,
+    ORDINARY_ABSENT,
+    ORDINARY_VALUE,
+    RAISED,
+    TOUCHED,
+    VALUE,
+    Record,
+    event_of_fence,
+    unpack,
+)
+from tiered._values.coder import Unreadable
+
+# A reply of hits adds one to the score and any other takes four, so it is above zero at 80% hits.
+_MISS_PENALTY = 4
+_TOP_SCORE = 16
+FIRST_HIT_SCORE = -_TOP_SCORE
+
+# Whether one of the caller's transactions will invalidate a key or one of its tags.
+Touched = Callable[[str, tuple[str, ...]], bool]
+
+
+class Reply(msgspec.Struct, gc=False):
+    """What Redis has for a key."""
+
+    raw: Found
+    # None unless it is a lease or a value that counts. A value has an entry, and a copy of it.
+    record: Record | None
+    entry: Entry | None = None
+    value: Any = None
+
+
+class Fetched(msgspec.Struct, gc=False):
+    """Made before a look at the outbox: whatever enters that later changes the floors or the tick.
+
+    If a new epoch begins during the round trip, it stays empty.
+    """
+
+    floors: Floors
+    tick: int
+    hits: dict[str, Any] = {}
+    # Of those hits that an entry was wanted for.
+    entries: dict[str, Entry] = {}
+    others: dict[str, Reply] = {}
+
+
+class Judge:
+    def __init__(
+        self,
+        space: Space,
+        spaces: Spaces,
+        store: Store,
+        health: NodeHealth,
+        pulse: Pulse,
+        log: Log,
+        outbox: Outbox,
+        leases: Leases,
+    ) -> None:
+        # Above zero, a call reads first. Otherwise it asks for the lease in the same command.
+        self.hit_score = FIRST_HIT_SCORE
+        self._space = space
+        self._spaces = spaces
+        self._store = store
+        self._health = health
+        self._pulse = pulse
+        self._log = log
+        self._outbox = outbox
+        self._leases = leases
+        self._clock = spaces.clock
+        # The kinds whose header says all there is to know.
+        closer = space.retimes or space.asks_ttl or space.settings.tags
+        self._plain_kinds = () if closer else (ORDINARY_VALUE, VALUE)
+
+    async def fetch(
+        self,
+        budget: Budget,
+        fetched: Fetched,
+        query: Query,
+        texts: Sequence[str] | dict[str, Any],
+        wanted: Container[str],
+        lease: Lease | None = None,
+        touched: Touched | None = None,
+    ) -> None:
+        """`wanted`: the hits that get an entry. A lease is placed wherever there is none."""
+        space, store, floors, hits = self._space, self._store, fetched.floors, fetched.hits
+        prefix, closer = space.prefix, {}
+        names = [prefix + text.encode() for text in texts]
+        try:
+            if lease is None:
+                found: Sequence[Found] = await store.read(budget, names)
+            else:
+                found = await self._leases.claim(budget, lease, names)
+            if store.counters.opened != self._pulse.checked:
+                await self._check_server(budget)
+            if self._log.floors is not floors:
+                return
+            # Most entries are hits by their header alone, and nobody wants more than their value.
+            kinds = () if query.tags else self._plain_kinds
+            epoch, floor = floors.epoch, floors.groups.get(space.cleared, 0)
+            now = self._clock.now() + self._clock.offset
+            oldest = now - space.longest_ttl
+            open_value = self._open_value if space.version else space.coder.unpack
+            for text, raw in zip(texts, found):  # noqa: B905 - a keyword makes it much slower.
+                record = unpack(raw)
+                if (
+                    record is not None
+                    and record.kind in kinds
+                    and record.epoch == epoch
+                    and record.position >= floor
+                    and record.expires > now
+                    and record.born > oldest
+                    and not (record.tags or record.context or text in wanted)
+                ):
+                    try:
+                        hits[text] = open_value(record.payload)[0]
+                        continue
+                    except Unreadable:
+                        pass
+                closer[text] = Reply(raw, record)
+            if closer and (doubts := self._void(floors, query, closer, touched)):
+                await self._ask_floors(budget, floors, closer, doubts)
+        except NoReply as error:
+            self._health.fail(error)
+            failure = Reply(Unavailable("") if self._health.down else error, None)
+            closer = {text: failure for text in texts if text not in hits}
+            if lease:
+                lease.secure = False
+        if closer and self._log.floors is floors:
+            self._sort(fetched, closer, wanted)
+        if fetched.others:
+            self.hit_score = max(self.hit_score - _MISS_PENALTY, -_TOP_SCORE)
+        elif self.hit_score < _TOP_SCORE:
+            self.hit_score += 1
+
+    async def _check_server(self, budget: Budget) -> None:
+        """A new connection may lead to a server that was rolled back since the last heartbeat."""
+        if not await self._pulse.catch_up(budget):
+            raise NoReply
+
+    def _void(
+        self, floors: Floors, query: Query, replies: dict[str, Reply], touched: Touched | None
+    ) -> dict[str, list[str]]:
+        """Take away the records that do not count. Returns, by key, the tags whose floors Redis
+        has yet to be asked for."""
+        space, doubts = self._space, {}
+        for text, reply in replies.items():
+            if (record := reply.record) is None:
+                space.counters.unreadable += type(reply.raw) is bytes
+            elif not floors.keeps(space, text, record) or (
+                not record.kind and self._log.position_of(event_of_fence(record.stamp))
+            ):
+                reply.record = None
+            elif record.tags or query.tags or space.settings.tags:
+                if (unknown := self._judge_tags(floors, query, text, record, touched)) is None:
+                    reply.record = None
+                elif unknown:
+                    doubts[text] = unknown
+        return doubts
+
+    def _judge_tags(
+        self, floors: Floors, query: Query, text: str, record: Record, touched: Touched | None
+    ) -> list[str] | None:
+        """As `Floors.judge`, once the record has the tags that its reader would give it."""
+        space, tags = self._space, query.tags.get(text, ())
+        if inputs.is_of_another_version(self._spaces, space, record.tags):
+            return None
+        try:
+            if record.kind and space.settings.tags:
+                tags += space.tags_of(query.keys[text], self._open(record)[0])
+        except Exception as error:  # The load that follows will raise it, if it is to be raised.
+            reraise_interrupt(error)
+            return None
+        if tags and tags != record.tags:
+            # Where the reader cannot tell the tags, those that the writer knew will do.
+            known = (tag for tag in tags if tag != ANY_TAG or not record.tags)
+            record.tags = tuple(dict.fromkeys((*record.tags, *known)))
+        if touched and touched(text, record.tags):
+            return None
+        return self._judge_floors(floors, record)
+
+    def _judge_floors(self, floors: Floors, record: Record) -> list[str] | None:
+        # In this order: an invalidation gets its floor before it stops being pending.
+        if self._outbox.pending and self._outbox.blocking(covering_tags(record.tags)):
+            return None
+        with self._spaces.lock:
+            return floors.judge(record.tags, record.position)
+
+    async def _ask_floors(
+        self,
+        budget: Budget,
+        floors: Floors,
+        replies: dict[str, Reply],
+        doubts: dict[str, list[str]],
+    ) -> None:
+        unknown = sorted({tag for tags in doubts.values() for tag in tags})
+        positions = await self._store.tag_floors(budget, floors.epoch, unknown)
+        if self._store.counters.opened != self._pulse.checked:
+            await self._check_server(budget)
+        if self._log.floors is not floors:
+            return
+        if positions is None:
+            self._pulse.nudge()
+            raise NoReply
+        # There may be more of them than the node remembers, so it learns them last.
+        told = dict(zip(unknown, positions, strict=True))
+        for reply in replies.values():
+            if (record := reply.record) and record.tags:
+                left = self._judge_floors(floors, record)
+                if left is None or any(record.position < told.get(tag, math.inf) for tag in left):
+                    reply.record = None
+        with self._spaces.lock:
+            for tag, position in told.items():
+                floors.learn(tag, position)
+
+    def _sort(self, fetched: Fetched, replies: dict[str, Reply], wanted: Container[str]) -> None:
+        """Open the values that count, and put each reply among the hits or the others."""
+        now = self._clock.now()
+        for text, reply in replies.items():
+            if (record := reply.record) and record.kind:
+                try:
+                    reply.value, reply.entry = value, entry = self._entry(record, now)
+                except Unreadable:
+                    self._space.counters.unreadable += 1
+                    reply.record = None
+                else:
+                    if now < entry.fresh_until and record.kind < COUNTER and not record.context:
+                        fetched.hits[text] = value
+                        if text in wanted:
+                            fetched.entries[text] = entry
+                        continue
+            fetched.others[text] = reply
+
+    def _entry(self, record: Record, now: float) -> tuple[Any, Entry]:
+        space, offset = self._space, self._clock.offset
+        value, held, thaw, size = self._open(record)
+        born, expires = record.born - offset, record.expires - offset
+        if (
+            record.kind == ORDINARY_VALUE
+            and (expires - born > space.longest_ttl or space.asks_ttl)
+            and not record.marks & TOUCHED
+        ):
+            expires = self._shortened(value, born, expires, now)
+        tags = Tags(record.tags) if record.tags else None
+        generation = space.local.generation
+        entry = Entry(held, thaw, size, born, expires, expires, generation, tags, record.context)
+        if space.retimes:
+            space.retime(entry, now)
+        return value, entry
+
+    def _open_value(self, payload: bytes) -> tuple[Any, Any, Any, int]:
+        return self._space.coder.unpack(self._of_this_version(payload))
+
+    def _of_this_version(self, payload: bytes) -> bytes:
+        version = self._space.version
+        if not payload.startswith(version):
+            raise Unreadable("another version")
+        return payload[len(version) :]
+
+    def _open(self, record: Record) -> tuple[Any, Any, Any, int]:
+        space, payload = self._space, self._of_this_version(record.payload)
+        if record.kind & 1:
+            return space.coder.unpack(payload)
+        if payload:
+            record.expires = min(record.expires, record.born + space.settings.absent_ttl)
+        if record.kind == RAISED:
+            raised, _, _, size = space.coder.unpack(payload)
+            return raised, raised, None, size
+        if payload not in (b"", ORDINARY_ABSENT):
+            raise Unreadable("another version")
+        return None, None, None, 0
+
+    def _shortened(self, value: Any, born: float, expires: float, now: float) -> float:
+        """When an entry expires by its reader's ttl, which a release may have cut."""
+        if not self._space.asks_ttl:
+            return born + self._space.longest_ttl
+        try:
+            ttl = self._space.ttl_of(value)
+        except Exception as error:  # The load that follows will raise it.
+            reraise_interrupt(error)
+            return born
+        # A function may count down to a time of the value's own. Then it agrees with the entry.
+        return expires if ttl is None or now + ttl + 1 >= expires else born + ttl
