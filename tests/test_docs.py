@@ -94,6 +94,13 @@ def test_the_reference_has_every_public_name():
     assert public - listed == set()
 
 
+@pytest.mark.parametrize("owner", [tiered.Cache, tiered.Namespace])
+def test_every_call_has_a_docstring(owner):
+    """The reference leaves out those that have none."""
+    public = [name for name in dir(owner) if not name.startswith("_")]
+    assert [name for name in public if not getattr(owner, name).__doc__] == []
+
+
 def test_the_readme_lists_every_page():
     listed = text_of(PAGES[0])
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in listed] == []

@@ -161,9 +161,11 @@ class Cache(CacheDecorator):
         return ConsistentBlock(self._node, self._owner)
 
     def bypassed(self) -> BypassedBlock:
-        """Reads inside go to their loaders or the database, and store nothing. `async with` too.
+        """A block whose reads go to their loaders or the database, and store nothing.
 
-        A read with no loader finds nothing. Writes and invalidations work as ever, and so does a
+        Use it with `with` or `async with`.
+
+        A read with no loader finds nothing. Writes and invalidations work as usual, and so does a
         framework's backend, which may hold sessions. It covers its own thread or task, the tasks
         started in it, and the jobs that it gives to a `ThreadPoolExecutor`.
         """

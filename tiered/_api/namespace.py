@@ -92,15 +92,16 @@ class Namespace(NamespaceDecorator):
         return self._space.stats()
 
     def get(self, key: Any, default: Any = None) -> Any:
-        """Read both tiers. Never loads, and never returns an expired value.
+        """The cached value, or `default`. It never loads, and never returns an expired value.
 
-        A cached absent is None, not the default.
+        If a loader's None is cached for the key, it returns None and not the default.
         """
         alias = alias_of(key)
         value = self._space.local.hit(alias)
         return drive(self._get(BLOCKING, key, alias, default)) if value is MISS else value
 
     async def aget(self, key: Any, default: Any = None) -> Any:
+        """The async form of `get`."""
         alias = alias_of(key)
         value = self._space.local.hit(alias)
         return await self._get(ASYNC, key, alias, default) if value is MISS else value
@@ -114,14 +115,14 @@ class Namespace(NamespaceDecorator):
         tags: Iterable[Any] = (),
         unless: Unless | None = None,
     ) -> Any:
-        """Read both tiers, and on a miss call `loader(key)`, once for the whole fleet.
+        """The cached value, or on a miss that of `loader(key)`, called once for the whole fleet.
 
         What this call loads gets the `ttl` and `tags`, and is not stored if `unless(value)`.
 
-        If the loader raises, this node's waiters get the error, and the next caller loads again. If
-        it is cancelled, a waiter runs its own. A loader that asks for its own key gets a
-        `TieredError`. Loaders that wait for each other, on any nodes, notice within seconds and
-        each loads for itself.
+        If the loader raises, the callers that wait for it on this node get the error, and the next
+        caller loads again. If it is cancelled, one of them runs its own loader. A loader that asks
+        for its own key gets a `TieredError`. Loaders that wait for each other in a cycle, on any
+        nodes, notice that within seconds, and load the keys themselves.
         """
         alias = alias_of(key)
         if (value := self._space.local.hit(alias)) is not MISS:
@@ -139,6 +140,7 @@ class Namespace(NamespaceDecorator):
         tags: Iterable[Any] = (),
         unless: Unless | None = None,
     ) -> Any:
+        """The async form of `get_or_load`. A loader that is not async runs on the event loop."""
         alias = alias_of(key)
         if (value := self._space.local.hit(alias)) is not MISS:
             return value
@@ -147,7 +149,7 @@ class Namespace(NamespaceDecorator):
         return await self._load(ASYNC, text, alias, key, load, texts, unless, ttl)
 
     def get_many(self, keys: Iterable[Any], loader: BatchLoader | None = None) -> dict[Any, Any]:
-        """Read many keys in one round trip and one load. Absent keys are left out.
+        """Read many keys in one round trip and one load. Keys with no value are left out.
 
         `loader(missing_keys)` returns a dict. It runs again only for keys whose load by another
         caller failed.
@@ -157,15 +159,20 @@ class Namespace(NamespaceDecorator):
     async def aget_many(
         self, keys: Iterable[Any], loader: BatchLoader | None = None
     ) -> dict[Any, Any]:
+        """The async form of `get_many`."""
         return await self._get_many(ASYNC, keys, loader)
 
     def lookup(self, key: Any, loader: Loader | None = None, *, fresh: bool = False) -> Result:
-        """Read, and tell where the value came from. `fresh=True` refuses stale values."""
+        """Read the key, loading it if there is a loader, and tell where the value came from.
+
+        With `fresh=True`, a stale value counts as a miss.
+        """
         return drive(self._lookup(BLOCKING, key, loader, fresh))
 
     async def alookup(
         self, key: Any, loader: Loader | None = None, *, fresh: bool = False
     ) -> Result:
+        """The async form of `lookup`."""
         return await self._lookup(ASYNC, key, loader, fresh)
 
     def warm(
@@ -176,7 +183,7 @@ class Namespace(NamespaceDecorator):
         batch_size: int = 500,
         progress: Progress | None = None,
     ) -> int:
-        """Load what is missing, in batches, within the origin limits.
+        """Load the keys that are missing, in batches, within `max_loads` and `load_rate`.
 
         `progress` gets the number of keys done so far. Returns how many of them exist.
         """
@@ -190,6 +197,7 @@ class Namespace(NamespaceDecorator):
         batch_size: int = 500,
         progress: Progress | None = None,
     ) -> int:
+        """The async form of `warm`."""
         return await self._warm(ASYNC, keys, loader, batch_size, progress)
 
     def set(

@@ -21,7 +21,7 @@ days. The other names follow `PREFIX::{PREFIX}`:
     ID          string: the receipt of a write, for as long as a copy of it could still arrive
     blob:NAME   string that expires: Bloom snapshots, orders, nodes' settings and drill records;
                 `question:ID` and `answer:ID:NODE` of `tiered why`, for 15 s; and `name:NODE`, a
-                writer's name, for 6 hours
+                writer's name, for 6 hours; and `waits:STAMP`, the leases that a loader waits for
     reports     hash, with the sorted set `deadlines`: what `tiered status` shows
     probe       string: written and deleted by a node that checks whether an outage is over
 
