@@ -33,6 +33,7 @@ from tiered._store.writes import (
     DONE,
     DROP,
     FULL,
+    PUT,
     UNKNOWN,
     UNSURE,
     Commit,
@@ -262,7 +263,11 @@ class Sender:
         space = self._spaces.get(commit.changes[edit.change].namespace)
         if not (entry and space):
             return False
-        # Made again now, an `incr` would count twice once a witness has vouched for the first.
+        # A step is kept or lost along with its counter. Made again, it could count twice.
+        is_step = edit.verb is not PUT and reply.entry != edit.data
+        if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
+            return True
+        # Made again now, an `add` would lose to its own lock once a witness has vouched for that.
         while edit.terms and await self.waits_for_witness(budget, space, entry):
             if budget.left <= 0:
                 return False
