@@ -7,6 +7,7 @@ import pytest
 from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
 from tiered._core.transactions import Transaction
+from tiered._store.events import Change, Kind
 
 from .plan import Plan
 from .world import World
@@ -256,3 +257,15 @@ def test_an_incr_on_a_shard_counts_once_while_its_counter_awaits_a_witness():
         world.primary.damaged.add("meta")
         world.primary.repair()
         assert [finish(world, 0, here.aincr(1)) for _ in range(2)] == [4, 5]
+
+
+def test_another_nodes_resend_of_an_earlier_call_stands_for_no_later_one(world):
+    outbox = world.members[0].node.outbox
+    earlier, later = (
+        Change(Kind.KEY, "a", ["1"], bytes([time]) * 16, latest=time, late=True) for time in (1, 2)
+    )
+    outbox.send_again([later, earlier])
+    outbox.sent_by_another(earlier)
+    assert outbox.pending
+    outbox.sent_by_another(later)
+    assert not outbox.pending

@@ -253,7 +253,8 @@ class Outbox:
                 ticket
                 and ticket.again
                 and ticket.again.endswith(change.first_event)
-                and not ticket.tried
+                and (change.ends_entries or not ticket.ends_entries)
+                and not (ticket.tried or ticket.overflow)
             ):
                 del self.pending[target]
 
@@ -309,7 +310,8 @@ class Outbox:
         self.pending[target] = merged = Ticket.of([target], further.cause, began)
         merged.earliest, merged.latest = further.earliest, further.latest
         # A node that has applied only the earlier one must not take this for a repeat.
-        merged.again, merged.attempt = other.again and ticket.again, further.attempt
+        merged.again = ticket.again and other.again and max(ticket, other, key=self.latest).again
+        merged.attempt = further.attempt
         merged.queued = merged.settled.fired = True
         # A clear ends the locks that are older, and an overflow the other values up to its time.
         parts = ticket, other, ticket.overflow, other.overflow
