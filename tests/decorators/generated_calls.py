@@ -92,7 +92,7 @@ from generated_calls import *
 price = cache.namespace("prices").cached(lambda id: DATABASE.price)
 greeting = cache.namespace("greetings", vary_by=language).cached(lambda id: language())
 """
-_READS = ["''", "''", "price(1)", "price(1)", "price(1)"]
+_READS = ["''", "''", "price(1)", "list(POOL.map(price, [1]))", "greeting(1)"]
 _BINDINGS = ["function"] * 4 + ["method", "classmethod", "staticmethod", "method_decorator"]
 
 

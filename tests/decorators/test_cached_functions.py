@@ -401,10 +401,6 @@ def generator(id):
     yield id
 
 
-async def async_generator(id):
-    yield id
-
-
 async def coroutine(id):
     return id
 
@@ -412,8 +408,6 @@ async def coroutine(id):
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (generator, {}, "generator.*return a list"),
-        (async_generator, {}, "generator.*return a list"),
         ("products", {}, "takes a function, not a str"),
         (dict, {}, "takes a function, not a type"),
         (property(coroutine), {}, "below @property"),

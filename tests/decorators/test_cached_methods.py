@@ -13,6 +13,8 @@ import pydantic
 import pytest
 from django.utils.decorators import method_decorator
 
+from tiered import ConfigError
+
 
 def test_self_is_never_silently_ignored(cached):
     class Shop:
@@ -263,3 +265,19 @@ def test_an_instance_that_holds_a_handle_has_to_be_ignored(cached, calls, caplog
     report.lock = threading.Lock()
     assert [report.total(1), report.total(1), len(calls)] == [1, 1, loads]
     assert ("ignore=" in caplog.text) == (loads == 2)
+
+
+def test_in_a_method_decorators_list_the_cache_has_to_come_last(cache, calls):
+    def total(self, year):
+        calls.append(year)
+        return year
+
+    class Report:
+        last = method_decorator([logged, cache.cached(name="last")])(total)
+        apart = method_decorator(cache.cached(name="apart"))(method_decorator(logged)(total))
+        first = method_decorator([cache.cached(name="first"), logged])(total)
+
+    assert [Report().last(1), Report().apart(2)] * 2 == [Report().last(1), Report().apart(2), 1, 2]
+    assert calls == [1, 2]
+    with pytest.raises(ConfigError, match="a method_decorator of its own"):
+        Report().first(1)

@@ -1,10 +1,10 @@
 """Read by mypy and pyright, never run. Exactly the lines marked `# wrong` have to be flagged."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, assert_type
 
-from tiered import Cache
+from tiered import Cache, Namespace, NamespaceSettings
 
 cache = Cache("memory://")
 products = cache.namespace("products")
@@ -88,6 +88,44 @@ async def loose(query: Any) -> dict[str, Any]:
 @cache.cached
 def loosest(query: Any) -> Any:
     return query
+
+
+@products.cached_many(ignore=["db"])
+def many(db: object, ids: list[int]) -> dict[int, str]:
+    return {}
+
+
+@cache.cached(follow_code=False)
+def words(topic: str) -> Iterator[str]:
+    yield topic
+
+
+@cache.cached
+async def async_words(topic: str) -> AsyncIterator[str]:
+    yield topic
+
+
+async def values(annotated: Namespace[bytes], maybe: Callable[[int], str | None]) -> None:
+    names = cache.namespace("names", type=str, ttl="1m")
+    assert_type(names.get(1), str | None)
+    assert_type(await annotated.aget(1, 0), bytes | int | None)
+    assert_type(names.get_or_load(1, str), str)
+    assert_type(names.get_or_load(1, maybe), str | None)
+    assert_type(await names.aget_or_load(1, Shop().async_method), str)
+    assert_type(names.get_many([1]), dict[Any, str])
+    assert_type(names.lookup(1).value, str | None)
+    assert_type(names.settings, NamespaceSettings)
+    assert_type(cache.namespace("rows", type=dict[str, int]).get(1), dict[str, int] | None)
+    cache.namespace("either", type=int | str).set(1, "a")
+    products.get_or_load(1, str).anything()
+    assert_type(many(None, [1]), dict[int, str])
+    assert_type(words("tea"), Iterator[str])
+    assert_type([word async for word in async_words("tea")], list[str])
+    assert_type(await async_words.invalidate("tea"), bool)
+    names.set(1, 2)  # wrong
+    names.get_or_load(1, int)  # wrong
+    cache.namespace("names", type=str, tll="1m")  # wrong
+    many(None, ["1"])  # wrong
 
 
 class Outlet(Shop):

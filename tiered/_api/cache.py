@@ -1,10 +1,11 @@
 """`Cache`: one node, and the namespaces on it."""
 
 import os
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 from tiered._api.blocks import BypassedBlock, ConsistentBlock, TransactionBlock
 from tiered._api.decorators.mixins import CacheDecorator
+from tiered._api.generics import Value
 from tiered._api.namespace import Namespace
 from tiered._api.unopened import UnopenedSections
 from tiered._base.errors import ConfigError
@@ -14,6 +15,7 @@ from tiered._config.settings import (
     CacheSettings,
     ConfigOptions,
     NamespaceOptions,
+    UntypedOptions,
 )
 from tiered._config.sources import Config
 from tiered._config.urls import redact_url
@@ -93,7 +95,13 @@ class Cache(CacheDecorator):
         """Its settings, as attributes that cannot be changed."""
         return self._node.settings
 
-    def namespace(self, name: str, **settings: Unpack[NamespaceOptions]) -> Namespace:
+    @overload
+    def namespace(
+        self, name: str, *, type: type[Value], **settings: Unpack[UntypedOptions]
+    ) -> Namespace[Value]: ...
+    @overload
+    def namespace(self, name: str, **settings: Unpack[NamespaceOptions]) -> Namespace: ...
+    def namespace(self, name: str, **settings: Any) -> Namespace:
         """Open the namespace of that name.
 
         A later call with no settings, or with equal ones, returns the same namespace. One with

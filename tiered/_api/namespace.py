@@ -1,7 +1,10 @@
 """`Namespace`: each call tries the local hit, and otherwise runs one flow, blocking or async."""
 
+# mypy: disable-error-code="no-any-return"
+
 from collections.abc import (
     AsyncIterator,
+    Awaitable,
     Callable,
     Coroutine,
     Hashable,
@@ -11,13 +14,14 @@ from collections.abc import (
 )
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Generic
 
 from msgspec.structs import replace
 
 from tiered._api.batch import BatchLoader, items_of, read_many, texts_of
 from tiered._api.bloom import BloomControl
 from tiered._api.decorators.mixins import NamespaceDecorator
+from tiered._api.generics import Absent, Default, Value
 from tiered._api.listing import Listing
 from tiered._api.result import Result
 from tiered._base.budget import Budget
@@ -50,8 +54,10 @@ def _seconds(ttl: Duration | None) -> Any:
     return ttl if ttl is OWN_TTL or ttl is None else positive_seconds(ttl, "ttl")
 
 
-class Namespace(NamespaceDecorator):
+class Namespace(NamespaceDecorator, Generic[Value]):
     """Keys that share settings. Made by `Cache.namespace`.
+
+    For type checkers it is a `Namespace[Product]` if it has `type=Product`, or is so annotated.
 
     Each call that may touch Redis has an async form with an `a` in front. Its loader may be async.
 
@@ -91,7 +97,7 @@ class Namespace(NamespaceDecorator):
         """A snapshot of its counts in this process. A forked child starts from zero."""
         return self._space.stats()
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: Any, default: Default | None = None) -> Value | Default | None:
         """The cached value, or `default`. It never loads, and never returns an expired value.
 
         If a loader's None is cached for the key, it returns None and not the default.
@@ -100,7 +106,7 @@ class Namespace(NamespaceDecorator):
         value = self._space.local.hit(alias)
         return drive(self._get(BLOCKING, key, alias, default)) if value is MISS else value
 
-    async def aget(self, key: Any, default: Any = None) -> Any:
+    async def aget(self, key: Any, default: Default | None = None) -> Value | Default | None:
         """The async form of `get`."""
         alias = alias_of(key)
         value = self._space.local.hit(alias)
@@ -109,12 +115,12 @@ class Namespace(NamespaceDecorator):
     def get_or_load(
         self,
         key: Any,
-        loader: Loader,
+        loader: Callable[[Any], Value | Absent],
         *,
         ttl: Duration | None = OWN_TTL,
         tags: Iterable[Any] = (),
         unless: Unless | None = None,
-    ) -> Any:
+    ) -> Value | Absent:
         """The cached value, or on a miss that of `loader(key)`, called once for the whole fleet.
 
         What this call loads gets the `ttl` and `tags`, and is not stored if `unless(value)`.
@@ -134,12 +140,12 @@ class Namespace(NamespaceDecorator):
     async def aget_or_load(
         self,
         key: Any,
-        loader: Loader,
+        loader: Callable[[Any], Awaitable[Value | Absent] | Value | Absent],
         *,
         ttl: Duration | None = OWN_TTL,
         tags: Iterable[Any] = (),
         unless: Unless | None = None,
-    ) -> Any:
+    ) -> Value | Absent:
         """The async form of `get_or_load`. A loader that is not async runs on the event loop."""
         alias = alias_of(key)
         if (value := self._space.local.hit(alias)) is not MISS:
@@ -148,7 +154,7 @@ class Namespace(NamespaceDecorator):
         texts = self._tags(key, tags) if tags else None
         return await self._load(ASYNC, text, alias, key, load, texts, unless, ttl)
 
-    def get_many(self, keys: Iterable[Any], loader: BatchLoader | None = None) -> dict[Any, Any]:
+    def get_many(self, keys: Iterable[Any], loader: BatchLoader | None = None) -> dict[Any, Value]:
         """Read many keys in one round trip and one load. Keys with no value are left out.
 
         `loader(missing_keys)` returns a dict. It runs again only for keys whose load by another
@@ -158,11 +164,13 @@ class Namespace(NamespaceDecorator):
 
     async def aget_many(
         self, keys: Iterable[Any], loader: BatchLoader | None = None
-    ) -> dict[Any, Any]:
+    ) -> dict[Any, Value]:
         """The async form of `get_many`."""
         return await self._get_many(ASYNC, keys, loader)
 
-    def lookup(self, key: Any, loader: Loader | None = None, *, fresh: bool = False) -> Result:
+    def lookup(
+        self, key: Any, loader: Loader | None = None, *, fresh: bool = False
+    ) -> Result[Value]:
         """Read the key, loading it if there is a loader, and tell where the value came from.
 
         With `fresh=True`, a stale value counts as a miss.
@@ -171,7 +179,7 @@ class Namespace(NamespaceDecorator):
 
     async def alookup(
         self, key: Any, loader: Loader | None = None, *, fresh: bool = False
-    ) -> Result:
+    ) -> Result[Value]:
         """The async form of `lookup`."""
         return await self._lookup(ASYNC, key, loader, fresh)
 
@@ -201,7 +209,12 @@ class Namespace(NamespaceDecorator):
         return await self._warm(ASYNC, keys, loader, batch_size, progress)
 
     def set(
-        self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
+        self,
+        key: Any,
+        value: Value | None,
+        *,
+        ttl: Duration | None = OWN_TTL,
+        tags: Iterable[Any] = (),
     ) -> bool:
         """Store the value in both tiers, in one round trip, or two in a Cluster.
 
@@ -218,24 +231,37 @@ class Namespace(NamespaceDecorator):
         return drive(self._set(BLOCKING, [(key, value)], ttl, tags))
 
     async def aset(
-        self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
+        self,
+        key: Any,
+        value: Value | None,
+        *,
+        ttl: Duration | None = OWN_TTL,
+        tags: Iterable[Any] = (),
     ) -> bool:
         """The async form of `set`."""
         return await self._set(ASYNC, [(key, value)], ttl, tags)
 
     def set_many(
-        self, values: Mapping[Any, Any], *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
+        self,
+        values: Mapping[Any, Value | None],
+        *,
+        ttl: Duration | None = OWN_TTL,
+        tags: Iterable[Any] = (),
     ) -> bool:
         """`set` each, in one round trip for every 500. If one cannot be encoded, none is set."""
         return drive(self._set(BLOCKING, items_of(values), ttl, tags))
 
     async def aset_many(
-        self, values: Mapping[Any, Any], *, ttl: Duration | None = OWN_TTL, tags: Iterable[Any] = ()
+        self,
+        values: Mapping[Any, Value | None],
+        *,
+        ttl: Duration | None = OWN_TTL,
+        tags: Iterable[Any] = (),
     ) -> bool:
         """The async form of `set_many`."""
         return await self._set(ASYNC, items_of(values), ttl, tags)
 
-    def add(self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL) -> bool:
+    def add(self, key: Any, value: Value, *, ttl: Duration | None = OWN_TTL) -> bool:
         """Store the value only if the key has none. Returns True for one caller in the fleet.
 
         A cached None counts as no value. If Redis is full or does not answer, it returns False, and
@@ -246,7 +272,7 @@ class Namespace(NamespaceDecorator):
         """
         return drive(self._add(BLOCKING, key, value, ttl))
 
-    async def aadd(self, key: Any, value: Any, *, ttl: Duration | None = OWN_TTL) -> bool:
+    async def aadd(self, key: Any, value: Value, *, ttl: Duration | None = OWN_TTL) -> bool:
         """The async form of `add`."""
         return await self._add(ASYNC, key, value, ttl)
 

@@ -1,13 +1,14 @@
 """What `lookup` returns."""
 
-from typing import Any
+from typing import Generic
 
 import msgspec
 
+from tiered._api.generics import Value
 from tiered._core.reading.request import Source
 
 
-class Result(msgspec.Struct, frozen=True):
+class Result(msgspec.Struct, Generic[Value], frozen=True):
     """A value, and where it came from.
 
     Attributes:
@@ -20,7 +21,7 @@ class Result(msgspec.Struct, frozen=True):
 
     __module__ = "tiered"
 
-    value: Any
+    value: Value | None
     source: Source | None
     stale: bool
     age: float

@@ -178,9 +178,7 @@ class ConfigOptions(_Address, CacheOptions, total=False):
     """What `Cache.from_config` takes."""
 
 
-class MemoOptions(TypedDict, total=False):
-    """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
-
+class _CommonOptions(TypedDict, total=False):
     enabled: Annotated[bool, _setting(True, flag)]
     tiers: Annotated[Tiers, _setting("both", choice("both", "local", "redis"))]
     ttl: Annotated[
@@ -218,20 +216,29 @@ class MemoOptions(TypedDict, total=False):
     survive_restarts: Annotated[bool, _setting(False, flag)]
     vary_by: Annotated[Callable[[], Any] | None, _setting(None, optional(function()))]
     version: Annotated[str | int | None, _setting(None, optional(checks.version))]
-    type: Annotated[Any, _setting(None, optional(checks.annotation))]
     codec: Annotated[Any, _setting(None, optional(checks.codec))]
     copy: Annotated[bool, _setting(True, flag)]
     compress: Annotated[bool, _setting(False, flag)]
     bloom: Annotated[Bloom | None, _setting(None, optional(_bloom))]
 
 
-class NamespaceOptions(MemoOptions, total=False):
-    """What `Cache.namespace` takes."""
+class MemoOptions(_CommonOptions, total=False):
+    """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
+
+    type: Annotated[Any, _setting(None, optional(checks.annotation))]
+
+
+class UntypedOptions(_CommonOptions, total=False):
+    """A namespace's settings but `type`."""
 
     tags: Annotated[
         Callable[[Any, Any], Iterable[Any]] | None,
         _setting(None, optional(function("key", "value"))),
     ]
+
+
+class NamespaceOptions(MemoOptions, UntypedOptions, total=False):
+    """What `Cache.namespace` takes."""
 
 
 def _with_fields_of(options: object) -> Callable[[type[S]], type[S]]:

@@ -24,6 +24,7 @@ from uuid import UUID
 import msgspec
 
 from tiered._base.modules import loaded
+from tiered._keys.alias import is_native
 from tiered._keys.code import code_digest
 from tiered._keys.equality import compared, representative
 from tiered._keys.forms import may_look_alike
@@ -71,7 +72,6 @@ _SPELLED = frozenset(
 # What a record holds beside its value.
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 _FEW = 8  # Items of a key whose alias is small enough to keep, whatever they are.
-_NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 
 def plain_text(key: Any, strict: bool) -> str | None:
@@ -81,6 +81,8 @@ def plain_text(key: Any, strict: bool) -> str | None:
     """
     if type(key) is int and -SHORT_INT < key < SHORT_INT:
         return str(key)
+    if type(key) is str and not strict and key.isalnum() and key.isascii() and len(key) <= WHOLE:
+        return key
     items = []
     for item in key if type(key) is tuple else (key,):
         kind = type(item)
@@ -138,8 +140,9 @@ class ExactKeys:
     def state_text(self, instance: Any) -> str:
         """`whole_text`, which takes an instance of any Python class for its attributes."""
         with contextlib.suppress(NoIdentity):
-            if not _is_native(type(instance)):
-                return self.whole_text((type(instance), self._attributes(instance)))
+            kind: type = type(instance)
+            if not is_native(kind):
+                return self.whole_text((kind, self._attributes(instance)))
         return self.whole_text(instance)
 
     def _text(self, value: Any, depth: int, seen: _Seen) -> str:
@@ -373,10 +376,4 @@ def _is_record(kind: type) -> bool:
         or hasattr(kind, "__attrs_attrs__")
         or hasattr(kind, "__pydantic_fields__")
     )
-    return declared and not _is_native(kind)
-
-
-def _is_native(kind: type) -> bool:
-    """A base written in C, such as `list`, holds state that no attribute shows."""
-    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
-    return any(base.__flags__ & _NATIVE for base in bases)
+    return declared and not is_native(kind)

@@ -12,6 +12,12 @@ may_look_alike = re.compile(
 ).fullmatch
 
 
+def looks_alike(item: object) -> bool:
+    return type(item) is str and (
+        (item.isdigit() and item.isascii()) or may_look_alike(item) is not None
+    )
+
+
 def form_of(key: Any, *, mixed: bool) -> str:
     """How the key differs from the usual one with its text. Empty if it does not.
 

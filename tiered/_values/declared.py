@@ -123,7 +123,7 @@ def field_hints(cls: Any, known: dict[str, Any]) -> dict[str, Any]:
     if classes.is_url(cls):
         return {}
     names = classes.field_names(cls)
-    hints = dict.fromkeys(cls.__annotations__ if names is None else names, Any)
+    hints = dict.fromkeys(_annotations(cls) if names is None else names, Any)
     hints.update(dict.fromkeys(getattr(cls, "__private_attributes__", ()), Any))
     for field in getattr(cls, "__attrs_attrs__", ()):
         hints[field.name] = field.type or Any

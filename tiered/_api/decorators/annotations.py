@@ -6,14 +6,20 @@ import operator
 import re
 import sys
 import typing
+from collections import abc
 from collections.abc import Callable, Hashable
-from types import FrameType, NoneType, SimpleNamespace, UnionType
+from types import FrameType, GenericAlias, NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 from tiered._api.decorators.names import label_of
 from tiered._base.errors import ConfigError
 from tiered._base.interrupts import reraise_interrupt
 from tiered._values.frames import enclosing_frames
+
+_STREAMS = (
+    *(abc.Iterable, abc.Iterator, abc.Generator),
+    *(abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator),
+)
 
 
 class ReturnType:
@@ -22,10 +28,13 @@ class ReturnType:
     def __init__(self, function: Callable[..., Any], declare: Callable[[Any], None]) -> None:
         self._function = function
         self._declare = declare
+        self._streams = False
         # The annotation and the scopes to look in, until it has been resolved.
         self.pending: tuple[Any, list[FrameType]] | None = None
 
-    def begin(self, annotation: Any) -> None:
+    def begin(self, annotation: Any, *, streams: bool) -> None:
+        """If the function `streams`, what is stored is the list of its items."""
+        self._streams = streams
         self.pending = annotation, (frames := _defining_frames(self._function))
         self.resolve()
         # Until a reloaded module has run to its end, a later name means the old class.
@@ -43,6 +52,9 @@ class ReturnType:
                     f"the return annotation of {label_of(self._function)} is not a type ({error}): "
                     "correct it, or give the namespace type="
                 ) from error
+            origin = typing.get_origin(kind) or kind
+            if self._streams and origin in _STREAMS:
+                kind = GenericAlias(list, typing.get_args(kind)[:1] or Any)
             self._declare(kind)
             self.pending = None
 

@@ -8,15 +8,15 @@ from typing import Any
 from tiered._api.decorators.annotations import ReturnType
 from tiered._api.decorators.identity import Identifier
 from tiered._api.decorators.names import Definition
-from tiered._api.decorators.parameters import Call, Options, Parameters
+from tiered._api.decorators.parameters import Call, Kind, Options, Parameters
 from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.responses import ResponseWatch, responses_in
 from tiered._api.decorators.tags import texts_of
-from tiered._base.runtime import Runtime, at_once
+from tiered._base.runtime import ASYNC, BLOCKING, Runtime, at_once
 from tiered._core.local.tier import MISS
 from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
-from tiered._keys.exact import NoIdentity
+from tiered._keys.exact import NoIdentity, plain_text
 
 Flow = Coroutine[Any, Any, Any]
 # Begins a read, given the arguments of `Namespace._load`.
@@ -33,7 +33,7 @@ class CachedFunction:
         options: Options,
         namespace: Any,
         registry: Registry,
-        runtime: Runtime,
+        kind: Kind,
     ) -> None:
         self.definition = definition
         self.function = function = definition.function
@@ -42,20 +42,21 @@ class CachedFunction:
         self.namespace = namespace
         self.space = space = namespace._space
         self.registry = registry
-        self.runtime = runtime
+        self.kind = kind
+        self.runtime: Runtime = ASYNC if kind.is_async else BLOCKING
         self.call = partial(partial, function)
         self.identifier = Identifier(function, parameters, options, registry.keys)
         self.return_type = ReturnType(function, partial(registry.declare, definition))
         # The namespace refers to it weakly, so as not to keep the function alive.
         self.tagger: Callable[[Any], tuple[str, ...]] | None = None
-        self._watch = ResponseWatch(space, runtime, parameters.label, options.unless)
+        self._watch = ResponseWatch(space, self.runtime, parameters.label, options.unless)
 
     def rejects(self, key: Any) -> bool:
         """Asks the Bloom filter early, for a plain key. `load` gives the same answer for any."""
         space, definition = self.space, self.definition
         if definition.replaced or definition.may_differ or space.varies:
             return False
-        text = self.identifier.plain_text(key)
+        text = plain_text(key, self.identifier.exact)
         return text is not None and bool(space.rejects(text))
 
     def load(
@@ -82,7 +83,7 @@ class CachedFunction:
                 form += repr([name for name, _ in others])
             name, texts = identifier.identify(key, call, bound or call, form)
         except NoIdentity as error:
-            self._report_uncached(f"{error}. Use key= or ignore= to say what identifies a call")
+            self.report_uncached(f"{error}. Use key= or ignore= to say what identifies a call")
             return None
         if memo_key is None or alias_of(key) is None:
             memo_key = (str, name)
@@ -128,7 +129,7 @@ class CachedFunction:
             self.registry.keys.shape = None
             fixed = self.options.tags() if self.options.tags else None
             return self.load(None if call.keywords else memo_key, key, call, fixed, None, (), start)
-        self._report_uncached(
+        self.report_uncached(
             "it is unclear which parameters its arguments are for. Put the cache below the other "
             "decorator"
         )
@@ -151,7 +152,7 @@ class CachedFunction:
         flow: Flow = self.namespace._invalidate(self.runtime, self.identifier.texts(call))
         return flow
 
-    def _report_uncached(self, reason: str) -> None:
+    def report_uncached(self, reason: str) -> None:
         self.space.counters.uncacheable += 1
         message = f"a call of {self.parameters.label} was not cached: {reason}"
         self.space.report_once("uncacheable", message)

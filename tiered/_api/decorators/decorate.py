@@ -1,22 +1,27 @@
 """What happens when a function is decorated: the checks, and the choice of its wrapper."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from tiered._api.decorators import methods, shape_mismatch, tags
 from tiered._api.decorators.cached import CachedFunction
-from tiered._api.decorators.first_call import may_hide_async, wrap_until_first_call
+from tiered._api.decorators.first_call import inner_kind, wrap_until_first_call
 from tiered._api.decorators.names import Definition, label_of
-from tiered._api.decorators.parameters import Options, Parameters, is_async, stands_for_method
+from tiered._api.decorators.parameters import (
+    PLAIN,
+    Kind,
+    Options,
+    Parameters,
+    kind_of,
+    layers,
+)
 from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.wrappers import wrap
 from tiered._base.errors import ConfigError
-from tiered._base.runtime import ASYNC, BLOCKING, Runtime
 from tiered._base.signatures import signature
 
 _DJANGOS_DUMMY = "_update_method_wrapper.<locals>.dummy"
@@ -35,8 +40,13 @@ class Decorate:
     def __call__(self, target: Any) -> Any:
         if isinstance(target, classmethod | staticmethod):
             return type(target)(self._decorate(target.__func__, self.options))
-        if stands_for_method(target) and isinstance(target.__wrapped__, FunctionType):
+        if _stands_for_method(target):
             return self._decorate_method(target.func)
+        if any(map(_stands_for_method, layers(target))):
+            raise ConfigError(
+                f"the decorators below the cache on {label_of(target)} are made anew at each "
+                "call: give the cache a method_decorator of its own, above theirs"
+            )
         # `method_decorator` tries each decorator on this, and copies its attributes to the method.
         if label_of(target) == _DJANGOS_DUMMY:
             return target
@@ -67,18 +77,19 @@ class Decorate:
         definition = Definition(function, unnamed=unnamed, follow_code=options.follow_code)
         owns_keys = unnamed or options.key is None
         registry.check(definition, parameters, owns_keys=owns_keys, exact=exact)
+        outer, inner = kind_of(function), inner_kind(function)
 
-        def make(runtime: Runtime) -> tuple[CachedFunction, Any]:
-            cached = CachedFunction(definition, parameters, options, namespace, registry, runtime)
-            registry.expect_type(cached.return_type, parameters.signature)
+        def make(kind: Kind) -> tuple[CachedFunction, Any]:
+            cached = CachedFunction(definition, parameters, options, namespace, registry, kind)
+            registry.expect_type(cached.return_type, parameters.signature, inner.is_generator)
             private = cached.identifier.has_forms or parameters.variadic or (exact and not is_first)
             wrapper: Any = wrap(cached, space.local, object() if private else None)
-            wrapper.clear = namespace.clear if runtime.blocking else namespace.aclear
+            wrapper.clear = namespace.aclear if kind.is_async else namespace.clear
             return cached, wrapper
 
-        cached, wrapper = make(ASYNC if is_async(function) else BLOCKING)
-        if may_hide_async(function):
-            wrapper = wrap_until_first_call(function, wrapper, *make(ASYNC))
+        cached, wrapper = make(outer)
+        if outer == PLAIN != inner:
+            wrapper = wrap_until_first_call(function, wrapper, *make(inner))
         registry.add(definition, parameters, owns_keys=owns_keys, shaped=options.key is None)
         namespace._registry = registry
         if not exact:
@@ -92,6 +103,17 @@ class Decorate:
         return wrapper
 
 
+def _stands_for_method(target: Any) -> bool:
+    """Whether it only calls a bound method, but passes for the function, which takes `self`."""
+    return (
+        isinstance(target, functools.partial)
+        and isinstance(target.func, MethodType)
+        and isinstance(function := target.func.__func__, FunctionType)
+        and not (target.args or target.keywords)
+        and getattr(target, "__wrapped__", None) is function
+    )
+
+
 def _check_function(function: Any) -> None:
     if isinstance(function, property | functools.cached_property):
         raise ConfigError("cached takes a function: put it below @property")
@@ -100,9 +122,3 @@ def _check_function(function: Any) -> None:
             f"cached takes a function, not a {type(function).__qualname__}; options go by "
             "keyword, as in cached(ignore=[...])"
         )
-    for each in (function, type(function).__call__):
-        if inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each):
-            raise ConfigError(
-                f"{label_of(function)} is a generator, whose items only one caller could read: "
-                "return a list instead"
-            )

@@ -1,6 +1,6 @@
-"""An `async def` below a plain wrapper, which may hand its coroutine on or run it to its end.
+"""An `async def` or a generator below a plain wrapper, which may hand it on or run it to its end.
 
-Only a call can show which, so the first one chooses between a blocking and an async wrapper.
+Only a call can show which, so the first one chooses between two cached wrappers.
 """
 
 import functools
@@ -8,15 +8,22 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
-from tiered._api.decorators.parameters import is_async, is_variadic, layers
+from tiered._api.decorators.parameters import PLAIN, Kind, is_variadic, kind_of, layers
 from tiered._keys.functions import Makeup
 
 
-def may_hide_async(function: Callable[..., Any]) -> bool:
+def inner_kind(function: Callable[..., Any]) -> Kind:
+    """Of the outermost function in it that is not plain."""
     *_, innermost = stack = list(layers(function))
     # A wrapper that lacks `functools.wraps` shows what it wraps only in its closure.
     stack += Makeup(innermost).functions if is_variadic(innermost) else []
-    return not is_async(function) and any(map(is_async, stack))
+    return next((kind for kind in map(kind_of, stack) if kind != PLAIN), PLAIN)
+
+
+def _is_of(kind: Kind, result: Any) -> bool:
+    if not kind.is_generator:
+        return inspect.isawaitable(result)
+    return inspect.isasyncgen(result) if kind.is_async else inspect.isgenerator(result)
 
 
 class _Delivered(int):
@@ -36,8 +43,8 @@ class _Delivered(int):
         """It has run already."""
 
 
-def wrap_until_first_call(function: Any, blocking: Any, cached: Any, awaited: Any) -> Any:
-    """`cached` is what lies behind the wrapper `awaited`."""
+def wrap_until_first_call(function: Any, blocking: Any, cached: Any, inner: Any) -> Any:
+    """`inner` is the wrapper for the inner function's kind, and `cached` lies behind that."""
     chosen: Any = None
 
     async def first(pending: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,9 +66,13 @@ def wrap_until_first_call(function: Any, blocking: Any, cached: Any, awaited: An
         if chosen:
             return chosen(*args, **kwargs)
         result = function(*args, **kwargs)
-        chosen = awaited if inspect.isawaitable(result) else blocking
+        chosen = inner if _is_of(cached.kind, result) else blocking
         # Any other result was begun before a lease was taken, and may not be stored.
-        return first(result, args, kwargs) if inspect.iscoroutine(result) else result
+        return (
+            first(result, args, kwargs)
+            if chosen is inner and inspect.iscoroutine(result)
+            else result
+        )
 
     def deliver(helper: str, /, *args: Any, **kwargs: Any) -> Any:
         """Until the first call it blocks, since the caller may never await it."""

@@ -21,9 +21,9 @@ from tiered._api.decorators.wrappers import make_hooks
 from tiered._base.interrupts import reraise_interrupt
 from tiered._core.context import SEPARATOR
 from tiered._keys.exact import EqualKeys, plain_text
-from tiered._keys.forms import form_of
+from tiered._keys.forms import form_of, looks_alike
 from tiered._keys.secrets import Secret, is_secret, shows
-from tiered._keys.spelling import WHOLE, digest_of
+from tiered._keys.spelling import digest_of
 from tiered._keys.text import ExactKey
 
 
@@ -59,14 +59,12 @@ class Identifier:
         )
         # Whether a call whose key is an int or a string may have a form.
         self.has_forms = bool(self._mixed) or keywords or parameters.relayed
-        self._strict = self.exact or bool(self._mixed)
         # Whether a key that has a `plain_text` needs no closer look.
         self.is_plain = not (
             keywords or parameters.relayed or self._has_secrets or options.by_receiver
         )
-        # Digits from a URL are the commonest key that has a form.
-        lone = self.is_plain and self._mixed and parameters.single
-        self._digits_suffix = suffix_of(self._key_form("7")) if lone else ""
+        # For plain keys, by which of their items are strings that read like numbers.
+        self._suffixes: dict[object, str] = {}
         self._by_receiver = options.by_receiver
         required = shape.required if shape and not self.exact else []
         self.required = itemgetter(*required) if required else None
@@ -77,17 +75,13 @@ class Identifier:
         `bound` is the call as the signature takes it. `form` is what the caller knows of the form.
         Raises TypeError if the arguments make no key, and `NoIdentity` if they make no form.
         """
-        if self.is_plain and not form:
-            if (
-                self._digits_suffix
-                and type(key) is str
-                and key.isdigit()
-                and key.isascii()
-                and len(key) <= WHOLE
-            ):
-                return key + self._digits_suffix, (key,)
-            if text := plain_text(key, self._strict):
+        if self.is_plain and not form and (text := plain_text(key, self.exact)):
+            if not self._mixed:
                 return text, (text,)
+            alike = tuple(map(looks_alike, key)) if type(key) is tuple else looks_alike(key)
+            if (suffix := self._suffixes.get(alike)) is None:
+                suffix = self._suffixes[alike] = suffix_of(self._key_form(key))
+            return text + suffix, (text,)
         concealed, texts, hidden_state = self._spell(key, bound)
         if hidden_state:
             form += self._keys.exact_keys.whole_text(concealed)
@@ -101,9 +95,6 @@ class Identifier:
             given = [*call.keywords][-len(key[-1]) :]
             form += "" if given == sorted(given) else str(given)
         return texts[0] + suffix_of(form), texts
-
-    def plain_text(self, key: Any) -> str | None:
-        return plain_text(key, self._strict)
 
     def required_text(self, key: Any) -> str:
         """The key without its optional arguments, by which an older release may invalidate it."""

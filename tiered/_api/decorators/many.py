@@ -9,7 +9,7 @@ from typing import Any
 from tiered._api.decorators import methods
 from tiered._api.decorators.annotations import ReturnType
 from tiered._api.decorators.names import Definition, label_of
-from tiered._api.decorators.parameters import is_async, several
+from tiered._api.decorators.parameters import kind_of, several
 from tiered._api.decorators.registry import Registry
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, drive
@@ -19,7 +19,7 @@ from tiered._base.signatures import signature
 def decorate_many(function: Any, ignore: Any, namespace: Any) -> Any:
     batched = Batched(function, several(ignore), namespace)
     wrapper: Any
-    if is_async(function):
+    if kind_of(function).is_async:
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             return await namespace._get_many(ASYNC, *batched.split(args, kwargs))

@@ -15,6 +15,7 @@ from tiered._api.decorators.protocols import (
     CachedMany,
     Decorator,
     DecoratorOptions,
+    Items,
     ManyDecorator,
     MemoizerOptions,
     P,
@@ -35,6 +36,10 @@ class NamespaceDecorator:
     def cached(
         self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[DecoratorOptions]
     ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def cached(
+        self, function: Callable[P, Items], /, **options: Unpack[DecoratorOptions]
+    ) -> Cached[P, Items, Awaited[bool]]: ...
     @overload
     def cached(
         self, function: Callable[P, R], /, **options: Unpack[DecoratorOptions]
@@ -61,6 +66,8 @@ class NamespaceDecorator:
         Other decorators may go above or below. If one below supplies an argument, name that in
         `ignore`. A call that then fits the signature in two ways is keyed by both, so keywords get
         more hits. A method that is set on a finished class has unbound helpers.
+
+        A generator's entry is the list of its items, and is stored if it is read to its end.
         """
         decorator = Decorate(self, Options.of(given), lambda _: self)
         return decorator if function is None else decorator(function)
@@ -96,6 +103,10 @@ class CacheDecorator:
     def cached(
         self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[MemoizerOptions]
     ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def cached(
+        self, function: Callable[P, Items], /, **options: Unpack[MemoizerOptions]
+    ) -> Cached[P, Items, Awaited[bool]]: ...
     @overload
     def cached(
         self, function: Callable[P, R], /, **options: Unpack[MemoizerOptions]

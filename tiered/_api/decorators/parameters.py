@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
 from tiered._base.errors import ConfigError
-from tiered._base.signatures import signature as any_signature
+from tiered._base.signatures import signature
 from tiered._config.spelling import suggestion
 from tiered._core.space import MAX_TAGS
 from tiered._keys.exact import ExactKeys
@@ -63,7 +63,7 @@ class Options(NamedTuple):
         for name, hook in options.items():
             if not callable(hook):
                 raise ConfigError(f"{name}= takes a function, not a {type(hook).__qualname__}")
-            if is_async(hook):
+            if kind_of(hook).is_async:
                 raise ConfigError(f"{name}= is never awaited, so it cannot be an `async def`")
         return cls(ignore=ignore, **options)
 
@@ -74,8 +74,23 @@ def several(given: Any, most: int | None = None) -> tuple[Any, ...]:
     return tuple(islice(given, most)) if many else (given,)
 
 
-def is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+class Kind(NamedTuple):
+    """What calling a function gives."""
+
+    is_async: bool
+    is_generator: bool
+
+
+PLAIN = Kind(False, False)
+
+
+def kind_of(function: Any) -> Kind:
+    for each in function, type(function).__call__:
+        if inspect.iscoroutinefunction(each):
+            return Kind(True, False)
+        if (is_async := inspect.isasyncgenfunction(each)) or inspect.isgeneratorfunction(each):
+            return Kind(is_async, True)
+    return PLAIN
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -98,7 +113,7 @@ def _is_relayed(function: Any) -> bool:
     """Whether the signature that it shows is that of another function, further in."""
     for layer in layers(function):
         if not isinstance(layer, MethodType | functools.partial):
-            if _shows_signature(layer):
+            if "__signature__" in getattr(layer, "__dict__", ()):
                 return True
             if hasattr(layer, "__wrapped__"):
                 return layer is not function or is_variadic(layer)
@@ -112,24 +127,7 @@ def is_variadic(function: Any) -> bool:
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     # Another decorator's wrapper takes what it says it takes, unless that is `*args, **kwargs`.
-    if not is_variadic(function):
-        return any_signature(function, follow_wrapped=False)
-    inner = inspect.unwrap(function, stop=lambda f: stands_for_method(f) or _shows_signature(f))
-    return any_signature(inner.func if stands_for_method(inner) else function)
-
-
-def _shows_signature(function: Any) -> bool:
-    return "__signature__" in getattr(function, "__dict__", ())
-
-
-def stands_for_method(function: Any) -> bool:
-    """Whether it only calls a bound method, but passes for the function, which takes `self`."""
-    return (
-        isinstance(function, functools.partial)
-        and isinstance(function.func, MethodType)
-        and not (function.args or function.keywords)
-        and getattr(function, "__wrapped__", None) is function.func.__func__
-    )
+    return signature(function, follow_wrapped=is_variadic(function))
 
 
 class Parameters:
@@ -222,10 +220,10 @@ class Parameters:
         if (named := self._named_by(hook)) is not None:
             return _passed(named)
         try:
-            signature = signature_of(hook)
+            takes = signature_of(hook)
         except ValueError:  # Such as `str`.
             return self.arguments()
-        wanted = list(signature.parameters.values())
+        wanted = list(takes.parameters.values())
         fixed = {each.name for each in self.all if each.kind not in _VARIADIC}
         by_name = [each.replace(kind=each.KEYWORD_ONLY) for each in self.all if each.name in fixed]
         ways = [self.all]
@@ -235,7 +233,7 @@ class Parameters:
             if all(each.name in fixed or each.kind is each.VAR_KEYWORD for each in wanted):
                 ways.reverse()
         for way in ways:
-            if _accepts(signature, way):
+            if _accepts(takes, way):
                 return _passed(way)
         raise ConfigError(
             f"{option}= cannot take the arguments of {self.label}({self.declaration()}): "

@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Never, ParamSpec, Protocol, Self, TypedDict, TypeVar, overload
 
 from tiered._config.settings import MemoOptions
@@ -10,6 +10,7 @@ from tiered._config.settings import MemoOptions
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 R = TypeVar("R")
+Items = TypeVar("Items", bound=AsyncIterable[Any])
 Owner = TypeVar("Owner")
 First = TypeVar("First", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
@@ -123,5 +124,7 @@ class Decorator(Protocol):
     def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
     ) -> Cached[P, Awaited[R], Awaited[bool]]: ...
+    @overload
+    def __call__(self, function: Callable[P, Items], /) -> Cached[P, Items, Awaited[bool]]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R, bool]: ...

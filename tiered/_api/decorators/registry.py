@@ -121,10 +121,12 @@ class Registry:
         )
         return "" if same else definition.digest(unique=True)
 
-    def expect_type(self, return_type: ReturnType, signature: inspect.Signature) -> None:
+    def expect_type(
+        self, return_type: ReturnType, signature: inspect.Signature, streams: bool = False
+    ) -> None:
         """Take the function's return annotation as the type, now or once its names exist."""
         if signature.return_annotation is not signature.empty and self.space.settings.type is None:
-            return_type.begin(signature.return_annotation)
+            return_type.begin(signature.return_annotation, streams=streams)
             if return_type.pending:
                 self.keys.before_use(return_type.resolve)
 

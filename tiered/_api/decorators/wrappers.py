@@ -16,6 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from tiered._api.decorators.parameters import Options, Parameters
+from tiered._api.decorators.streams import END, Stream
 from tiered._base.runtime import Carried, drive
 from tiered._keys import alias as aliases
 from tiered._keys.functions import WRAPPER_FILE
@@ -30,7 +31,10 @@ _RARER = {
         name: getattr(aliases, name)
         for name in ("argument_alias", "NONE", "TRUE", "FALSE", "DEFAULT")
     },
+    **{each.__name__: each for each in (Stream, GeneratorExit, BaseException)},
     "default": Argument.default,
+    "END": END,
+    "state_alias": aliases.state_alias,
 }
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 # What is worked out from a call's arguments, wherever that is not inlined.
@@ -76,7 +80,27 @@ _WRAPPER = """\
 
     {async_}def $refresh({parameters}):
         return {run}($our.cached.refresh($our.cached.call({arguments})))
-
+"""
+# For a generator, both `$call` and `$refresh`.
+_STREAM = """\
+    {async_}def ${name}({parameters}):
+        $stream = $our.Stream($our.cached, $our.cached.call({arguments}))
+        try:
+            $item = {run}($stream.start(refresh={refresh}))
+            while $item is not $our.END:
+                $sent = $thrown = None
+                try:
+                    $sent = yield $item
+                except $our.GeneratorExit:
+                    raise
+                except $our.BaseException as $error:
+                    $thrown = $error
+                $item = {run}($stream.step($sent, $thrown))
+        finally:
+            {run}($stream.close())
+        return {returned}
+"""
+_HELPERS = """\
     {async_}def $invalidate({parameters}):
         return {run}($our.cached.invalidate($our.cached.call({arguments})))
 
@@ -100,6 +124,9 @@ _MADE = """$memo_key = $made = {key}
                 if $type($item) is not $int and $type($item) is not $str:
                     $memo_key = $our.argument_alias($made)
                     break"""
+_RECEIVER = """
+        $memo_key, $item = {memo_key}, $our.state_alias({name})
+        $memo_key = None if $memo_key is None or $item is None else ($type, $item, $memo_key)"""
 # Each further argument nests the memo key in a pair, which is quicker than any flat tuple. Hashing
 # recurses with no guard, hence the limit.
 _MORE = """
@@ -133,17 +160,23 @@ def wrap(cached: Any, local: object, token: object | None) -> Callable[..., Any]
     With a `token` in its memo keys, it finds no local entry that another caller has linked.
     """
     parameters, options = cached.parameters, cached.options
-    is_async = not cached.runtime.blocking
+    is_async, is_generator = cached.kind
     asks_filter = cached.space.guard and cached.identifier.is_plain
     parts = (_relayed if parameters.relayed else _bound)(parameters, options, token is not None)
-    source = _WRAPPER.format(
-        async_="async " if is_async else "",
-        await_="await " if is_async else "",
-        run="await " if is_async else "$our.drive",
-        rejected=f"$our.cached.rejects({parts['key']})" if asks_filter else "False",
-        finish="return await $entry" if is_async else _DRIVE,
-        **parts,
-    )
+    parts |= {
+        "async_": "async " if is_async else "",
+        "await_": "await " if is_async else "",
+        "run": "await " if is_async else "$our.drive",
+        "rejected": f"$our.cached.rejects({parts['key']})" if asks_filter else "False",
+        "finish": "return await $entry" if is_async else _DRIVE,
+        "returned": "" if is_async else "$stream.returned",
+    }
+    if is_generator:
+        source = _STREAM.format(name="call", refresh=False, **parts)
+        source += _STREAM.format(name="refresh", refresh=True, **parts)
+    else:
+        source = _WRAPPER.format(**parts)
+    source += _HELPERS.format(**parts)
     made = _make(
         source,
         ("call", "refresh", "invalidate", "key"),
@@ -172,7 +205,7 @@ def _hooks(parameters: Parameters, options: Options) -> dict[str, str]:
     def call(option: str, otherwise: str) -> str:
         if (hook := getattr(options, option)) is None:
             return otherwise
-        return f"$our.options.{option}({parameters.arguments_for(option, hook)})"
+        return f"${option}_hook({parameters.arguments_for(option, hook)})"
 
     return {
         "key": call("key", parameters.key()),
@@ -206,7 +239,8 @@ def _bound(parameters: Parameters, options: Options, token: bool) -> dict[str, s
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 prepare += _more(each.name, keywords=each.kind is each.VAR_KEYWORD)
     if options.by_receiver:
-        prepare, memo_key = "", "None"
+        prepare += _RECEIVER.format(memo_key=memo_key, name=parameters.all[0].name)
+        memo_key = "$memo_key"
     return {
         "parameters": parameters.declaration(),
         "arguments": arguments,
@@ -286,13 +320,15 @@ def _make(
     wanted: tuple[str, ...],
     parameters: Parameters,
     scope: dict[str, Any],
+    options: Options,
+    cached: object = None,
     local: object = None,
     token: object = None,
-    **rarer: Any,
 ) -> dict[str, Any]:
     """Runs the body, and returns the wanted functions of it."""
-    our = SimpleNamespace(**_RARER, **rarer, sentinels=parameters.sentinels)
+    our = SimpleNamespace(**_RARER, cached=cached, sentinels=parameters.sentinels)
     given = {**_BUILTINS, "our": our, "local": local, "token": token}
+    given |= {f"{name}_hook": getattr(options, name) for name in ("key", "tags", "condition")}
     source = f"def $make(${', $'.join(given)}):\n{body}    return ${', $'.join(wanted)}\n"
     prefix = "_"
     while any(each.name.startswith(prefix) for each in parameters.all):

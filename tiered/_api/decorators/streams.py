@@ -1,0 +1,162 @@
+"""Cached generators: the first caller's items are recorded, and later callers get a replay.
+
+The entry is the list of the items. It is stored only if the generator ran to its end, returned
+nothing, and was only ever asked for its next item.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+from tiered._api.paused import PausedRead
+from tiered._base.errors import EncodeError
+from tiered._base.runtime import Runtime
+from tiered._core import inputs, loads
+from tiered._core.context import plain
+from tiered._core.local.tier import MISS
+from tiered._core.reading.request import Query
+from tiered._core.targets import input_tag, version_tag
+from tiered._values.limits import MAX_BYTES
+
+END: Any = object()
+_SCALARS = frozenset({str, bytes, int, float})
+
+
+def _collect(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+    return list(function(*args, **kwargs))
+
+
+async def _acollect(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+    return [item async for item in function(*args, **kwargs)]
+
+
+class Stream:
+    """One caller's pass over a generator. The wrapper yields what `start` and `step` return."""
+
+    def __init__(self, cached: Any, call: partial[Any]) -> None:
+        self._cached = cached
+        self._call = call
+        self._blocking = cached.runtime.blocking
+        self._generator: Any = None
+        self.returned: Any = None
+        # In a replay: the items to come, and how many have been given.
+        self._replay: Iterator[Any] | None = None
+        self._given = 0
+        # In a recording: its read, its tags, and copies of the items so far with their size.
+        self._read: PausedRead | None = None
+        self._tags: tuple[str, ...] = ()
+        self._items: list[Any] = []
+        self._size = 0
+
+    async def start(self, refresh: bool) -> Any:
+        if refresh:
+            await self._cached.invalidate(self._call)
+        flow = self._cached.load_call(None, self._call, self._begin_read)
+        if flow and (items := await flow) is not MISS:
+            self._begin_replay(items)
+        return await self.step(None, None)
+
+    async def step(self, sent: Any, thrown: BaseException | None) -> Any:
+        """The next item, or END."""
+        if sent is not None or thrown is not None:
+            self._stop_recording()
+            if self._replay is not None:  # Only the generator knows what it makes of that.
+                self._replay = None
+                for _ in range(self._given):
+                    await self._advance(None, None)
+        if self._replay is not None:
+            self._given += 1
+            return next(self._replay, END)
+        return await (self._record(self._read) if self._read else self._advance(sent, thrown))
+
+    async def close(self) -> None:
+        self._stop_recording()
+        if self._generator is not None:
+            self._generator.close() if self._blocking else await self._generator.aclose()
+
+    async def _begin_read(
+        self,
+        runtime: Runtime,
+        name: str,
+        memo_key: Hashable,
+        key: Any,
+        call: partial[Any],
+        tags: tuple[str, ...] | None = None,
+        unless: Callable[[Any], object] | None = None,
+    ) -> Any:
+        namespace, space = self._cached.namespace, self._cached.space
+        if (items := space.local.hit(memo_key)) is not MISS:
+            return items
+        # For reloads in the background. As a `partial`, it shows the sessions among the arguments.
+        collect = _collect if self._blocking else _acollect
+        loader = partial(collect, call.func, *call.args, **call.keywords)
+        query = Query({name: key}, {name: memo_key}, loader, tags={name: tags} if tags else {})
+        query.unless = unless
+        self._tags = (input_tag(space.name, plain(name)), *(tags or ()), *space.tags_of(key, None))
+        if space.version:
+            self._tags += (version_tag(space.name, space.version),)
+        self._read = PausedRead(namespace._reader, runtime, query)
+        return await self._read.begin()
+
+    def _begin_replay(self, items: object) -> None:
+        """None is an absent. What `set` or a fallback gave may be no list of items at all."""
+        self._stop_recording()
+        if items is None or isinstance(items, list | tuple):
+            self._replay = iter(items or ())
+
+    async def _record(self, read: PausedRead) -> Any:
+        try:
+            with read:
+                load = next(loads.running())
+                item = await self._advance(None, None)
+        except Exception as error:
+            if self._items:  # It is too late for a stale value, and an absent has no items.
+                self._pass_on(load)
+                raise
+            self._begin_replay(await read.fail(error))
+            return await self.step(None, None)
+        self._pass_on(load)
+        if item is not END:
+            self._keep(item)
+        elif self.returned is None:
+            await read.finish(self._items)
+        return item
+
+    def _pass_on(self, load: loads.Load) -> None:
+        """A loader that reads this stream depends on it at once, as it may not read to the end."""
+        if loads.LOADING.get():
+            loads.depends_on(load.spaces, self._tags + inputs.tags_of(load.inputs, 1))
+
+    def _keep(self, item: Any) -> None:
+        """A copy, since the caller or the generator may change the item before the end."""
+        try:
+            if type(item) in _SCALARS:
+                size = sys.getsizeof(item)
+            else:
+                _, held, thaw, size = self._cached.space.coder.pack([item])
+                [item] = thaw(held) if thaw else held
+            self._size += size
+            if self._size > MAX_BYTES:
+                raise EncodeError(f"its items take more than {MAX_BYTES >> 20} MiB")
+            self._items.append(item)
+        except EncodeError as error:
+            self._cached.report_uncached(str(error))
+            self._stop_recording()
+
+    def _stop_recording(self) -> None:
+        if read := self._read:
+            self._read, self._items = None, []
+            read.close()
+
+    async def _advance(self, sent: Any, thrown: BaseException | None) -> Any:
+        if self._generator is None:
+            self._generator = self._call()
+        generator = self._generator
+        try:
+            if self._blocking:
+                return generator.send(sent) if thrown is None else generator.throw(thrown)
+            return await (generator.asend(sent) if thrown is None else generator.athrow(thrown))
+        except StopIteration if self._blocking else StopAsyncIteration as stop:  # noqa: B030
+            self.returned = getattr(stop, "value", None)
+            return END
