@@ -478,7 +478,8 @@ def locks_held_elsewhere(cache):
 
 def forbid_building_keys(monkeypatch):
     """A decorated call raises if it has to spell its key out, as a hit should not."""
-    monkeypatch.setattr("tiered._api.decorators.cached.CachedFunction.load", None)
+    for name in "load", "load_word":
+        monkeypatch.setattr(f"tiered._api.decorators.cached.CachedFunction.{name}", None)
 
 
 # Connections

@@ -73,6 +73,7 @@ DIFFERENT_KEYS = [
 EQUAL_KEYS = [
     [7, "7", 7.0, Decimal(7), Level.high],
     [0, 0.0, -0.0],
+    [float("inf"), "Infinity"],
     [Decimal("1.0"), Decimal("1.00"), 1],
     [0.5, Decimal("0.5"), "0.5"],
     ["red", Colour.red, Name("red")],

@@ -11,7 +11,7 @@ from tiered._core.reading.read import Reader
 from tiered._core.reading.request import Query
 from tiered._core.space import Space
 from tiered._keys.alias import aliases_of
-from tiered._keys.text import each_key, key_text, key_texts
+from tiered._keys.text import each_key
 from tiered._values.coder import Raised
 
 # Gets the missing keys, and returns a dict of those that exist.
@@ -20,9 +20,7 @@ _ABSENT = frozenset({type(None), Raised})
 
 
 def texts_of(space: Space, keys: Iterable[Any]) -> list[str]:
-    if space.key_text is key_text:
-        return key_texts(each_key(keys))
-    return list(map(space.key_text, each_key(keys)))
+    return space.key_texts(each_key(keys))
 
 
 def items_of(values: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:

@@ -21,7 +21,7 @@ from tiered._core.local.entry import Entry
 from tiered._core.local.tags import Tags
 from tiered._core.local.tier import LocalTier
 from tiered._core.targets import ANY_TAG, covering
-from tiered._keys.text import key_text, unsealed
+from tiered._keys.text import key_text, key_texts, unsealed
 from tiered._store import record
 from tiered._store.events import EVERY_TAG, KEY, Cause, Change, Kind, Target, group_of
 from tiered._store.protocol import Put
@@ -109,8 +109,9 @@ class Space:
         self.varies = settings.vary_by is not None
         # From the decorators: each gives the tags of a key, or is gone.
         self.taggers: list[Callable[[], Callable[[Any], tuple[str, ...]] | None]] = []
-        # A decorator replaces it with its own.
+        # A decorator replaces these with its own.
         self.key_text: Callable[[Any], str] = key_text
+        self.key_texts: Callable[[Iterable[Any]], list[str]] = key_texts
         # Whether its cached function can have a key with this text.
         self.key_fits: Callable[[str], bool] | None = None
         self.guard: Guard | None = None

@@ -17,6 +17,8 @@ from tiered._core.local.tier import MISS
 from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
 from tiered._keys.exact import NoIdentity, plain_text
+from tiered._keys.forms import may_look_alike
+from tiered._keys.spelling import SHORT_INT, WHOLE
 
 Flow = Coroutine[Any, Any, Any]
 # Begins a read, given the arguments of `Namespace._load`.
@@ -46,6 +48,11 @@ class CachedFunction:
         self.runtime: Runtime = ASYNC if kind.is_async else BLOCKING
         self.call = partial(partial, function)
         self.identifier = Identifier(function, parameters, options, registry.keys)
+        # Whether a call's identity is all that a miss has to work out.
+        self.is_simple = self.identifier.is_plain and not (
+            options.tags or parameters.left_out or self.identifier.required
+        )
+        self._digits_suffix = self.identifier.digits_suffix() if self.is_simple else ""
         self.return_type = ReturnType(function, partial(registry.declare, definition))
         # The namespace refers to it weakly, so as not to keep the function alive.
         self.tagger: Callable[[Any], tuple[str, ...]] | None = None
@@ -58,6 +65,24 @@ class CachedFunction:
             return False
         text = plain_text(key, self.identifier.exact)
         return text is not None and bool(space.rejects(text))
+
+    def load_word(self, memo_key: Any, key: Any, call: Call, tags: None) -> Flow | None:
+        """`load` for a function that `is_simple`, with a short cut for an int or a word."""
+        definition, kind = self.definition, type(key)
+        if definition.replaced or definition.may_differ or self.return_type.pending:
+            return self.load(memo_key, key, call, tags)
+        space, name, given = self.space, key, None
+        if kind is int and -SHORT_INT < key < SHORT_INT:
+            name = str(key)
+        elif kind is not str or not (key.isalnum() and key.isascii() and len(key) <= WHOLE):
+            return self.load(memo_key, key, call, tags)
+        elif self._digits_suffix and key.isdigit() and not space.taggers:
+            name, given = key + self._digits_suffix, (input_tag(space.name, key),)
+        elif self.identifier.is_strict and may_look_alike(key):
+            return self.load(memo_key, key, call, tags)
+        unless = self.options.unless
+        flow: Flow = self.namespace._load(self.runtime, name, memo_key, key, call, given, unless)
+        return flow
 
     def load(
         self,

@@ -59,6 +59,7 @@ class Identifier:
         )
         # Whether a call whose key is an int or a string may have a form.
         self.has_forms = bool(self._mixed) or keywords or parameters.relayed
+        self.is_strict = self.exact or bool(self._mixed)
         # Whether a key that has a `plain_text` needs no closer look.
         self.is_plain = not (
             keywords or parameters.relayed or self._has_secrets or options.by_receiver
@@ -95,6 +96,10 @@ class Identifier:
             given = [*call.keywords][-len(key[-1]) :]
             form += "" if given == sorted(given) else str(given)
         return texts[0] + suffix_of(form), texts
+
+    def digits_suffix(self) -> str:
+        """What follows the text in the name of any key of digits, as URLs give them."""
+        return suffix_of(self._key_form("7")) if self._mixed else ""
 
     def required_text(self, key: Any) -> str:
         """The key without its optional arguments, by which an older release may invalidate it."""

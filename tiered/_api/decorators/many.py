@@ -68,7 +68,7 @@ class Batched:
         self._return_type = ReturnType(function, self._declare)
         registry.expect_type(self._return_type, self._signature)
         if self._return_type.pending:
-            namespace._space.key_text = registry.keys.text
+            registry.spell_keys()
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """A call's keys, and the loader that makes the same call for some of them."""

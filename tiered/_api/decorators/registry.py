@@ -82,7 +82,11 @@ class Registry:
             self._clear()  # Local values are instances of the old classes.
         self._any_shape |= not shaped
         self.keys.shape = None if self._any_shape else KeyShape(parameters)
-        self.space.key_text = self.keys.text
+        self.spell_keys()
+
+    def spell_keys(self) -> None:
+        """From now on the namespace's own calls take keys as its functions do."""
+        self.space.key_text, self.space.key_texts = self.keys.text, self.keys.texts
 
     def add_batched(self, new: Definition) -> None:
         """A function of many keys shares its entries with the one that takes them singly."""

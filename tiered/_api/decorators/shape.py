@@ -5,7 +5,7 @@ holds its namespace, and the namespace keeps a dropped cache open.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from inspect import Parameter
 from typing import Any
@@ -15,8 +15,9 @@ from tiered._api.decorators.parameters import Parameters
 from tiered._base.interrupts import suppress_failure
 from tiered._keys.exact import ExactKeys, plain_text
 from tiered._keys.secrets import Secret, concealed, is_secret
-from tiered._keys.text import ExactKey, argument_text, length_of
+from tiered._keys.text import ExactKey, argument_text, key_text, key_texts, length_of
 
+_WORDS = frozenset({int, str})
 _SCALARS = [
     form
     for kind in (int, str, bool, UUID, date)
@@ -126,7 +127,18 @@ class NamespaceKeys:
         least = len(shape.required)
         return bool(least) and not self._used and given == (None if least == 1 else least)
 
+    def texts(self, keys: Iterable[Any]) -> list[str]:
+        batch, shape = list(keys), self.shape
+        usual = not (self.exact or self._preparations) and (shape is None or shape.single)
+        if usual and _WORDS.issuperset(map(type, batch)):
+            return key_texts(batch)
+        return list(map(self.text, batch))
+
     def text(self, key: Any) -> str:
+        shape = self.shape
+        usual = not (self.exact or self._preparations) and (shape is None or shape.single)
+        if usual and type(key) in _WORDS:
+            return key_text(key)
         if self._preparations:
             for reference in self._preparations:
                 # The function's own calls report these. An invalidation has to go through.
@@ -136,9 +148,9 @@ class NamespaceKeys:
             self._preparations = []
         if type(key) is ExactKey and self.exact:
             return str(key)
-        if self.shape:
-            self.shape.check(key)
+        if shape:
+            shape.check(key)
             self._used = True
             if self.exact:
-                key = self.shape.conceal(key)
+                key = shape.conceal(key)
         return plain_text(key, self.exact) or self.spell(key)

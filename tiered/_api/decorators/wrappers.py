@@ -73,7 +73,7 @@ _WRAPPER = """\
                     if not $entry.used:
                         $entry.used = ... if $now is None and $item is None else True
                     return $entry.value if $now is None else $now($entry.value)
-        $entry = $our.cached.{load}
+        $entry = $our.cached.{load}({load_arguments})
         if $entry is None:
             return {await_}$our.cached.function({arguments})
         {finish}
@@ -164,6 +164,7 @@ def wrap(cached: Any, local: object, token: object | None) -> Callable[..., Any]
     asks_filter = cached.space.guard and cached.identifier.is_plain
     parts = (_relayed if parameters.relayed else _bound)(parameters, options, token is not None)
     parts |= {
+        "load": "load_call" if parameters.relayed else "load_word" if cached.is_simple else "load",
         "async_": "async " if is_async else "",
         "await_": "await " if is_async else "",
         "run": "await " if is_async else "$our.drive",
@@ -248,7 +249,7 @@ def _bound(parameters: Parameters, options: Options, token: bool) -> dict[str, s
         "prepare": prepare,
         "memo_key": memo_key,
         "key": key,
-        "load": f"load({memo_key}, {key}, $our.cached.call({arguments}), {hooks['tags']})",
+        "load_arguments": f"{memo_key}, {key}, $our.cached.call({arguments}), {hooks['tags']}",
     }
 
 
@@ -281,7 +282,7 @@ def _relayed(parameters: Parameters, options: Options, token: bool) -> dict[str,
         "condition": "True",
         "prepare": prepare,
         "memo_key": "$memo_key",
-        "load": "load_call($memo_key, $our.cached.call(*$args, **$kwargs))",
+        "load_arguments": "$memo_key, $our.cached.call(*$args, **$kwargs)",
     }
 
 
