@@ -21,6 +21,7 @@ SECTIONS = {
     "redis-tasks": Section("redis_hits:many_tasks", "Redis hits, 64 tasks and one"),
     "get-many": Section("redis_hits:batches", "100 keys from Redis, with and without a loader"),
     "set": Section("sets:sets", "set, by one caller and by 64 tasks"),
+    "write-costs": Section("sets:costs", "a write's round trips, and the other nodes' CPU"),
     "miss": Section("misses:misses", "miss, load and fill, and its round trips"),
     "miss-local": Section("misses:local_misses", "a miss in a full local tier, without Redis"),
     "invalidation": Section("propagation:propagation", "time to reach another node"),

@@ -44,6 +44,8 @@ class Pulse:
         self.nudged = Signal()
         # Fires when a heartbeat has reached the head or has found Redis out of use.
         self.stepped = Signal()
+        # Fires once a caller has waited for a heartbeat other than the node's first.
+        self.needed_again = Signal()
         self._stepped_at = -math.inf
         # Heartbeats are numbered when they are sent.
         self._sent = self._reached = 0
@@ -63,6 +65,10 @@ class Pulse:
         """Final once the node is closed."""
         with self._starting:
             return self.started
+
+    @property
+    def has_joined(self) -> bool:
+        return bool(self._reached)
 
     def nudge(self, *, even_in_outage: bool = False) -> None:
         if even_in_outage or not self._health.down:
@@ -97,6 +103,8 @@ class Pulse:
                 return False
             if self._sent < needed:
                 self.nudge()
+                if not joining:
+                    self.needed_again.fire()
             # A busy loop wakes its tasks late, and a pause stops the heartbeat too. Neither is
             # time spent waiting for Redis, so it costs one slice of the call's time at most.
             began, longest = self._clock.now(), min(budget.timeout / _SLICES, budget.left)

@@ -100,7 +100,11 @@ class Heartbeat:
         """Returns the pause before the next step."""
         self._outbox.queue_repeats()
         try:
-            hurry = not await self._beat(runtime) or await self._chores(runtime)
+            began, joining = self._clock.now(), not self._pulse.has_joined
+            reached = await self._beat(runtime)
+            if joining and reached and self._pulse.started:
+                await self._let_first_call_pass(runtime, self._clock.now() - began)
+            hurry = not reached or await self._chores(runtime)
             self._beat_at = self._clock.now()
             self._health.after_beat(None)
         except NoReply as error:
@@ -141,6 +145,10 @@ class Heartbeat:
             self._pulse.reached(opened)
         self._listener.check(self._log.cursor.position)
         return True
+
+    async def _let_first_call_pass(self, runtime: Runtime, joined_in: float) -> None:
+        """It can then have the node's one connection. A cron job needs no other."""
+        await runtime.wait(self._pulse.needed_again, min(joined_in, self._pulse.interval / 2))
 
     async def _glance(self, runtime: Runtime) -> bool:
         """In place of a heartbeat, while other nodes check the server often enough for all."""
