@@ -1,7 +1,8 @@
 """Lets the tasks of one event loop share a round trip.
 
-A task that comes alone makes its own. Those that come while one is under way are served together at
-the loop's next turn, by a task of their own, so that cancelling a caller harms no other.
+A task that comes alone makes its own. Those that come while one is under way, or after one that was
+shared, are served together at the loop's next turn. That is done by a task of their own, so that
+cancelling a caller harms no other.
 """
 
 import asyncio
@@ -46,10 +47,11 @@ class Gatherer(Generic[T]):
     def after_fork(self) -> None:
         self._forming: dict[object, _Batch[T]] = {}
         self._under_way = 0
+        self._was_shared = False
 
     async def serve(self, budget: Budget, item: T) -> None:
         """Returns early, with the item half served, if the loop cancels the task that serves it."""
-        if not (self._under_way or self._forming):
+        if not (self._was_shared or self._under_way or self._forming):
             self._under_way += 1
             try:
                 await self._serve(budget, [item])
@@ -79,6 +81,7 @@ class Gatherer(Generic[T]):
     async def _run(self, place: object, batch: _Batch[T], runtime: Runtime) -> None:
         del self._forming[place]
         self._under_way += 1
+        self._was_shared = len(batch.items) > 1
         try:
             await self._serve(batch, batch.items)
         except Exception as error:

@@ -14,15 +14,19 @@ class HighWater:
 
     def __init__(self, horizon: int = 0) -> None:
         self.horizon = horizon
+        self._highest = 0
         self._young: dict[Hashable, int] = {}
         self._old: dict[Hashable, int] = {}
 
     def note(self, name: Hashable, number: int) -> None:
-        self.note_newest(((name, max(number, self.exact(name) or 0)),))
+        self.note_all((name,), number)
 
-    def note_newest(self, numbers: Iterable[tuple[Hashable, int]]) -> None:
-        """For names whose numbers are no lower than any that they have had."""
-        self._young.update(numbers)
+    def note_all(self, names: Iterable[Hashable], number: int) -> None:
+        if number >= self._highest:
+            self._highest = number
+            self._young.update(zip(names, repeat(number)))
+        else:
+            self._young.update({name: max(number, self.exact(name) or 0) for name in names})
         if len(self._young) >= GENERATION:
             # In this order, a reader without the lock never sees too low a number.
             self.horizon = max(self.horizon, max(self._old.values(), default=0))
@@ -59,7 +63,7 @@ class History:
         self.tick += 1
         self._groups[kind, namespace, ""] = self.tick
         if ticks := self._named.get(kind):
-            ticks.note_newest(zip(zip(repeat(namespace), names), repeat(self.tick)))
+            ticks.note_all(zip(repeat(namespace), names), self.tick)
 
     def note_loss(self) -> None:
         self.tick += 1

@@ -281,7 +281,7 @@ class Space:
         """
         local = self.local
         if change.kind is Kind.KEY:
-            for text in change.names:
+            for text in change.names if self.flights.open or local.has_any(change.names) else ():
                 self.flights.revoke(text)
                 entry = local.peek(text)
                 if entry and (not repeated or entry.generation is local.generation):

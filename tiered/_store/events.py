@@ -9,7 +9,6 @@ of them from the third on. Release 0.2 reads and writes the first four.
 
 import math
 import re
-import struct
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -24,7 +23,9 @@ WAKE = b"W"
 NEW_EPOCH = b"N"
 # Several events, each after its length and a space.
 BUNDLE = WAKE + b"\xff"
-PAYLOAD_AT = 57
+# An event as far as its own id: the epoch, the position and the previous event's id.
+EVENT_START = b"E%b%016d%b"
+ID_AT, PAYLOAD_AT = 41, 57
 # An epoch begins at the server's time in these units, so positions only grow.
 POSITIONS_A_SECOND = 100_000
 # Before the id in a change's `again`: release 0.2 must not delete these entries a second time.
@@ -111,7 +112,6 @@ class Event(NamedTuple):
 
 
 _TAG_GROUP = re.compile("sql:[^:]*|[^:,]*[:,]")
-_HEADER = struct.Struct("c8s16s16s16s")
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Change]])
 
 
@@ -177,7 +177,7 @@ def unpack_changes(payload: bytes) -> list[Change] | None:
 
 
 def pack_event(event: Event) -> bytes:
-    return b"E%b%016d%b%b%b" % event
+    return (EVENT_START + b"%b%b") % event
 
 
 def unbundle(bundle: bytes) -> list[bytes]:
@@ -190,9 +190,8 @@ def unbundle(bundle: bytes) -> list[bytes]:
 
 
 def unpack_event(message: bytes) -> Event | None:
-    if len(message) < PAYLOAD_AT:
+    digits = message[9:25]
+    if len(message) < PAYLOAD_AT or message[:1] != b"E" or not digits.isdigit():
         return None
-    letter, epoch, digits, previous, id = _HEADER.unpack_from(message)
-    if letter != b"E" or not digits.isdigit():
-        return None
-    return tuple.__new__(Event, (epoch, int(digits), previous, id, message[PAYLOAD_AT:]))
+    id, payload = message[ID_AT:PAYLOAD_AT], message[PAYLOAD_AT:]
+    return Event(message[1:9], int(digits), message[25:ID_AT], id, payload)

@@ -6,7 +6,7 @@ from tiered._core.history import HighWater
 from tiered._core.space import Space
 from tiered._core.targets import ANY_TAG, covering_tags, tag_of, target_of
 from tiered._store import events
-from tiered._store.events import POSITIONS_A_SECOND, Change, Kind, group_of
+from tiered._store.events import KEY, POSITIONS_A_SECOND, Change, Kind, group_of
 from tiered._store.protocol import FIRST_TIMED_POSITION, WITNESS_SECONDS, Era, Testimony
 from tiered._store.record import DURABLE, Record
 
@@ -89,10 +89,9 @@ class Floors:
             return
         if position > self.top:
             self.top = position
-        if change.kind <= Kind.TAG:
+        if change.kind is KEY or change.kind is Kind.TAG:
             if floors := self._named.get(change.namespace):
-                for name in (*change.names, ""):
-                    floors.note(name, position)
+                floors.note_all((*change.names, ""), position)
         elif change.kind is not Kind.NOTICE:
             events.note_clear(self.groups, change, position)
 

@@ -13,6 +13,7 @@ reconnect are one case: the next heartbeat fills the gap. Three things break the
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -30,7 +31,7 @@ from tiered._core.hooks import Observers
 from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 from tiered._store import events, protocol
-from tiered._store.events import KEY, POSITIONS_A_SECOND, Change
+from tiered._store.events import EVENT_START, ID_AT, KEY, PAYLOAD_AT, POSITIONS_A_SECOND, Change
 from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page, new_cursor
 
 # How many events the listener may hold while a heartbeat fetches the ones before them.
@@ -81,7 +82,7 @@ class Log:
         self._owed: dict[bytes, tuple[int, int]] = {}
         self._recent = Recent()
         # By position, the events that were heard ahead of their turn.
-        self._early: dict[int, events.Event] = {}
+        self._early: dict[int, bytes] = {}
         self.witness = Witness(remote, spaces.clock, health.window)
         # The floors from before a rollback, while it has none.
         self._shelved: Floors | None = None
@@ -102,20 +103,20 @@ class Log:
         """Take messages from the channel. False if they call for a heartbeat."""
         expected = True
         with self._lock:
-            heard = [*map(events.unpack_event, messages)]
-            for event in heard[self._advance(heard) :]:
+            for message in messages[self._advance(messages) :]:
+                event = events.unpack_event(message)
                 if not event or event.epoch != self.cursor.epoch:
                     expected = False
                     if event:
                         self._rescue(event)
                 elif event.position <= self.cursor.position:
                     expected &= bool(self._seen.exact(event.event_id))
-                elif self._advance([event]):
+                elif self._advance([message]):
                     self._apply_early()
                 else:
                     expected = False
                     if len(self._early) < _EARLY_EVENTS:
-                        self._early[event.position] = event
+                        self._early[event.position] = message
             self._apply_early()
         return expected
 
@@ -289,7 +290,7 @@ class Log:
             if event.position > self.cursor.position:
                 if event.previous != self.cursor.event_id:
                     return self._rolled_back(head)
-                if not self._advance([event]):
+                if not self._advance([message]):
                     return self._fall_off(page)
         if self.cursor.position < head.position:
             return self._fall_off(page) if self.cursor == asked else False
@@ -301,62 +302,59 @@ class Log:
 
     def _read_on(self, page: Page) -> None:
         """Through the page's events of the last epoch, noting how far the node had heard."""
-        for event in filter(None, map(events.unpack_event, page.messages)):
-            unheard = event.position > self.cursor.position and self._advance([event])
-            if unheard and not 0 < page.era.withheld <= event.position:
+        for message in page.messages:
+            if self._advance([message]) and not 0 < page.era.withheld <= self.cursor.position:
                 self.witness.look_away()
 
-    def _advance(self, heard: Sequence[events.Event | None]) -> int:
+    def _advance(self, messages: Sequence[bytes]) -> int:
         """Apply events for as long as each continues the cursor. Returns how many did.
 
         The keys that they end are dropped together, and only then does the cursor move.
         """
-        outbox, cursor = self._outbox, self.cursor
-        epoch, at, last = cursor
+        outbox, cursor, floors = self._outbox, self.cursor, self._shelved or self.floors
+        epoch, position, id = cursor
         if outbox.unapplied:
             outbox.apply_queued()
-        ended: dict[str, Change] = {}
-        for event in heard:
-            if not event or event[:3] != (epoch, at + 1, last):
+        ended: defaultdict[str, list[str]] = defaultdict(list)
+        for message in messages:
+            position += 1
+            if not message.startswith(EVENT_START % (epoch, position, id)):
                 break
-            _, position, _, id, payload = event
+            id, payload = message[ID_AT:PAYLOAD_AT], message[PAYLOAD_AT:]
             if (changes := events.unpack_changes(payload)) is None:
                 break
             # This node has applied its own changes, unless their caller left without an answer.
             own = self._owed.pop(id, None) or id in outbox.on_the_wire
             for change in changes:
-                self._hear_change(change, position, None if own else ended)
-            at, last = position, id
-            self.witness.note(cursor := new_cursor((epoch, at, id)), payload)
-            self._seen.note_newest(((id, at),))
-        for change in ended.values():
-            self._spaces.apply(change)
-        applied, self.cursor = at - self.cursor.position, cursor
+                floors.note(change, position)
+                repeated = (change.late or not change.latest) and self._is_repeated(change)
+                for observer in self._observers.of_changes:
+                    observer.changed(change, position)
+                if own:
+                    continue
+                if outbox.storing:
+                    outbox.overtake(change)
+                if change.kind is KEY and not repeated:
+                    ended[change.namespace] += change.names
+                else:
+                    self._spaces.apply(change, repeated=repeated)
+            self.witness.note(cursor := new_cursor((epoch, position, id)), payload)
+            self._seen.note_all((id,), position)
+        for namespace, names in ended.items():
+            self._spaces.apply(Change(KEY, namespace, names))
+        applied, self.cursor = cursor.position - self.cursor.position, cursor
         return applied
 
-    def _hear_change(self, change: Change, position: int, ended: dict[str, Change] | None) -> None:
-        """Its keys are added to `ended`, by namespace. That is None for the node's own change."""
-        outbox, repeated = self._outbox, False
-        (self._shelved or self.floors).note(change, position)
-        if change.again and (change.late or not change.latest):
-            outbox.sent_by_another(change)
-            repeated = bool(self._seen.exact(change.first_event))
-        for observer in self._observers.of_changes:
-            observer.changed(change, position)
-        if ended is None:
-            return
-        if outbox.storing:
-            outbox.overtake(change)
-        if repeated or change.kind is not KEY:
-            self._spaces.apply(change, repeated=repeated)
-        elif keys := ended.get(change.namespace):
-            keys.names += change.names
-        else:
-            ended[change.namespace] = Change(KEY, change.namespace, [*change.names])
+    def _is_repeated(self, change: Change) -> bool:
+        """Whether another node has sent it again, and this one has applied it before."""
+        if not change.again:
+            return False
+        self._outbox.sent_by_another(change)
+        return bool(self._seen.exact(change.first_event))
 
     def _apply_early(self) -> None:
-        while self._early and (event := self._early.pop(self.cursor.position + 1, None)):
-            self._advance([event])
+        while self._early and (message := self._early.pop(self.cursor.position + 1, None)):
+            self._advance([message])
 
     def _rolled_back(self, head: Cursor) -> bool:
         self._retire = head.epoch
@@ -401,7 +399,7 @@ class Log:
         self._outbox.send_again(
             [*changes_in(heard, era.start / POSITIONS_A_SECOND), *self._recent.after(kept)]
         )
-        for event in early:
+        for event in filter(None, map(events.unpack_event, early)):
             self._rescue(event)
         return page.head == start
 

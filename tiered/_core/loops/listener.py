@@ -13,6 +13,7 @@ from tiered._core.leases import Leases
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
 from tiered._store import events
+from tiered._store.events import WAKE
 from tiered._store.link.protocol import Subscription
 
 _FIRST_PAUSE = 0.02
@@ -93,7 +94,7 @@ class Listener:
         if self._health.isolation is not None:
             return
         for message in messages:
-            if message[:1] != events.WAKE:
+            if message[:1] != WAKE:
                 logged.append(message)
             elif message.startswith(events.BUNDLE):
                 logged += events.unbundle(message)

@@ -46,8 +46,8 @@ from tiered._store.writes import (
 TARGETS_AN_EVENT = 500
 # Each further attempt follows a refusal, so this only bounds a store that takes no time.
 MOST_ATTEMPTS = 64
-# A task with a larger value does not make others wait for it.
-_SHARED_BYTES = 1 << 16
+# A task with a larger value, or more to invalidate, does not make others wait for it.
+_SHARED_BYTES, _SHARED_TARGETS = 1 << 16, 16
 _WITNESS_PAUSE = 0.02
 _AGAIN, _UNKNOWN = Reply(AGAIN), Reply(UNKNOWN, True)
 _DONE = Reply(DONE, True)
@@ -74,16 +74,15 @@ class Sender:
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
         self._composer = Composer(remote, spaces, log, outbox)
-        self.gatherer = Gatherer(host, self._send_items)
+        self.gatherer = Gatherer(host, self._send_tickets)
 
     def attempt(self, budget: Budget, ticket: Ticket) -> Coroutine[Any, Any, object]:
-        """Send what the ticket owes, once. Tasks that write one key each share a request."""
+        """Send what the ticket owes, once. Tasks with small writes share a request."""
         if ticket.behind:
             return self._attempt_after(budget, ticket, ticket.behind)
-        items = [*zip(ticket.owed, repeat(ticket))]
-        if budget.runtime.blocking or len(items) != 1 or _is_large(ticket):
-            return self._send_items(budget, items)
-        return self.gatherer.serve(budget, items[0])
+        if budget.runtime.blocking or _is_large(ticket):
+            return self._send_tickets(budget, [ticket])
+        return self.gatherer.serve(budget, ticket)
 
     async def finish(self, budget: Budget, ticket: Ticket) -> bool:
         """After the first attempt. Returns whether Redis has acknowledged all of the ticket."""
@@ -133,10 +132,16 @@ class Sender:
         ticket.behind = None
         await self.attempt(budget, ticket)
 
-    def _send_items(self, budget: Budget, items: list[Item]) -> Coroutine[Any, Any, object]:
-        if len(items) > 1 and len(parts := _parts_of(items)) > 1:
-            return self._send_parts(budget, parts)
-        return self._send_prompt(budget, items)
+    def _send_tickets(self, budget: Budget, tickets: list[Ticket]) -> Coroutine[Any, Any, object]:
+        items: list[Item] = []
+        has_values = False
+        for ticket in tickets:
+            items += zip(ticket.owed, repeat(ticket))
+            if ticket.updates or ticket.condition:
+                has_values = True
+        if len(items) <= (1 if has_values else TARGETS_AN_EVENT):
+            return self._send_prompt(budget, items)
+        return self._send_parts(budget, _parts_of(items))
 
     async def _send_parts(self, budget: Budget, parts: Sequence[list[Item]]) -> bool:
         for index, items in enumerate(parts):
@@ -345,12 +350,12 @@ def _parts_of(items: list[Item]) -> list[list[Item]]:
         parts = [ends, values]
     else:
         parts = [items]
-    if len(items) <= TARGETS_AN_EVENT:
-        return parts
     return [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
 
 
 def _is_large(ticket: Ticket) -> bool:
     if ticket.condition:
         return len(ticket.condition.edit.data) > _SHARED_BYTES
-    return bool(ticket.updates) and len(ticket.updates[0].parcel.payload) > _SHARED_BYTES
+    if ticket.updates:
+        return len(ticket.owed) > 1 or len(ticket.updates[0].parcel.payload) > _SHARED_BYTES
+    return len(ticket.owed) > _SHARED_TARGETS
