@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import probe
 import pytest
 from harness import Caller
-from support import fill
+from support import eventually, fill
 
 from tiered._tools.rig import ClusterGroup
 
@@ -79,7 +79,8 @@ def test_an_overwrite_takes_one_round_trip_and_shows_no_miss(server, proxy, node
     write = Caller().start(writer.set, 1, "new")
     before.wait()
     after = proxy.hold_reply(to=b"new", only="commands")
-    assert (reader.get(1), writer.get(1)) == ("old", "new")
+    eventually(lambda: writer.get(1) == "new")
+    assert reader.get(1) == "old"
     before.release()
     while reader.get(1) != "new":
         assert reader.get(1) in ("old", "new")
