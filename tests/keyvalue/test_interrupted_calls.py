@@ -5,6 +5,7 @@ function is called at those points too, so it can raise at each of them in turn.
 """
 
 import dis
+import gc
 import itertools
 import sys
 import time
@@ -62,11 +63,13 @@ def make(namespace, kind, key, value=None, signal=None):
     call = Call(kind, key, time.monotonic(), inf, value=value, known=False)
     method, arguments = getattr(namespace, kind), [key] if value is None else [key, value]
     try:
+        gc.disable()  # Python ignores what a finalizer raises.
         sys.setprofile(signal)
         try:
             call.answer = method(*arguments)
         finally:
             sys.setprofile(None)
+            gc.enable()
     except TimeLimitExceeded:
         pass
     else:
