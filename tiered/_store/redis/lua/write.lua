@@ -16,15 +16,17 @@ local function state_of_log(is_broken)
   local head = not is_broken and got[9] == moment and #(got[1] or '') == 8 and #(got[3] or '') == 16 and count(got[2])
   if head then return got[1], head, got[3], tonumber(got[4]) or 0, got[5], got[6], got[7], got[8] end
 
-  local random = redis.sha1hex(ARGV[3] .. logged_at)
-  local fresh_epoch = struct.pack('I4I4', tonumber(string.sub(random, 1, 8), 16), tonumber(string.sub(random, 9, 16), 16))
-  local sharded = sharded == 1
+  local sharded, fresh_epoch = sharded == 1, nil
   -- include server
   -- include epoch
   local sound, refusal = is_sound()
   if refusal then return refusal end
   if is_broken then redis.call('UNLINK', KEYS[2]) end
-  if is_broken or not sound then state = new_epoch(state) end
+  if is_broken or not sound then
+    local high, low = string.match(redis.sha1hex(ARGV[3] .. logged_at), '(........)(........)')
+    fresh_epoch = struct.pack('I4I4', tonumber(high, 16), tonumber(low, 16))
+    state = new_epoch(state)
+  end
   redis.call('HSET', meta, 'checked', moment)
   return state.epoch, state.head, state.mark, state.bytes, state.span, state.room, state.due, state.held
 end
