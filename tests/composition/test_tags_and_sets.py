@@ -1,5 +1,6 @@
 """Every way to write a key gives it its tags, and a `set` leaves no gap."""
 
+import time
 from contextlib import nullcontext
 
 import probe
@@ -137,6 +138,7 @@ def test_a_set_whose_caller_has_given_up_cannot_land_after_a_later_write(
     request = late.wait()
     proxy.refuse()
     assert write.result(20) is False
+    time.sleep(0.1)  # Past its allowance, and not yet past its deadline.
     {
         "invalidate": lambda: items.invalidate(1),
         "set": lambda: items.set(1, 2),

@@ -15,6 +15,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -138,7 +139,10 @@ class Log:
                 self._needs_floors, self._overgrown = True, floors.epoch  # Reading prunes them.
         store, sent = self._remote.store, self._clock.now()
         base = _ANY_BASE if self._needs_floors else floors.base
+        is_first = store.counters.connecting
         page = await store.follow(budget, asked, self._retire, base, self._ages)
+        if is_first:  # The time that connecting took is no doubt about the server's clock.
+            sent = max(sent, self._clock.now() - (monotonic() - store.counters.connected_at))
         self._retire, self._turns = b"", (int(page.time), page.turns)
         self.has_old_nodes = page.has_old_nodes
         self._clock.relate(page.time, sent)

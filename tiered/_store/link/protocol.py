@@ -1,6 +1,7 @@
 """What the Redis store needs from a connection layer."""
 
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, Protocol
 
 from tiered._base.budget import Budget
@@ -25,7 +26,7 @@ class Subscription(Protocol):
 class Counters:
     """Plain attributes, as every read looks at them."""
 
-    __slots__ = ("connecting", "opened", "resent", "server")
+    __slots__ = ("connected_at", "connecting", "opened", "resent", "server")
 
     def __init__(self) -> None:
         # Grows with each new command connection, before a reply from it is returned. The server
@@ -36,8 +37,13 @@ class Counters:
         self.server = b""
         # Grows before a command is sent again, whose first copy may still be on its way.
         self.resent = 0
-        # Until a link has opened its first connection.
-        self.connecting = False
+        # Until a link has opened its first connection, and when it did.
+        self.connecting, self.connected_at = False, 0.0
+
+    def note_connection(self) -> None:
+        now = monotonic()  # First, so that it is before any request, whichever thread wins.
+        if self.connecting:
+            self.connected_at, self.connecting = now, False
 
 
 class Link(Protocol):

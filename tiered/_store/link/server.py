@@ -88,7 +88,7 @@ class Server:
         lines = replies[0].split() if replies and isinstance(replies[0], bytes) else ()
         if not (b"role:master" in lines and b"master_replid:" + known in lines):
             counters.opened += 1
-        counters.connecting = False
+        counters.note_connection()
         return wire
 
     def dial_listener(self, timeout: float) -> Wire:

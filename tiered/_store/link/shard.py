@@ -35,7 +35,7 @@ class Shard(Server):
         self.learn(replies)
         if len(self.ids) < 2 or not self.shared.counters.server:  # It may have restarted unseen.
             self.shared.counters.opened += 1
-        self.shared.counters.connecting = False
+        self.shared.counters.note_connection()
         return wire
 
     def check(self, budget: Budget) -> None:
