@@ -65,6 +65,7 @@ def large(bench: Bench) -> Iterator[Figure]:
     }
     bench.shorten()
     for case, value in cases.items():
+        bench.server.call("FLUSHALL")
         with bench.scope():
             yield from _race_large(bench, case, value)
 
@@ -102,7 +103,6 @@ def _race_large(bench: Bench, case: str, value: Any) -> Iterator[Figure]:
     read = partial(shared.get_or_load, loader=origin.load)
     hits = {"tiered": partial(sample, read, None), _PEER: partial(sample, plain, None)}
     yield Figure(f"Redis hit on {case}", "s", timing.medians(bench.rounds, hits), targets)
-    client.flushall()
 
 
 def _prose(size: int, seed: int) -> str:
