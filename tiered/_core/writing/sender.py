@@ -15,7 +15,7 @@ from tiered._base.runtime import Signal
 from tiered._core.coherence.backlog import Delivery, wider
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
-from tiered._core.coherence.ticket import Item, Ticket
+from tiered._core.coherence.ticket import Item, Rival, Ticket
 from tiered._core.consistency import LogCheck
 from tiered._core.gatherer import Gatherer
 from tiered._core.health import NodeHealth
@@ -330,7 +330,9 @@ class Sender:
 
     async def _are_covered(self, budget: Budget, ticket: Ticket) -> bool:
         """Whether the writes of this node's that it gave way to have been acknowledged."""
-        for target in ticket.rivals or ():
+        for target, rival in (ticket.rivals or {}).items():
+            if rival is Rival.WIDE and ticket.eager:  # It has dropped the old value itself.
+                continue
             later = self._outbox.pending.get(target)
             if later and not budget.runtime.stalls_a_loop():
                 await self._clock.spend(budget, later.settled, budget.left)
