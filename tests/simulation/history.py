@@ -40,6 +40,8 @@ class Call:
     nested: bool = False
     # What its namespace's `vary_by` gave, if it has one.
     variant: int | None = None
+    # What any `vary_by` gives in this call.
+    context: int = 0
     in_transaction: bool = False
     # The keys that its transaction had invalidated.
     touched: tuple = ()

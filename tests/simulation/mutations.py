@@ -134,11 +134,13 @@ class Mutation(NamedTuple):
     breaks: str
     needs: str = ""
     shrinks: str = ""
+    spaces: int = 1
 
     def suits(self, plan):
         return (
             bool(plan.roles) == ("12" in self.breaks)
             and (not self.needs or {*self.needs.split()} & {*plan.faults})
+            and len(plan.spaces) >= self.spaces
             and (not self.shrinks or self.shrinks in plan.shrunk)
             and ("7" not in self.breaks or plan.filtered)
         )
@@ -175,11 +177,12 @@ MUTATIONS = {
     "durable-values": Mutation(Floors, "keeps", _all_need_a_witness, "12", "restart failover"),
     "shard-mending": Mutation(Witness, "mend", _does_nothing, "1 2 3", "shard_rollback"),
     "overflow-spares": Mutation(Change, "spares_durable", _never, "12", _QUEUEING, "MAX_TARGETS"),
-    "inputs": Mutation(loads, "depends_on", _answers(None), "10"),
-    "deep-inputs": Mutation(Request, "answer_from", _inherits_nothing, "10"),
+    "inputs": Mutation(loads, "depends_on", _answers(None), "10", spaces=2),
+    "deep-inputs": Mutation(Request, "answer_from", _inherits_nothing, "10", spaces=3),
     "input-floors": Mutation(MemoryStore, "_raise_floors", _keys_leave_no_floors, "1 2 3 10"),
-    "input-cells": Mutation(TagIndex, "invalidate", _answers(None), "10"),
-    "stand-in-inputs": Mutation(loads, "veto", _answers(None), "10"),
+    "input-cells": Mutation(TagIndex, "invalidate", _answers(None), "10", spaces=2),
+    "stand-in-inputs": Mutation(loads, "veto", _answers(None), "10", spaces=2),
+    "contexts": Mutation(loads, "varies_by", _answers(None), "8", spaces=2),
     "variants": Mutation(context, "suffix_for", _answers(""), "8"),
     "filter-additions": Mutation(Replica, "add", _answers(None), "7"),
     "filter-drafts": Mutation(Replicas, "absorb", _drafts_miss_changes, "7"),

@@ -69,8 +69,8 @@ class Plan:
     # Whether they are used as a framework's backend does.
     backend: bool = False
 
-    def may_learn_to_vary(self, space):
-        """From the variants that its loads read. Its keys then change, and it loads them anew."""
+    def may_read_a_context(self, space):
+        """Its loads may read variants. A caller in another context then has to load for itself."""
         varying = {name for name, settings in self.spaces.items() if "vary_by" in settings}
         return bool(varying) and space not in varying
 

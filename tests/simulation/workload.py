@@ -74,8 +74,7 @@ class Client:
                 inside.reads.append(call)
             variant = "" if call.variant is None else f"%@{call.variant}"
             entry = namespace._space.local.peek(f"{key}{variant}")
-            moves = self.world.plan.may_learn_to_vary(call.space)
-            call.held = entry is not None and not (entry.gone() or moves)
+            call.held = entry is not None and not (entry.gone() or entry.context)
             if kind == "many":
                 values = await namespace.aget_many(call.keys, self._loader(call))
                 call.answers = [Answer(key, values.get(key)) for key in call.keys]
@@ -213,6 +212,7 @@ class Client:
         world, task = self.world, self.scheduler.task
         call = Call(kind, self.member.index, self.space, keys, self.scheduler.stamp())
         VARIANT.set(self.variant)
+        call.context = self.variant
         if "vary_by" in world.plan.spaces[self.space]:
             call.variant = self.variant
         if self.block:

@@ -149,3 +149,13 @@ def test_an_invalidation_ends_the_other_releases_variants(fleet):
         node("cache.namespace('texts', vary_by=lambda: 'fr').name")
     read = "cache.namespace('texts').get_or_load(7, load)"
     assert crosses(fleet, *fleet, read, "cache.namespace('texts').invalidate(7)")
+
+
+def test_an_old_node_takes_no_entry_that_was_made_in_a_context(old, new, server):
+    read = "items.get_or_load(7, lambda key: cache.namespace('texts').get_or_load(7, load))"
+    for node, language in (new, "fr"), (old, "de"):
+        node.start(server.url)(f"origin.update(row={language!r})")
+        node(f"cache.namespace('texts', vary_by=lambda: {language!r}).name")
+    assert new(read) == "fr"
+    assert old("items.get(7)") is None
+    assert [node(read) for node in (old, new)] == ["de", "fr"]

@@ -73,6 +73,8 @@ class Answers:
             call.variant,
         ):
             return "8", f"another key's {source}"
+        if source.call.context != call.context and self._read_a_variant(source):
+            return "8", f"{source}, which was made from a variant of another context"
         load = source.load
         if source.call is call and not load.detached:
             return None
@@ -86,6 +88,17 @@ class Answers:
             if _predates(source, each) and (why := self._known(call, answer, each)):
                 return why[0], f"{source}, though {each} {why[1]}"
         return self._too_old(call, answer, source) or self._to_inputs(call, answer, source)
+
+    def _read_a_variant(self, source):
+        return any(
+            read.variant is not None
+            or any(
+                self._read_a_variant(self._history.sources[given.value])
+                for given in read.answers
+                if given.value not in (None, FALLBACK)
+            )
+            for read in (source.load.reads if source.load else ())
+        )
 
     def _to_inputs(self, call, answer, source):
         """Promise 10: a value is no fresher than those that it was made from, at any depth."""

@@ -24,7 +24,7 @@ def judge_loads(timeline):
             by_key[source.call.space, source.key, source.call.variant].append(source)
     for sources in by_key.values():
         for first, second in combinations(sources, 2):
-            if timeline.plan.may_learn_to_vary(first.call.space):
+            if timeline.plan.may_read_a_context(first.call.space):
                 continue
             if _needless(timeline, first, second):
                 yield "4", f"{second} was loaded although there was {first}"

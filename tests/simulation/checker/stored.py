@@ -25,7 +25,12 @@ def judge_stored(timeline):
     calls += [*history.setbacks, *_unwitnessed(timeline), *_overflows(timeline)]
     # A session's write that has waited out a stall in vain is made once more.
     retried = [each for each in calls if each.value and each.ended - each.began > 9 * plan.timeout]
-    calls += [replace(each, known=False) for each in retried if plan.backend]
+    retried *= plan.backend
+    # So is a shard's, if it turns out to have been stored in an epoch that no witness vouches for.
+    for time in history.breaks if plan.sharded else ():
+        puts = (each for each in calls if each.value and each.known)
+        retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
+    calls += [replace(each, known=False) for each in retried]
     changes = [(event, each) for event in history.events for each in event.changes]
     replays = [event.landed for event, each in changes if each.late and each.namespace == STORED]
     calls += [
