@@ -10,6 +10,7 @@ from sql_fleet import elsewhere
 from sqlalchemy import create_engine
 from sqlalchemy.exc import DBAPIError
 from stores import Item, each_database, each_orm, on
+from support import eventually
 
 from tiered.contrib.sqlalchemy import Invalidator
 
@@ -152,6 +153,13 @@ def test_nor_is_one_that_reads_a_temporary_table(store, fleet, invalidator):
         )
 
 
+@each_database
+def test_a_temporary_table_costs_no_other_entry(store, fleet, is_fresh):
+    for sql in ("CREATE TEMPORARY TABLE t (n int)", "INSERT INTO t VALUES (1)", "DROP TABLE t"):
+        store.sql(sql)
+        assert fleet.products.lookup(TOTAL, store.sql).source == "local"
+
+
 @on("postgres")
 def test_partitions(store, is_fresh):
     store.outside(
@@ -246,6 +254,14 @@ def test_copy_on_the_drivers_own_cursor(store, fleet, driver, autocommit):
             )
             copy(out=False, sku=sku)
     engine.dispose()
+
+
+@on("sqlalchemy-sqlite")
+def test_a_write_by_a_node_of_the_last_release(store, fleet, is_fresh):
+    """It sends the table's tag and the row's, and none for a column."""
+    store.outside("UPDATE item SET price = 1 WHERE id = 1")
+    fleet.there.invalidate_tags("sql:item", "sql:item:id=1")
+    eventually(is_fresh)
 
 
 @each_orm

@@ -39,7 +39,6 @@ class Channel(Connection):
 
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
         super().__init__(database, driver, adapter)
-        self._temporary: set[str] = set()
         # On a replica: the tick up to which it is known to have every write.
         self._reached: dict[Watcher, int] = {}
         # The ORM is running the statements of a two-phase commit, and reports that itself.
@@ -76,15 +75,8 @@ class Channel(Connection):
         wraps = sent = done = False
         try:
             executions = [self._executions(step, call, len(steps) == 1) for step in steps]
-            self.is_lone = not self.in_transaction() or (
-                vendor == "sqlite"
-                and not (self.driver.in_transaction or first.verb in _SQLITE_BEGINS)
-            )
-            if (
-                self.is_lone
-                and len(steps) == 1
-                and self._needs_a_transaction(first, call, executions[0])
-            ):
+            self.is_lone = self._runs_alone(first)
+            if self.is_lone and len(steps) == 1 and self._needs_one(first, call, executions[0]):
                 self.query("BEGIN IMMEDIATE" if vendor == "sqlite" else "BEGIN")
                 wraps, self.is_lone, self._has_begun = True, False, True
             aborted = first.effect in _ENDINGS and self.is_aborted()
@@ -186,28 +178,28 @@ class Channel(Connection):
         if not databases.lags(database):
             return
         tick, known = watcher.node.tick, self._reached.get(watcher, -1)
-        fresh = not self._has_run
-        if (
-            reached := tick
-            if known == tick
-            else databases.reached(database, self, tick, fresh=fresh)
-        ) is not None:
+        reached: int | None = tick
+        if known != tick:
+            reached = databases.reached(database, self, tick, fresh=not self._has_run)
+        if reached is not None:
             self._reached[watcher] = max(known, reached)
             load.read_as_of(max(known, reached))
         elif not load.settings.invalidate_again_after:
             reason = "it reads a replica whose lag cannot be asked: set invalidate_again_after"
             watcher.refuse(load, reason)
 
-    def _needs_a_transaction(self, step: Step, call: Call, executions: list[Execution]) -> bool:
-        over = call.is_plain or step.verb == "COPY"
-        if step.verb not in _ATOMIC or not over:
+    def _runs_alone(self, step: Step) -> bool:
+        """Whether it will be in no transaction."""
+        if self.vendor == "sqlite" and step.verb not in _SQLITE_BEGINS:
+            return not self.driver.in_transaction
+        return not self.in_transaction()
+
+    def _needs_one(self, step: Step, call: Call, executions: list[Execution]) -> bool:
+        """Whether a lone statement needs a transaction, and does the same in one."""
+        if step.verb not in _ATOMIC or not (call.is_plain or step.verb == "COPY"):
             return False
         # psycopg2 commits each run of an `executemany`, and an error would now undo them all.
-        if (
-            len(call.runs or "1") > 1
-            and self.vendor == "postgresql"
-            and not hasattr(self.driver, "pipeline")
-        ):
+        if call.is_many and self.vendor == "postgresql" and not hasattr(self.driver, "pipeline"):
             return False
         # MySQL's BEGIN would release the locks, and reset what the statement asks about.
         if self._has_locked or (step.looks_back and self.vendor == "mysql"):
@@ -248,7 +240,7 @@ class Channel(Connection):
                 self._has_locked and step.effect is Effect.DEFINE
             )
         for each in executions:
-            targets = each.after(self.place(call.scope), self._temporary)
+            targets = each.after(self.place(call.scope))
             if targets is not None:
                 self.unit(each.watcher).declare(targets, hold=holds)
                 self._is_unsure |= each.is_unsure
@@ -300,12 +292,13 @@ class Channel(Connection):
 
     def _note_its_session(self, step: Step, call: Call, plan: Plan) -> None:
         settings = self.settings
-        if definition := plan.definition:
-            self._own_catalogs = {} if step.verb != "TRUNCATE" else self._own_catalogs
-            if definition.temporary:
-                self._temporary |= definition.names or set()
-                if any(name in w.tracked for w in self.watchers for name in self._temporary):
-                    settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
+        if (definition := plan.definition) and definition.temporary:
+            self.temporary = self.temporary.union(definition.names or ())
+            if any(name in each.tracked for each in self.watchers for name in self.temporary):
+                settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
+        elif definition:
+            if step.verb != "TRUNCATE" and not plan.is_about(self.temporary):
+                self._own_catalogs = {}
         elif "set_config" in step.calls:
             arguments = Arguments(plan.slots, call.runs or [()])
             calls = plan.statement.settings if plan.statement else [()]
@@ -339,7 +332,7 @@ class Channel(Connection):
         self._forget_the_count(steps[0])
         commits = any(step.commits or step.effect in _ENDINGS for step in steps)
         refused = any(each.__name__ in _REFUSALS for each in type(error).__mro__)
-        several = len(steps) > 1 or len(call.runs or "1") > 1
+        several = len(steps) > 1 or call.is_many
         for each in (each for some in executions for each in some):
             each.failed()
             # A single statement that the database refuses leaves nothing, unless it says OR FAIL.

@@ -28,7 +28,8 @@ class Connection(Link):
         self.vendor = database.vendor
         self.driver = driver
         self._adapter = adapter or driver
-        self._has_libpq = hasattr(getattr(driver, "info", None), "transaction_status")
+        libpq = getattr(driver, "pgconn", None) or getattr(driver, "info", None)
+        self._libpq: Any = libpq if hasattr(libpq, "transaction_status") else None
         self.units: dict[Watcher, Unit] = {}
         self.settings = _NO_SETTINGS
         # PostgreSQL's settings at each savepoint, and under "" at the start of the transaction.
@@ -69,8 +70,8 @@ class Connection(Link):
         """Whether one is open, or the next statement will open one."""
         if self.vendor == "sqlite":
             return self.driver.in_transaction or not self.autocommits()
-        if self._has_libpq:
-            return not self.autocommits() or self.driver.info.transaction_status != _IDLE
+        if self._libpq:
+            return not self.autocommits() or self._libpq.transaction_status != _IDLE
         return self._has_begun or not self.autocommits()
 
     def unit(self, watcher: Watcher) -> Unit:
@@ -139,7 +140,12 @@ class Connection(Link):
         try:
             roll_back()
         finally:
-            self.end(committed=None if self._may_commit_unseen else False)
+            unsure = self.units if self._may_commit_unseen else {}
+            self.units = {} if unsure else self.units
+            self.end(committed=False)
+            for unit in unsure.values():
+                unit.roll_back_to("")  # It keeps its invalidations, and stores nothing.
+                self.run(unit.committed)
 
     def end(self, *, committed: bool | None) -> None:
         """The transaction is over. None: it is not known how."""
@@ -163,8 +169,8 @@ class Connection(Link):
                 unit.rolled_back() if committed is False else unit.in_doubt()
 
     def is_aborted(self) -> bool:
-        if self._has_libpq:
-            return bool(self.driver.info.transaction_status == _ABORTED)
+        if self._libpq:
+            return bool(self._libpq.transaction_status == _ABORTED)
         if self.vendor == "postgresql" and self._has_failed and self.in_transaction():
             with contextlib.suppress(Exception):
                 return not self.query("SELECT 1")

@@ -63,9 +63,13 @@ class Call:
         self._rows: list[Any] = []
         self._has_all = False
 
+    @property
+    def is_many(self) -> bool:
+        return len(self.runs or ()) > 1
+
     def rows(self, most: int | None = None) -> list[tuple[Any, ...]] | None:
         """None if it has no result, or more rows than that."""
-        if not (self.is_plain and len(self.runs or "1") == 1 and self.cursor.description):
+        if self.is_many or not (self.is_plain and self.cursor.description):
             return None
         if not self._has_all:
             real = self.cursor.real if self._rows else self.cursor

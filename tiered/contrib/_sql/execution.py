@@ -24,6 +24,8 @@ class Execution:
             writing.opaque or writing.tables
         )
         self._tracks = self.may_write and bool(watcher.tracked) and watcher not in UNTRACKED.get()
+        # MySQL's catalog does not show a temporary table, so it would pass for unknown code.
+        self._tracks &= not (link.temporary and plan.is_about(link.temporary))
         self.reads = None
         if loads and effect in (Effect.READ, Effect.WRITE):
             self.reads = StatementReads(link, watcher, plan, call, loads, alone=alone)
@@ -60,7 +62,7 @@ class Execution:
             reads = bool(self.reads and self.reads.reading.opaque)
             self._inquiry = Inquiry(link, reads=reads, has_written=has_written, own="".join(own))
 
-    def after(self, place: Place, temporary: set[str]) -> list[Target] | None:
+    def after(self, place: Place) -> list[Target] | None:
         """What it has made stale, or None if it has written nothing."""
         writes, step = self._writes, self.plan.step
         touched = (
@@ -68,7 +70,7 @@ class Execution:
         )
         targets = writes.targets(touched) if writes else []
         if self.reads:
-            self.reads.note(place, touched, temporary)
+            self.reads.note(place, touched)
         self.is_unsure = bool(self.plan.writing.opaque) and not touched
         only_read = step.effect is Effect.READ and touched and touched.written == set()
         return targets if self.may_write and not (only_read and not targets) else None

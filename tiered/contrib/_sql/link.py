@@ -21,6 +21,8 @@ class Link(ABC):
     queries = 0
     # The application's statement under way is in no transaction.
     is_lone = False
+    # The temporary tables that the application has made on it.
+    temporary: frozenset[str] = frozenset()
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         """Run SQL with a `MARK` for each value, unseen by the ORM."""

@@ -15,6 +15,7 @@ from tiered.contrib._sql.text.steps import Effect, Step
 from tiered.contrib._sql.text.words import calls_in, code_of
 from tiered.contrib._sql.watcher import Watcher
 
+_DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
 
 
@@ -62,6 +63,14 @@ class Plan:
         where = self.marked.condition(self._vendor)
         code = code_of(where.text, self._vendor)
         return None if calls_in(code) or ":=" in code or CLOCK.search(where.text) else where
+
+    def is_about(self, tables: Collection[str]) -> bool:
+        """Whether it writes or defines these tables alone."""
+        if not tables or self.step.calls - {*tables}:
+            return False
+        if self.definition:
+            return bool(self.definition.names and self.definition.names - _DROP <= {*tables})
+        return bool(self.writes) and all(each.table in tables for each in self.writes)
 
     def about(self, link: Link, names: Collection[str]) -> Mapping[str, Facts]:
         if self.step.looks_back and self._vendor == "mysql":  # A look-up would change its answer.

@@ -1,7 +1,7 @@
 """Has a load depend on what one of its statements reads, or keeps its value out of the cache."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from tiered.contrib._sql.core import Load
@@ -50,7 +50,7 @@ class StatementReads:
         self._facts = plan.about(link, {read.table for read in self._reads} | self.reading.tables)
         self.reads_tables = bool(self._facts or self.reading.opaque)
 
-    def note(self, place: Place, touched: Touched | None, temporary: Collection[str]) -> None:
+    def note(self, place: Place, touched: Touched | None) -> None:
         """After it has run. `touched` is what the database has said, if it was asked."""
         reading, load, watcher = self.reading, self._loads[0], self._watcher
         facts, hidden, personal = dict(self._facts), set(reading.tables), reading.personal
@@ -64,7 +64,7 @@ class StatementReads:
             load.depends_on(map(table_tag, behind.definitions))
         elif reading.opaque:
             watcher.refuse(load, f"what {reading.opaque} reads is not known: describe(...) tells")
-        if reading.unshareable or not facts.keys().isdisjoint(temporary):
+        if reading.unshareable or not facts.keys().isdisjoint(self._link.temporary):
             load.veto("it takes a lock, or reads what only its connection can see")
         elif reading.missing:
             watcher.refuse(load, f"the catalog has no table {min(reading.missing)}")
@@ -107,8 +107,9 @@ class StatementReads:
         if (found := self._by_rule(table, arguments, pins)) is not None:
             return found
         name, new_rows = "", tags.of_new_rows()
-        for each in sorted(pins.keys() & facts.indexed, key=lambda n: {n} not in facts.unique):
-            if [each] != table.key and (found := tags.of_new_rows(each, arguments.of(pins[each]))):
+        indexed = tags.narrowing(pins.keys() & facts.indexed)
+        for each in sorted(indexed, key=lambda n: ({n} not in facts.unique, n)):
+            if found := tags.of_new_rows(each, arguments.of(pins[each])):
                 name, new_rows = each, found
                 break
         if (returned := self._returned(table, read)) is not None:

@@ -18,6 +18,7 @@ depends on the narrowest that cover what it read.
 Version 0.2 sends and reads only the tags without a slash.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,11 @@ class TableTags:
         self.any_values = f"{self.any}/?"
         # Between them, they end every load that has read the table.
         self.wide = [self.any, f"{self.any}/*", self.unknown, f"{self.unknown}/*", self.unruled]
+
+    def narrowing(self, indexed: Iterable[str]) -> list[str]:
+        """The indexed columns that a load may narrow by, on a node that may know more of them."""
+        key, known = [column.name for column in self._primary], self._columns
+        return [n for n in indexed if n and [n] != key and (n not in known or known[n].kind)]
 
     def of_change(self, change: Change) -> list[str]:
         rows = self._rows(change.keys) or [self.unknown]
@@ -131,4 +137,9 @@ class TableTags:
 
 
 def _parts(columns: Iterable[str]) -> list[str]:
-    return [f"/{key_text(name)}" for name in columns]
+    return list(map(_part, columns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _part(column: str) -> str:
+    return f"/{key_text(column)}"

@@ -55,9 +55,7 @@ class Watcher(Worker):
     def catalog(self, database: Database, role: str) -> Catalog:
         catalog = self._catalogs.get((database, role))
         if catalog is None or catalog.expires < time.monotonic():
-            if catalog:
-                self.forget()
-            catalog = self._catalogs[database, role] = Catalog()
+            catalog = self._catalogs[database, role] = Catalog(catalog)
         return catalog
 
     def connected(self) -> None:

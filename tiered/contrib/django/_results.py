@@ -61,6 +61,8 @@ def _answer(
     scope = getattr(connection, "schema_name", "")
     place = channel.place(scope) if channel else Place(database_of(connection.alias), scope)
     query = results.query(sql, place, connect)
+    if query and not channel and (channel := known_channel(connection)):
+        place = channel.place(scope)
     if not query or not (key := results.key(query, (kind, *parameters), place, channel)):
         return run()
     large = []

@@ -152,7 +152,11 @@ class Facts:
 class Catalog:
     """Of one database, as one role sees it. It asks only about the names in use."""
 
-    def __init__(self) -> None:
+    def __init__(self, expired: "Catalog | None" = None) -> None:
+        # Asked about with the first name, in one query.
+        self._expected = (
+            {n for n, each in expired._facts.items() if each.exists} if expired else set()
+        )
         self.expires = time.monotonic() + LIFETIME
         self._facts: dict[str, Facts] = {}
         # What has been worked out from the facts, by a key that holds the statement's text.
@@ -165,7 +169,9 @@ class Catalog:
 
     def about(self, link: Link, names: Collection[str]) -> dict[str, Facts]:
         known, queries = self._facts, QUERIES.get(link.vendor, ())
-        for some in batches([name for name in names if name not in known], _NAMES_A_QUERY):
+        if missing := {name for name in names if name not in known}:
+            missing, self._expected = missing | self._expected, set()
+        for some in batches(list(missing), _NAMES_A_QUERY):
             fresh = {name: Facts(exists=not queries) for name in some}
             for sql in queries:
                 values = list(some) * sql.count("{names}")

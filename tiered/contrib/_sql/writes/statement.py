@@ -73,7 +73,8 @@ class StatementWrites:
         if self._link.vendor == "sqlite":  # It goes on writing until its RETURNING is fetched.
             self._call.rows()
         count = self._call.cursor.rowcount
-        return count if count >= 0 and self._call.is_plain else None
+        # After an `executemany`, some drivers count only its last run.
+        return count if count >= self._call.is_many and self._call.is_plain else None
 
     def of_failure(self) -> list[Target]:
         """After an error that may have left some rows written. Asks the database nothing."""

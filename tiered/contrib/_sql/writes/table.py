@@ -12,7 +12,7 @@ from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tags import Change
 from tiered.contrib._sql.targets import as_targets
 from tiered.contrib._sql.text.parameters import Arguments
-from tiered.contrib._sql.text.statement import COMPUTED, Verb, Write
+from tiered.contrib._sql.text.statement import COMPUTED, Conflict, Verb, Write
 from tiered.contrib._sql.watcher import Watcher
 from tiered.contrib._sql.writes.rows import RuledRows, Values, product_of
 from tiered.contrib._sql.writes.stored import Found, Stored
@@ -114,12 +114,7 @@ class TableWrite:
         write, call, key = self._write, self._call, self._table.key
         if write.verb in (Verb.UPDATE, Verb.DELETE) and self._keys is not None:
             return self._keys
-        if not key or write.verb not in (
-            Verb.INSERT,
-            Verb.UPDATE,
-            Verb.DELETE,
-            Verb.INSERT | Verb.UPDATE,
-        ):
+        if not key or (Verb.DELETE in write.verb and write.verb is not Verb.DELETE):
             return None
         if (places := call.places(write.outputs, key)) and (rows := call.rows()) is not None:
             return [dict(zip(key, (row[at] for at in places), strict=True)) for row in rows]
@@ -129,11 +124,8 @@ class TableWrite:
             return None
         keys: list[Values] = [{name: row.get(name, COMPUTED) for name in key} for row in given]
         # In such a column, NULL and on MySQL 0 stand for the next id.
-        if any(
-            v is COMPUTED or v is None or (n == auto and v in (0, "0"))
-            for k in keys
-            for n, v in k.items()
-        ):
+        generated = (COMPUTED, None, 0, "0") if auto in key else (COMPUTED, None)
+        if any(value in generated for each in keys for value in each.values()):
             told = key == [auto] and count == len(keys) == 1 and write.verb is Verb.INSERT
             last = getattr(call.cursor, "lastrowid", None) if told else None
             return [{auto: last}] if last else None
@@ -148,11 +140,7 @@ class TableWrite:
         found = None if keys is None else [list(key.values()) for key in keys]
         if write.verb is Verb.DELETE:
             return Change(found)
-        # Readers narrow by no column without a kind.
-        indexed = [
-            n for n in facts.indexed if n and (n not in table.columns or table.columns[n].kind)
-        ]
-        indexed = [name for name in indexed if [name] != table.key]
+        indexed = table.tags.narrowing(facts.indexed)
         if write.verb is Verb.INSERT:
             rows = self._given or [{}]
             values = {n: [row.get(n, COMPUTED) for row in rows] for n in indexed}
@@ -161,19 +149,16 @@ class TableWrite:
             return Change(found, None, dict.fromkeys(indexed), inserts=True)
         changed = {*assigned, *self._unasked}
         whole = changed.union(table.key).issuperset(table.columns)
-        terms = {
-            n: [assigned[n]] if n in assigned else write.pins.get(n, [COMPUTED]) for n in indexed
+        values = {
+            n: self._arguments.of([assigned[n]] if n in assigned else write.pins.get(n, [COMPUTED]))
+            for n in indexed
+            if whole or n in changed
         }
-        values = {n: self._arguments.of(terms[n]) for n in indexed if whole or n in changed}
         return Change(found, None if whole else changed, self._known(values))
 
     def _keeps_key(self) -> bool:
-        conflict, key = self._write.conflict, {*self._table.key}
-        return bool(
-            conflict
-            and {*conflict.key} == key
-            and key & {*(self._write.assigned or ())} <= conflict.kept
-        )
+        conflict, key = self._write.conflict or Conflict(), {*self._table.key}
+        return {*conflict.key} == key and key & {*(self._write.assigned or ())} <= conflict.kept
 
     def _known(self, values: dict[str, list[Any]]) -> dict[str, list[Any] | None]:
         return {name: None if name in self._unasked else each for name, each in values.items()}
