@@ -56,6 +56,10 @@ SECTIONS = {
     "bloom": Section("bloom:filters", "the Bloom filter beside its peers"),
     "bloom-reject": Section("bloom:rejection", "a Bloom rejection through a decorator"),
     "outage": Section("outage:main", "32 threads while Redis is dead or frozen"),
+    "oscar": Section(
+        "orm_oscar:oscar", "django-oscar's pages, beside cacheops and cachalot", False
+    ),
+    "mlflow": Section("orm_mlflow:mlflow", "MLflow's tracking store, with queries cached", False),
     "bloom-scale": Section("bloom:scale", "a Bloom guard of 1 to 100 million keys", False),
     "scale": Section("scale:stream", "20,000 invalidations a second into 3 nodes", False),
     "scale-long": Section("scale:long_stream", "the same for 3 minutes, for memory", False),
