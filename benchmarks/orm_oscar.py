@@ -28,6 +28,10 @@ urlpatterns: list[Any] = []
 
 def oscar(bench: Bench) -> Iterator[Table]:
     postgres = bench.resources.enter_context(PostgresServer())
+    # New statistics would change the order of unsorted queries, in each database at another time.
+    with postgres.connect(autocommit=True) as connection:
+        connection.execute("ALTER SYSTEM SET autovacuum = off")
+        connection.execute("SELECT pg_reload_conf()")
     server = bench.server.url.rpartition("/")[0]
     shops = {
         name: bench.resources.enter_context(

@@ -77,6 +77,9 @@ class TableTags:
 
     def of_change(self, change: Change) -> list[str]:
         rows = self._rows(change.keys) or [self.unknown]
+        # No load can have asked for a new row by a key that has no spelling.
+        if not (change.alters or (self._primary and all(each.kind for each in self._primary))):
+            rows = []
         parts = ["/*"] if change.columns is None else _parts(change.columns)
         tags = [self.any, f"{self.any}/+"] if change.inserts else [self.any]
         tags += [self.any + part for part in parts if change.alters]

@@ -35,9 +35,20 @@ class Alias(Database):
         super().__init__()
         self.key = self.alias = alias
         self.vendor = connections[alias].vendor
-        self.address = repr([str(settings.get(part)) for part in _ADDRESS])
+        # Such as a `service`, an `assume_role` or a search path.
+        options = [
+            (k, v) for k, v in settings["OPTIONS"].items() if type(v) is str and "pass" not in k
+        ]
+        self.address = repr([*(str(settings.get(part)) for part in _ADDRESS), *sorted(options)])
         if (primary := settings["TEST"]["MIRROR"]) and primary != alias:
             self.replica_of = database_of(primary)
+
+    @property
+    def name(self) -> str:
+        """Its settings tell all, unless it is an SQLite in memory."""
+        return (
+            super().name if "memory" in self.address and self.vendor == "sqlite" else self.address
+        )
 
     def connect(self) -> OwnLink:
         return _OwnLink(str(self.alias))
