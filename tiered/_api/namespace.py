@@ -416,6 +416,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     ) -> Coroutine[Any, Any, Any]:
         if self._space.guard and self._space.rejects(context.plain(text)):
             return at_once(None)
+        if tags is None and unless is None and ttl is OWN_TTL and self._space.shared:
+            return self._reader.get_one(runtime, text, alias, key, loader)
         known = {} if tags is None else {text: tags}
         query = Query({text: key}, {text: alias}, loader, ANY, False, known, unless)
         if ttl is not OWN_TTL:

@@ -29,10 +29,15 @@ namespace was read. An entry that is right in one context only has that as its f
 """
 
 import struct
+from collections.abc import Callable, Iterable, Mapping
 from random import Random
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
+
+from tiered._base.interrupts import reraise_interrupt
+from tiered._values.limits import HARMLESS
 
 VERSION = 1
 # The kinds. The odd ones hold a value: one whose ttl its writer chose, or its namespace did. An
@@ -62,6 +67,8 @@ _LOCK = struct.Struct("<13sxd")
 _START = struct.Struct("<13sxdQ")
 _FACTS = struct.Struct("<B8sQddI")
 _HEADER = struct.Struct("<13sxdQB8sQddI")
+# With the format, the marks and the sign of the lease's time, in place of the stamp and that time.
+_plain = struct.Struct("<BB19xbQB8sQddI").unpack_from
 _STEP = struct.Struct("<8sq")
 HEADER_BYTES = _HEADER.size
 _CHECKED_FROM = _START.size
@@ -190,6 +197,47 @@ def unpack(raw: object, whole: bool = True) -> Record | None:
             record.context, record.tags = tags[0], tags[1:]
             record.payload = record.payload.removeprefix(_IN_CONTEXT)
     return record
+
+
+def plain_values(
+    texts: Iterable[str],
+    found: Iterable[Any],
+    epoch: bytes,
+    floor: int,
+    now: float,
+    oldest: float,
+    version: bytes,
+    readers: Mapping[bytes, tuple[Callable[[bytes], Any], int]],
+) -> dict[str, Any]:
+    """By text, the small and fresh values of that version that have no tags. See `Coder.readers`.
+
+    It reads as `unpack` does, in a third of the time, and leaves to that all that is less plain.
+    """
+    values, start = {}, HEADER_BYTES + len(version)
+    for text, raw in zip(texts, found):  # noqa: B905 - a keyword makes it slower.
+        if raw is None:
+            continue
+        try:
+            form, marks, sign, checksum, kind, its_epoch, position, born, expires, tags = _plain(
+                raw
+            )
+            if (
+                its_epoch == epoch
+                and position >= floor
+                and expires > now
+                and born > oldest
+                and (kind == ORDINARY_VALUE or kind == VALUE)  # noqa: SIM109 - it is quicker.
+                and form == VERSION
+                and not (tags or (sign < 0 and marks & TOUCHED))
+                and len(raw) <= HARMLESS
+                and checksum == xxh3_64_intdigest(raw[_CHECKED_FROM:])
+                and (not version or raw.startswith(version, HEADER_BYTES))
+            ):
+                read, skipped = readers[raw[start : start + raw[start + 1]]]
+                values[text] = read(raw[start + skipped :])
+        except Exception as error:  # No reply, a new header, or bytes that do not read.
+            reraise_interrupt(error)
+    return values
 
 
 # What the scripts do to an entry's bytes, for the store in memory.

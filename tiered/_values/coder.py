@@ -63,6 +63,8 @@ class Coder:
         self._ordinary = _ORDINARY.union(declared.models)  # spared the slower checks
         self._files = (BytesIO, StringIO) if copy else ()  # iterators, but each copy is whole
         self._openers: dict[Data, Opener] = {}
+        # By header: what makes a small payload's value and no more, from which of its bytes on.
+        self.readers: dict[bytes, tuple[abc.Callable[[bytes], Any], int]] = {}
         for cls in declared.outermost:
             if issubclass(cls, _USED_UP) and cls not in self._files:
                 raise ConfigError(
@@ -70,9 +72,10 @@ class Coder:
                     " Return a list, or await the result."
                 )
         self._format: Format | None = None
+        self._exact: ExactFormat | None = None
         self._fallback: Fallback | None = None
         if codec is None and (shared or copy):
-            self._format = ExactFormat(declared, copy=copy)
+            self._format = self._exact = ExactFormat(declared, copy=copy)
             self._fallback = Fallback(declared, secrets, on_local_only, copy=copy, shared=shared)
         elif codec is not None and (shared or copy):
             self._format = self._named_format(codec, copy)
@@ -178,14 +181,30 @@ class Coder:
             if compressed:
                 payload, start = compression.decompress(payload[start:]), 0
             unpacked = open_body(payload, start)
-            if not (trusted or declared.admits(unpacked[0])):
-                raise Unreadable("another type")
+            if not trusted:
+                self._of_our_type(unpacked[0])
             return unpacked
 
         if len(self._openers) >= _MOST_HEADERS:
             self._openers.clear()
+            self.readers.clear()
         self._openers[header] = opener = open_body if trusted and not compressed else open_with_care
+        self.readers[header] = lambda payload: opener(payload, len(header))[0], 0
+        exact = self._exact if reader is self._exact and not compressed else None
+        if direct := exact and exact.decoder(header[FIXED_BYTES:]):
+            decode, skipped = direct
+
+            def read_with_care(data: bytes) -> Any:
+                value = decode(data)
+                return value if type(value) is declared.hint else self._of_our_type(value)
+
+            self.readers[header] = decode if trusted else read_with_care, len(header) + skipped
         return opener
+
+    def _of_our_type(self, value: Any) -> Any:
+        if not self.declared.admits(value):
+            raise Unreadable("another type")
+        return value
 
 
 def _refusal(error: Exception, cls: type) -> Refusal:

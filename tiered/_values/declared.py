@@ -99,7 +99,7 @@ class Declared:
 
     def admits(self, value: object) -> bool:
         """Whether a value that was written under another annotation is one of ours."""
-        return _fits(value, self.hint)
+        return type(value) is self.hint or _fits(value, self.hint)
 
 
 def _is_alias(hint: Any) -> bool:

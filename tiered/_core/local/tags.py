@@ -6,7 +6,7 @@ from types import MethodType
 
 import msgspec
 
-from tiered._core.targets import covering_tags, tag_of, target_of
+from tiered._core.targets import covering_tags, tag_of
 from tiered._store.events import Change, Kind, Target
 
 
@@ -55,7 +55,7 @@ class TagIndex:
         for name in tags.names:
             cell = cells[name]() if name in cells else None
             if cell is None or cell.group.gone:
-                namespace = target_of(name)[1]
+                namespace = name[1 : name.rfind("}")] if name[0] == "{" else ""
                 cell = _Cell(groups.get(namespace) or groups.setdefault(namespace, _Group()))
                 cells[name] = weakref.ref(cell, MethodType(self._forget, name))
             attached.append(cell)

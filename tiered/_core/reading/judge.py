@@ -5,7 +5,7 @@ namespace and its tags. It is a *hit* if it is fresh too, and right for every ca
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -32,17 +32,17 @@ from tiered._store.record import (
     ORDINARY_VALUE,
     RAISED,
     TOUCHED,
-    VALUE,
     Record,
     event_of_fence,
+    plain_values,
     unpack,
 )
 from tiered._values.coder import Unreadable
 
 # A reply of hits adds one to the score and any other takes four, so it is above zero at 80% hits.
 _MISS_PENALTY = 4
-_TOP_SCORE = 16
-FIRST_HIT_SCORE = -_TOP_SCORE
+TOP_SCORE = 16
+FIRST_HIT_SCORE = -TOP_SCORE
 
 # Whether one of the caller's transactions will invalidate a key or one of its tags.
 Touched = Callable[[str, tuple[str, ...]], bool]
@@ -66,6 +66,8 @@ class Fetched(msgspec.Struct, gc=False):
 
     floors: Floors
     tick: int
+    # The replies, if the caller has them already.
+    found: Sequence[Found] = ()
     hits: dict[str, Any] = {}
     # Of those hits that an entry was wanted for.
     entries: dict[str, Entry] = {}
@@ -95,70 +97,69 @@ class Judge:
         self._outbox = outbox
         self._leases = leases
         self._clock = spaces.clock
-        # The kinds whose header says all there is to know.
-        closer = space.retimes or space.asks_ttl or space.settings.tags
-        self._plain_kinds = () if closer else (ORDINARY_VALUE, VALUE)
+        # Whether no setting makes an entry less fresh than its header says.
+        self._trusts_headers = not (space.retimes or space.asks_ttl or space.settings.tags)
 
     async def fetch(
         self,
         budget: Budget,
         fetched: Fetched,
         query: Query,
-        texts: Sequence[str] | dict[str, Any],
-        wanted: Container[str],
+        texts: Collection[str],
+        wanted: Collection[str],
         lease: Lease | None = None,
         touched: Touched | None = None,
     ) -> None:
         """`wanted`: the hits that get an entry. A lease is placed wherever there is none."""
-        space, store, floors, hits = self._space, self._store, fetched.floors, fetched.hits
-        prefix, closer = space.prefix, {}
-        names = [prefix + text.encode() for text in texts]
+        store, floors, hits = self._store, fetched.floors, fetched.hits
+        names = list(map(self._space.prefix.__add__, map(str.encode, texts)))
         try:
-            if lease is None:
-                found: Sequence[Found] = await store.read(budget, names)
-            else:
+            if lease:
                 found = await self._leases.claim(budget, lease, names)
+            else:
+                found = fetched.found or await store.read(budget, names)
             if store.counters.opened != self._pulse.checked:
                 await self._check_server(budget)
             if self._log.floors is not floors:
                 return
             # Most entries are hits by their header alone, and nobody wants more than their value.
-            kinds = () if query.tags else self._plain_kinds
-            epoch, floor = floors.epoch, floors.groups.get(space.cleared, 0)
-            now = self._clock.now() + self._clock.offset
-            oldest = now - space.longest_ttl
-            open_value = self._open_value if space.version else space.coder.unpack
-            for text, raw in zip(texts, found):  # noqa: B905 - a keyword makes it much slower.
-                record = unpack(raw)
-                if (
-                    record is not None
-                    and record.kind in kinds
-                    and record.epoch == epoch
-                    and record.position >= floor
-                    and record.expires > now
-                    and record.born > oldest
-                    and not (record.tags or record.context or text in wanted)
-                ):
-                    try:
-                        hits[text] = open_value(record.payload)[0]
-                        continue
-                    except Unreadable:
-                        pass
-                closer[text] = Reply(raw, record)
-            if closer and (doubts := self._void(floors, query, closer, touched)):
-                await self._ask_floors(budget, floors, closer, doubts)
+            if wanted is not texts and not query.tags:
+                pairs = zip(texts, found, strict=True)
+                rest = [None if text in wanted else raw for text, raw in pairs] if wanted else found
+                hits |= self.plain_hits(floors, texts, rest)
+            closer = {}
+            if len(hits) < len(texts):
+                pairs = zip(texts, found, strict=True)
+                closer = {text: Reply(raw, unpack(raw)) for text, raw in pairs if text not in hits}
+                if doubts := self._void(floors, query, closer, touched):
+                    await self._ask_floors(budget, floors, closer, doubts)
         except NoReply as error:
-            self._health.fail(error)
-            failure = Reply(Unavailable("") if self._health.down else error, None)
+            failure = Reply(self.failure(error), None)
             closer = {text: failure for text in texts if text not in hits}
             if lease:
                 lease.secure = False
         if closer and self._log.floors is floors:
             self._sort(fetched, closer, wanted)
         if fetched.others:
-            self.hit_score = max(self.hit_score - _MISS_PENALTY, -_TOP_SCORE)
-        elif self.hit_score < _TOP_SCORE:
+            self.hit_score = max(self.hit_score - _MISS_PENALTY, -TOP_SCORE)
+        elif self.hit_score < TOP_SCORE:
             self.hit_score += 1
+
+    def plain_hits(
+        self, floors: Floors, texts: Iterable[str], found: Sequence[Found]
+    ) -> dict[str, Any]:
+        """The values of those entries that are hits by their header alone."""
+        if not self._trusts_headers:
+            return {}
+        space, now = self._space, self._clock.now() + self._clock.offset
+        floor = floors.groups.get(space.cleared, 0) if floors.groups else 0
+        oldest, readers = now - space.longest_ttl, space.coder.readers
+        return plain_values(texts, found, floors.epoch, floor, now, oldest, space.version, readers)
+
+    def failure(self, error: NoReply) -> NoReply:
+        """What stands for each key's reply when there was none."""
+        self._health.fail(error)
+        return Unavailable("") if self._health.down else error
 
     async def _check_server(self, budget: Budget) -> None:
         """A new connection may lead to a server that was rolled back since the last heartbeat."""
@@ -275,17 +276,11 @@ class Judge:
             space.retime(entry, now)
         return value, entry
 
-    def _open_value(self, payload: bytes) -> tuple[Any, Any, Any, int]:
-        return self._space.coder.unpack(self._of_this_version(payload))
-
-    def _of_this_version(self, payload: bytes) -> bytes:
-        version = self._space.version
-        if not payload.startswith(version):
-            raise Unreadable("another version")
-        return payload[len(version) :]
-
     def _open(self, record: Record) -> tuple[Any, Any, Any, int]:
-        space, payload = self._space, self._of_this_version(record.payload)
+        space = self._space
+        if not record.payload.startswith(space.version):
+            raise Unreadable("another version")
+        payload = record.payload[len(space.version) :]
         if record.kind & 1:
             return space.coder.unpack(payload)
         if payload:

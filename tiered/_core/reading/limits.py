@@ -121,8 +121,8 @@ class Permits:
         self._timeout = timeout
         # Those who hold a place, with their threads. Of these: who has yet to start its load and
         # since when, and who has yet to wake up.
-        self.running: dict[Request, int] = {}
-        self._unstarted: dict[Request, float] = {}
+        self.running: dict[object, int] = {}
+        self._unstarted: dict[object, float] = {}
         self._called: dict[_Waiter, None] = {}
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_loop: dict[object, dict[_Waiter, None]] = {}
@@ -134,13 +134,13 @@ class Permits:
         self._pace = self._lead_in = 0.0
         self._paced = 0
         # No limit is in force and no one waits: places are taken and left without the lock.
-        self._open = False
+        self.open = False
 
     def try_enter(self, request: Request, now: float) -> bool:
         """Start a load, if the request has a place or there is one for it."""
         health = self._health
         cut_off = request.strained or not request.trusted
-        if self._open and not (cut_off or health.down or now < health.recovering_until):
+        if self.open and not (cut_off or health.down or now < health.recovering_until):
             self.running[request] = threading.get_ident()
             return True
         with self._lock:
@@ -156,7 +156,7 @@ class Permits:
                 if not self._admit(request, now) and self._waits_for_itself(request):
                     self._take(request)
             limited = self._normal < math.inf or self._rate or self._is_strained(now)
-            self._open = not (limited or self._queue or self._unstarted)
+            self.open = not (limited or self._queue or self._unstarted)
             return request in self.running
 
     async def enter(self, request: Request) -> bool:
@@ -185,14 +185,14 @@ class Permits:
             raise
 
     def leave(
-        self, request: Request, began: float | None = None, now: float = 0.0, failed: bool = False
+        self, request: object, began: float | None = None, now: float = 0.0, failed: bool = False
     ) -> None:
         """Give up the request's place, if it has one. With times, its load ran to an end."""
         running = self.running
         # In this order: a waiter clears `_open` and then counts places, so one sees the other.
         if running.pop(request, None) is None:
             return
-        if self._open:
+        if self.open:
             if now > self._next_sample and began is not None:
                 self._next_sample = now + _SAMPLE_GAP
                 self._capacity.note_well(now - began, failed, len(running) + 1)
@@ -254,7 +254,7 @@ class Permits:
         """Join the queue or look at it again. Returns how long to sleep if there is no verdict."""
         now = self._clock.now()
         if waiter.verdict is None:
-            self._open = False
+            self.open = False
             self._queue.setdefault(waiter)
             self._by_loop.setdefault(waiter.loop, {}).setdefault(waiter)
             self._dispatch()

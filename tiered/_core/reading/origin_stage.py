@@ -9,12 +9,12 @@ from typing import Any
 from tiered._base.errors import Overloaded
 from tiered._base.runtime import refuse_coroutine
 from tiered._core import ambient, context, inputs, loads, stats, transactions
-from tiered._core.flights import Ending
+from tiered._core.flights import Ending, Flight
 from tiered._core.health import NodeHealth
 from tiered._core.loads import Load
 from tiered._core.reading.limits import permits_for
 from tiered._core.reading.local_stage import LocalStage
-from tiered._core.reading.request import Answer, Request
+from tiered._core.reading.request import Answer, Query, Request
 from tiered._core.reading.storing import Results, Storer
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
@@ -37,8 +37,8 @@ class OriginStage:
 
     async def load(self, request: Request, texts: list[str]) -> None:
         """Answer the keys from the loader. Its results are stored only if it has a flight."""
-        query, flight = request.query, request.flight
-        if (loader := query.loader) is None:
+        query = request.query
+        if query.loader is None:
             sure = request.trusted and not (request.strained or self._health.down)
             miss = Answer(query.default if sure else query.if_unsure)
             request.answers.update(dict.fromkeys(texts, miss))
@@ -47,21 +47,31 @@ class OriginStage:
             if not (texts := await self.queue(request, texts)):
                 return
         try:
-            if flight:
-                flight.began, flight.loading = began, True
-            self._space.counters.loads += 1
-            if query.batch:
-                loader = partial(loader, [query.keys[text] for text in texts])
-            fresh = not (query.mode.stale or query.mode.stale_inputs)
-            load = Load(loader, self._spaces, self._space, texts, flight, fresh)
-            if "django.conf" in sys.modules:
-                ambient.watch_django()
-            for look_at in self._spaces.before_load:
-                look_at(load)
+            load = self.begin(query, texts, request.flight, began)
             await (load if request.runtime.blocking or query.paused else load.run())
         except BaseException:
             self.permits.leave(request)
             raise
+        await self.finish(request, texts, load, began)
+
+    def begin(self, query: Query, texts: list[str], flight: Flight | None, began: float) -> Load:
+        loader, mode = query.loader, query.mode
+        assert loader is not None
+        if flight:
+            flight.began, flight.loading = began, True
+        self._space.counters.loads += 1
+        if query.batch:
+            loader = partial(loader, [query.keys[text] for text in texts])
+        fresh = not (mode.stale or mode.stale_inputs)
+        load = Load(loader, self._spaces, self._space, texts, flight, fresh)
+        if "django.conf" in sys.modules:
+            ambient.watch_django()
+        for look_at in self._spaces.before_load:
+            look_at(load)
+        return load
+
+    async def finish(self, request: Request, texts: list[str], load: Load, began: float) -> None:
+        """Once the loader has ended."""
         absence = load.error
         try:
             results = self._answer(request, texts, load, began)
@@ -79,7 +89,7 @@ class OriginStage:
             self._storer.keep(request, results, texts)
             if self._local.failures.recent:
                 self._local.failures.forget(texts)
-        if absence is not None and query.mode.due:
+        if absence is not None and request.query.mode.due:
             raise absence
 
     async def queue(self, request: Request, texts: list[str]) -> list[str]:

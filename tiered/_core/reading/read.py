@@ -6,14 +6,14 @@ key whose circumstances changed on the way (an invalidation, a new epoch, an out
 was cancelled) is left without an answer, and starts over.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from os import getpid
 from typing import Any
 
 from msgspec.structs import replace
 
 from tiered._base import forks
-from tiered._base.budget import Budget
+from tiered._base.budget import Budget, NoReply
 from tiered._base.interrupts import reraise_interrupt
 from tiered._base.runtime import Runtime
 from tiered._core import consistency, context, loads, stats, transactions
@@ -25,7 +25,8 @@ from tiered._core.leases import Leases
 from tiered._core.local.tier import MISS
 from tiered._core.pulse import Pulse
 from tiered._core.reading.background import Reloads
-from tiered._core.reading.judge import Fetched, Judge
+from tiered._core.reading.judge import TOP_SCORE, Fetched, Judge
+from tiered._core.reading.local_miss import LocalMiss
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.origin_stage import OriginStage
 from tiered._core.reading.redis_stage import Misses, RedisStage
@@ -36,7 +37,7 @@ from tiered._core.remote import Remote
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, input_tag, version_tag
-from tiered._values.coder import Raised
+from tiered._store.protocol import Found
 
 _loading, _open, _block = loads.LOADING.get, transactions.OPEN.get, consistency.BLOCK.get
 
@@ -80,44 +81,84 @@ class Reader:
         self.redis = RedisStage(space, spaces, local, judge, health, pulse, log, outbox, leases)
         storer = Storer(space, spaces, local, health, pulse, leases, log)
         self.origin = OriginStage(space, spaces, local, storer, health)
+        self.local_miss = LocalMiss(space, spaces, local, self.origin, health, self.request)
         stages = local, self.redis, self.origin, storer
         self.sharing = Sharing(space, spaces, stages, leases, store, health, self._host)
 
+    async def get_one(
+        self, runtime: Runtime, text: str, alias: Hashable, key: Any, loader: Callable[[], Any]
+    ) -> Any:
+        """`get`, for a call with no options. A plain hit that is not kept needs no query."""
+        space, judge, floors, tick = self.space, self.judge, self._log.floors, self._history.tick
+        if (
+            judge.hit_score <= 0
+            or (space.varies or space.taggers or self._spaces.variers)
+            or not self._is_calm()
+            or space.local.peek(text)
+            or space.local.admit((text,))
+        ):
+            return await self.get(runtime, Query({text: key}, {text: alias}, loader))
+        budget, store = Budget(runtime, self._remote.timeout), self._remote.store
+        try:
+            found: Sequence[Found] = await store.read(budget, [space.prefix + text.encode()])
+        except NoReply as error:
+            found = [judge.failure(error)]
+        is_checked = store.counters.opened == self._pulse.checked and self._log.floors is floors
+        if is_checked and (hits := judge.plain_hits(floors, (text,), found)):
+            space.counters.reads[stats.REDIS_HIT] += 1
+            if judge.hit_score < TOP_SCORE:
+                judge.hit_score += 1
+            return hits[text]
+        query = Query({text: key}, {text: alias}, loader)
+        return await self._take_hits(budget, query, Fetched(floors, tick, found), ())
+
     async def get(self, runtime: Runtime, query: Query, left: float | None = None) -> Any:
         """One key's value, or a batch's values by text. `left`: of the call's time for Redis."""
-        space, keys, fetched = self.space, query.keys, None
+        space = self.space
         if space.varies or space.taggers or self._spaces.variers:
             self._enter_context(query)
-        held = space.local.has_any(keys)
+        held = space.local.has_any(query.keys)
         if (held or query.varies) and (value := self._local_variant(query)) is not MISS:
             return value
-        if space.shared and not held and (query.loader is None or self.judge.hit_score > 0):
-            fetched = Fetched(self._log.floors, self._history.tick)
-            if self._is_calm(query):
-                budget = Budget(runtime, self._remote.timeout)
+        floors, tick = self._log.floors, self._history.tick
+        # The Bloom filter has yet to see the keys of a batch.
+        if not (held or (space.guard and query.batch)) and self._is_calm():
+            if not space.shared:
+                if flight := self.local_miss.lead(query):
+                    return await self.local_miss.load(runtime, query, flight)
+            elif query.loader is None or self.judge.hit_score > 0:
+                budget, wanted = (
+                    Budget(runtime, self._remote.timeout),
+                    space.local.admit(query.keys),
+                )
                 if left is not None:
                     budget.left = left
-                await self.judge.fetch(budget, fetched, query, keys, space.local.admit(keys))
-                space.counters.reads[stats.REDIS_HIT] += len(hits := fetched.hits)
-                if entries := fetched.entries:
-                    self.local.keep(query, None, entries, entries, "redis", fetched.tick)
-                    entries.clear()
-                if len(hits) == len(keys):
-                    if query.batch:
-                        return _by_plain_text(hits) if query.suffix else hits
-                    value = hits.popitem()[1]
-                    return query.result(value) if type(value) is Raised else value
-                for text in hits:
-                    del keys[text]
-                left = budget.left
-        request = Request(runtime, self._remote.timeout, self._spaces, space, query)
+                return await self._take_hits(budget, query, Fetched(floors, tick), wanted)
+        request = self.request(runtime, query)
         if left is not None:
             request.left = left
-        await self.read(request, fetched if fetched and fetched.others else None)
-        if not query.batch:
-            return query.result(request.answers.popitem()[1].value)
-        values = {text: answer.value for text, answer in request.answers.items()}
-        return _by_plain_text(values | fetched.hits if fetched else values)
+        await self.read(request)
+        return request.result()
+
+    async def _take_hits(
+        self, budget: Budget, query: Query, fetched: Fetched, wanted: Collection[str]
+    ) -> Any:
+        keys, hits = query.keys, fetched.hits
+        await self.judge.fetch(budget, fetched, query, keys, wanted)
+        self.space.counters.reads[stats.REDIS_HIT] += len(hits)
+        if entries := fetched.entries:
+            self.local.keep(query, None, entries, entries, "redis", fetched.tick)
+            entries.clear()
+        if query.batch and query.suffix:
+            hits = {context.plain(text): value for text, value in hits.items()}
+        if len(hits) == len(keys):
+            return hits if query.batch else query.result(hits.popitem()[1])
+        for text in fetched.hits:
+            del keys[text]
+        request = self.request(budget.runtime, query)
+        request.left = budget.left
+        await self.read(request, fetched if fetched.others else None)
+        return request.result() | hits if query.batch else request.result()
 
     def request(self, runtime: Runtime, query: Query) -> Request:
         return Request(runtime, self._remote.timeout, self._spaces, self.space, query)
@@ -188,8 +229,8 @@ class Reader:
             alias = context.alias_in(suffix, alias)
         return local.hit(alias)
 
-    def _is_calm(self, query: Query) -> bool:
-        """Whether a hit from Redis is an answer, with nothing else to check or to note."""
+    def _is_calm(self) -> bool:
+        """Whether there is nothing to check or to note beside the entry itself."""
         space, health, local = self.space, self._health, self.space.local
         return (
             self._clock.now() < health.trusted_until
@@ -197,7 +238,7 @@ class Reader:
             and space.in_use
             # Transactions, audits and an operator's bypass all put a hold on the local tier.
             and not (health.down or self._outbox.pending or local.held or local.tags.held)
-            and not ((space.guard and query.batch) or self._spaces.stopwatch)
+            and not self._spaces.stopwatch
             and getpid() == forks.pid
         )
 
@@ -283,7 +324,3 @@ class Reader:
             loads.veto("stand_in")
         elif unheard:  # It is fresh for the rest of its window, and an entry would begin another.
             loads.veto("unstorable_input")
-
-
-def _by_plain_text(values: dict[str, Any]) -> dict[str, Any]:
-    return {context.plain(text): value for text, value in values.items()}

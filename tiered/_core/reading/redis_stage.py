@@ -70,7 +70,8 @@ class RedisStage:
             longest = space.settings.max_load_time
             request.lease = self._leases.new(len(texts), longest, floors.epoch, floors.top)
         touched = request.touched if request.transactions else None
-        await self._judge.fetch(request, fetched, query, texts, query.keys, request.lease, touched)
+        every = dict.fromkeys(texts)
+        await self._judge.fetch(request, fetched, query, every, every, request.lease, touched)
         for text, entry in fetched.entries.items():
             request.answer_from(text, entry, "redis", stats.REDIS_HIT, fetched.hits[text])
         return self.take(request, texts, fetched, misses)

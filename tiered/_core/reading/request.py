@@ -166,6 +166,12 @@ class Request(Budget):
             return text
         return suffix and self.query.turn_to(self.space.name, text, suffix)
 
+    def result(self) -> Any:
+        """As `Reader.get` returns it."""
+        if self.query.batch:
+            return {context.plain(text): answer.value for text, answer in self.answers.items()}
+        return self.query.result(self.answers.popitem()[1].value)
+
     def start_over(self) -> list[str]:
         """Begin another round. Returns the keys that have no answer."""
         self.seen, self.stand_ins = {}, {}

@@ -48,7 +48,8 @@ class Entries:
 
     async def read(self, budget: Budget, names: Sequence[bytes]) -> list[Found]:
         if len(names) == 1:
-            [reply] = await self.link.send(budget, ((names[0], (b"MGET", names[0])),))
+            [name] = names
+            [reply] = await self.link.send(budget, ((name, (b"MGET", name)),))
             return reply if type(reply) is list else [refusal_of(reply)]
         return await self._by_groups(budget, names, lambda keys: (keys[0], (b"MGET", *keys)))
 

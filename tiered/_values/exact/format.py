@@ -1,6 +1,7 @@
 """The default format. The recipe is the copy plan; the body is the size, then MessagePack."""
 
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from sys import getsizeof
@@ -89,6 +90,10 @@ class ExactFormat:
         if plan == SHARE or not self._copy:
             return None
         return self._decode if plan is None else compile_plan(plan, self._kinds)
+
+    def decoder(self, recipe: bytes) -> tuple[Callable[[bytes], Any], int] | None:
+        """For a small body: what makes the value alone, from which of its bytes on."""
+        return None if recipe in legend.RECIPES else (self._decode, SIZE.size)
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
         if recipe in legend.RECIPES:
