@@ -6,9 +6,11 @@ import gc
 import inspect
 import itertools
 import sqlite3
+import sys
 import threading
 import traceback
 from contextlib import closing
+from typing import TypedDict
 from uuid import UUID
 
 import anyio
@@ -452,3 +454,26 @@ def test_variadic_arguments_keep_their_types_on_a_local_hit(cache, calls):
             assert spell(2, sorted=one) == repr((2, (), one, {}))
             assert spell(0, x=one) == repr((0, (), 0, {"x": one}))
     assert len(calls) == 24
+
+
+LAZY = """
+class Row(TypedDict):
+    price: Missing | None
+
+def currency() -> Missing:
+    return "EUR"
+
+@cache.cached
+def row(id: Missing) -> Row:
+    return {"price": None}
+
+@cache.namespace("rows", vary_by=currency).cached_many
+def rows(ids: Missing[int]) -> dict[int, Row]:
+    return {id: row(id) for id in ids}
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from 3.14 on")
+def test_annotations_may_name_what_only_type_checkers_import(cache):
+    exec(LAZY, scope := {"__name__": __name__, "cache": cache, "TypedDict": TypedDict})
+    assert scope["rows"]([1]) == {1: {"price": None}}
