@@ -208,6 +208,7 @@ class Answers:
         stored = load.end + self._plan.timeout if outlives else source.call.end
         # The nodes know the server's clock only to within a round trip.
         slack = 2 * self._plan.timeout if self._timeline.troubled(0, call.end) else 0.01
+        slack += sum(end - start for start, end in self._history.pauses if start < call.end)
         expired = call.start - stored - source.ttl - slack
         if expired > 0 and (answer.stale is False or call.fresh or call.unexpired):
             return "ttl", f"{source}, unmarked {expired:.3f} s after it expired"

@@ -27,7 +27,8 @@ def judge_stored(timeline):
     retried = [each for each in calls if each.value and each.ended - each.began > 9 * plan.timeout]
     retried *= plan.backend
     # So is a shard's, if it turns out to have been stored in an epoch that no witness vouches for.
-    for time in history.breaks if plan.sharded else ():
+    losses = [each.began for each in history.setbacks if each.kind == "loss"]
+    for time in history.breaks + losses if plan.sharded else ():
         puts = (each for each in calls if each.value and each.known)
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
     calls += [replace(each, known=False) for each in retried]
