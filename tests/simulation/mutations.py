@@ -57,7 +57,7 @@ def _every_epoch_counts(real):
 
 
 def _leases_look_lapsed(real):
-    return lambda raw: (each := real(raw)) and replace(each, leased_until=0.0)
+    return lambda raw, **how: (each := real(raw, **how)) and replace(each, leased_until=0.0)
 
 
 class _Any:

@@ -164,8 +164,11 @@ def pack(record: Record) -> bytes:
     return b"".join((start, facts, names, payload, tally))
 
 
-def unpack(raw: object, whole: bool = True) -> Record | None:
-    """None for no entry, another format, or damage. Unless `whole`, its end is not looked at."""
+def unpack(raw: object, whole: bool = True, view: bool = False) -> Record | None:
+    """None for no entry, another format, or damage. Unless `whole`, its end is not looked at.
+
+    With `view`, a large payload is a memoryview: a copy would double the time to read it.
+    """
     if type(raw) is not bytes or len(raw) < HEADER_BYTES or raw[0] != VERSION:
         return None
     stamp, until, checksum, kind, epoch, position, born, expires, names = _HEADER.unpack_from(raw)
@@ -190,12 +193,13 @@ def unpack(raw: object, whole: bool = True) -> Record | None:
     ):
         return None
     end = HEADER_BYTES + names
-    record = Record(stamp, until, kind, epoch, position, born, expires, (), raw[end:], marks, added)
+    payload: Any = memoryview(raw)[end:] if view and len(raw) >= _LARGE else raw[end:]
+    record = Record(stamp, until, kind, epoch, position, born, expires, (), payload, marks, added)
     if names:
         record.tags = tags = tuple(raw[HEADER_BYTES:end].decode(errors="replace").split("\n"))
         if tags[0].startswith(_CONTEXT_BEGINS):
             record.context, record.tags = tags[0], tags[1:]
-            record.payload = record.payload.removeprefix(_IN_CONTEXT)
+            record.payload = payload[len(_IN_CONTEXT) :]
     return record
 
 

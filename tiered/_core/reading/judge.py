@@ -130,7 +130,9 @@ class Judge:
             closer = {}
             if len(hits) < len(texts):
                 pairs = zip(texts, found, strict=True)
-                closer = {text: Reply(raw, unpack(raw)) for text, raw in pairs if text not in hits}
+                closer = {
+                    t: Reply(raw, unpack(raw, view=True)) for t, raw in pairs if t not in hits
+                }
                 if doubts := self._void(floors, query, closer, touched):
                     await self._ask_floors(budget, floors, closer, doubts)
         except NoReply as error:
@@ -278,7 +280,7 @@ class Judge:
 
     def _open(self, record: Record) -> tuple[Any, Any, Any, int]:
         space = self._space
-        if not record.payload.startswith(space.version):
+        if record.payload[: len(space.version)] != space.version:
             raise Unreadable("another version")
         payload = record.payload[len(space.version) :]
         if record.kind & 1:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from os import getpid
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tiered._base import forks
@@ -19,6 +20,7 @@ from tiered._base.runtime import Runtime
 from tiered._core import consistency, context, loads, stats, transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
+from tiered._core.gatherer import Gatherer
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.leases import Leases
@@ -40,6 +42,14 @@ from tiered._core.targets import ANY_TAG, input_tag, version_tag
 from tiered._store.protocol import Found
 
 _loading, _open, _block = loads.LOADING.get, transactions.OPEN.get, consistency.BLOCK.get
+
+
+class _Ask(msgspec.Struct, gc=False):
+    """A call for one key. It gets a plain hit's value, or else Redis's reply."""
+
+    text: str
+    value: Any = MISS
+    found: Sequence[Found] = ()
 
 
 class Reader:
@@ -82,6 +92,7 @@ class Reader:
         storer = Storer(space, spaces, local, health, pulse, leases, log)
         self.origin = OriginStage(space, spaces, local, storer, health)
         self.local_miss = LocalMiss(space, spaces, local, self.origin, health, self.request)
+        self._asks = Gatherer(self._host, self._answer_asks)
         stages = local, self.redis, self.origin, storer
         self.sharing = Sharing(space, spaces, stages, leases, store, health, self._host)
 
@@ -98,19 +109,37 @@ class Reader:
             or space.local.admit((text,))
         ):
             return await self.get(runtime, Query({text: key}, {text: alias}, loader))
-        budget, store = Budget(runtime, self._remote.timeout), self._remote.store
-        try:
-            found: Sequence[Found] = await store.read(budget, [space.prefix + text.encode()])
-        except NoReply as error:
-            found = [judge.failure(error)]
-        is_checked = store.counters.opened == self._pulse.checked and self._log.floors is floors
-        if is_checked and (hits := judge.plain_hits(floors, (text,), found)):
-            space.counters.reads[stats.REDIS_HIT] += 1
-            if judge.hit_score < TOP_SCORE:
-                judge.hit_score += 1
-            return hits[text]
+        budget, ask = Budget(runtime, self._remote.timeout), _Ask(text)
+        if runtime.blocking:
+            await self._answer_asks(budget, [ask])
+        else:
+            await self._asks.serve(budget, ask)
+        if ask.value is not MISS:
+            return ask.value
         query = Query({text: key}, {text: alias}, loader)
-        return await self._take_hits(budget, query, Fetched(floors, tick, found), ())
+        return await self._take_hits(budget, query, Fetched(floors, tick, ask.found), ())
+
+    async def _answer_asks(self, budget: Budget, asks: list[_Ask]) -> None:
+        """Those of one caller, or of all the tasks of a loop turn, in one round trip."""
+        space, judge, store, floors = self.space, self.judge, self._remote.store, self._log.floors
+        texts, names, hits = [], [], {}
+        for ask in asks:
+            texts.append(ask.text)
+            names.append(space.prefix + ask.text.encode())
+        try:
+            found: Sequence[Found] = await store.read(budget, names)
+        except NoReply as error:
+            found = [judge.failure(error)] * len(asks)
+        if store.counters.opened == self._pulse.checked and self._log.floors is floors:
+            hits = judge.plain_hits(floors, texts, found)
+            space.counters.reads[stats.REDIS_HIT] += len(hits)
+            if judge.hit_score < TOP_SCORE:
+                judge.hit_score = min(judge.hit_score + len(hits), TOP_SCORE)
+        for ask, raw in zip(asks, found):  # noqa: B905 - a keyword makes it slower.
+            if ask.text in hits:  # A second caller of one key makes its own copy.
+                ask.value = hits.pop(ask.text)
+            else:
+                ask.found = (raw,)
 
     async def get(self, runtime: Runtime, query: Query, left: float | None = None) -> Any:
         """One key's value, or a batch's values by text. `left`: of the call's time for Redis."""
