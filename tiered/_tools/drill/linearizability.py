@@ -13,8 +13,10 @@ call's effect until some call ends ("just-in-time linearization"). It allows for
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from tiered._tools.drill.spans import grouped
@@ -22,7 +24,7 @@ from tiered._tools.drill.spans import grouped
 Setback = Literal["snapshot", "rollback", "loss", "replay"]
 Kind = Literal["get", "set", "save", "add", "incr", "touch", "delete", "invalidate", Setback]
 _REMOVALS = ("set", "delete", "invalidate")
-_MOST_STATES, _STATES_A_CALL = 200_000, 100
+_MOST_STEPS, _STEPS_A_CALL = 2_000_000, 100
 """A search that has found no order by then gives up, and reports the call that it is stuck at."""
 
 
@@ -99,29 +101,38 @@ class _Moment(NamedTuple):
 class _Search:
     def __init__(self, calls: list[Call], slack: float) -> None:
         self._slack = slack
-        self._removals = [call for call in calls if call.kind in _REMOVALS]
+        removals = (call for call in calls if call.kind in _REMOVALS)
+        self._removals = sorted(removals, key=lambda call: call.began)
+        # For each of them: when the first of it and the later ones is settled.
+        settled = (max(call.ended, call.settled) for call in reversed(self._removals))
+        self._first_settled = [*accumulate(settled, min, initial=math.inf)][::-1]
         self._moments = list(self._moments_of(calls))
 
     def run(self) -> Violation | None:
         """Depth first and the likeliest step first, so a right history takes few steps."""
-        stack, furthest = [(0, _State())], 0
+        stack, furthest, steps = [iter([(0, _State())])], 0, 0
         seen: set[tuple[int, _State]] = set()
-        while stack and len(seen) < _MOST_STATES + _STATES_A_CALL * furthest:
-            index, state = place = stack.pop()
-            if index == len(self._moments):
+        while stack and steps < _MOST_STEPS + _STEPS_A_CALL * furthest:
+            steps += 1
+            if (place := next(stack[-1], None)) is None:
+                stack.pop()
+            elif place[0] == len(self._moments):
                 return None
-            if place in seen:
-                continue
-            seen.add(place)
-            furthest, moment = max(furthest, index), self._moments[index]
-            if moment.ending not in state.done:
-                stack += [(index, step) for step in self._steps(state, moment)][::-1]
-            if moment.ending in state.done or moment.ending.kind == "loss":
-                stack.append((index + 1, state._replace(done=state.done - {moment.ending})))
+            elif place not in seen:
+                seen.add(place)
+                furthest = max(furthest, place[0])
+                stack.append(self._onward(*place))
         call = self._moments[furthest].ending
         held = sorted({repr(state.entry.value) for index, state in seen if index == furthest})
         what = f"{call}, while the key held {' or '.join(held[:4])}"
         return Violation(call, what + f" (in the first {len(seen):,} states tried)" * bool(stack))
+
+    def _onward(self, index: int, state: _State) -> Iterator[tuple[int, _State]]:
+        moment = self._moments[index]
+        if moment.ending in state.done or moment.ending.kind == "loss":
+            yield index + 1, state._replace(done=state.done - {moment.ending})
+        if moment.ending not in state.done:
+            yield from ((index, step) for step in self._steps(state, moment))
 
     def _moments_of(self, calls: list[Call]) -> Iterator[_Moment]:
         edges = [(call.began, False, call) for call in calls]
@@ -140,13 +151,12 @@ class _Search:
             elif call.kind != "get":
                 unknown = [call, *unknown]
             if call.kind in ("rollback", "replay") and not ends:
-                unknown = unknown + [
-                    replace(each, kind="invalidate", known=False)
-                    for each in self._removals
-                    if each.known and each.began < call.ended
-                ]
+                sent = (each for each in self._removals if each.known and each.began < call.ended)
+                # The last one removes all that the others do, except its own value.
+                last = sorted(sent, key=lambda each: each.ended)[-2:]
+                unknown = unknown + [replace(each, kind="invalidate", known=False) for each in last]
 
-    def _steps(self, state: _State, moment: _Moment) -> list[_State]:
+    def _steps(self, state: _State, moment: _Moment) -> Iterator[_State]:
         entry, snapshot, done, counted = state
         steps, may_vanish = [], False
         for call in moment.running:
@@ -156,39 +166,36 @@ class _Search:
                 steps.append(state._replace(entry=_EMPTY))
             elif call.kind == "snapshot":
                 steps.append(_State(entry, entry, done | {call}, counted))
-            elif call.kind == "replay":
-                return [state._replace(done=done | {call})]
             elif call.kind == "rollback":
                 steps += [_State(snapshot, snapshot, done | {call}, counted)] if snapshot else []
             elif (outcome := _apply(call, self._seen_by(call, entry))) == (entry, call.answer):
                 # A call that changes nothing loses nothing by going first.
-                return [state._replace(done=done | {call})]
+                yield state._replace(done=done | {call})
+                return
             elif outcome[1] == call.answer:
                 steps.append(_State(outcome[0], snapshot, done | {call}, counted))
+        yield from steps
         # They are all alike, so the earliest may go first.
         for call in moment.unknown_increments[counted : counted + 1]:
-            steps.append(_State(_apply(call, entry)[0], snapshot, done, counted + 1))
+            yield _State(_apply(call, entry)[0], snapshot, done, counted + 1)
         for call in moment.unknown:
             is_overtaken = entry.written.began > call.ended + self._slack
             if is_overtaken and call.kind not in ("add", "touch"):
                 continue
             may_vanish |= call.kind in _REMOVALS and not _repeats(call, entry.written)
             if call.kind in ("set", "save", "add", "touch"):
-                steps.append(state._replace(entry=_apply(call, entry)[0]))
+                yield state._replace(entry=_apply(call, entry)[0])
         if may_vanish or moment.ending.ended > entry.timed.began + entry.timed.ttl - self._slack:
-            steps.append(state._replace(entry=_emptied(entry)))
-        return steps
+            yield state._replace(entry=_emptied(entry))
 
     def _seen_by(self, call: Call, entry: _Entry) -> _Entry:
         """The entry, or none if it had to be gone before the call began."""
         if entry.value is None or not (entry.written.known and entry.timed.known):
             return entry
         changed = max(entry.written.ended, entry.timed.ended) + self._slack
-        gone = call.began > entry.timed.ended + entry.timed.ttl + self._slack or any(
-            changed < each.began and max(each.ended, each.settled) < call.began
-            for each in self._removals
-        )
-        return _emptied(entry) if gone else entry
+        later = bisect_right(self._removals, changed, key=lambda each: each.began)
+        expired = entry.timed.ended + entry.timed.ttl + self._slack
+        return _emptied(entry) if call.began > min(expired, self._first_settled[later]) else entry
 
 
 def _emptied(entry: _Entry) -> _Entry:
@@ -206,6 +213,8 @@ def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
     match call.kind:
         case "get":
             return entry, entry.value
+        case "replay":
+            return entry, None
         case "add" if live:
             return entry, False
         case "set" | "save" | "add":
