@@ -189,7 +189,7 @@ class Server(MemoryStore):
         """As on a shard, which cannot see the log."""
         replies, now = [], self.clock()
         for edit in edits:
-            id = edit.attempt if commit.late else commit.id + edit.change.to_bytes(2)
+            id = edit.name, edit.attempt if commit.late else commit.id + edit.change.to_bytes(2)
             reply = self._receipt(id) if commit.late or edit.verb or edit.terms else None
             if commit.late or not reply:
                 applied = bool(reply and reply.ends_copies)

@@ -106,8 +106,8 @@ def _as_read(timeline, attempt):
     recovering = has_copy and any(
         time < call.ended < time + plan.recovery for time in life.new_epochs
     )
-    # A copy outlasts the eviction of its entry.
-    recovering |= has_copy and "evict" in plan.faults
+    # A copy outlasts the eviction of its entry, and the overflow of its own node's queue.
+    recovering |= has_copy and ("evict" in plan.faults or "MAX_TARGETS" in plan.shrunk)
     # A `set` takes effect on its own node at once, whatever becomes of it.
     early = any(
         own.node == call.node
