@@ -54,7 +54,7 @@ class _Reusable(ABC, Generic[T]):
 
 
 class ConsistentBlock(_Reusable[Block]):
-    """Entering costs nothing: the first read inside checks the log."""
+    """What `Cache.consistent` returns. Entering costs nothing: the first read checks the log."""
 
     def _begin(self) -> Block:
         return Block(self._node.check)
@@ -67,7 +67,7 @@ class ConsistentBlock(_Reusable[Block]):
 
 
 class BypassedBlock(_Reusable[loads.Gate]):
-    """Reads inside go to their loaders."""
+    """What `Cache.bypassed` returns. Reads inside go to their loaders."""
 
     def _begin(self) -> loads.Gate:
         loads.LOADING.set(gate := loads.Gate(loads.LOADING.get(), self._node.spaces))
@@ -87,9 +87,12 @@ class _Transaction(transactions.Transaction):
 
 
 class TransactionBlock(_Reusable[transactions.Transaction]):
-    """Holds invalidations back until its end, and sends them even if the block raised."""
+    """What `Cache.transaction` returns. It holds invalidations back until its end.
 
-    # After the block: whether Redis has acknowledged its invalidations.
+    Attributes:
+        delivered (bool): After the block, whether Redis has acknowledged its invalidations.
+    """
+
     delivered = False
 
     def _begin(self) -> transactions.Transaction:

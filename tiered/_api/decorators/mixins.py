@@ -59,9 +59,11 @@ class NamespaceDecorator:
         function, the key of the required arguments invalidates all their calls.
 
         Equal arguments that the function can tell apart, such as 7 and 7.0, have separate entries
-        and are invalidated together; `get` and `set` mean the plainest. The tags also apply to
-        `set` and `warm`; where the key does not tell them, such an entry goes with any tag. A call
-        that changes a `Response` or `BackgroundTasks` that it is given is not stored.
+        and are invalidated together. The namespace's `get` and `set` use the simplest form, here 7.
+        A call that changes a `Response` or `BackgroundTasks` that it is given is not stored.
+
+        The `tags` also apply to `set` and `warm`. If they cannot be worked out from the key alone,
+        the invalidation of any tag drops such an entry.
 
         Other decorators may go above or below. If one below supplies an argument, name that in
         `ignore`. A call that then fits the signature in two ways is keyed by both, so keywords get

@@ -69,6 +69,7 @@ class Invalidator(BaseInvalidator):
         self._watcher.connected()
 
     def cache_queries(self, model: Any, *, ttl: Duration | None = None, exclude: Any = ()) -> None:
+        """Track these models, and cache every query that reads no other tables."""
         super().cache_queries(model, ttl=ttl, exclude=exclude)
         _results.install()
         for alias in self._aliases:
@@ -87,6 +88,7 @@ class Invalidator(BaseInvalidator):
     async def aannounce(
         self, model: Any, *rows: Mapping[str, Any], using: str | None = None
     ) -> None:
+        """The async form of `announce`."""
         await sync_to_async(self.announce)(model, *rows, using=using)
 
     def _model(self, given: Any) -> Model:

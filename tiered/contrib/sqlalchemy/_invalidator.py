@@ -98,6 +98,7 @@ class Invalidator(BaseInvalidator):
     async def aannounce(
         self, session: AsyncSession | AsyncConnection, model: Any, *rows: Mapping[str, Any]
     ) -> None:
+        """The async form of `announce`."""
         await session.run_sync(lambda blocking: self.announce(blocking, model, *rows))
 
     def _unwatch(self, database: WatchedEngine) -> None:
