@@ -269,3 +269,16 @@ def test_another_nodes_resend_of_an_earlier_call_stands_for_no_later_one(world):
     assert outbox.pending
     outbox.sent_by_another(later)
     assert not outbox.pending
+
+
+def test_a_release_is_made_again_on_a_shard_that_cannot_say_what_it_lost():
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        here, there = spaces(world)
+        assert finish(world, 0, here.aadd(1, "holder"))
+        world.primary.bookmark = None
+        snapshot = world.primary.snapshot()
+        assert finish(world, 0, here.adelete(1))
+        wait(world, 0.1)
+        world.primary.restore_shard(snapshot)
+        wait(world, 5)
+        assert finish(world, 1, there.aget(1)) is None

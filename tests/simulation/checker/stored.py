@@ -114,7 +114,7 @@ def _as_read(timeline, attempt):
         and (own.kind == "clear" or (own.key == call.key and own.kind in REMOVALS))
         and own.value == call.answer
         and own.began < call.ended
-        and (call.began < own.ended or (own.value and not own.answer))
+        and (call.began < own.ended or (own.value and (not own.answer or history.breaks)))
         for own in (each.call for each in history.attempts)
     )
     known = not (attempt.error or cut_off or recovering or early)

@@ -377,7 +377,8 @@ class Log:
         lost, start = self.witness.after(era.prior), Cursor(epoch, era.start, epoch * 2)
         vouched, floors = era.base < era.start, self._shelved or self.floors
         heard = self.witness.beyond(page) if lost is None else lost
-        kept = self._kept(page, asked, lost)
+        # Locks and sessions count with no witness, so a shard that was not mended needs them all.
+        kept = self._kept(page, asked, lost) if mended else 0
         early, self._prior, self._unvouched = list(self._early.values()), era.prior, None
         if lost is None or not (vouched or (mended and self.witness.saw_the_break(page))):
             # From the start of the new log, so that what was invalidated there does not stand in.
