@@ -148,3 +148,19 @@ def test_a_set_whose_caller_has_given_up_cannot_land_after_a_later_write(
     connection.send_packed_command([request])
     connection.read_response(disable_decoding=True)
     assert node(server.url).namespace("items").get(1) == (2 if later == "set" else None)
+
+
+def test_a_set_that_its_thread_applies_late_hides_no_later_write(server, proxy, node, monkeypatch):
+    # As if the thread had lost the processor just after it sent the request.
+    monkeypatch.setattr("tiered._core.writing.sender.BusyBudget", lambda budget, work: budget)
+    cache, other = node(proxy.url), node(server.url).namespace("items")
+    items = cache.namespace("items")
+    other.set(0, "loads the script")
+    reply = proxy.hold_reply(to=b"items:visits", only="commands")
+    write = Caller().start(items.set, "visits", 1)
+    reply.wait()
+    assert other.incr("visits") == 2
+    assert cache.catch_up()
+    reply.release()
+    assert write.result(20)
+    assert items.get("visits") == 2
