@@ -10,6 +10,7 @@ from benchmarks.harness.remote import Remote
 
 PEERS = ["django-cacheops", "django-cachalot"]
 WRITERS = ["tiered", "tiered, a rule on another column", "tiered, outbox", "tiered, triggers"]
+QUERIES = "tiered, cache_queries"
 READS = {
     "row": "one instance by its primary key",
     "shelf": "a list of 20 instances",
@@ -26,7 +27,7 @@ def _site(name: str, url: str, prefix: str) -> object:
 def django(bench: Bench) -> Iterator[Figure | Table]:
     sites = {
         name: bench.resources.enter_context(Remote(_site, name, bench.server.url, bench.name()))
-        for name in [*WRITERS, "tiered, from Redis", *PEERS, "no cache"]
+        for name in [*WRITERS, "tiered, from Redis", QUERIES, *PEERS, "no cache"]
     }
 
     def race(names: list[str], method: str, *arguments: object) -> dict[str, float]:
@@ -43,6 +44,12 @@ def django(bench: Bench) -> Iterator[Figure | Table]:
             race(["tiered", "tiered, from Redis", *PEERS, "no cache"], "read", read),
             [Beat(5, PEERS, binding=False)],
             ["Each follows the table with no key or tag. The database is SQLite in memory."],
+        )
+        yield Figure(
+            f"Django query with no decorator: {title}",
+            "s",
+            race([QUERIES, *PEERS, "no cache"], "read", read),
+            [Beat(2, PEERS)],
         )
     writers = [*WRITERS, *PEERS, "no cache"]
     yield Figure("Django save() of one instance", "s", race(writers, "save"), [])

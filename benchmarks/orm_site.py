@@ -80,7 +80,9 @@ class Site:
             "shelf": lambda id: list(product.objects.filter(shelf_id=id)),
             "count": lambda id: product.objects.filter(shelf__room=id).count(),
         }
-        if name.startswith("tiered"):
+        if name == "tiered, cache_queries":
+            Invalidator(Cache(url, prefix=prefix)).cache_queries("shop")
+        elif name.startswith("tiered"):
             self._cache = cache = Cache(url, prefix=prefix)
             outbox = name.endswith(("outbox", "triggers"))
             invalidator = Invalidator(cache, outbox=outbox, relay_every="1h")

@@ -1,7 +1,8 @@
 """Generated schemas and statements, run first unwatched and then watched.
 
 The two runs must give the same results, errors and connection state, and in the second every
-cached read must equal a fresh one. `TIERED_SQL_SEEDS=50` runs more seeds.
+cached read must equal a fresh one. An odd seed adds rules, and an even one caches every query.
+`TIERED_SQL_SEEDS=50` runs more seeds.
 """
 
 import contextlib
