@@ -226,6 +226,8 @@ class Space:
         tags = Tags(parcel.tags) if parcel.tags else None
         held, thaw, size = parcel.held, parcel.thaw, parcel.size
         entry = Entry(held, thaw, size, born, expires, expires, generation, tags, parcel.context)
+        if not parcel.payload:
+            entry.local_only = parcel.local_only
         if self.retimes:
             self.retime(entry, now)
         return entry

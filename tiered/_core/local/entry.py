@@ -44,6 +44,8 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     alias: Hashable = None
     # Since eviction last looked. `...` also says that it has no tags and needs no copy.
     used: bool | EllipsisType = False
+    # Redis has no entry for it, as for a pickle that cannot be signed.
+    local_only: bool = False
 
     def copy(self) -> Any:
         return self.value if self.thaw is None else self.thaw(self.value)

@@ -198,6 +198,7 @@ class Edits:
                 terms.floor = math.inf  # The node judges it once it has the log's answer too.
             return Edit(key.name, DROP, 0, terms=terms)
 
+        ended_here = only is None and self._drop_local_only(key)
         if only is None:
             ticket = self._writer.ticket([(KEY, key.space.name, key.text)], cause=Cause.DELETE)
         else:
@@ -206,7 +207,19 @@ class Edits:
             reply = await self._run(key, ticket, edit)
         except Unreachable:
             return False
-        return reply is not None and (reply.outcome is DONE or key.is_live)
+        return ended_here or (reply is not None and (reply.outcome is DONE or key.is_live))
+
+    def _drop_local_only(self, key: Key) -> bool:
+        """Whether this ended a live value of which Redis knows nothing."""
+        local = key.space.local
+        if not ((entry := local.peek(key.text)) and entry.local_only):
+            return False
+        with self._spaces.lock:
+            if local.peek(key.text) is not entry:
+                return False
+            is_live = entry.generation is local.generation and not entry.gone()
+            local.drop(key.text)
+        return is_live and self._clock.now() < entry.expires
 
     async def update(self, key: Key, change: Callable[[Any], Any]) -> Any:
         """Replace a live value with `change(value)`, keep its expiry, and return the new value.
