@@ -211,3 +211,17 @@ def test_a_reload_in_the_background_reads_it_to_the_end(cache, calls):
 
     assert list(counts()) == [1]
     eventually(lambda: list(counts()) > [1])
+
+
+def test_a_stream_whose_argument_changes_on_its_way_is_not_stored(cache, calls, caplog):
+    @cache.cached(name="echo")
+    def echo(words):
+        calls.append(1)
+        yield from words
+
+    stream = echo(words := ["green"])
+    assert next(stream) == "green"
+    words.append("tea")
+    assert list(stream) == ["tea"]
+    assert "an argument changed" in caplog.text
+    assert [list(echo(["green"])), list(echo(["green"])), len(calls)] == [["green"], ["green"], 2]

@@ -1,7 +1,7 @@
 """Cached generators: the first caller's items are recorded, and later callers get a replay.
 
 The entry is the list of the items. It is stored only if the generator ran to its end, returned
-nothing, and was only ever asked for its next item.
+nothing, was only ever asked for its next item, and its arguments stayed as they were.
 """
 
 import sys
@@ -11,6 +11,7 @@ from typing import Any
 
 from tiered._api.paused import PausedRead
 from tiered._base.errors import EncodeError
+from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import Runtime
 from tiered._core import inputs, loads
 from tiered._core.context import plain
@@ -48,6 +49,9 @@ class Stream:
         self._tags: tuple[str, ...] = ()
         self._items: list[Any] = []
         self._size = 0
+        # The call's key, and its name when the recording began.
+        self._key: Any = None
+        self._first_name: str | None = None
 
     async def start(self, refresh: bool) -> Any:
         if refresh:
@@ -97,7 +101,17 @@ class Stream:
         if space.version:
             self._tags += (version_tag(space.name, space.version),)
         self._read = PausedRead(namespace._reader, runtime, query)
-        return await self._read.begin()
+        if (items := await self._read.begin()) is MISS:
+            self._key = key
+            self._first_name = self._name()
+        return items
+
+    def _name(self) -> str | None:
+        """By the arguments as they are now: the caller may change them between two items."""
+        identifier = self._cached.identifier
+        with suppress_failure():
+            return str(identifier.identify(self._key, self._call, self._call, "")[0])
+        return None
 
     def _begin_replay(self, items: object) -> None:
         """None is an absent. What `set` or a fallback gave may be no list of items at all."""
@@ -119,6 +133,8 @@ class Stream:
         self._pass_on(load)
         if item is not END:
             self._keep(item)
+        elif self._name() != self._first_name:
+            self._cached.report_uncached("an argument changed while it ran. Pass it a copy")
         elif self.returned is None:
             await read.finish(self._items)
         return item
