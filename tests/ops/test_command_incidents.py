@@ -77,12 +77,13 @@ def test_it_does_not_claim_to_have_dropped_what_nothing_held(cache, tiered):
         return 1
 
     rate("eur", 5)
-    cache.namespace("texts").set_many({":1:greeting": 1, "Hello": 1, "hellos": 1})
+    cache.namespace("texts").set_many({":1:greeting": 1, "Hello": 1, "hellos": 1, "bye ": 1})
     cache.namespace("own", tiers="local").set(1, 1)
     listed(tiered, "own")
     for words, hint in (
         (("invalidate", "texts", "greeting"), ":1:greeting"),
         (("invalidate", "texts", "hello "), "Hello"),
+        (("invalidate", "texts", "bye"), "bye%20"),
         (("invalidate", "rates", "(eur,5)"), "(eur,5,ecb)"),
         (("invalidate", "text", "Hello"), "'texts'"),
         (("clear", "text"), "'texts'"),
@@ -92,6 +93,7 @@ def test_it_does_not_claim_to_have_dropped_what_nothing_held(cache, tiered):
             True,
         ) * 2
     assert "did you mean :1:greeting?" in tiered("why", "texts", "greeting").err
+    assert tiered("invalidate", "texts", "bye%20", "--json").json["held"] == ["bye%20"]
     assert tiered("invalidate", "own", 1, 2, "--json").json["held"] == ["1"]
 
 

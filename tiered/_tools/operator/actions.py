@@ -64,7 +64,8 @@ def invalidate_keys(
 
     warnings = _warnings(operator, nodes, namespace)
     answered = {id for id, answer in holders.answers.items() if answer.misfits is not None}
-    unsure = [n.name for n in holders.nodes + operator.lost(namespace) if n.id not in answered]
+    asked = {node.id: node.name for node in holders.nodes + operator.lost(namespace)}
+    unsure = [name for id, name in asked.items() if id not in answered]
     if unheld and unsure:
         warnings.append(
             f"{some(unsure)} cannot say whether the key fits the namespace's function, if it has "

@@ -28,6 +28,7 @@ def shown(text: str) -> str:
     """The key's text, with more escapes for what cannot be seen or would read as Python."""
     if text.startswith("("):
         text = re.sub(r"""["']|(?<=[(,]) """, lambda found: quote(found[0]), text)
+    text = re.sub(r"\A | \Z", "%20", text)
     if text.isprintable():
         return text
     return "".join(
