@@ -294,3 +294,30 @@ def test_no_frameworks_cookie_is_stored(settings):
     for value in values + ([] if settings else [(page, 200)]):
         with pytest.raises(EncodeError, match="sets a cookie"):
             coder_for(secrets=(b"secret",), **settings).pack(value)
+
+
+def test_delete_answers_true_once_for_a_value_that_stays_in_the_node(things):
+    here = things()
+    assert here.set(1, Route([1]))
+    assert [here.delete(1), here.get(1), here.delete(1)] == [True, None, False]
+    here.set(1, Route([1]), tags=["routes"])
+    here.clear()
+    assert not here.delete(1)
+
+
+@pytest.mark.parametrize(
+    ("url", "headers", "shared"),
+    [
+        ("http://localhost/?page=2", {"Accept": "text/plain"}, True),
+        ("http://localhost/", {"Authorization": "Bearer hunter2"}, False),
+        ("http://localhost/", {"X-Api-Key": "hunter2"}, False),
+        ("http://localhost/?access_token=hunter2", {}, False),
+        ("http://ann:hunter2@localhost/", {}, False),
+    ],
+)
+def test_the_credentials_of_a_client_stay_out_of_redis(things, caplog, url, headers, shared):
+    here = things("secret")
+    response = httpx.Response(200, text="tea", request=httpx.Request("GET", url, headers=headers))
+    assert [source(here, response), source(here), here.get(1).text] == ["origin", "local", "tea"]
+    assert (things.stored() is not None) == shared
+    assert "hunter2" not in caplog.text

@@ -24,12 +24,12 @@ from uuid import UUID
 import msgspec
 
 from tiered._base.modules import loaded
+from tiered._base.secrets import Secret, concealed
 from tiered._keys.alias import is_native
 from tiered._keys.code import code_digest
 from tiered._keys.equality import compared, representative
 from tiered._keys.forms import may_look_alike
 from tiered._keys.libraries import Parts, parts_of
-from tiered._keys.secrets import Secret, concealed
 from tiered._keys.spelling import (
     DEEPEST,
     SHORT_INT,

@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
+from tiered._base.secrets import Secret
 from tiered._keys.equality import is_numpy_scalar
-from tiered._keys.secrets import Secret
 
 Parts = Callable[[Any], Iterable[Any]]
 

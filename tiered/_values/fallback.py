@@ -24,7 +24,12 @@ from tiered._values.format import Converted, Data, Opener, Packed, Thaw, Unpacke
 from tiered._values.limits import MAX_MEMORY, too_large
 from tiered._values.memory import footprint
 from tiered._values.refusal import WAYS_OUT, OverLimit, Refusal, Unreadable, name_of
-from tiered._values.responses import is_response, refuse_personal_response
+from tiered._values.responses import (
+    has_credentials,
+    is_request,
+    is_response,
+    refuse_personal_response,
+)
 from tiered._values.signing import Signer
 
 Name = tuple[str, str]  # a module, and a qualified name in it
@@ -142,6 +147,8 @@ class _Pickler(pickling.Pickler):
             self.secret = f"a {name_of(cls)}"
         elif name := classes.excluded_field(value):
             self.secret = f"{cls.__name__}.{name}, a field with exclude=True"
+        elif has_credentials(value):
+            self.secret = "an HTTP request with credentials"
         if kind is None:
             return NotImplemented
         self.inexact |= kind.inexact
@@ -151,7 +158,7 @@ class _Pickler(pickling.Pickler):
 @classes.by_class
 def _is_ordinary(cls: type) -> bool:
     has_secrets = classes.is_secret(cls) or classes.excluded_fields(cls)
-    return not (cls is object or has_secrets or is_response(cls))
+    return not (cls is object or has_secrets or is_response(cls) or is_request(cls))
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,7 +1,9 @@
-"""The HTTP responses that must not answer a second request."""
+"""The HTTP responses that must not answer a second request, or must not go to Redis."""
 
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
+from tiered._base.secrets import is_secret
 from tiered._values.classes import by_class
 from tiered._values.refusal import Refusal
 
@@ -10,6 +12,20 @@ from tiered._values.refusal import Refusal
 def is_response(cls: type) -> bool:
     """By name, as every web framework and HTTP client has it."""
     return any(base.__name__.endswith(("Response", "ResponseBase")) for base in cls.__mro__)
+
+
+@by_class
+def is_request(cls: type) -> bool:
+    """An HTTP client's response, and its error, hold the request that was sent."""
+    return any(base.__name__.endswith("Request") for base in cls.__mro__)
+
+
+def has_credentials(value: Any) -> bool:
+    """Whether it is a request with a password, a token or a cookie in its headers or its URL."""
+    if not (is_request(type(value)) and hasattr(headers := getattr(value, "headers", 0), "keys")):
+        return False
+    url = urlsplit(str(getattr(value, "url", "")))
+    return bool(url.password) or any(map(is_secret, [*headers.keys(), *parse_qs(url.query)]))
 
 
 def refuse_personal_response(value: Any) -> None:

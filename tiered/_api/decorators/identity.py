@@ -19,10 +19,10 @@ from tiered._api.decorators.parameters import Call, Options, Parameters
 from tiered._api.decorators.shape import KeyShape, NamespaceKeys
 from tiered._api.decorators.wrappers import make_hooks
 from tiered._base.interrupts import reraise_interrupt
+from tiered._base.secrets import Secret, is_secret, shows
 from tiered._core.context import SEPARATOR
 from tiered._keys.exact import EqualKeys, plain_text
 from tiered._keys.forms import form_of, looks_alike
-from tiered._keys.secrets import Secret, is_secret, shows
 from tiered._keys.spelling import digest_of
 from tiered._keys.text import ExactKey
 

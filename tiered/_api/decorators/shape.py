@@ -13,8 +13,8 @@ from uuid import UUID
 
 from tiered._api.decorators.parameters import Parameters
 from tiered._base.interrupts import suppress_failure
+from tiered._base.secrets import Secret, concealed, is_secret
 from tiered._keys.exact import ExactKeys, plain_text
-from tiered._keys.secrets import Secret, concealed, is_secret
 from tiered._keys.text import ExactKey, argument_text, key_text, key_texts, length_of
 
 _WORDS = frozenset({int, str})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
-from tiered._keys.secrets import is_secret
+from tiered._base.secrets import is_secret
 from tiered._store import record
 from tiered._values import compression
 

@@ -1,4 +1,4 @@
-"""Which arguments go into a key of `@cache.cached` only as a digest."""
+"""Which names and arguments stand for a secret. A key of `@cache.cached` has only its digest."""
 
 import functools
 import re
