@@ -59,6 +59,7 @@ def test_a_key_that_would_clear_the_namespace_is_refused(cache, tiered):
     ran = tiered("invalidate", "prices", "(paris,8,EUR)", 7)
     assert (ran.status, "would clear the whole namespace" in ran.err) == (2, True)
     assert "did you mean (paris,7,EUR)?" in ran.err
+    assert "the key 7 does not fit" in ran.err  # The console capitalises the first word.
     assert "as ('paris', 7, 'EUR')" in tiered("invalidate", "prices", "(paris, 7)").out
     assert cache.catch_up()
     assert (price("paris", 7), price("paris", 8), loads) == (7, 8, [7, 8, 7])

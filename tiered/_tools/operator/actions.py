@@ -57,8 +57,8 @@ def invalidate_keys(
     alike = list(dict.fromkeys(key_names.shown(e) for t in unheld for e in holders.alike(t)))
     if refused := [name[text] for text in places if text in misfits]:
         warning = (
-            f"{some(refused)} does not fit the arguments of the function that {namespace} caches, "
-            "so the nodes would clear the whole namespace. If you want that, clear it"
+            f"the key {some(refused)} does not fit the arguments of the function that {namespace} "
+            "caches, so the nodes would clear the whole namespace. If you want that, clear it"
         )
         return Action(title, [], None, [warning], alike)
 
