@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import ExitStack, contextmanager
 
 import probe
 import pytest
@@ -53,12 +54,20 @@ def test_a_call_that_is_sent_twice_runs_once(faulty, direct, proxy, caller, call
     assert direct.get("k") == "second"
 
 
+@contextmanager
+def no_new_connections(proxy):
+    """The caller tries one, and the heartbeat may try another."""
+    with ExitStack() as holds:
+        for _ in range(4):
+            holds.enter_context(proxy.hold_request(b"HELLO"))
+        yield
+
+
 def test_an_increment_with_no_answer_says_so(node, direct, proxy):
     ns = node(proxy.url, redis_timeout=0.3).namespace("items")
     ns.incr("n")
     proxy.hold_reply(to=scripts.WRITE)
-    proxy.hold_request(b"HELLO")
-    with pytest.raises(tiered.Unreachable, match="unknown whether"):
+    with no_new_connections(proxy), pytest.raises(tiered.Unreachable, match="unknown whether"):
         ns.incr("n")
     assert direct.get("n") == 2
 
@@ -107,7 +116,7 @@ def test_an_add_that_answered_false_leaves_no_lock(node, direct, proxy):
     ns = cache.namespace("items")
     ns.incr("warm")
     proxy.hold_reply(to=scripts.WRITE)
-    with proxy.hold_request(b"HELLO"):
+    with no_new_connections(proxy):
         assert ns.add("lock", "mine") is False
         assert direct.get("lock") == "mine"
     eventually(lambda: cache.catch_up() and cache.health().pending == 0)

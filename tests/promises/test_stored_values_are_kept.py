@@ -4,12 +4,12 @@ import asyncio
 import time
 import uuid
 
+import probe
 import pytest
 from harness import wait_for_state
 from support import eventually
 
 from tiered import testing
-from tiered._core.coherence import backlog
 from tiered._store.redis import scripts
 from tiered._tools.rig import RedisServer
 
@@ -116,7 +116,7 @@ def test_a_delete_that_redis_forgets_is_made_again(node, server):
 
 
 def test_an_overflowing_queue_frees_no_lock_and_resets_no_count(node, server, other, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_TARGETS", 100)
+    probe.tune(monkeypatch, max_pending=100)
     cache = node(server.url)
     items = items_of(cache)
     assert other.add("lock", "held") and other.add("released", "held") and other.incr("n") == 1
@@ -130,7 +130,7 @@ def test_an_overflowing_queue_frees_no_lock_and_resets_no_count(node, server, ot
 
 
 def test_an_overflow_does_not_make_a_queued_clear_any_later(node, server, other, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_TARGETS", 100)
+    probe.tune(monkeypatch, max_pending=100)
     cache = node(server.url)
     items = items_of(cache)
     assert other.add("old lock", "held")

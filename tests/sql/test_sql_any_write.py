@@ -174,9 +174,11 @@ def test_a_wide_write_to_a_large_table_drops_only_its_readers(store, fleet, monk
             pages.get_or_load(tag, lambda tag, load=load: loaded.append(tag) or load(), tags=tag)
 
     read(), read(), loaded.clear()
+    pages.set("stored", 1, tags="north"), pages.set("untagged", 1)
     store.sql(write)
     read()
     assert loaded == ["north"]
+    assert pages.get_many(["stored", "untagged"]) == {"untagged": 1}
 
 
 @each_orm

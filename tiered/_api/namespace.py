@@ -505,6 +505,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
             text, alias, texts = space.key_text(key), alias_of(key), given
             if space.taggers:
                 texts += space.decorators_tags(key)
+            if texts or space.settings.tags:
+                texts += node.spaces.tags_of_sets
             if suffix:
                 texts += (input_tag(space.name, text),)
             if space.varies:

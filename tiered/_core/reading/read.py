@@ -200,13 +200,12 @@ class Reader:
         if space.varies or space.taggers or spaces.variers:
             self._enter_context(query)
         try:
-            in_use = space.in_use
-            if _loading() or _block():
-                in_use &= await self._enter_scopes(request)
+            in_use = not (_loading() or _block()) or await self._enter_scopes(request)
             if began >= self._health.trusted_until and request.trusted and space.enabled:
                 request.trusted = bool(fetched) or await self._pulse.regain_trust(request)
             if transactions.FINDERS or _open():
                 request.transactions = transactions.around(spaces, query.loader)
+            in_use &= space.in_use  # Only now: a new node has just heard of an operator's bypass.
             audit = self.audit and in_use and self.audit(request)
             texts = [*query.keys]
             if not in_use:

@@ -57,6 +57,10 @@ class Node:
     def key_target(self, namespace: Namespace, key: Any) -> Target:
         return Kind.KEY, namespace.name, namespace._space.key_text(key)
 
+    def tag_sets(self, tag: str) -> None:
+        """From now on, each value that is `set` with tags gets this one too."""
+        self._spaces.tags_of_sets = (tag,)
+
     def tag_targets(self, tags: Iterable[Any]) -> list[Target]:
         return [(Kind.TAG, "", tag) for tag in tag_texts(tags, most=None)]
 

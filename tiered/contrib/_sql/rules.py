@@ -16,6 +16,9 @@ from tiered.contrib._sql.core import Node
 Key = str | tuple[str, ...] | Callable[..., Any]
 Tags = Callable[..., Any] | Iterable[Any]
 
+# On each value that is `set` with tags, which may be a rule's.
+_SET_WITH_TAGS = "sql:/set"
+
 
 class Rule:
     """Turns the values of some columns into targets. A rule of tags has no `namespace`."""
@@ -44,13 +47,18 @@ class Rule:
             self._report(logging.ERROR, f"its function raised {type(error).__name__}{null}")
             return None
 
-    def widened(self, cause: str) -> list[Target]:
-        """For when the rows are not known. The table's own tags cover the loads that read it."""
+    def widened(self, cause: str, *, surveyed: bool = False) -> list[Target]:
+        """For when the rows are not known. The table's own tags cover the loads that read it.
+
+        `surveyed`: the tags of all its rows are sent, which covers the values that were `set`.
+        """
         if not self.names:
             return self.targets(()) or []
         if cause:
             self._report(logging.WARNING, cause)
-        return [(Kind.CLEAR, self.namespace, "")] if self.namespace else []
+        if self.namespace:
+            return [(Kind.CLEAR, self.namespace, "")]
+        return [] if surveyed else [(Kind.TAG, "", _SET_WITH_TAGS)]
 
     def _report(self, level: int, cause: str) -> None:
         if level not in self._reported:
@@ -130,6 +138,7 @@ def _tag_rule(node: Node, label: str, tags: Tags) -> Rule:
         fixed = targets(tags)
         return Rule(node, label, (), lambda: fixed)
     names, function = _by_name(tags)
+    node.tag_sets(_SET_WITH_TAGS)
     return Rule(node, label, names, lambda *values: targets(function(*values)))
 
 

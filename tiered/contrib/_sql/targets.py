@@ -24,9 +24,11 @@ def of_any_rows(table: Table, cause: str) -> list[Target]:
     return targets + [target for each in table.rules for target in each.rule.widened(cause)]
 
 
-def of_unknown_values(table: Table, bound: TableRule, cause: str) -> list[Target]:
+def of_unknown_values(
+    table: Table, bound: TableRule, cause: str, *, surveyed: bool = False
+) -> list[Target]:
     """For one rule, when the values that the rows had in its columns are not known."""
-    return [*as_targets([table.tags.unruled]), *bound.rule.widened(cause)]
+    return [*as_targets([table.tags.unruled]), *bound.rule.widened(cause, surveyed=surveyed)]
 
 
 def of_rule(

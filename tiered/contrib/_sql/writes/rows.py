@@ -199,7 +199,9 @@ class RuledRows:
             if each in doubted:
                 known = [row for row in known if all(c[:2] in row for c in each.columns or ())]
             targets += of_rule(table, each, known, self._convert) if known else []
-            targets += of_unknown_values(table, each, self._doubt) if each in doubted else []
+            if each in doubted:
+                surveyed = may_query and "large" not in self.stored.facts.traits
+                targets += of_unknown_values(table, each, self._doubt, surveyed=surveyed)
         return targets
 
     @property
