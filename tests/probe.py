@@ -382,6 +382,11 @@ def count_deadlock_checks(monkeypatch):
     return checks
 
 
+def apply_sets_late(monkeypatch):
+    """A `set` then reaches its own node with Redis's reply, and not while Redis works."""
+    monkeypatch.setattr("tiered._core.writing.sender.BusyBudget", lambda budget, work: budget)
+
+
 def pace_reloads_by(namespace, clock):
     """`outage_refresh_rate` goes by this clock, and all else by the cache's own."""
     pace = namespace._reader.local.pace

@@ -152,7 +152,7 @@ def test_a_set_whose_caller_has_given_up_cannot_land_after_a_later_write(
 
 def test_a_set_that_its_thread_applies_late_hides_no_later_write(server, proxy, node, monkeypatch):
     # As if the thread had lost the processor just after it sent the request.
-    monkeypatch.setattr("tiered._core.writing.sender.BusyBudget", lambda budget, work: budget)
+    probe.apply_sets_late(monkeypatch)
     cache, other = node(proxy.url), node(server.url).namespace("items")
     items = cache.namespace("items")
     other.set(0, "loads the script")
