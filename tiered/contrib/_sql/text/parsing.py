@@ -21,7 +21,7 @@ from tiered.contrib._sql.text.statement import (
     Write,
 )
 from tiered.contrib._sql.text.steps import REMEMBERED
-from tiered.contrib._sql.text.words import QUALIFIED, QUOTED
+from tiered.contrib._sql.text.words import QUALIFIED, QUOTED, SYSTEM_COLUMNS
 
 # Parsing takes about 2 µs a character.
 LONGEST = 500_000
@@ -201,7 +201,7 @@ def _assigned(assignments: list[Any]) -> dict[str, Term] | None:
                 found[each.this.table.lower()] = COMPUTED
         else:  # Several columns, or a part of one.
             found |= {name.name.lower(): COMPUTED for name in each.this.find_all(exp.Identifier)}
-    return None if _STRING_OR_NAME in found else found
+    return None if _STRING_OR_NAME in found or found.keys() & SYSTEM_COLUMNS else found
 
 
 def _keeps(assignment: Any, proposed: set[str]) -> bool:

@@ -8,6 +8,7 @@ from sqlglot import exp
 from tiered.contrib._sql.text.conditions import pins_of, term_of
 from tiered.contrib._sql.text.parameters import SLOT
 from tiered.contrib._sql.text.statement import COMPUTED, Pins, Read
+from tiered.contrib._sql.text.words import SYSTEM_COLUMNS
 
 # With any other clause, such as GROUP BY or OFFSET, a row counts though it is not in the result.
 _ROW_BY_ROW = {"expressions", "from_", "joins", "where", "order", "limit"}
@@ -114,7 +115,7 @@ def _columns(mentions: Iterable[Any], alias: str) -> frozenset[str] | None:
             if each.is_star or (not table and each.name.lower() == alias):  # The whole row.
                 return None
             found.add(each.name.lower())
-    return frozenset(found)
+    return None if found & SYSTEM_COLUMNS else frozenset(found)
 
 
 def _alias(table: Any) -> str:

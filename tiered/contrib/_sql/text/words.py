@@ -5,16 +5,25 @@ from collections import defaultdict
 
 NAME = r'(?:"(?:[^"]|"")+"|`[^`]+`|[^\W\d][\w$]*)'
 QUALIFIED = rf"{NAME}(?:\s*\.\s*{NAME})*"
-_STANDARD = r"""--[^\n]*|/\*(?s:.*?)\*/|'[^']*'|"[^"]*"|`[^`]*`"""
+_STANDARD = r"""--[^\n]*|'[^']*'|"[^"]*"|`[^`]*`"""
+
+
+def _nested_comment(depth: int) -> str:
+    """PostgreSQL's comments nest. Deeper ones stay in the text, which is then not understood."""
+    inner = f"|{_nested_comment(depth - 1)}" if depth > 1 else ""
+    return rf"/\*(?:[^*/]++|\*(?!/)|/(?!\*){inner})*+\*/"
+
+
 # By vendor: comments, strings and quoted names.
 QUOTED = defaultdict(
-    lambda: _STANDARD,
-    postgresql=rf"\b[eE]'(?s:[^'\\]|\\.|'')*+'|\$(?P<tag>(?!\d)\w*)\$(?s:.*?)\$(?P=tag)\$|{_STANDARD}",
+    lambda: rf"/\*(?s:.*?)\*/|{_STANDARD}",
+    postgresql=rf"\b[eE]'(?s:[^'\\]|\\.|'')*+'|\$(?P<tag>(?!\d)\w*)\$(?s:.*?)\$(?P=tag)\$"
+    f"|{_nested_comment(8)}|{_STANDARD}",
     mysql=r"""(?:--\s|#)[^\n]*|/\*(?!M?!)(?s:.*?)\*/|'(?s:[^'\\]|\\.)*+'|"(?s:[^"\\]|\\.)*+"|`[^`]*`""",
 )
 
 _NAMES = re.compile(NAME)
-_CALLS = re.compile(rf"({NAME})(\s*\()?|%\(\w+\)s")
+_CALLS = re.compile(rf"(\.\s*)?({NAME})(\s*\()?|%\(\w+\)s")
 # Keywords, types and built-in functions whose result follows from their arguments.
 _STEADY = """
 abs all and any array array_agg as avg between bool_and bool_or by case cast ceil ceiling char
@@ -29,6 +38,8 @@ django_date_extract django_date_trunc django_datetime_cast_date django_datetime_
 django_datetime_trunc
 """
 STEADY = frozenset(_STEADY.split())
+# Columns that no catalog lists: SQLite's names for the key, and PostgreSQL's versions of a row.
+SYSTEM_COLUMNS = frozenset({"rowid", "_rowid_", "oid", "ctid", "xmin", "xmax", "cmin", "cmax"})
 
 
 def code_of(sql: str, vendor: str) -> str:
@@ -55,5 +66,6 @@ def names_in(code: str) -> frozenset[str]:
 
 
 def calls_in(code: str) -> frozenset[str]:
-    """Every name before a bracket that is not known to be harmless."""
-    return frozenset(plain(name) for name, called in set(_CALLS.findall(code)) if called) - STEADY
+    """Every name before a bracket that is not known to be harmless. One in a schema is not."""
+    calls = {(dot, plain(name)) for dot, name, called in set(_CALLS.findall(code)) if called}
+    return frozenset(name for dot, name in calls if dot or name not in STEADY)
