@@ -133,6 +133,7 @@ def test_a_long_lived_session_that_holds_nothing_old_goes_on_storing(fleet, engi
         kettle = session.get(Product, 1)
         session.commit()
         another_node_reprices(fleet, engine)
+        assert fleet.here.catch_up()  # Or else it could overtake the load.
         assert read(fleet, session) == fleet.stored(1) == kettle.price == 11
 
 
