@@ -36,7 +36,7 @@ bench: .venv-bench-$(VERSION)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 matrix: .venv-matrix-$(VERSION)/installed
-	$(BIN)/python .ci/matrix.py -n 4 $(or $(ARGS),tests/contract tests/link)
+	$(BIN)/python .ci/matrix.py $(ARGS)
 
 django: .venv-django-$(VERSION)/installed
 	@$(BIN)/python .ci/servers.py redis

@@ -1,23 +1,24 @@
-"""Run pytest on each server, protocol and end of the clients' ranges: `matrix.py PYTEST_ARGS`."""
+"""Run tests on each server, protocol and end of the clients' ranges: `matrix.py [PYTEST_ARGS]`."""
 
 import os
 import shlex
 import subprocess
 import sys
 from importlib.metadata import requires, version
-from itertools import product
 
 from packaging.requirements import Requirement
-from servers import CONDA_PREFIXES, conda_command, find_redis, provide, server_version
+from servers import PREFIXES, conda_command, find_redis, provide, server_version
 
-# The rig's Sentinels and Clusters need Redis 7.
-ON_ONE_SERVER = ["tests/contract", "tests/hosted"]
+# Together these run every Lua script.
+SCRIPTS = ["tests/contract", "tests/keyvalue", "tests/simulation/test_stores_agree.py"]
+# What depends most on the interpreter.
+PYTHONS_OWN = ["tests/decorators", "tests/keys", "tests/values"]
 CLIENTS = ["redis", "Flask-Caching"]
 NEWEST_PYTHON = "3.14"
 
 
 def from_conda_forge(name, program, versions=""):
-    binary = CONDA_PREFIXES / name / "bin" / program
+    binary = PREFIXES / name / "bin" / program
     if not binary.exists():
         command = conda_command(name, program + versions)
         if not command:
@@ -40,26 +41,30 @@ def passes(cell, command, env=None):
     return subprocess.call(command, env=os.environ | (env or {})) == 0
 
 
-def main(pytest_arguments):
+def main(arguments):
     provide("redis")
+    usual = arguments or [*SCRIPTS, "tests/link"]
     servers = [
-        ("At hand", find_redis(), pytest_arguments),
-        ("Redis", from_conda_forge("redis8", "redis-server", "=8"), pytest_arguments),
-        ("Valkey", from_conda_forge("valkey", "valkey-server"), pytest_arguments),
-        ("Redis", from_conda_forge("redis6", "redis-server", "=6.2"), ON_ONE_SERVER),
+        ("At hand", find_redis(), usual),
+        ("Redis", from_conda_forge("redis8", "redis-server", "=8"), usual),
+        ("Valkey", from_conda_forge("valkey", "valkey-server"), usual),
+        # The Sentinels and Clusters of tests/link need Redis 7.
+        ("Redis", from_conda_forge("redis6", "redis-server", "=6.2"), [*SCRIPTS, "tests/hosted"]),
     ]
-    passed, pytest = {}, [sys.executable, "-m", "pytest", "-q"]
-    for clients in oldest_and_newest_clients():
+    passed, pytest = {}, [sys.executable, "-m", "pytest", "-q", "-n", "auto"]
+    for turn, clients in enumerate(oldest_and_newest_clients()):
         subprocess.check_call([sys.executable, "-m", "pip", "install", "-q", "--upgrade", *clients])
         cell = "The backends, " + ", ".join(f"{name} {version(name)}" for name in CLIENTS)
-        passed[cell] = passes(cell, [*pytest, "-n", "4", "tests/backends"])
-        for (title, binary, arguments), protocol in product(servers, "23"):
+        passed[cell] = passes(cell, [*pytest, "tests/backends"])
+        # The protocols alternate, so that each meets every server and both clients.
+        for place, (title, binary, tests) in enumerate(servers, turn):
+            protocol = "23"[place % 2]
             cell = f"{title} {server_version(binary)}, RESP{protocol}, redis-py {version('redis')}"
             env = {"TIERED_REDIS_SERVER": binary, "TIERED_TEST_PROTOCOL": protocol}
-            passed[cell] = passes(cell, [*pytest, *arguments], env)
+            passed[cell] = passes(cell, [*pytest, *tests], env)
     python = from_conda_forge("python", "python", f"={NEWEST_PYTHON}")
-    cell, arguments = f"CPython {NEWEST_PYTHON}", shlex.join(pytest_arguments)
-    passed[cell] = passes(cell, ["make", "test", f"PYTHON={python}", f"ARGS={arguments}"])
+    cell, tests = f"CPython {NEWEST_PYTHON}", shlex.join(arguments or [*usual, *PYTHONS_OWN])
+    passed[cell] = passes(cell, ["make", "test", f"PYTHON={python}", f"ARGS={tests}"])
     print("", *(f"{'pass' if ok else 'FAIL'}  {cell}" for cell, ok in passed.items()), sep="\n")
     return 0 if all(passed.values()) else 1
 
