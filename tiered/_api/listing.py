@@ -115,7 +115,7 @@ class Listing:
 
     async def _catch_up(self, budget: Budget) -> None:
         node = self._node
-        is_consistent = await consistency.before_read(node.spaces, budget)
+        is_consistent = await consistency.before_read(node.check, budget)
         if not (is_consistent and await node.pulse.regain_trust(budget)):
             raise NoReply(node.health.cause or "no reply in time")
 

@@ -21,6 +21,8 @@ BLOCK: ContextVar["Block | None"] = ContextVar("tiered.block", default=None)
 # A sentinel that turns the fast path off until the block has checked the log.
 _GATE = Gate()
 _GATE.over = True
+# Those of the nodes whose threads have started. Any other node reads the log at its first use.
+RUNNING: set["LogCheck"] = set()
 
 
 class LogCheck:
@@ -32,13 +34,13 @@ class LogCheck:
         self.spaces = spaces
         self._remote = remote
         self._log = log
-        self._health = health
+        self.health = health
         self._pulse = pulse
 
     async def now(self, budget: Budget) -> bool:
         """In one round trip of the caller's own. All that is unusual is left to the heartbeat."""
         forks.check()
-        health = self._health
+        health = self.health
         try:
             if health.is_trusted() and await self.by_reading(budget):
                 return True
@@ -73,6 +75,7 @@ class LogCheck:
             if reached := await self.now(budget):
                 for checked in records:
                     checked.add(self)
+                _lift_gate()
             return reached
         finally:
             block.checking.pop(self, None)
@@ -80,8 +83,7 @@ class LogCheck:
 
 
 class Block:
-    """Making one enters it. With no `check` it is a framework's request: that covers the reads of
-    the framework's backends, which ask by themselves."""
+    """Making one enters it. With no `check` it covers every node, as a request does."""
 
     __slots__ = ("check", "checked", "checking", "open", "outer")
 
@@ -92,7 +94,7 @@ class Block:
         self.checked: set[LogCheck] = set()
         self.checking: dict[LogCheck, Signal] = {}
         BLOCK.set(self)
-        if check and LOADING.get() is None:
+        if (scope := LOADING.get()) is None or scope.passes:
             LOADING.set(_GATE)
 
     def begin_anew(self) -> None:
@@ -106,23 +108,22 @@ class Block:
         _lift_gate()
 
 
-def open_blocks() -> list[Block]:
-    """From the innermost outward."""
+def open_blocks(check: LogCheck | None = None) -> list[Block]:
+    """All, or those that cover one node, from the innermost outward."""
     blocks, block = [], BLOCK.get()
     while block is not None:
-        if block.open:
+        if block.open and (check is None or block.check in (None, check)):
             blocks.append(block)
         block = block.outer
     return blocks
 
 
-async def before_read(spaces: Spaces, budget: Budget) -> bool:
+async def before_read(check: LogCheck, budget: Budget) -> bool:
     """False if the read is inside a block of that node, and Redis gave no answer."""
-    blocks = [each for each in open_blocks() if each.check and each.check.spaces is spaces]
-    check = blocks[0].check if blocks else None
-    reached = check is None or check in blocks[0].checked or await check.once(budget, blocks)
+    if (blocks := open_blocks(check)) and check not in blocks[0].checked:
+        return await check.once(budget, blocks)
     _lift_gate()
-    return reached
+    return True
 
 
 def _innermost() -> Block | None:
@@ -133,10 +134,12 @@ def _innermost() -> Block | None:
 
 
 def _lift_gate() -> None:
-    """Turn the fast path on again, if no block and no loader needs it off any longer."""
-    if (
-        LOADING.get()
-        and all(type(each) is Gate and not each.bypasses for each in scopes())
-        and all(each.check is None or each.check in each.checked for each in open_blocks())
-    ):
-        LOADING.set(None)
+    """Turn the fast path on again, for the nodes that no block and no loader needs it off for."""
+    if LOADING.get() and all(type(each) is Gate and not each.bypasses for each in scopes()):
+        unchecked, gate = set[LogCheck](), None
+        for block in open_blocks():
+            unchecked |= ({block.check} if block.check else RUNNING) - block.checked
+        if unchecked:
+            gate = Gate()
+            gate.over, gate.passes = True, {each.health for each in RUNNING - unchecked}
+        LOADING.set(gate)

@@ -18,7 +18,7 @@ from tiered._core.spaces import Spaces
 from tiered._core.stats import NotStored
 from tiered._core.transactions import Transaction
 
-# The innermost scope. A local hit looks at nothing else, and takes the fast path only with None.
+# The innermost scope. A local hit looks at nothing else, and takes the fast path with None.
 LOADING: ContextVar["Load | Gate | None"] = ContextVar("tiered.load", default=None)
 _NO_VETOES: frozenset[NotStored] = frozenset()
 _NO_CONTEXTS: Mapping[str, Callable[[], Any]] = {}
@@ -27,11 +27,13 @@ _NO_CONTEXTS: Mapping[str, Callable[[], Any]] = {}
 class Gate:
     """A scope that is no loader: a `consistent()` or `bypassed()` block, or a pool's job."""
 
-    __slots__ = ("bypasses", "outer", "over")
+    __slots__ = ("bypasses", "outer", "over", "passes")
 
     def __init__(self, outer: "Load | Gate | None" = None, bypasses: Spaces | None = None) -> None:
         self.outer = outer
         self.bypasses = bypasses
+        # The `NodeHealth` of each node whose local hits may take the fast path all the same.
+        self.passes: Collection[object] = ()
         self.over = False
 
 
@@ -55,6 +57,7 @@ class Load(Job):
         "used",
         "vetoes",
     )
+    passes = ()
 
     def __init__(
         self,

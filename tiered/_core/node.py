@@ -6,12 +6,12 @@ from tiered._base import forks
 from tiered._base.budget import NoReply
 from tiered._base.runtime import Runtime, Signal
 from tiered._config.settings import CacheSettings, NamespaceSettings
-from tiered._core import context
+from tiered._core import context, frameworks
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
-from tiered._core.consistency import LogCheck
+from tiered._core.consistency import RUNNING, LogCheck
 from tiered._core.health import Health, NodeHealth
 from tiered._core.hooks import Observer, Observers
 from tiered._core.host import Host
@@ -76,6 +76,7 @@ class Node:
         self.readers: dict[str, Reader] = {}
         self.stopped = Signal()
         self.observe(leases)
+        self.observe(frameworks.LateImports())
         self.observe(Recheck(remote, spaces, health, log, self.writer))
 
     def new_space(self, name: str, settings: NamespaceSettings) -> Space:
@@ -96,7 +97,7 @@ class Node:
             if vary_by := space.settings.vary_by:
                 self.spaces.contexts[context.label_of(space.prefix)] = vary_by
             parts = self.health, self.pulse, self.log, self.outbox, self.leases, self.host
-            self.readers[space.name] = Reader(space, self.spaces, self.remote, *parts)
+            self.readers[space.name] = Reader(space, self.spaces, self.remote, *parts, self.check)
             for observer in self.observers.all:
                 observer.opened(space.name)
             if space.guard:
@@ -158,6 +159,8 @@ class Node:
             observer.after_fork()
 
     def _launch(self) -> bool:
+        RUNNING.add(self.check)
+        frameworks.follow_requests()
         if not self.host.start("heartbeat", self._run):
             return False
         self.host.start("listener", self.listener.run)  # Heartbeats alone keep the promises.
@@ -174,6 +177,7 @@ class Node:
 
     async def _shut_down(self, runtime: Runtime) -> None:
         self.health.begin_closing()
+        RUNNING.discard(self.check)
         self.listener.stop()
         try:
             await self.retries.flush(runtime)

@@ -9,7 +9,7 @@ from typing import Any, Self
 if not find_spec("flask_caching"):
     raise ImportError("tiered.contrib.flask needs an extra: pip install 'tiered[flask]'")
 
-from flask import Flask, Response, request_started, request_tearing_down
+from flask import Flask, Response
 from flask_caching import CachedResponse
 from flask_caching.backends.base import BaseCache
 from markupsafe import Markup
@@ -20,7 +20,7 @@ from werkzeug.exceptions import HTTPException, default_exceptions
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import BLOCKING, drive
-from tiered.contrib._backends import requests
+from tiered._core.frameworks import follow_requests
 from tiered.contrib._backends.nodes import check, open_values
 from tiered.contrib._backends.options import BackendOptions
 from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
@@ -158,11 +158,4 @@ class CacheBackend(BaseCache):
         return None if seconds in (0, -1) else seconds  # Its Redis backend takes both for "never".
 
 
-@request_started.connect
-def _request_started(app: Flask, **details: object) -> None:
-    requests.begin()
-
-
-@request_tearing_down.connect
-def _request_finished(app: Flask, **details: object) -> None:
-    requests.end()
+follow_requests()  # Now, since the node starts in the middle of the first request.

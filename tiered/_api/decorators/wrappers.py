@@ -60,7 +60,9 @@ _WRAPPER = """\
         else:
             $now = $clock.now
             $now = $now()
-            if $now < $entry.fresh_until and $now < $health.trusted_until and $loading() is None:
+            if $now < $entry.fresh_until and $now < $health.trusted_until and (
+                $loading() is None or $health in $loading().passes
+            ):
                 if $entry.used is ...:
                     $local.hits += 1.0
                     return $entry.value

@@ -76,7 +76,7 @@ class LocalTier:
         tags: TagIndex,
         clock: Clock,
         health: NodeHealth,
-        loading: Callable[[], object],
+        loading: Callable[[], Any],
     ) -> None:
         self.max_entries = entries
         self.max_bytes = size
@@ -110,7 +110,7 @@ class LocalTier:
             if (
                 now < entry.fresh_until
                 and now < self.health.trusted_until
-                and loading() is None
+                and (loading() is None or self.health in loading().passes)
                 and (tags is None or tags.checked == self.tags.version or self.tags.check(tags))
             ):
                 if not entry.used:

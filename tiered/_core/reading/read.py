@@ -66,6 +66,7 @@ class Reader:
         outbox: Outbox,
         leases: Leases,
         host: Host,
+        check: consistency.LogCheck,
     ) -> None:
         self.space = space
         # While the namespace is audited: told of each read, it may return what to do after it.
@@ -78,6 +79,7 @@ class Reader:
         self._outbox = outbox
         self._leases = leases
         self._host = host
+        self._check = check
         self._clock, self._history = spaces.clock, spaces.history
         self.restage()
 
@@ -280,7 +282,7 @@ class Reader:
         if query.mode.bypassable and loads.is_bypassed(self._spaces):
             return False
         if self.space.enabled:
-            request.trusted = await consistency.before_read(self._spaces, request)
+            request.trusted = await consistency.before_read(self._check, request)
         return True
 
     def _asks_first(self, request: Request, now: float) -> bool:

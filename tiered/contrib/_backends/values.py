@@ -22,7 +22,7 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import Overloaded, Unreachable
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core import loads
-from tiered._core.consistency import BLOCK, Block, open_blocks
+from tiered._core.consistency import BLOCK, open_blocks
 from tiered._core.local.tier import MISS
 from tiered._core.reading.freshness import Mode
 from tiered._core.reading.request import Query
@@ -285,7 +285,7 @@ class KeyValues:
 
     def check_again(self) -> None:
         """After an `add`, which may be a lock: its holder must see what the last one wrote."""
-        for block in self._blocks() if BLOCK.get() else ():
+        for block in open_blocks(self._check):
             block.begin_anew()
 
     async def _listing(self, runtime: Runtime) -> Listing:
@@ -337,11 +337,8 @@ class KeyValues:
             await runtime.wait(stepped, min(node.pulse.interval, until - now()))
         return not health.down
 
-    def _blocks(self) -> list[Block]:
-        return [each for each in open_blocks() if each.check is None or each.check is self._check]
-
     async def _vouch(self, budget: Budget) -> bool:
-        node, blocks = self._node, self._blocks()
+        node, blocks = self._node, open_blocks(self._check)
         if not blocks:
             return await self._check.now(budget)
         if self._check not in blocks[0].checked:

@@ -11,7 +11,6 @@ from tiered._base.budget import Budget
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core import loads, transactions
 from tiered._core.coherence import backlog
-from tiered._core.consistency import Block
 from tiered._core.hooks import Observer
 from tiered._core.space import Update, tag_texts
 from tiered._store import events
@@ -111,10 +110,6 @@ class Node:
         with self._spaces.lock:
             if (space := self._spaces.get(namespace)) and not space.varies:
                 space.begin_varying()
-
-    def consistent(self) -> Block:
-        """Enter a block, which the caller has to close."""
-        return Block(self._node.check)
 
     def open_transactions(self) -> list[Any]:
         """Those that the current thread or task is inside."""

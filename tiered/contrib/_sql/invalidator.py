@@ -15,7 +15,6 @@ from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.places import Prediction
 from tiered.contrib._sql.relay import Relay
-from tiered.contrib._sql.requests import follow_requests
 from tiered.contrib._sql.results import Results
 from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
@@ -159,7 +158,6 @@ class BaseInvalidator(ABC):
         self._closing.callback(node.add_worker(watcher))
         self._closing.callback(node.watch_reads(watcher.places.context, self._look_at))
         self._closing.callback(watcher.databases.close)
-        follow_requests(node, self._closing)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:
         """Returns the names of the tables."""

@@ -7,20 +7,17 @@ from importlib import import_module
 from numbers import Number
 from typing import Any
 
-from asgiref.sync import SyncToAsync
 from django.conf import settings
-from django.core import signals
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, MEMCACHE_MAX_KEY_LENGTH
 from django.core.exceptions import ImproperlyConfigured
 
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
-from tiered._core.consistency import BLOCK, Block, open_blocks
-from tiered.contrib._backends import requests
+from tiered._core.frameworks import follow_requests
 from tiered.contrib._backends.nodes import open_values
 from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
-from tiered.contrib._backends.values import KeyValues, is_session, session_key
+from tiered.contrib._backends.values import is_session, session_key
 from tiered.contrib.django._options import options_of
 from tiered.contrib.django._redis_calls import ListedKey, RedisCalls, Version
 
@@ -58,12 +55,12 @@ class CacheBackend(RedisCalls):
     def get(self, key: Any, default: Any = None, version: Version = None) -> Any:
         made = self._key(key, version)
         frozen = self._values.at_hand(made)
-        return thaw(drive(self._in().get(BLOCKING, made)) if frozen is None else frozen, default)
+        return thaw(drive(self._values.get(BLOCKING, made)) if frozen is None else frozen, default)
 
     async def aget(self, key: Any, default: Any = None, version: Version = None) -> Any:
         made = self._key(key, version)
         frozen = self._values.at_hand(made)
-        return thaw(await self._in().get(ASYNC, made) if frozen is None else frozen, default)
+        return thaw(await self._values.get(ASYNC, made) if frozen is None else frozen, default)
 
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
@@ -139,13 +136,13 @@ class CacheBackend(RedisCalls):
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None) -> bool:
         made = self._key(key, version)
-        return drive(self._in().touch(BLOCKING, made, self.get_backend_timeout(timeout)))
+        return drive(self._values.touch(BLOCKING, made, self.get_backend_timeout(timeout)))
 
     async def atouch(
         self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
     ) -> bool:
         made = self._key(key, version)
-        return await self._in().touch(ASYNC, made, self.get_backend_timeout(timeout))
+        return await self._values.touch(ASYNC, made, self.get_backend_timeout(timeout))
 
     def incr(
         self, key: Any, delta: Any = 1, version: Version = None, *, ignore_key_check: bool = False
@@ -159,17 +156,17 @@ class CacheBackend(RedisCalls):
         return await self._or_none(self._incr(ASYNC, key, delta, version, ignore_key_check))
 
     def delete(self, key: Any, version: Version = None) -> bool:
-        return drive(self._in().delete(BLOCKING, self._key(key, version)))
+        return drive(self._values.delete(BLOCKING, self._key(key, version)))
 
     async def adelete(self, key: Any, version: Version = None) -> bool:
-        return await self._in().delete(ASYNC, self._key(key, version))
+        return await self._values.delete(ASYNC, self._key(key, version))
 
     def delete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
         """Returns how many had a value, as django-redis does, or None if given no keys."""
-        return drive(self._in().count_and_delete(BLOCKING, self._made(keys, version)))
+        return drive(self._values.count_and_delete(BLOCKING, self._made(keys, version)))
 
     async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> int | None:
-        return await self._in().count_and_delete(ASYNC, self._made(keys, version))
+        return await self._values.count_and_delete(ASYNC, self._made(keys, version))
 
     def clear(self) -> bool:
         """Drops the entries that have this `KEY_PREFIX`, and touches nothing else in Redis."""
@@ -194,12 +191,6 @@ class CacheBackend(RedisCalls):
         secret = isinstance(key, str) and key.startswith(self._sessions)
         return session_key(made) if secret else made
 
-    def _in(self) -> KeyValues:
-        """The values, inside the request that is being served."""
-        if (block := _asgi_block()) and block.open and not open_blocks():
-            BLOCK.set(block)
-        return self._values
-
     def _made(self, keys: Iterable[Any], version: Version) -> dict[str, Any]:
         return {self._key(key, version): key for key in keys}
 
@@ -207,19 +198,19 @@ class CacheBackend(RedisCalls):
         self, runtime: Runtime, keys: Iterable[Any], version: Version
     ) -> dict[Any, Any]:
         made = self._made(keys, version)
-        found = await self._in().get_many(runtime, made)
+        found = await self._values.get_many(runtime, made)
         values = ((key, thaw(found.get(each), MISSING)) for each, key in made.items())
         return {key: value for key, value in values if value is not MISSING}
 
     async def _has_key(self, runtime: Runtime, key: Any, version: Version) -> bool:
         made = self._key(key, version)
-        return thaw(await self._in().get(runtime, made), MISSING) is not MISSING
+        return thaw(await self._values.get(runtime, made), MISSING) is not MISSING
 
     async def _set_default(
         self, runtime: Runtime, key: Any, default: Any, timeout: Any, version: Version
     ) -> Any:
         """`get_or_set` after a miss. It replaces an entry that no longer loads."""
-        made, values, ttl = self._key(key, version), self._in(), self.get_backend_timeout(timeout)
+        made, values, ttl = self._key(key, version), self._values, self.get_backend_timeout(timeout)
         own: list[Any] = []
 
         def make() -> Frozen:
@@ -263,7 +254,7 @@ class CacheBackend(RedisCalls):
     def _add(
         self, runtime: Runtime, key: Any, value: Any, timeout: Any, version: Version
     ) -> Coroutine[Any, Any, bool]:
-        made, values = self._key(key, version), self._in()
+        made, values = self._key(key, version), self._values
         # Django takes False for a session key that is in use, and would try ten thousand others.
         loud = is_session(made)
         return values.add(
@@ -273,7 +264,7 @@ class CacheBackend(RedisCalls):
     async def _incr(
         self, runtime: Runtime, key: Any, delta: Any, version: Version, creates: bool
     ) -> Any:
-        made, values = self._key(key, version), self._in()
+        made, values = self._key(key, version), self._values
         if not isinstance(delta, Number):
             raise TypeError(f"incr adds a number, not a {type(delta).__qualname__}")
         while True:
@@ -316,23 +307,4 @@ def _session_prefixes(engine: str) -> tuple[str, ...]:
     return tuple(prefixes)
 
 
-def _asgi_block() -> Block | None:
-    """Django 5.2 sends its signals under ASGI from a copy of the request's context. The two have
-    in common what asgiref knows the request by, so the block is kept on that as well."""
-    return getattr(SyncToAsync.thread_sensitive_context.get(None), "tiered_block", None)
-
-
-def _request_started(sender: object, scope: object = None, **details: object) -> None:
-    block = requests.begin()
-    if scope is not None and (request := SyncToAsync.thread_sensitive_context.get(None)):
-        request.tiered_block = block  # type: ignore[attr-defined]
-
-
-def _request_finished(sender: object, **details: object) -> None:
-    if block := _asgi_block():
-        block.close()
-    requests.end()
-
-
-signals.request_started.connect(_request_started)
-signals.request_finished.connect(_request_finished)
+follow_requests()  # Now, since Django makes a backend in the middle of its first request.

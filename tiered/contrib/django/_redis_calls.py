@@ -49,9 +49,6 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
     def _key(self, key: Any, version: Version) -> str:
         raise NotImplementedError
 
-    def _in(self) -> KeyValues:
-        raise NotImplementedError
-
     @property
     def client(self) -> Self:
         """The backend itself, for code that calls django-redis's `cache.client`."""
@@ -77,16 +74,16 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         """A lock for the whole fleet, with the calls of redis-py's `Lock`."""
         waiting = {"sleep": sleep, "blocking": blocking, "blocking_timeout": blocking_timeout}
         name = self._key(key, version)
-        return Lock(self._in(), name, timeout=timeout, thread_local=thread_local, **waiting)
+        return Lock(self._values, name, timeout=timeout, thread_local=thread_local, **waiting)
 
     def ttl(self, key: Any, version: Version = None) -> int | None:
         """The seconds until the value expires: None if never, and 0 if there is no value."""
-        left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
+        left = drive(self._or_none(self._values.ttl(BLOCKING, self._key(key, version))))
         return None if left is None else round(left)
 
     def pttl(self, key: Any, version: Version = None) -> int | None:
         """As `ttl`, in milliseconds."""
-        left = drive(self._or_none(self._in().ttl(BLOCKING, self._key(key, version))))
+        left = drive(self._or_none(self._values.ttl(BLOCKING, self._key(key, version))))
         return None if left is None else round(left * 1000)
 
     def expire(self, key: Any, timeout: Any, version: Version = None) -> bool:
@@ -114,7 +111,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
 
     def keys(self, search: str, version: Version = None) -> list[str] | None:
         """The keys that match Redis's glob pattern. Sessions are not listed."""
-        made = drive(self._or_none(self._in().keys(BLOCKING, self._pattern(search, version))))
+        made = drive(self._or_none(self._values.keys(BLOCKING, self._pattern(search, version))))
         return None if made is None else list(self._given_keys(iter(made), version))
 
     def iter_keys(
@@ -123,7 +120,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         """As `keys`, but it scans only as far as it is consumed. `itersize` has no effect."""
         try:
             yield from self._given_keys(
-                self._in().each_key(self._pattern(search, version)), version
+                self._values.each_key(self._pattern(search, version)), version
             )
         except Unreachable as error:
             self._raise_unless_ignored(error)
@@ -141,7 +138,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
             other = type(self)(self._location, {**self._params, "KEY_PREFIX": prefix})
             return other.delete_pattern(pattern, version)
         sessions = [self.make_key(each, version) for each in self._sessions]
-        flow = self._in().delete_pattern(BLOCKING, self._pattern(pattern, version), sessions)
+        flow = self._values.delete_pattern(BLOCKING, self._pattern(pattern, version), sessions)
         return drive(self._or_none(flow))
 
     def incr_version(self, key: Any, delta: int = 1, version: Version = None) -> int:
@@ -150,7 +147,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         if (value := self.get(key, self._missing_key, old)) is self._missing_key:
             raise ValueError(f"Key '{key}' not found")
         try:
-            timeout = drive(self._in().ttl(BLOCKING, self._key(key, old)))
+            timeout = drive(self._values.ttl(BLOCKING, self._key(key, old)))
         except Unreachable:
             timeout = DEFAULT_TIMEOUT
         self.set(key, value, timeout, old + delta)
