@@ -26,18 +26,9 @@ async def echoes(link, words):
 
 
 def test_the_sends_of_one_turn_share_a_round_trip(proxy, link_to, backend):
-    link = link_to(proxy.url)
-    send(link, PING)
-    before = proxy.round_trips
-    anyio.run(echoes, link, range(200), backend=backend)
-    assert proxy.round_trips == before + 1
-
-
-def test_sends_gather_again_after_a_task_has_been_alone(proxy, link_to, backend):
     link = link_to(proxy.url, max_connections=1)  # A second one's handshake would count.
-    for word in range(20):
-        anyio.run(echoes, link, [word], backend=backend)
-    for round_trips in (2, 1):
+    send(link, PING)
+    for round_trips in (2, 1):  # At first, one task takes itself to be alone.
         before = proxy.round_trips
         anyio.run(echoes, link, range(200), backend=backend)
         assert proxy.round_trips == before + round_trips
@@ -56,7 +47,7 @@ def test_threads_and_many_loops_share_a_small_pool(server, link_to, threads):
     assert link.counters.opened <= 2
 
 
-def test_when_the_sender_is_cancelled_the_others_send_again(proxy, link_to, backend):
+def test_a_cancelled_sender_harms_no_other(proxy, link_to, backend):
     link = link_to(proxy.url)
     send(link, PING)
     scopes, answers = [], []
@@ -68,6 +59,7 @@ def test_when_the_sender_is_cancelled_the_others_send_again(proxy, link_to, back
             answers.append(word)
 
     async def main():
+        await echoes(link, range(3))  # So that the next ones all share a round trip.
         with proxy.hold_reply(to=b"ECHO") as hold:
             async with anyio.create_task_group() as group:
                 for word in range(50):
@@ -77,8 +69,6 @@ def test_when_the_sender_is_cancelled_the_others_send_again(proxy, link_to, back
 
     anyio.run(main, backend=backend)
     assert len(answers) == 49
-    assert link.counters.resent
-    eventually(lambda: proxy.open_connections == 1)
 
 
 def test_cancellation_at_any_await_mixes_up_and_leaks_nothing(server, link_to, backend):

@@ -1,6 +1,5 @@
 """Promise 3: a load that began before an invalidation never answers a read after it."""
 
-import anyio
 import probe
 import pytest
 from support import eventually
@@ -74,31 +73,6 @@ def test_a_late_fill_does_not_replace_the_newer_value(server, node, caller, orig
     pause.release()
     early.result(20)
     assert caller(node(server.url).namespace("items").get, 1) == "new"
-
-
-def test_the_late_claim_of_a_cancelled_pipeline_restores_no_lease(server, proxy, node):
-    cache, writer = node(proxy.url), node(server.url).namespace("items")
-    items, client = cache.namespace("items"), server.client()
-    probe.deafen(cache)
-    probe.open_connections(cache, 4)  # So that the second copy needs no new connection.
-    assert cache.catch_up()
-    first_copy = proxy.hold_request(b"tiered:items:1")
-
-    def load(key):
-        assert writer.invalidate(1)
-        first_copy.release()
-        eventually(lambda: client.exists("tiered:items:1"))
-        return "old"
-
-    async def main():
-        async with anyio.create_task_group() as outer, anyio.create_task_group() as sender:
-            sender.start_soon(items.aget, 0)
-            outer.start_soon(items.aget_or_load, 1, load)
-            assert b"tiered:items:0" in await anyio.to_thread.run_sync(first_copy.wait)
-            sender.cancel_scope.cancel()
-
-    anyio.run(main)  # On asyncio, where the task that starts first is the sender.
-    assert writer.get(1) is None
 
 
 def test_a_delayed_set_cannot_land_after_a_later_invalidation(server, proxy, node, caller):

@@ -173,6 +173,6 @@ class SimulatedHost(Host):
         return True
 
     def spawn(self, flow, context, ended=None):
-        task = self._scheduler.spawn(self._process, flow(ASYNC), context)
+        task = self._scheduler.spawn(self._process, flow(), context)
         if sys._getframe(1).f_code.co_name == "_detach":  # It goes on with its caller's read.
             task.call = self._scheduler.task.call

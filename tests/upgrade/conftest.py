@@ -3,6 +3,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 from ast import literal_eval
 from pathlib import Path
 
@@ -12,6 +13,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 RELEASES = {"0.1.0": "002cafa", "0.2.0": "dd42e90"}
 LAST = [*RELEASES][-1]
+# Before CPython 3.11.8, two threads in `ast.parse` can raise a SystemError.
+PARSING = threading.Lock()
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +41,9 @@ class Process:
 
     def __call__(self, expression):
         print(expression, file=self._child.stdin, flush=True)
-        worked, answer = literal_eval(self._child.stdout.readline())
+        line = self._child.stdout.readline()
+        with PARSING:
+            worked, answer = literal_eval(line)
         assert worked, answer
         return answer
 

@@ -399,9 +399,7 @@ class Namespace(NamespaceDecorator, Generic[Value]):
         text = space.key_text(key)
         if space.guard and space.rejects(text):
             return at_once(default)
-        query = Query({text: key}, {text: alias}, None, UNEXPIRED)
-        query.default = query.if_unsure = default
-        return self._reader.get(runtime, query)
+        return self._reader.get_one(runtime, text, alias, key, None, default)
 
     def _load(
         self,

@@ -14,6 +14,10 @@ from contextvars import Context
 from typing import Any, Protocol, Self, TypeVar
 
 T = TypeVar("T")
+# As `spawn_task`.
+Spawn = Callable[
+    [Callable[[], Coroutine[Any, Any, None]], Context, Callable[[], None] | None], None
+]
 
 
 class Signal:
@@ -180,7 +184,10 @@ def spawn_task(
     context: Context,
     ended: Callable[[], None] | None = None,
 ) -> None:
-    """Run a flow on this thread's loop, outliving the caller, which anyio has no call for."""
+    """Run a flow on this thread's loop, outliving the caller, which anyio has no call for.
+
+    It begins at the next turn. asyncio can cancel it before that, and calls `ended` in any case.
+    """
     if loop := asyncio._get_running_loop():
         task = asyncio.Task(flow(), loop=loop, context=context)  # A factory might start it at once.
         if ended:

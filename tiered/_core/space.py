@@ -171,6 +171,11 @@ class Space:
         self.counters.reads[stats.BLOOM_REJECTION] += 1
         return True
 
+    def names(self, texts: Iterable[str]) -> list[bytes]:
+        """Of the keys' entries in Redis."""
+        prefix = self.prefix
+        return [prefix + text.encode() for text in texts]
+
     def wrap(self, key: Any, value: Any, tags: tuple[str, ...], ttl: Any = OWN_TTL) -> Parcel:
         """Runs the user's callables. Raises EncodeError."""
         settings = self.settings

@@ -8,7 +8,7 @@ A target of a key or a tag with no name stands for any, and is never sent.
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from tiered._store.events import EVERY_TAG, Kind, Target
+from tiered._store.events import EVERY_TAG, KEY, Kind, Target
 
 T = TypeVar("T")
 
@@ -38,12 +38,12 @@ def tag_of(target: Target) -> str:
 
 
 def covering(namespace: str, text: str, tags: Iterable[str]) -> list[Target]:
-    return [
-        (Kind.KEY, namespace, text),
-        (Kind.CLEAR, namespace, ""),
-        (Kind.CLEAR_ABSENT, namespace, ""),
-        *covering_tags(tags),
-    ]
+    return covering_keys(namespace, (text,)) + covering_tags(tags)
+
+
+def covering_keys(namespace: str, texts: Iterable[str]) -> list[Target]:
+    clears = [(Kind.CLEAR, namespace, ""), (Kind.CLEAR_ABSENT, namespace, "")]
+    return [(KEY, namespace, text) for text in texts] + clears
 
 
 def covering_tags(tags: Iterable[str]) -> list[Target]:

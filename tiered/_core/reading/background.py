@@ -100,7 +100,7 @@ class Reloads:
         flow = partial(self._run, origin=origin, texts=texts, read=read, awaited=awaited)
         workers = self._skippers_workers if awaited and awaited.skips else self._workers
         if not origin.runtime.blocking:
-            self._host.spawn(flow, variables)
+            self._host.spawn(partial(flow, origin.runtime), variables, None)
         elif not workers.submit(lambda: variables.run(drive, flow(origin.runtime))):
             self._finish(texts, _BACKOFF, awaited)
         return texts

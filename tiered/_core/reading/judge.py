@@ -5,7 +5,7 @@ namespace and its tags. It is a *hit* if it is fresh too, and right for every ca
 """
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 import msgspec
@@ -112,7 +112,7 @@ class Judge:
     ) -> None:
         """`wanted`: the hits that get an entry. A lease is placed wherever there is none."""
         store, floors, hits = self._store, fetched.floors, fetched.hits
-        names = list(map(self._space.prefix.__add__, map(str.encode, texts)))
+        names = self._space.names(texts)
         try:
             if lease:
                 found = await self._leases.claim(budget, lease, names)
@@ -122,11 +122,8 @@ class Judge:
                 await self._check_server(budget)
             if self._log.floors is not floors:
                 return
-            # Most entries are hits by their header alone, and nobody wants more than their value.
-            if wanted is not texts and not query.tags:
-                pairs = zip(texts, found, strict=True)
-                rest = [None if text in wanted else raw for text, raw in pairs] if wanted else found
-                hits |= self.plain_hits(floors, texts, rest)
+            if not query.tags:
+                hits |= self.plain_hits(floors, texts, found, wanted)
             closer = {}
             if len(hits) < len(texts):
                 pairs = zip(texts, found, strict=True)
@@ -148,11 +145,17 @@ class Judge:
             self.hit_score += 1
 
     def plain_hits(
-        self, floors: Floors, texts: Iterable[str], found: Sequence[Found]
+        self,
+        floors: Floors,
+        texts: Collection[str],
+        found: Sequence[Found],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
-        """The values of those entries that are hits by their header alone."""
-        if not self._trusts_headers:
+        """The values of those that are hits by their header alone, and need no local entry."""
+        if wanted is texts or not self._trusts_headers:
             return {}
+        if wanted:
+            found = [None if t in wanted else raw for t, raw in zip(texts, found, strict=True)]
         space, now = self._space, self._clock.now() + self._clock.offset
         floor = floors.groups.get(space.cleared, 0) if floors.groups else 0
         oldest, readers = now - space.longest_ttl, space.coder.readers

@@ -6,7 +6,7 @@ key whose circumstances changed on the way (an invalidation, a new epoch, an out
 was cancelled) is left without an answer, and starts over.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from os import getpid
 from typing import Any
 
@@ -15,18 +15,19 @@ from msgspec.structs import replace
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
+from tiered._base.gatherer import Gatherer
 from tiered._base.interrupts import reraise_interrupt
 from tiered._base.runtime import Runtime
 from tiered._core import consistency, context, loads, stats, transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
-from tiered._core.gatherer import Gatherer
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.leases import Leases
 from tiered._core.local.tier import MISS
 from tiered._core.pulse import Pulse
 from tiered._core.reading.background import Reloads
+from tiered._core.reading.freshness import ANY, UNEXPIRED
 from tiered._core.reading.judge import TOP_SCORE, Fetched, Judge
 from tiered._core.reading.local_miss import LocalMiss
 from tiered._core.reading.local_stage import LocalStage
@@ -38,18 +39,20 @@ from tiered._core.reading.storing import Storer
 from tiered._core.remote import Remote
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
-from tiered._core.targets import ANY_TAG, input_tag, version_tag
+from tiered._core.targets import ANY_TAG, covering_keys, input_tag, version_tag
 from tiered._store.protocol import Found
 
 _loading, _open, _block = loads.LOADING.get, transactions.OPEN.get, consistency.BLOCK.get
 
 
 class _Ask(msgspec.Struct, gc=False):
-    """A call for one key. It gets a plain hit's value, or else Redis's reply."""
+    """A call for one key. It gets a plain hit's value, or else Redis's reply if it was asked."""
 
     text: str
     value: Any = MISS
-    found: Sequence[Found] = ()
+    fetched: Fetched | None = None
+    # Whether the local tier has room for the value.
+    admitted: bool = False
 
 
 class Reader:
@@ -94,46 +97,56 @@ class Reader:
         storer = Storer(space, spaces, local, health, pulse, leases, log)
         self.origin = OriginStage(space, spaces, local, storer, health)
         self.local_miss = LocalMiss(space, spaces, local, self.origin, health, self.request)
-        self._asks = Gatherer(self._host, self._answer_asks)
+        self._asks = Gatherer(self._host.spawn, self._answer_asks)
         stages = local, self.redis, self.origin, storer
         self.sharing = Sharing(space, spaces, stages, leases, store, health, self._host)
 
     async def get_one(
-        self, runtime: Runtime, text: str, alias: Hashable, key: Any, loader: Callable[[], Any]
+        self,
+        runtime: Runtime,
+        text: str,
+        alias: Hashable,
+        key: Any,
+        loader: Callable[[], Any] | None,
+        default: Any = None,
     ) -> Any:
         """`get`, for a call with no options. A plain hit that is not kept needs no query."""
-        space, judge, floors, tick = self.space, self.judge, self._log.floors, self._history.tick
-        if (
-            judge.hit_score <= 0
-            or (space.varies or space.taggers or self._spaces.variers)
-            or not self._is_calm()
+        space, ask = self.space, _Ask(text)
+        if (self.judge.hit_score > 0 or (loader is None and space.shared)) and not (
+            space.varies
+            or space.taggers
+            or self._spaces.variers
+            or _loading()
             or space.local.peek(text)
-            or space.local.admit((text,))
         ):
-            return await self.get(runtime, Query({text: key}, {text: alias}, loader))
-        budget, ask = Budget(runtime, self._remote.timeout), _Ask(text)
-        if runtime.blocking:
-            await self._answer_asks(budget, [ask])
-        else:
-            await self._asks.serve(budget, ask)
-        if ask.value is not MISS:
-            return ask.value
-        query = Query({text: key}, {text: alias}, loader)
-        return await self._take_hits(budget, query, Fetched(floors, tick, ask.found), ())
+            budget = Budget(runtime, self._remote.timeout)
+            if runtime.blocking:
+                await self._answer_asks(budget, [ask])
+            else:
+                await self._asks.serve(budget, ask)
+            if ask.value is not MISS:
+                return ask.value
+        query = Query({text: key}, {text: alias}, loader, ANY if loader else UNEXPIRED)
+        query.default = query.if_unsure = default
+        if ask.fetched:
+            return await self._take_hits(
+                budget, query, ask.fetched, query.keys if ask.admitted else ()
+            )
+        return await self.get(runtime, query)
 
     async def _answer_asks(self, budget: Budget, asks: list[_Ask]) -> None:
         """Those of one caller, or of all the tasks of a loop turn, in one round trip."""
         space, judge, store, floors = self.space, self.judge, self._remote.store, self._log.floors
-        texts, names, hits = [], [], {}
-        for ask in asks:
-            texts.append(ask.text)
-            names.append(space.prefix + ask.text.encode())
+        texts, tick = [ask.text for ask in asks], self._history.tick
+        if not self._is_calm(texts):
+            return
         try:
-            found: Sequence[Found] = await store.read(budget, names)
+            found: Sequence[Found] = await store.read(budget, space.names(texts))
         except NoReply as error:
             found = [judge.failure(error)] * len(asks)
+        admitted, hits = space.local.admit(texts), {}
         if store.counters.opened == self._pulse.checked and self._log.floors is floors:
-            hits = judge.plain_hits(floors, texts, found)
+            hits = judge.plain_hits(floors, texts, found, admitted)
             space.counters.reads[stats.REDIS_HIT] += len(hits)
             if judge.hit_score < TOP_SCORE:
                 judge.hit_score = min(judge.hit_score + len(hits), TOP_SCORE)
@@ -141,7 +154,8 @@ class Reader:
             if ask.text in hits:  # A second caller of one key makes its own copy.
                 ask.value = hits.pop(ask.text)
             else:
-                ask.found = (raw,)
+                ask.fetched = Fetched(floors, tick, (raw,))
+                ask.admitted = admitted is texts or ask.text in admitted
 
     async def get(self, runtime: Runtime, query: Query, left: float | None = None) -> Any:
         """One key's value, or a batch's values by text. `left`: of the call's time for Redis."""
@@ -153,7 +167,7 @@ class Reader:
             return value
         floors, tick = self._log.floors, self._history.tick
         # The Bloom filter has yet to see the keys of a batch.
-        if not (held or (space.guard and query.batch)) and self._is_calm():
+        if not (held or (space.guard and query.batch) or _loading()) and self._is_calm(query.keys):
             if not space.shared:
                 if flight := self.local_miss.lead(query):
                     return await self.local_miss.load(runtime, query, flight)
@@ -259,17 +273,18 @@ class Reader:
             alias = context.alias_in(suffix, alias)
         return local.hit(alias)
 
-    def _is_calm(self) -> bool:
-        """Whether there is nothing to check or to note beside the entry itself."""
+    def _is_calm(self, texts: Iterable[str]) -> bool:
+        """Whether the node has nothing to check or to note beside the entries themselves."""
         space, health, local = self.space, self._health, self.space.local
         return (
             self._clock.now() < health.trusted_until
-            and _loading() is None
             and space.in_use
             # Transactions, audits and an operator's bypass all put a hold on the local tier.
-            and not (health.down or self._outbox.pending or local.held or local.tags.held)
-            and not self._spaces.stopwatch
+            and not (health.down or local.held or local.tags.held or self._spaces.stopwatch)
             and getpid() == forks.pid
+            and not (
+                self._outbox.pending and self._outbox.blocking(covering_keys(space.name, texts))
+            )
         )
 
     async def _enter_scopes(self, request: Request) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import takewhile
 
 from tiered._base.errors import TieredError
-from tiered._base.runtime import Runtime, Signal, current_task
+from tiered._base.runtime import Signal, current_task
 from tiered._core import loads, stats
 from tiered._core.flights import Ending, Flight, Landing
 from tiered._core.health import NodeHealth
@@ -102,7 +102,7 @@ class Sharing:
         """Lead in a task of its own, which goes on if the caller is cancelled."""
         done, errors = Signal(), list[BaseException]()
 
-        async def run(runtime: Runtime) -> None:
+        async def run() -> None:
             try:
                 await lead()
             except BaseException as error:

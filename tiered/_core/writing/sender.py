@@ -5,19 +5,19 @@ refused, with nothing changed, if it may undo a call that began later, or if it 
 that have risen. The node then reads the log, and either gives way to that call or tries again.
 """
 
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
 from tiered._base.batches import batches
 from tiered._base.budget import Budget, BusyBudget, NoReply, TooLarge
+from tiered._base.gatherer import Gatherer
 from tiered._base.runtime import Signal
 from tiered._core.coherence.backlog import Delivery, wider
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Item, Rival, Ticket
 from tiered._core.consistency import LogCheck
-from tiered._core.gatherer import Gatherer
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.pulse import Pulse
@@ -74,9 +74,9 @@ class Sender:
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
         self._composer = Composer(remote, spaces, log, outbox)
-        self.gatherer = Gatherer(host, self._send_tickets)
+        self.gatherer = Gatherer(host.spawn, self._send_tickets)
 
-    def attempt(self, budget: Budget, ticket: Ticket) -> Coroutine[Any, Any, object]:
+    def attempt(self, budget: Budget, ticket: Ticket) -> Awaitable[object]:
         """Send what the ticket owes, once. Tasks with small writes share a request."""
         if ticket.behind:
             return self._attempt_after(budget, ticket, ticket.behind)

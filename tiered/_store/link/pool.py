@@ -15,7 +15,7 @@ from time import monotonic
 
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
-from tiered._base.runtime import Signal
+from tiered._base.runtime import Signal, close_lost_tasks
 from tiered._store.link.dial import Crowded
 from tiered._store.link.waiting import again, out_of_time, wait_for
 from tiered._store.link.wire import Wire
@@ -115,6 +115,7 @@ class Pool:
             self.grow(len(self.waiters) + 1)
 
     async def acquire(self, budget: Budget) -> Wire:
+        close_lost_tasks()  # They may hold connections.
         waiter, left, is_first = Waiter(), budget.left, self.last_opened == -math.inf
         try:
             with self.lock:
