@@ -98,6 +98,7 @@ def test_a_full_redis_takes_an_invalidation_and_a_bypass(cache, tiered, server):
 
 def test_a_wrong_prefix_or_database_is_refused_and_leaves_nothing(cache, command, server):
     other_database = server.url.removesuffix("0") + "3"
+    eventually(lambda: server.call("PUBSUB", "CHANNELS"))  # A fleet is known by its channel.
     for words in (["clear", "products"], ["bypass", "products", "--for", "1m"]):
         ran = command(*words, "--url", server.url)
         assert (ran.status, ran.out, "--prefix shop" in ran.err) == (1, "", True)
@@ -106,6 +107,14 @@ def test_a_wrong_prefix_or_database_is_refused_and_leaves_nothing(cache, command
     for words in (["status"], ["keys", "a"], ["inspect", "a", 1], ["tail", "--for", "10ms"]):
         assert "--prefix shop" in command(*words, "--url", server.url).err
     assert server.call("KEYS", "tiered*") == []
+
+
+def test_only_a_denial_lets_the_search_for_other_fleets_pass(cache, command, server, proxy):
+    with proxy.hold_request(b"PUBSUB"):
+        ran = command("clear", "products", "--url", proxy.url, "--timeout", "200ms")
+    assert (ran.status, server.call("KEYS", "tiered*")) == (1, [])
+    server.call("ACL", "SETUSER", "default", "-pubsub")
+    assert command("clear", "products", "--url", server.url).status == 0
 
 
 def test_a_misspelled_namespace_is_pointed_out(cache, tiered):

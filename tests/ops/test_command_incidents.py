@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from support import eventually
 
 from tiered._fleet import messages
-from tiered._tools.operator import values
+from tiered._tools.operator import search, values
+from tiered._tools.operator.entries import Examiner
 from tiered._tools.operator.overview import Overview
 from tiered._tools.operator.traffic import Traffic
 
@@ -47,7 +48,7 @@ def test_a_listed_key_takes_no_other_with_it(cache, tiered, store, varies):
     assert [price(store, id) for id in range(3)] + [1] == loads
 
 
-def test_a_key_that_would_clear_the_namespace_is_refused(cache, tiered):
+def test_a_key_that_the_function_cannot_have_is_refused(cache, tiered):
     loads = []
 
     @cache.namespace("prices").cached
@@ -57,7 +58,7 @@ def test_a_key_that_would_clear_the_namespace_is_refused(cache, tiered):
 
     price("paris", 7), price("paris", 8), listed(tiered, "prices")
     ran = tiered("invalidate", "prices", "(paris,8,EUR)", 7)
-    assert (ran.status, "would clear the whole namespace" in ran.err) == (2, True)
+    assert (ran.status, "names no call" in ran.err) == (2, True)
     assert "did you mean (paris,7,EUR)?" in ran.err
     assert "the key 7 does not fit" in ran.err  # The console capitalises the first word.
     assert "as ('paris', 7, 'EUR')" in tiered("invalidate", "prices", "(paris, 7)").out
@@ -65,11 +66,52 @@ def test_a_key_that_would_clear_the_namespace_is_refused(cache, tiered):
     assert (price("paris", 7), price("paris", 8), loads) == (7, 8, [7, 8, 7])
 
 
-def test_a_node_that_cannot_vouch_for_a_keys_shape_is_named(cache, tiered, monkeypatch):
+def test_a_node_that_could_not_be_asked_takes_no_key_for_a_clear(
+    make_node, proxy, tiered, monkeypatch
+):
     monkeypatch.setattr("tiered._tools.operator.operator.ANSWER_PATIENCE", 0.05)
-    cache.namespace("prices"), listed(tiered, "prices")
-    probe.cut_off(cache)
-    assert "web cannot say whether the key fits" in tiered("invalidate", "prices", 7).err
+    cache, loads = make_node(proxy.url, coherence_window=60), []
+
+    @cache.namespace("prices").cached
+    def price(store: str, id: int) -> int:
+        loads.append(id)
+        return id
+
+    price("paris", 8), listed(tiered, "prices")
+    proxy.stall()
+    assert tiered("invalidate", "prices", 7).status == 0
+    proxy.heal()
+    assert (cache.catch_up(), price("paris", 8), loads) == (True, 8, [8])
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_a_typed_secret_never_reaches_redis(cache, server, tiered, live):
+    @cache.cached(name="users")
+    def user(id, token):
+        return id
+
+    user(1, "hunter2"), user(2, None)
+    plain, hashed = eventually(lambda: sorted(listed(tiered, "users"), key=len))
+    if not live:
+        cache.close()
+    with server.client(socket_timeout=10) as client, client.monitor() as monitor:
+        for words in ("invalidate", "why", "inspect"):
+            ran = tiered(words, "users", "(1,hunter2)")
+            assert (ran.status, "was not sent" in ran.err) == (2, True)
+        server.call("ECHO", "the end")
+        for command in iter(lambda: monitor.next_command()["command"], "ECHO the end"):
+            assert "hunter2" not in command
+    assert tiered("invalidate", "users", plain, hashed, "--json").json["held"] == [plain, hashed]
+
+
+def test_a_long_key_is_found_by_its_end(cache, operator, tiered):
+    long = "https://shop.example/" + "tea/" * 100
+    pages = cache.namespace("pages")
+    pages.set_many({long + "Kettle": 1, long + "cup": 2, ("de", long + "Kettle"): 3, "kettle": 4})
+    listed(tiered, "pages")
+    examiner = Examiner(operator, "pages", operator.nodes())
+    for query, count in ("kettle", 3), ("shop KETTLE", 2), ("de kettle https", 1), ("spoon", 0):
+        assert len(search.page(examiner, search.START, 50, query, bool)[0]) == count
 
 
 def test_it_does_not_claim_to_have_dropped_what_nothing_held(cache, tiered):
@@ -217,7 +259,9 @@ def test_each_read_is_drawn_once_and_a_time_with_no_data_is_a_gap(cache, operato
     assert traffic.recent([report], None)["local_hits"] == 0
 
 
-def test_a_report_of_the_last_release_is_live_while_redis_has_it(cache, operator, tiered):
+def test_a_report_of_the_last_release_is_live_while_redis_has_it(
+    cache, operator, tiered, monkeypatch
+):
     [report] = eventually(operator.nodes)
     old = msgspec.structs.replace(
         report, id="0" * 16, name="old", kept=0, time=1, stats={"a": {}}, stale_keys={"a": ["7"]}
@@ -228,3 +272,5 @@ def test_a_report_of_the_last_release_is_live_while_redis_has_it(cache, operator
     assert status["namespaces"]["a"]["findings"] == [
         {"key": "7", "node": "old", "time": None, "age": None}
     ]
+    monkeypatch.setattr("tiered._tools.operator.operator.ANSWER_PATIENCE", 0.05)
+    assert "release 0.2.0 runs on old" in tiered("invalidate", "a", 7).err

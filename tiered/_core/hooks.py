@@ -29,6 +29,9 @@ class Observer:
     async def close(self, budget: Budget) -> None:
         """The node is closing. May raise `NoReply`."""
 
+    async def exiting(self, budget: Budget) -> None:
+        """The process is ending with the node still open. May raise `NoReply`."""
+
     def after_fork(self) -> None:
         """In the child, which has none of the parent's threads."""
 

@@ -8,6 +8,7 @@ import time
 import weakref
 
 from tiered._base import forks
+from tiered._base.budget import NoReply
 from tiered._base.runtime import BLOCKING, drive
 from tiered._core.node import Node
 
@@ -101,6 +102,12 @@ def _leave(**_: object) -> None:
             node.pulse.started or _FORKED_AT.get(node) != node.spaces.history.tick
         ):
             _deliver(node, unresponsive)
+        if not (node.health.closed or node.health.down or node.settings.url in unresponsive):
+            try:
+                for observer in node.observers.all:
+                    drive(observer.exiting(node.remote.budget(BLOCKING)))
+            except NoReply:
+                unresponsive.add(node.settings.url)
         node.alerts.worker.drain()
     # By thread, since a node that was closed may be gone before its hook has heard of that.
     deadline = time.monotonic() + _HOOK_PATIENCE

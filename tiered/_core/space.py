@@ -114,6 +114,8 @@ class Space:
         self.key_texts: Callable[[Iterable[Any]], list[str]] = key_texts
         # Whether its cached function can have a key with this text.
         self.key_fits: Callable[[str], bool] | None = None
+        # Whether that function may have an argument that is named like a secret.
+        self.has_secrets = False
         self.guard: Guard | None = None
         # Whether reads use the tiers: by the settings, and unless an operator has said otherwise.
         self.enabled = self.in_use = enabled and bool(settings.enabled)

@@ -22,6 +22,7 @@ from tiered._core.space import Space
 from tiered._fleet import messages
 from tiered._fleet.messages import Answer, Copy, Question
 from tiered._fleet.reporter import Reporter
+from tiered._keys import ends
 from tiered._store import record
 from tiered._store.record import Record
 from tiered._values.coder import Raised, Unreadable
@@ -58,20 +59,17 @@ class Answers:
             self._reporter.listing.watch([space.name])
             self._reporter.hurry()
             node.pulse.nudge()
+            answer.words = ends.search(question.words) if question.words else {}
         if space and question.text is not None:
             texts = [question.text, *question.more]
             answer.varies = _varies(space, texts)
             answer.rejects = bool(space.guard and space.guard.excludes(context.plain(texts[0])))
-            answer.misfits = self._misfits(space, texts)
+            if fits := space.key_fits:
+                answer.mismatched = [text for text in texts if not fits(context.plain(text))]
             answer.copies = await self._copies(budget, space, texts, question.values, blob)
         name = messages.answer_blob(blob.removeprefix(messages.QUESTION), self._reporter.id)
         budget.left = budget.timeout
         await store.put_blob(budget, name, messages.pack(answer), messages.QUESTION_LIFETIME)
-
-    def _misfits(self, space: Space, texts: list[str]) -> list[str]:
-        """The keys that the namespace's function cannot have. Invalidating one clears it."""
-        fits = space.key_fits
-        return [text for text in texts if fits and not fits(context.plain(text))]
 
     async def _copies(
         self, budget: Budget, space: Space, texts: list[str], values: bool, salt: str

@@ -84,6 +84,11 @@ class Member(Observer):
             if rehearsal and rehearsal.unposted:
                 await rehearsal.post(budget)
 
+    async def exiting(self, budget: Budget) -> None:
+        """Or else the node would count as lost."""
+        if self._node.pulse.started:
+            await self._reporter.leave(budget)
+
     def after_fork(self) -> None:
         self._reporter = Reporter(self._node, self._auditor)
         self._answers = Answers(self._node, self._reporter)

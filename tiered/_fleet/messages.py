@@ -111,6 +111,8 @@ class Question(Struct):
     values: bool = False
     # Further keys. Releases up to 0.2.0 ignore them.
     more: list[str] = []
+    # To be looked for in the ends of long keys, which Redis has only as hashes.
+    words: list[str] = []
 
 
 class Copy(Struct, kw_only=True):
@@ -140,8 +142,10 @@ class Answer(Struct):
     varies: bool = False
     # Its Bloom filter says that the key does not exist.
     rejects: bool = False
-    # The keys whose invalidation it would take for a clear. None from releases up to 0.2.0.
-    misfits: list[str] | None = None
+    # The keys that do not fit the arguments of the namespace's function.
+    mismatched: list[str] = []
+    # By the hash in a long key's text, those of the question's words that its hashed part has.
+    words: dict[str, str] = {}
 
 
 class Sample(Struct, array_like=True):

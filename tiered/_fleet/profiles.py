@@ -13,6 +13,8 @@ from tiered._fleet.messages import Profile
 
 # The prefix of the payloads that a namespace reads, if it has a version.
 STORED_VERSION = "stored_version"
+# Whether its cached function has arguments that are in Redis only as digests.
+HAS_SECRETS = "has_secrets"
 # The other cache settings are the node's own: its name, its hook and its way to Redis.
 _SHARED_SETTINGS = ("redis_timeout", "coherence_window", "recovery", "enabled")
 # A profile names the first 32 namespaces, then only those with new settings, up to 512.
@@ -23,6 +25,7 @@ def _settings(space: Space) -> dict[str, Any]:
     """With the declared type, if any: a node that only writes has none to compare."""
     settings, declared = describe(space.settings), space.coder.declared
     del settings["type"]
+    settings[HAS_SECRETS] = space.has_secrets
     if declared.hint is not Any:
         fields = f" (fields {declared.fingerprint[:4].hex()})" if declared.models else ""
         settings["type"] = name_of(declared.hint) + fields
@@ -45,7 +48,7 @@ class Profiler:
         named, described, changed = self._profile.namespaces, {}, not self.packed
         for space in spaces:
             # A function's return annotation gives a namespace a new coder.
-            name, source = space.name, (space.coder, space.version)
+            name, source = space.name, (space.coder, space.version, space.has_secrets)
             known, shape = self._described.get(name, (None, b""))
             if known != source or (shape not in self._examples and len(named) < _MOST_NAMED):
                 settings = _settings(space)

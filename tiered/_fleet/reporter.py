@@ -7,9 +7,8 @@ import socket
 import msgspec
 
 from tiered._base.budget import Budget
-from tiered._base.runtime import BLOCKING, drive
 from tiered._core.node import Node
-from tiered._fleet import exits, messages
+from tiered._fleet import messages
 from tiered._fleet.audit import Auditor
 from tiered._fleet.listing import Listing
 from tiered._fleet.messages import Report
@@ -73,8 +72,6 @@ class Reporter:
             self._profile_at, self._posted_digest = now, profiler.digest
             await store.put_blob(budget, name, profiler.packed, 3 * PROFILE_INTERVAL)
         if report != self._last or now >= self._posted_at + IDLE_INTERVAL:
-            if self._last is None and budget.runtime is BLOCKING:
-                exits.at_exit(self, node.settings.url, Reporter._leave_at_exit)
             self._last, self._posted_at = report, now
             await self._put(budget, report, KEPT_IF_LOST)
 
@@ -85,11 +82,6 @@ class Reporter:
         if self._last is not None:
             last = msgspec.structs.replace(self._report(None), state=messages.LEFT, cause=None)
             await self._put(budget, last, KEPT_IF_LEFT)
-
-    def _leave_at_exit(self) -> None:
-        node = self._node
-        if not (node.health.closed or node.health.down):
-            drive(self.leave(node.remote.budget(BLOCKING)))
 
     async def _put(self, budget: Budget, report: Report, kept: float) -> None:
         clock = self._node.clock

@@ -23,6 +23,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from tiered._keys.ends import remembering
 from tiered._keys.equality import representative
 from tiered._keys.spelling import (
     DEEPEST,
@@ -81,7 +82,7 @@ def argument_text(key: Any, refused: tuple[type, ...] = ()) -> str:
     """`key_text` in the namespace of a cached function, which also takes floats and bytes."""
     if type(key) is ExactKey:
         return str(key)
-    text = shortened(_text(key, 0, quick, refused), quick)
+    text = shortened(_text(key, 0, remembering, refused), remembering)
     return f"{text}#{secure(_text(key, 0, secure, ()).encode())}" if "#" in text else text
 
 

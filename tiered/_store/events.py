@@ -53,6 +53,8 @@ EVERY_TAG: Target = (Kind.ALL_TAGS, "", "")
 class Cause(IntEnum):
     """The kind of call that made a change."""
 
+    # From the command or the console. No node takes such a key for a clear, whatever its shape.
+    OPERATOR = -1
     INVALIDATE = 0
     DELETE = 1
     # The audit has found the entry stale.

@@ -92,6 +92,7 @@ class Decorate:
             wrapper = wrap_until_first_call(function, wrapper, *make(inner))
         registry.add(definition, parameters, owns_keys=owns_keys, shaped=options.key is None)
         namespace._registry = registry
+        space.has_secrets |= cached.identifier.has_secrets
         if not exact:
             space.key_fits = registry.keys.fits_text
             shape_mismatch.watch(namespace._node)

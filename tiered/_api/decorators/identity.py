@@ -54,7 +54,7 @@ class Identifier:
         # The parameters for which 7 and "7" are different arguments.
         self._mixed = {each.name for each in keyed if admits_several_types(each, function)}
         keywords = bool(shape and shape.has_keywords)
-        self._has_secrets = self.exact and (
+        self.has_secrets = self.exact and (
             any(each.kind is each.VAR_KEYWORD or is_secret(each.name) for each in parameters.all)
         )
         # Whether a call whose key is an int or a string may have a form.
@@ -62,7 +62,7 @@ class Identifier:
         self.is_strict = self.exact or bool(self._mixed)
         # Whether a key that has a `plain_text` needs no closer look.
         self.is_plain = not (
-            keywords or parameters.relayed or self._has_secrets or options.by_receiver
+            keywords or parameters.relayed or self.has_secrets or options.by_receiver
         )
         # For plain keys, by which of their items are strings that read like numbers.
         self._suffixes: dict[object, str] = {}
@@ -121,7 +121,7 @@ class Identifier:
         texts: list[str] = []
         for key, bound in self._helper_keys(call):
             texts += self._spell(key, bound)[1]
-            if self._has_secrets and not self._shape:  # Another call's secret may show in this key.
+            if self.has_secrets and not self._shape:  # Another call's secret may show in this key.
                 texts.append(self._keys.spell(Secret(key)))
         return texts
 
@@ -132,7 +132,7 @@ class Identifier:
 
     def _spell(self, key: Any, bound: Call) -> tuple[Any, list[str], bool]:
         """The key with its secrets marked, its texts, and whether it holds state that they omit."""
-        concealed = self._conceal(key, bound) if self._has_secrets else key
+        concealed = self._conceal(key, bound) if self.has_secrets else key
         try:
             if not self.exact:
                 return key, [plain_text(key, False) or self._keys.spell(key)], False

@@ -31,6 +31,8 @@ class _ClearsOnMismatch(Observer):
             return
         if change.kind is Kind.CLEAR:
             self._owed.discard(name)
+        elif change.cause == Cause.OPERATOR:
+            return
         elif change.kind is Kind.KEY and not all(map(space.key_fits, map(plain, change.names))):
             self._node.log.floors.note(clear := Change(Kind.CLEAR, name, [""]), position)
             self._node.spaces.apply(clear)

@@ -58,8 +58,8 @@ class Writer:
         return not targets or await self.deliver(budget, self.ticket(targets, cause=cause))
 
     async def send_or_drop(self, budget: Budget, targets: Sequence[Target]) -> bool | None:
-        """As `send`, but never later than the call. None if it is unknown whether Redis has it."""
-        ticket = self.ticket(targets, repeat=False)
+        """An operator's `send`, never later than the call. None if Redis may or may not have it."""
+        ticket = self.ticket(targets, cause=Cause.OPERATOR, repeat=False)
         ticket.eager = False
         if await self._pulse.regain_trust(budget):
             await self._sender.attempt(budget, ticket)

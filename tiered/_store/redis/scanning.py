@@ -15,6 +15,10 @@ _KEYS_A_SCAN = 1000
 Primary = Server | None
 
 
+class Refused(Unavailable):
+    """Redis has answered, with an error."""
+
+
 async def primaries(budget: Budget, link: Link) -> list[Primary]:
     """After `link.survey`."""
     if not isinstance(link, ClusterLink):
@@ -44,5 +48,5 @@ async def ask(budget: Budget, link: Link, primary: Primary, words: tuple[Argumen
 
 def checked(reply: Any) -> Any:
     if isinstance(reply, Exception):
-        raise Unavailable(f"Redis refused a command: {reply}")
+        raise Refused(f"Redis refused a command: {reply}")
     return reply

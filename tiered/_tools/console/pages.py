@@ -83,9 +83,11 @@ class Pages:
         }
 
     def key(self, query: Query) -> Values:
-        name, texts = _namespace(query), key_names.readings(query.get("key", ""))
+        name = _namespace(query)
         nodes = (operator := self._reachable()).nodes(name)
-        found = why.explain(Examiner(operator, name, nodes), texts, with_values="value" in query)
+        examiner = Examiner(operator, name, nodes)
+        [texts] = search.readings(examiner, [query.get("key", "")], False)
+        found = why.explain(examiner, texts, with_values="value" in query)
         return {"found": found, "notes": hints.about_namespace(operator, nodes, name)}
 
     def log(self, query: Query) -> Values:

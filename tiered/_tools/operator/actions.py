@@ -43,33 +43,30 @@ def invalidate_keys(
     operator: Operator, namespace: str, arguments: Sequence[str], *, string: bool = False
 ) -> Action:
     """A variant stands for its key. Of an argument's readings, those that something holds go."""
-    keys = [[plain(text) for text in key_names.readings(a, string=string)] for a in arguments]
-    nodes = operator.nodes(namespace)
-    holders = Holders(Examiner(operator, namespace, nodes), keys)
-    misfits = {text for answer in holders.answers.values() for text in answer.misfits or ()}
+    examiner = Examiner(operator, namespace, nodes := operator.nodes(namespace))
+    keys = [list(map(plain, texts)) for texts in search.readings(examiner, arguments, string)]
+    holders = Holders(examiner, keys)
+    mismatched = {text for answer in holders.answers.values() for text in answer.mismatched}
     places: dict[str, str] = {}
     for readings in keys:
-        held = {t: at for t in readings if t not in misfits and (at := _places(holders, t))}
+        held = {t: at for t in readings if t not in mismatched and (at := _places(holders, t))}
         places |= held or {readings[0]: ""}
     name = {text: key_names.written(text) for text in places}
     dropped, unheld = [t for t in places if places[t]], [t for t in places if not places[t]]
     title = f"Invalidate {some(list(name.values()), 10)} in {namespace}"
     alike = list(dict.fromkeys(key_names.shown(e) for t in unheld for e in holders.alike(t)))
-    if refused := [name[text] for text in places if text in misfits]:
+    if refused := [name[text] for text in places if text in mismatched]:
         warning = (
             f"the key {some(refused)} does not fit the arguments of the function that {namespace} "
-            "caches, so the nodes would clear the whole namespace. If you want that, clear it"
+            "caches, so it names no call. To drop every entry, clear the namespace"
         )
         return Action(title, [], None, [warning], alike)
 
     warnings = _warnings(operator, nodes, namespace)
-    answered = {id for id, answer in holders.answers.items() if answer.misfits is not None}
-    asked = {node.id: node.name for node in holders.nodes + operator.lost(namespace)}
-    unsure = [name for id, name in asked.items() if id not in answered]
-    if unheld and unsure:
+    if old := [node.name for node in holders.nodes if not node.kept]:
         warnings.append(
-            f"{some(unsure)} cannot say whether the key fits the namespace's function, if it has "
-            "one. If the key does not fit, the whole namespace is cleared"
+            f"release 0.2.0 runs on {some(old)}. If the namespace caches a function there, and the "
+            "key does not fit its arguments, the whole namespace is cleared"
         )
     effect = [f"{name[text]} is held {places[text]}." for text in dropped]
     told = [

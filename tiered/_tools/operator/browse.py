@@ -2,10 +2,10 @@
 
 import re
 
-from tiered._base.budget import Budget
+from tiered._base.budget import Budget, Unavailable
 from tiered._store.link.protocol import Link
 from tiered._store.protocol import PAGE_EVENTS
-from tiered._store.redis.scanning import ask, checked, primaries
+from tiered._store.redis.scanning import Refused, ask, checked, primaries
 from tiered._store.redis.store import RedisStore
 
 
@@ -34,7 +34,13 @@ async def fleets(budget: Budget, link: Link) -> set[tuple[str, int]]:
     """The prefix and the database of every fleet that listens on this Redis."""
     found = set()
     for primary in await primaries(budget, link):
-        for channel in await ask(budget, link, primary, (b"PUBSUB", b"CHANNELS", b"*::*")):
+        try:
+            channels = await ask(budget, link, primary, (b"PUBSUB", b"CHANNELS", b"*::*"))
+        except Unavailable as error:
+            if error.misconfigured or isinstance(error, Refused):  # An ACL or a proxy forbids it.
+                continue
+            raise
+        for channel in channels:
             if match := re.fullmatch(rb"(.+)::(\d{1,9})", channel):
                 found.add((match[1].decode(errors="replace"), int(match[2])))
     return found

@@ -11,7 +11,7 @@ from tiered._core import ambient, context
 from tiered._core.coherence.floors import Floors
 from tiered._core.targets import VERSION_MARK, covering_tags, namespaces_of, target_of, version_tag
 from tiered._fleet.messages import Report
-from tiered._fleet.profiles import STORED_VERSION
+from tiered._fleet.profiles import HAS_SECRETS, STORED_VERSION
 from tiered._store import record
 from tiered._store.events import Kind, Target, group_of
 from tiered._store.protocol import Era
@@ -103,6 +103,9 @@ class Examiner:
         # Any reader may serve an entry, so one whose settings are unknown leaves it as it is.
         readers = list(operator.settings_of(nodes, namespace).values())
         self.nodes = nodes
+        # Whether its function may have secret arguments. None if no node can tell.
+        told = [each[HAS_SECRETS] for each in readers if HAS_SECRETS in each]
+        self.has_secrets: bool | None = any(told) if told else None
         self._space = space = operator.node.new_space(namespace, NamespaceSettings())
         space.is_session = values.is_session
         space.needs_no_witness = any(

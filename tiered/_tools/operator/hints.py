@@ -45,10 +45,7 @@ def check_prefix(operator: Operator) -> None:
 
 def _elsewhere(operator: Operator) -> str:
     link = operator.store.link
-    try:
-        fleets = operator.run(browse.fleets, link)
-    except TieredError:  # An ACL may deny the question.
-        return ""
+    fleets = operator.run(browse.fleets, link)
     if (operator.settings.prefix, link.database) in fleets:
         return ""
     others = [

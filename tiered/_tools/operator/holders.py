@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from tiered._core.context import SEPARATOR, plain
 from tiered._core.targets import input_tag
 from tiered._fleet.messages import Question
-from tiered._tools.operator import key_names, search
+from tiered._keys.ends import folded
+from tiered._tools.operator import search
 from tiered._tools.operator.entries import Examiner, Finding
 
 MOST_VARIANTS = 50
@@ -81,4 +82,4 @@ class Holders:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", key_names.folded(text.partition("#")[0])))
+    return set(re.findall(r"\w+", folded(text.partition("#")[0])))

@@ -174,7 +174,7 @@ def follow(
 
 def _origin(change: Change, time: float | None) -> dict[str, Any]:
     """The kind of call, which 0.2.0 did not record, and how long a queued event was delayed."""
-    known = change.latest and change.cause <= max(Cause)
+    known = change.latest and change.cause in set(Cause)
     return {
         "cause": Cause(change.cause).name.lower() if known else None,
         "again": bool(change.again) and change.again == change.first_event,

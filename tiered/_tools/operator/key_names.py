@@ -3,13 +3,13 @@
 import ast
 import contextlib
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 from tiered._base.errors import ConfigError
 from tiered._core.context import SEPARATOR, plain
+from tiered._keys.ends import folded
 from tiered._keys.spelling import LONGEST, escaped, find_unsafe
 from tiered._keys.text import key_text, unsealed
 
@@ -47,10 +47,6 @@ def terms(text: str) -> list[str]:
     return re.findall(r"""[^\s(),'"]+""", folded(text))
 
 
-def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", unquote(text)).casefold()
-
-
 def contexts(text: str) -> list[tuple[str | None, str | None]]:
     """A variant's labels and texts. The text is None where the caller had no such context."""
     _, *parts = _CONTEXT.split(text)
@@ -84,6 +80,10 @@ def readings(argument: str, *, string: bool = False) -> list[str]:
             "('eu', 7), or give --string for a string"
         )
     return list(dict.fromkeys(texts))
+
+
+def has_hash(text: str) -> bool:
+    return bool(re.search(_HASH, text))
 
 
 def guesses(query: str) -> list[str]:

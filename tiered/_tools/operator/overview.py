@@ -13,7 +13,7 @@ from tiered._base.text import some
 from tiered._config.urls import redact_url
 from tiered._core.stats import Stats
 from tiered._fleet.messages import LEFT, NOT_STORED, UNLISTED, Orders, Profile, Report
-from tiered._fleet.profiles import STORED_VERSION
+from tiered._fleet.profiles import HAS_SECRETS, STORED_VERSION
 from tiered._tools.operator import hints, key_names, words
 from tiered._tools.operator.operator import Operator, is_live, seconds_left
 from tiered._tools.operator.traffic import Rates, Traffic
@@ -159,7 +159,7 @@ def settings(
     seen: dict[tuple[str, str], dict[bytes, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (digest, name, like), alike in names.items():
         given = profiles[digest].namespaces.get(like, {}) if like else profiles[digest].cache
-        for setting in given.keys() - {STORED_VERSION}:
+        for setting in given.keys() - {HAS_SECRETS, STORED_VERSION}:
             seen[name, setting][msgspec.json.encode(given[setting])] += alike
     return [
         {

@@ -3,15 +3,19 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from tiered._base.errors import ConfigError
+from tiered._fleet.messages import Question
+from tiered._keys.ends import folded
 from tiered._store.redis import scanning
 from tiered._tools.operator import key_names
 from tiered._tools.operator.entries import Examiner, Finding
 
 # How long one call scans, however little it finds.
 _SECONDS = 1.0
+_SECRET = "secret(#"
 
 
 class Place(NamedTuple):
@@ -58,9 +62,17 @@ def page(
         return [each for each in findings if each.state != "missing" and wanted(each)]
 
     exact, terms = key_names.guesses(query), key_names.terms(query)
+    if examiner.has_secrets:
+        exact = []
     found, deadline = examined(exact if place == START else ()), time.monotonic() + _SECONDS
+    ends = cache(partial(_in_ends, examiner, terms))
     for step, texts, following in _steps(examiner, place):
-        for finding in examined(sorted(set(having(terms, texts)).difference(exact))):
+        matching = set(having(terms, texts))
+        for text in [text for text in texts if "#" in text] if terms else ():
+            hidden = [ends().get(digest[:32], "") for digest in text.split("#")[1:]]
+            if any(hidden) and having(terms, [" ".join((text, *hidden))]):
+                matching.add(text)
+        for finding in examined(sorted(matching.difference(exact))):
             if len(found) >= size:
                 return found, step
             found.append(finding)
@@ -81,12 +93,46 @@ def names(examiner: Examiner, pick: Callable[[list[str]], list[str]]) -> tuple[s
     return found, True
 
 
+def readings(examiner: Examiner, arguments: Sequence[str], string: bool) -> list[list[str]]:
+    """The texts that each typed key may name.
+
+    A secret argument is in Redis only as a digest, and must not get there from the keyboard. So
+    where keys may have one, a typed key is used only if it has a digest or is in Redis already.
+    """
+    typed = [key_names.readings(each, string=string) for each in arguments]
+    unchecked = [
+        texts for each, texts in zip(arguments, typed, strict=True) if not key_names.has_hash(each)
+    ]
+    if not unchecked or examiner.has_secrets is False:
+        return typed
+    wanted = {text for texts in unchecked for text in texts}
+    found, _ = names(examiner, lambda texts: [t for t in texts if t in wanted or _SECRET in t])
+    for texts in unchecked if examiner.has_secrets or found - wanted else ():
+        texts[:] = [text for text in texts if text in found]
+        if not texts:
+            raise ConfigError(
+                f"the keys of {examiner.namespace} may have a secret argument, which Redis must "
+                "see only as a digest, so that key was not sent. Give a key as `tiered keys` "
+                "prints it, call the function's own `invalidate`, or clear the namespace"
+            )
+    return typed
+
+
 def having(terms: Sequence[str], texts: list[str]) -> list[str]:
     for term in terms:
-        if term not in key_names.folded("\n".join(texts)):  # Most steps of a search end here.
+        if term not in folded("\n".join(texts)):  # Most steps of a search end here.
             return []
-        texts = [text for text in texts if term in key_names.folded(text)]
+        texts = [text for text in texts if term in folded(text)]
     return texts
+
+
+def _in_ends(examiner: Examiner, terms: list[str]) -> dict[str, str]:
+    """By a long key's hash, the terms that the nodes found in the part that Redis lacks."""
+    nodes = [node for node in examiner.nodes if examiner.namespace in node.stats]
+    if examiner.has_secrets is not False:  # The terms pass through Redis.
+        return {}
+    answers = examiner.operator.ask(Question(examiner.namespace, words=terms), nodes)
+    return {digest: words for each in answers.values() for digest, words in each.words.items()}
 
 
 def _steps(examiner: Examiner, place: Place) -> Iterator[tuple[Place, list[str], Place | None]]:

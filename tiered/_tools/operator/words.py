@@ -30,6 +30,7 @@ _KINDS = {"tag": "invalidate", "all_tags": "invalidate", "clear_absent": "clear 
 _CAUSES = {
     None: "invalidate or write",
     "audit": "dropped by the audit",
+    "operator": "invalidate",
     "overflow": "its queue overflowed",
     "repeat": "invalidate_again_after",
     "save": "set",

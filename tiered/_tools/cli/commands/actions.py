@@ -18,7 +18,7 @@ _DELIVERY = (
 )
 _KEYS = (
     "Write a key as `tiered why --help` shows. It says what held each key, and offers similar keys "
-    "for one that nothing held. It refuses a key that would make the nodes clear the namespace. "
+    "for one that nothing held. It refuses a key that the namespace's function cannot have. "
     "An argument with two readings, such as a%2Cb, which is a string and also the text of the key "
     "a,b, is invalidated in each reading that something holds."
 )

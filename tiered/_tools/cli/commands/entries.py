@@ -63,8 +63,8 @@ def register(subparsers: Subparsers) -> None:
 
 
 def why(options: argparse.Namespace, operator: Operator, output: Output) -> int:
-    texts = key_names.readings(options.key, string=options.string)
     examiner = _examiner(operator, output, options.namespace)
+    [texts] = search.readings(examiner, [options.key], options.string)
     found = explain(examiner, texts, with_values=True, as_json=output.as_json)
     output.note(*did_you_mean(found["alike"]))
     if not found["all_variants"]:
@@ -75,8 +75,8 @@ def why(options: argparse.Namespace, operator: Operator, output: Output) -> int:
 
 def inspect(options: argparse.Namespace, operator: Operator, output: Output) -> int:
     namespace = options.namespace
-    texts = key_names.readings(options.key, string=options.string)
     examiner = _examiner(operator, output, namespace)
+    [texts] = search.readings(examiner, [options.key], options.string)
     findings = examiner.examine(texts)
     finding = next((each for each in findings if each.state != "missing"), findings[0])
     name = examiner.prefix.decode() + finding.text
