@@ -134,7 +134,7 @@ def test_the_applications_own_after_commit_sees_the_new_value(invalidator, fleet
 
 
 def test_a_commit_that_lands_after_its_caller_gave_up(fleet, engine, monkeypatch):
-    monkeypatch.setattr("tiered.contrib._sql.unit.IN_DOUBT_REPEATS", (3600,))
+    monkeypatch.setattr("tiered.contrib._sql.transaction.IN_DOUBT_REPEATS", (3600,))
     late = []
 
     def lose_the_reply(connection):

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tiered.contrib._sql.link import as_tuple
+from tiered.contrib._sql.raw_connection import as_tuple
 
 
 class Replay:
@@ -81,7 +81,7 @@ class Call:
         fits = most is None or len(self._rows) <= most
         return list(map(as_tuple, self._rows)) if self._has_all and fits else None
 
-    def places(self, outputs: Any, names: Sequence[str]) -> list[int] | None:
+    def positions(self, outputs: Any, names: Sequence[str]) -> list[int] | None:
         """Of these columns in its rows. `outputs` is a `Read`'s or a `Write`'s."""
         if "*" in outputs and self.cursor.description:
             outputs = {each[0].lower(): at for at, each in enumerate(self.cursor.description)}

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tiered._store.events import Target
-from tiered.contrib._sql.link import Link, OwnLink, is_mariadb
+from tiered.contrib._sql.raw_connection import RawConnection, SideConnection, is_mariadb
 from tiered.contrib._sql.schema.catalog import LIFETIME, Catalog
 from tiered.contrib._sql.text.parameters import MARK
 
@@ -70,7 +70,7 @@ class Database(ABC):
     address: str
     # The name by which a loader's argument may choose it.
     alias: str | None = None
-    # Stays the same when a test run puts another database in its place.
+    # Stays the same when a test run puts another database in its source.
     key: object
 
     def __init__(self) -> None:
@@ -80,14 +80,14 @@ class Database(ABC):
         self._token = uuid.uuid4().hex
         # What `LOGIN` gave on its first connection, and whether another has given something else.
         self.login: Any = None
-        self.wanders = False
+        self.has_mixed_logins = False
         # The level that its transactions have unless they choose one.
         self.isolation = ""
         # What this process's prepared transactions owe, by their ids.
         self.prepared: dict[str, dict[Any, Collection[Target]]] = {}
 
     @abstractmethod
-    def connect(self) -> OwnLink: ...
+    def connect(self) -> SideConnection: ...
 
     @abstractmethod
     def is_open_to_threads(self) -> bool:
@@ -109,18 +109,18 @@ class Database(ABC):
             if not self.is_open_to_threads():
                 self.identity = self.identity or Identity(self._token, "", "")
                 return self.identity
-            with contextlib.suppress(Exception), contextlib.closing(self.connect()) as link:
-                self.identity = _identity(link)
+            with contextlib.suppress(Exception), contextlib.closing(self.connect()) as db:
+                self.identity = _identity(db)
         return self.identity
 
 
-def _identity(link: Link) -> Identity:
+def _identity(db: RawConnection) -> Identity:
     ((server, is_replica),), ((database, user),) = map(
-        link.query, (_SERVER[link.vendor], LOGIN[link.vendor])
+        db.query, (_SERVER[db.vendor], LOGIN[db.vendor])
     )
-    product, lineage = "mariadb" if is_mariadb(link) else link.vendor, ("", "")
+    product, lineage = "mariadb" if is_mariadb(db) else db.vendor, ("", "")
     with contextlib.suppress(Exception):  # Not every server tells, or tells every user.
-        (lineage,) = link.query(_LINEAGE[product])
+        (lineage,) = db.query(_LINEAGE[product])
     return Identity(server, database, user, lineage[0], bool(is_replica), lineage[1], product)
 
 
@@ -132,7 +132,7 @@ class Databases:
         self._catalogs: dict[Database, Catalog] = {}
         self._primaries: dict[Database, _Primary] = {}
 
-    def source_of(self, database: Database, *, ask: bool) -> Database:
+    def primary_of(self, database: Database, *, ask: bool) -> Database:
         """The database that it is a replica of, or itself."""
         if database.replica_of:
             return database.replica_of
@@ -153,10 +153,10 @@ class Databases:
 
     def is_elsewhere_too(self, database: Database, tables: Collection[str]) -> bool:
         """Whether a database with other data has one of these tables, or may have."""
-        source = self.source_of(database, ask=True)
+        primary_database = self.primary_of(database, ask=True)
         for other in self.watched():
             other.identify()
-            if self.are_one(self.source_of(other, ask=True), source):
+            if self.are_one(self.primary_of(other, ask=True), primary_database):
                 continue
             catalog = self._catalogs.get(other)
             if catalog is None or catalog.expires < time.monotonic():
@@ -164,8 +164,8 @@ class Databases:
             if not (tables and other.is_open_to_threads()):
                 return True
             try:
-                with contextlib.closing(other.connect()) as link:  # It connects only to ask.
-                    if any(each.exists for each in catalog.about(link, tables).values()):
+                with contextlib.closing(other.connect()) as db:  # It connects only to ask.
+                    if any(each.exists for each in catalog.about(db, tables).values()):
                         return True
             except Exception:
                 return True
@@ -178,19 +178,21 @@ class Databases:
             return own[:2] != other[:2] and database.address != declared.address
         return bool(declared or (own and own.is_replica))
 
-    def reached(self, database: Database, link: Link, tick: int, *, fresh: bool) -> int | None:
+    def reached(
+        self, database: Database, db: RawConnection, tick: int, *, fresh: bool
+    ) -> int | None:
         """A tick whose writes have all reached the replica, or -1. None if that cannot be asked.
 
         `fresh`: the link's transaction has no snapshot yet.
         """
-        source = self.source_of(database, ask=True)
-        identity = source.identify()
-        if source is database or not identity or identity.product not in _POSITIONS:
+        primary_database = self.primary_of(database, ask=True)
+        identity = primary_database.identify()
+        if primary_database is database or not identity or identity.product not in _POSITIONS:
             return None
         ask_primary, ask_replica = _POSITIONS[identity.product]
-        primary = self._primaries.setdefault(source, _Primary(source))
+        primary = self._primaries.setdefault(primary_database, _Primary(primary_database))
         for tick_then, position in primary.positions(ask_primary, tick):
-            ((has_reached, shows_it),) = link.query(ask_replica, [position])
+            ((has_reached, shows_it),) = db.query(ask_replica, [position])
             if has_reached is None:
                 return None
             if has_reached and (fresh or shows_it):
@@ -206,7 +208,7 @@ class _Primary:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._links: dict[int, OwnLink] = {}
+        self._by_process: dict[int, SideConnection] = {}
         # The newest first: a node's tick, and the primary's position just after it.
         self.samples: list[tuple[int, str]] = []
         self._sampled_at = self._kept_at = 0.0
@@ -218,8 +220,8 @@ class _Primary:
         if due and self._lock.acquire(blocking=False):
             try:
                 self._sampled_at = now
-                link = self._links.setdefault(os.getpid(), self._database.connect())
-                ((position,),) = link.query(sql)
+                db = self._by_process.setdefault(os.getpid(), self._database.connect())
+                ((position,),) = db.query(sql)
                 older = self.samples[1:]
                 if now > self._kept_at + LIFETIME / 10:
                     older, self._kept_at = self.samples[:2], now
@@ -231,6 +233,6 @@ class _Primary:
         return self.samples
 
     def close(self) -> None:
-        if link := self._links.pop(os.getpid(), None):
+        if db := self._by_process.pop(os.getpid(), None):
             with contextlib.suppress(Exception):
-                link.close()
+                db.close()

@@ -9,21 +9,21 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration, positive_seconds
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.core import Load, Node
 from tiered.contrib._sql.databases import Database
+from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.outbox import TABLE
-from tiered.contrib._sql.places import Prediction
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.results import Results
 from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
+from tiered.contrib._sql.sources import Prediction
 from tiered.contrib._sql.tables import Model
 from tiered.contrib._sql.targets import of_any_rows, of_rows
 from tiered.contrib._sql.text.statement import Verb, Write
-from tiered.contrib._sql.triggers.notes import Watched, columns_for
+from tiered.contrib._sql.tracker import UNTRACKED, Tracker
+from tiered.contrib._sql.triggers.notes import TriggerTable, columns_for
 from tiered.contrib._sql.triggers.statements import trigger_statements
-from tiered.contrib._sql.watcher import UNTRACKED, Watcher
 
 
 class BaseInvalidator(ABC):
@@ -33,8 +33,8 @@ class BaseInvalidator(ABC):
         self.cache = cache
         self._node = Node(cache)
         self._interval = positive_seconds(relay_every, "relay_every")
-        self._watcher = Watcher(self._node, self._databases, self._main, self._predict)
-        self._results = Results(cache, self._watcher)
+        self._tracker = Tracker(self._node, self._databases, self._main, self._predict)
+        self._results = Results(cache, self._tracker)
         self._closing = contextlib.ExitStack()
 
     def track(
@@ -86,13 +86,13 @@ class BaseInvalidator(ABC):
             raise ConfigError(f"describe takes the name that SQL uses, not a {type(name).__name__}")
         written = tuple(Write(table, Verb.ANY) for table in self._names(writes))
         body = Body(frozenset(self._names(reads)), writes=written)
-        self._watcher.described[name.rpartition(".")[2].lower()] = body
-        self._watcher.forget()
+        self._tracker.described[name.rpartition(".")[2].lower()] = body
+        self._tracker.forget()
 
     @contextlib.contextmanager
     def untracked(self) -> Iterator[None]:
         """The statements in the block invalidate nothing by themselves: `announce` their rows."""
-        token = UNTRACKED.set((*UNTRACKED.get(), self._watcher))
+        token = UNTRACKED.set((*UNTRACKED.get(), self._tracker))
         try:
             yield
         finally:
@@ -147,71 +147,75 @@ class BaseInvalidator(ABC):
         """The database whose entries have the plain keys, which `get` and `set` use."""
 
     @abstractmethod
-    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction: ...
+    def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction: ...
 
     @abstractmethod
     def _look_at(self, load: Load) -> None:
         """Before its loader runs: have it follow the instances that it is given."""
 
     def _start(self) -> None:
-        node, watcher = self._node, self._watcher
-        self._closing.callback(node.add_worker(watcher))
-        self._closing.callback(node.watch_reads(watcher.places.context, self._look_at))
-        self._closing.callback(watcher.databases.close)
+        node, tracker = self._node, self._tracker
+        self._closing.callback(node.add_worker(tracker))
+        self._closing.callback(node.watch_reads(tracker.sources.context, self._look_at))
+        self._closing.callback(tracker.databases.close)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:
         """Returns the names of the tables."""
-        watcher, left_out = self._watcher, {TABLE, *self._names(exclude, labels=True)}
-        watcher.excluded |= left_out
+        tracker, left_out = self._tracker, {TABLE, *self._names(exclude, labels=True)}
+        tracker.excluded |= left_out
         layouts = [layout for each in self._models_in(given) for layout in each.layouts]
         layouts = [each for each in layouts if each.name.lower() not in left_out]
         for layout in layouts:
-            watcher.table(layout).is_followed = True
+            tracker.table(layout).is_followed = True
         return [each.name.lower() for each in layouts]
 
     def _add_rule(self, given: Any, model: Model, rule: Rule) -> None:
         for layout in model.layouts:
-            self._watcher.table(layout).add_rule(rule, model)
+            self._tracker.table(layout).add_rule(rule, model)
 
-    def _announce(self, channel: Channel, model: Model, rows: Sequence[Mapping[str, Any]]) -> None:
-        watcher = self._watcher
+    def _announce(
+        self, interceptor: Interceptor, model: Model, rows: Sequence[Mapping[str, Any]]
+    ) -> None:
+        tracker = self._tracker
         for row in rows:
             if not isinstance(row, Mapping):
                 raise TypeError(f"announce takes each row as a dict, not a {type(row).__name__}")
         names = [each.name.lower() for each in model.layouts]
-        if not (tables := [watcher.tracked[name] for name in names if name in watcher.tracked]):
+        if not (tables := [tracker.tracked[name] for name in names if name in tracker.tracked]):
             raise ConfigError(f"{model.label} is not tracked: call track({model.label}, ...) first")
         stored = [
             {column[:2]: row[name] for name in row for column in model.columns.get(name, ())}
             for row in rows
         ]
-        unit = channel.unit(watcher)
+        transaction = interceptor.transaction(tracker)
         for table in tables:
-            unit.declare(of_rows(table, stored, _as_given) if rows else of_any_rows(table, ""))
-        channel.settle()
+            transaction.declare(
+                of_rows(table, stored, _as_given) if rows else of_any_rows(table, "")
+            )
+        interceptor.settle()
 
     def _add_relay(
         self, key: object, database: Callable[[], Database], schema: str | None = None
     ) -> None:
-        watcher = self._watcher
-        relay = Relay(self._node, database, schema, lambda: watcher.tracked, self._interval)
-        watcher.relays[key] = relay
+        tracker = self._tracker
+        relay = Relay(self._node, database, schema, lambda: tracker.tracked, self._interval)
+        tracker.relays[key] = relay
         self._closing.callback(relay.stop)
 
     def _outboxes(self) -> list[Relay]:
-        if not self._watcher.relays:
+        if not self._tracker.relays:
             raise ConfigError("this Invalidator has no outbox: give it outbox=")
-        return list(self._watcher.relays.values())
+        return list(self._tracker.relays.values())
 
     def _plans(self, *, remove: bool) -> list[list[str]]:
         """For each database with an outbox, the statements for the tracked tables that it has."""
-        tracked, plans = self._watcher.tracked, []
+        tracked, plans = self._tracker.tracked, []
         missing = set(() if remove else tracked)
         for relay in self._outboxes():
             with relay.visit() as outbox:
-                known = Catalog().about(outbox.link, [TABLE, *tracked])
+                known = Catalog().about(outbox.db, [TABLE, *tracked])
                 watched = [
-                    Watched(
+                    TriggerTable(
                         outbox.prefix,
                         table.name,
                         schema,
@@ -222,7 +226,7 @@ class BaseInvalidator(ABC):
                     if not (facts.views or "materialized" in facts.traits)
                     for schema in table.schemas
                 ]
-                plans.append(trigger_statements(outbox.link, outbox.table, watched, remove=remove))
+                plans.append(trigger_statements(outbox.db, outbox.table, watched, remove=remove))
             if not known[TABLE].exists:
                 raise ConfigError(f"the database has no table {TABLE}: create it first")
             missing -= {name for name, facts in known.items() if facts.exists}
@@ -234,9 +238,9 @@ class BaseInvalidator(ABC):
     def _carry_out(self, plans: list[list[str]]) -> None:
         for relay, statements in zip(self._outboxes(), plans, strict=True):
             with relay.visit() as outbox:
-                with outbox.link.transaction():
+                with outbox.db.transaction():
                     for statement in statements:
-                        outbox.link.query(statement)
+                        outbox.db.query(statement)
                 relay.look_for_truncations(outbox)
 
     def _names(self, given: Any, *, labels: bool = False) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.link import Link, is_mariadb
+from tiered.contrib._sql.raw_connection import RawConnection, is_mariadb
 
 _LEVEL = re.compile(r"READ[-_ ]+(?:UN)?COMMITTED|REPEATABLE[-_ ]+READ|SERIALIZABLE", re.I)
 _LASTING = re.compile(r"\b(?:SESSION|default_transaction_isolation|tx_isolation)\b", re.I)
@@ -23,8 +23,8 @@ class Isolation:
             self.of_transaction = level
             self._of_session = level if _LASTING.search(sql) else self._of_session
 
-    def level(self, link: Link, driver: Any, database: Database) -> str:
-        if link.vendor == "sqlite":
+    def level(self, db: RawConnection, driver: Any, database: Database) -> str:
+        if db.vendor == "sqlite":
             return "REPEATABLE READ"
         own = getattr(driver, "isolation_level", None)
         own = _NUMBERED.get(own) if type(own) is int else getattr(own, "name", own)
@@ -32,10 +32,10 @@ class Isolation:
             return _level_in(told) or "SERIALIZABLE"
         if not database.isolation:
             sql = "SELECT current_setting('default_transaction_isolation')"
-            if link.vendor == "mysql":
-                sql = f"SELECT @@{'tx' if is_mariadb(link) else 'transaction'}_isolation"
-            known = link.vendor in ("mysql", "postgresql")
-            database.isolation = _level_in(link.query(sql)[0][0]) if known else "SERIALIZABLE"
+            if db.vendor == "mysql":
+                sql = f"SELECT @@{'tx' if is_mariadb(db) else 'transaction'}_isolation"
+            known = db.vendor in ("mysql", "postgresql")
+            database.isolation = _level_in(db.query(sql)[0][0]) if known else "SERIALIZABLE"
         return database.isolation
 
 

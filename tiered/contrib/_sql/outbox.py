@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tiered.contrib._sql.link import Link, OwnLink, marks
+from tiered.contrib._sql.raw_connection import RawConnection, SideConnection, marks
 from tiered.contrib._sql.text.parameters import MARK
 
 TABLE = "tiered_outbox"
@@ -27,19 +27,19 @@ class Row(NamedTuple):
     sent: float = 0.0
 
 
-def insert(link: Link, table: str, rows: Sequence[Row]) -> None:
-    columns, places = ", ".join(Row._fields), [MARK] * len(Row._fields)
-    if link.vendor == "mysql":  # Beside PyMySQL 1.2, aiomysql cannot bind bytes.
-        places[3] = f"unhex({MARK})"
-    elif link.vendor == "sqlite":
+def insert(db: RawConnection, table: str, rows: Sequence[Row]) -> None:
+    columns, values_sql = ", ".join(Row._fields), [MARK] * len(Row._fields)
+    if db.vendor == "mysql":  # Beside PyMySQL 1.2, aiomysql cannot bind bytes.
+        values_sql[3] = f"unhex({MARK})"
+    elif db.vendor == "sqlite":
         # Each takes the connection's last rowid, so that `last_insert_rowid()` stays what it was.
-        columns, places = f"{columns}, rowid", [*places, "last_insert_rowid()"]
+        columns, values_sql = f"{columns}, rowid", [*values_sql, "last_insert_rowid()"]
     for row in rows:
-        if link.vendor == "sqlite":
+        if db.vendor == "sqlite":
             free = f"(SELECT max(rowid) + 1 FROM {table})"
-            link.query(f"UPDATE {table} SET rowid = {free} WHERE rowid = last_insert_rowid()")
-        values = row._replace(payload=row.payload.hex()) if link.vendor == "mysql" else row  # type: ignore[arg-type]
-        link.query(f"INSERT INTO {table} ({columns}) VALUES ({', '.join(places)})", values)
+            db.query(f"UPDATE {table} SET rowid = {free} WHERE rowid = last_insert_rowid()")
+        values = row._replace(payload=row.payload.hex()) if db.vendor == "mysql" else row  # type: ignore[arg-type]
+        db.query(f"INSERT INTO {table} ({columns}) VALUES ({', '.join(values_sql)})", values)
 
 
 class Outbox(NamedTuple):
@@ -48,7 +48,7 @@ class Outbox(NamedTuple):
     Inside a transaction, a batch is locked, and skips the rows that other relays have taken.
     """
 
-    link: OwnLink
+    db: SideConnection
     table: str
     prefix: str
     addresses: Sequence[str]
@@ -72,20 +72,20 @@ class Outbox(NamedTuple):
     def stamp(self, ids: Sequence[str], epoch: str, sent: float) -> None:
         if ids and (free := self._ids(f"id IN ({marks(len(ids))})", *ids)):
             sql = f"UPDATE {self.table} SET epoch = {MARK}, sent = {MARK}"
-            self.link.query(f"{sql} WHERE id IN ({marks(len(free))})", [epoch, sent, *free])
+            self.db.query(f"{sql} WHERE id IN ({marks(len(free))})", [epoch, sent, *free])
 
     def delete(self, epoch: str, sent_before: float) -> int:
         """Delete a batch with that stamp. Returns its size."""
         if ids := self._ids("epoch = ? AND sent < ?", epoch, sent_before):
             sql = f"DELETE FROM {self.table} WHERE epoch = {MARK} AND id IN ({marks(len(ids))})"
-            self.link.query(sql, [epoch, *ids])
+            self.db.query(sql, [epoch, *ids])
         return len(ids)
 
     def _ids(self, condition: str, *values: Any) -> list[str]:
         return [id for (id,) in self._batch("id", condition, *values)]
 
     def _batch(self, columns: str, condition: str, *values: Any) -> list[Any]:
-        lock = "" if self.link.vendor == "sqlite" else " FOR UPDATE SKIP LOCKED"
+        lock = "" if self.db.vendor == "sqlite" else " FOR UPDATE SKIP LOCKED"
         return self._select(columns, condition, values, f"LIMIT {ROWS_A_BATCH}{lock}")
 
     def _select(self, columns: str, condition: str, values: Sequence[Any], end: str) -> list[Any]:
@@ -94,4 +94,4 @@ class Outbox(NamedTuple):
             mine += f" OR prefix IN ({marks(len(self.addresses))}) AND version = {TRIGGERS_VERSION}"
         where = f"({mine}) AND {condition.replace('?', MARK)}"
         sql = f"SELECT {columns} FROM {self.table} WHERE {where} {end}"
-        return self.link.query(sql, [self.prefix, *self.addresses, *values])
+        return self.db.query(sql, [self.prefix, *self.addresses, *values])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.catalog import CLOCK, PERSONAL, UNSHAREABLE, Catalog, Facts
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
 from tiered.contrib._sql.text.definitions import Definition, definition_of
@@ -13,7 +13,7 @@ from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Statement, Verb, Write
 from tiered.contrib._sql.text.steps import Effect, Step
 from tiered.contrib._sql.text.words import calls_in, code_of
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
 
 _DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
@@ -23,12 +23,12 @@ class Plan:
     """It holds no connection, so the methods that may have to ask the catalog are given one."""
 
     def __init__(
-        self, watcher: Watcher, catalog: Catalog, step: Step, link: Link, style: str | None
+        self, tracker: Tracker, catalog: Catalog, step: Step, db: RawConnection, style: str | None
     ) -> None:
         self.step = step
-        self._watcher = watcher
+        self._tracker = tracker
         self._catalog = catalog
-        self._vendor = link.vendor
+        self._vendor = db.vendor
         self._style = style
         self._reading: Reading | None = None
         self.is_migration = step.effect is Effect.DEFINE or bool(_MIGRATIONS.search(step.code))
@@ -37,8 +37,8 @@ class Plan:
         self.writing = Writing()
         if step.effect is Effect.DEFINE:
             self.definition = definition_of(step.code, step.verb)
-        if watcher.tracked or step.calls:
-            self._plan_writes(link)
+        if tracker.tracked or step.calls:
+            self._plan_writes(db)
 
     @cached_property
     def marked(self) -> Marked:
@@ -72,25 +72,23 @@ class Plan:
             return bool(self.definition.names and self.definition.names - _DROP <= {*tables})
         return bool(self.writes) and all(each.table in tables for each in self.writes)
 
-    def about(self, link: Link, names: Collection[str]) -> Mapping[str, Facts]:
+    def about(self, db: RawConnection, names: Collection[str]) -> Mapping[str, Facts]:
         if self.step.looks_back and self._vendor == "mysql":  # A look-up would change its answer.
             return {name: self._catalog.known(name) for name in names}
-        return self._catalog.about(link, names)
+        return self._catalog.about(db, names)
 
-    def facts(self, link: Link, name: str) -> Facts:
-        return self.about(link, [name])[name]
+    def facts(self, db: RawConnection, name: str) -> Facts:
+        return self.about(db, [name])[name]
 
-    def reach(self, link: Link) -> Reach:
-        return Reach(lambda names: self.about(link, names), self._watcher.described)
+    def reach(self, db: RawConnection) -> Reach:
+        return Reach(lambda names: self.about(db, names), self._tracker.described)
 
-    def reading(self, link: Link) -> Reading:
+    def reading(self, db: RawConnection) -> Reading:
         if self._reading is None:
             statement, step = self.statement, self.step
             names = {read.table for read in statement.reads} if statement else set()
-            found = self.reach(link).reading(names, step.calls)
-            if statement is None and not (
-                self._runs_a_routine(link) and "(SELECT" not in step.code
-            ):
+            found = self.reach(db).reading(names, step.calls)
+            if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
             found.personal |= bool(PERSONAL.search(step.code))
             found.unshareable |= bool(UNSHAREABLE.search(step.code))
@@ -98,30 +96,30 @@ class Plan:
             self._reading = found
         return self._reading
 
-    def _plan_writes(self, link: Link) -> None:
+    def _plan_writes(self, db: RawConnection) -> None:
         step, statement = self.step, None
         if self.definition:
             verb = Verb.INSERT  # So that it reaches no table that refers to this one.
             if step.verb == "TRUNCATE" and "cascade" in (self.definition.names or ()):
                 verb |= Verb.TRUNCATE_CASCADE
-            known = self.about(link, self.definition.names or ())
+            known = self.about(db, self.definition.names or ())
             tables = [name for name, each in known.items() if each.exists and not each.views]
-            self.writing = self.reach(link).writing([Write(n, verb) for n in tables], step.calls)
+            self.writing = self.reach(db).writing([Write(n, verb) for n in tables], step.calls)
             if step.verb != "TRUNCATE":  # No trigger fires.
-                self.writing.opaque = self.reach(link).writing((), step.calls).opaque
+                self.writing.opaque = self.reach(db).writing((), step.calls).opaque
             return
         if step.effect is Effect.WRITE and (statement := self.statement):
             self.writes = list(statement.writes)
-        for table in filter(None, (self._watcher.tracked.get(each.table) for each in self.writes)):
-            columns = self.facts(link, table.name.lower()).columns
+        for table in filter(None, (self._tracker.tracked.get(each.table) for each in self.writes)):
+            columns = self.facts(db, table.name.lower()).columns
             self.is_migration |= bool(columns) and not table.columns.keys() <= columns.keys()
-        self.writing = self.reach(link).writing(self.writes, step.calls)
-        if step.effect is Effect.WRITE and not (statement or self._runs_a_routine(link)):
+        self.writing = self.reach(db).writing(self.writes, step.calls)
+        if step.effect is Effect.WRITE and not (statement or self._runs_a_routine(db)):
             self.writing.opaque = f"a {step.verb} statement"
 
-    def _runs_a_routine(self, link: Link) -> bool:
+    def _runs_a_routine(self, db: RawConnection) -> bool:
         """Whether it is a CALL or an EXECUTE of one that the catalog or the user knows."""
-        known = self.about(link, self.step.calls if self.step.verb in ("CALL", "EXECUTE") else ())
+        known = self.about(db, self.step.calls if self.step.verb in ("CALL", "EXECUTE") else ())
         return bool(known) and all(
-            f.routines or n in self._watcher.described for n, f in known.items()
+            f.routines or n in self._tracker.described for n, f in known.items()
         )

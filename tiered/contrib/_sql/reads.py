@@ -6,17 +6,17 @@ from typing import Any
 
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.cursors import Call
-from tiered.contrib._sql.link import Link
 from tiered.contrib._sql.outbox import TABLE
-from tiered.contrib._sql.places import Place
 from tiered.contrib._sql.plan import Plan
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.catalog import Facts
 from tiered.contrib._sql.schema.locks import Touched
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tags import ANY_CODE, row_tag, table_tag
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.statement import Read, Verb
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib._sql.writes.table import pinned
 
 # A load that gets more rows from a query depends on columns, and not on rows.
@@ -28,18 +28,18 @@ class StatementReads:
 
     def __init__(
         self,
-        link: Link,
-        watcher: Watcher,
+        db: RawConnection,
+        tracker: Tracker,
         plan: Plan,
         call: Call,
         loads: list[Load],
         *,
         alone: bool,
     ) -> None:
-        self._link, self._watcher, self._plan, self._call = link, watcher, plan, call
+        self._db, self._tracker, self._plan, self._call = db, tracker, plan, call
         self._loads = loads
         self._alone = alone
-        self.reading = plan.reading(link)
+        self.reading = plan.reading(db)
         self._reads = list(plan.statement.reads if plan.statement else ())
         # A loader that logs its work in a table does not depend on that table.
         for write in plan.writes:
@@ -47,51 +47,51 @@ class StatementReads:
                 own = [read for read in self._reads if read.table == write.table]
                 if len(own) == 1:
                     self._reads.remove(own[0])
-        self._facts = plan.about(link, {read.table for read in self._reads} | self.reading.tables)
+        self._facts = plan.about(db, {read.table for read in self._reads} | self.reading.tables)
         self.reads_tables = bool(self._facts or self.reading.opaque)
 
-    def note(self, place: Place, touched: Touched | None) -> None:
+    def note(self, source: DataSource, touched: Touched | None) -> None:
         """After it has run. `touched` is what the database has said, if it was asked."""
-        reading, load, watcher = self.reading, self._loads[0], self._watcher
+        reading, load, tracker = self.reading, self._loads[0], self._tracker
         facts, hidden, personal = dict(self._facts), set(reading.tables), reading.personal
         if reading.opaque and touched and touched.read is not None:
-            behind = self._plan.reach(self._link).reading(touched.read, ())
+            behind = self._plan.reach(self._db).reading(touched.read, ())
             hidden |= touched.read | behind.tables
-            facts |= self._plan.about(self._link, hidden)
+            facts |= self._plan.about(self._db, hidden)
             personal |= behind.personal
             if touched.locks_rows or behind.unshareable:
                 load.veto("it takes a lock")
             load.depends_on(map(table_tag, behind.definitions))
         elif reading.opaque:
-            watcher.refuse(load, f"what {reading.opaque} reads is not known: describe(...) tells")
-        if reading.unshareable or not facts.keys().isdisjoint(self._link.temporary):
+            tracker.refuse(load, f"what {reading.opaque} reads is not known: describe(...) tells")
+        if reading.unshareable or not facts.keys().isdisjoint(self._db.temporary):
             load.veto("it takes a lock, or reads what only its connection can see")
         elif reading.missing:
-            watcher.refuse(load, f"the catalog has no table {min(reading.missing)}")
+            tracker.refuse(load, f"the catalog has no table {min(reading.missing)}")
         if reading.definitions or reading.opaque:
             load.depends_on(
                 [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
             )
         for each in self._loads if facts or personal or reading.definitions else ():
-            known = watcher.places.learn(each, watcher.subjects_of(facts, place))
-            if known and (reason := watcher.places.check(each, place, facts, personal=personal)):
-                watcher.refuse(each, reason)
+            known = tracker.sources.learn(each, tracker.selectors_of(facts, source))
+            if known and (reason := tracker.sources.check(each, source, facts, personal=personal)):
+                tracker.refuse(each, reason)
         for read in (*self._reads, *map(Read, hidden)):
-            if table := watcher.tracked.get(read.table):
+            if table := tracker.tracked.get(read.table):
                 load.depends_on(self._tags(table, read, facts[read.table]), table.tags.any)
             else:
                 self._warn_of(read.table, facts[read.table])
 
     def _warn_of(self, name: str, facts: Facts) -> None:
-        watcher = self._watcher
+        tracker = self._tracker
         followed = facts.views or facts.parents or "materialized" in facts.traits
-        known = name == TABLE or name in watcher.excluded or name in watcher.described
+        known = name == TABLE or name in tracker.excluded or name in tracker.described
         if facts.exists and not (followed or known or "temporary" in facts.traits):
             message = (
                 f"a loader of namespace {self._loads[0].namespace!r} reads the table {name}, whose "
                 "writes invalidate nothing: track it, or name it in track(..., exclude=)"
             )
-            watcher.warn_once("unfollowed", name, message)
+            tracker.warn_once("unfollowed", name, message)
 
     def _tags(self, table: Table, read: Read, facts: Facts) -> Iterable[str]:
         tags, call = table.tags, self._call
@@ -136,8 +136,8 @@ class StatementReads:
 
     def _returned(self, table: Table, read: Read) -> list[list[Any]] | None:
         """The primary keys in the result."""
-        places = self._call.places(read.outputs, table.key) if self._alone else None
-        if not places or (rows := self._call.rows(_MOST_ROWS)) is None:
+        positions = self._call.positions(read.outputs, table.key) if self._alone else None
+        if not positions or (rows := self._call.rows(_MOST_ROWS)) is None:
             return None
-        keys = {tuple(row[at] for at in places): None for row in rows}
+        keys = {tuple(row[at] for at in positions): None for row in rows}
         return [list(key) for key in keys if None not in key]

@@ -25,8 +25,8 @@ from tiered._store.events import EVERY_TAG, Kind, Target
 from tiered.contrib._sql import core
 from tiered.contrib._sql.core import Node, Worker
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.link import OwnLink
 from tiered.contrib._sql.outbox import ROWS_A_BATCH, TABLE, VERSION, Outbox, Row
+from tiered.contrib._sql.raw_connection import SideConnection
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.triggers import mysql, notes
 
@@ -109,30 +109,30 @@ class Relay(Worker):
     @contextlib.contextmanager
     def visit(self) -> Iterator[Outbox]:
         """A connection to its database, for any thread."""
-        with contextlib.closing(self._database().connect()) as link:
-            yield self._outbox(link)
+        with contextlib.closing(self._database().connect()) as db:
+            yield self._outbox(db)
 
     def run_once(self) -> int:
         """Send what waits, however young. Returns the number of rows."""
         with self.visit() as outbox:
             return self._round(outbox, grace=0)
 
-    def _outbox(self, link: OwnLink) -> Outbox:
+    def _outbox(self, db: SideConnection) -> Outbox:
         prefix = self._node.prefix
         addresses = [notes.address_of(prefix, name) for name in self._tracked()]
-        return Outbox(link, link.qualified(self.schema, TABLE), prefix, addresses)
+        return Outbox(db, db.qualified(self.schema, TABLE), prefix, addresses)
 
     def _run(self) -> None:
-        link = None
+        db = None
         while not self._stopping.wait(self._interval):
             with self._surviving():
                 if is_open := self._database().is_open_to_threads():
-                    link = link or self._database().connect()
-                    self._round(self._outbox(link), _GRACE * self._interval)
-            if link and (self._failing or not is_open):
-                _close(link)
-                link = None
-        _close(link)
+                    db = db or self._database().connect()
+                    self._round(self._outbox(db), _GRACE * self._interval)
+            if db and (self._failing or not is_open):
+                _close(db)
+                db = None
+        _close(db)
         self._stamp_at_the_end()
 
     def _stamp_at_the_end(self) -> None:
@@ -164,7 +164,7 @@ class Relay(Worker):
         # Each batch needs an epoch that Redis has just confirmed.
         while more and (epoch := node.confirmed_epoch()):
             now = time.time()
-            with outbox.link.transaction():
+            with outbox.db.transaction():
                 rows = outbox.unsent(epoch, (now - grace, now + grace))
                 if rows and not self._send(outbox, rows, epoch):
                     break
@@ -202,14 +202,14 @@ class Relay(Worker):
                 by_epoch.setdefault(epoch, []).append(id)
         for epoch, ids in by_epoch.items():
             for some in batches(ids, ROWS_A_BATCH):
-                with outbox.link.transaction():
+                with outbox.db.transaction():
                     outbox.stamp(some, epoch, self._node.redis_time())
 
     def look_for_truncations(self, outbox: Outbox) -> None:
-        if outbox.link.vendor == "mysql" and outbox.addresses and self._sees_truncations:
+        if outbox.db.vendor == "mysql" and outbox.addresses and self._sees_truncations:
             try:
-                with outbox.link.transaction():
-                    mysql.note_truncations(outbox.link, outbox.table, outbox.addresses)
+                with outbox.db.transaction():
+                    mysql.note_truncations(outbox.db, outbox.table, outbox.addresses)
             except Exception as error:
                 if "PROCESS" not in str(error):
                     raise
@@ -218,7 +218,7 @@ class Relay(Worker):
                 self._node.emit("relay_failed", logging.WARNING, message)
 
     def _send(self, outbox: Outbox, rows: list[tuple[str, str, bytes]], epoch: str) -> bool:
-        if outbox.link.vendor == "sqlite" and any(row[1] != outbox.prefix for row in rows):
+        if outbox.db.vendor == "sqlite" and any(row[1] != outbox.prefix for row in rows):
             outbox.stamp([id for id, _, _ in rows], _CLAIMED, 0)
         targets = self._targets_in(rows)
         return not targets or self._node.send(targets, epoch)
@@ -244,7 +244,7 @@ class Relay(Worker):
         return [EVERY_TAG, *((Kind.CLEAR, name, "") for name in self._node.namespaces())]
 
 
-def _close(link: OwnLink | None) -> None:
-    if link:
+def _close(db: SideConnection | None) -> None:
+    if db:
         with contextlib.suppress(Exception):  # It may be dead already.
-            link.close()
+            db.close()

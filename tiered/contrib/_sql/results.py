@@ -15,12 +15,12 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import Overloaded
 from tiered._config.units import Duration, positive_seconds
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.interceptor import Interceptor
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.steps import Effect, script_of
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
 
 MOST_ROWS = 1000
 _MOST_QUERIES = 10_000
@@ -53,10 +53,10 @@ class Query(NamedTuple):
 class Fetch:
     """A query's loader. `run` gives its result, or None if that is too large."""
 
-    __slots__ = ("_run", "_watcher", "error", "has_run")
+    __slots__ = ("_run", "_tracker", "error", "has_run")
 
-    def __init__(self, watcher: Watcher, run: Callable[[], Any]) -> None:
-        self._watcher, self._run = watcher, run
+    def __init__(self, tracker: Tracker, run: Callable[[], Any]) -> None:
+        self._tracker, self._run = tracker, run
         self.error: Exception | None = None
         self.has_run = False
 
@@ -66,7 +66,7 @@ class Fetch:
             result = self._run()
         except Exception as error:  # It is about this connection, so no other caller may get it.
             self.error = error
-        for load in self._watcher.node.loads()[:1] if result is None else ():
+        for load in self._tracker.node.loads()[:1] if result is None else ():
             load.veto("the query failed, or its result is too large")
         return result
 
@@ -81,42 +81,44 @@ class Fetch:
 
 
 class Results:
-    def __init__(self, cache: Cache, watcher: Watcher) -> None:
+    def __init__(self, cache: Cache, tracker: Tracker) -> None:
         self._cache = cache
-        self._watcher = watcher
+        self._tracker = tracker
         # By table: the ttl, or None for the cache's own.
         self.tables: dict[str, float | None] = {}
 
     def add(self, tables: Iterable[str], ttl: Duration | None) -> None:
         seconds = None if ttl is None else positive_seconds(ttl, "ttl")
         self.tables = self.tables | dict.fromkeys(tables, seconds)
-        self._watcher.forget()
+        self._tracker.forget()
 
-    def query(self, sql: str, place: Place, connect: Callable[[], Channel | None]) -> Query | None:
+    def query(
+        self, sql: str, source: DataSource, connect: Callable[[], Interceptor | None]
+    ) -> Query | None:
         """`connect` is called only if the catalog has to be asked."""
-        watcher = self._watcher
+        tracker = self._tracker
         # A cached function's own entry needs to learn what it reads, and where.
-        if watcher.node.closed or watcher.node.loads():
+        if tracker.node.closed or tracker.node.loads():
             return None
-        assert isinstance(place.database, Database)
-        known = watcher.catalog(place.database, place.settings.role).queries
+        assert isinstance(source.database, Database)
+        known = tracker.catalog(source.database, source.settings.role).queries
         if sql not in known:
-            if not (channel := connect()) or channel.has_changed_the_schema:
+            if not (interceptor := connect()) or interceptor.has_changed_the_schema:
                 return None
             if len(known) > _MOST_QUERIES:
                 known.clear()
-            known[sql] = self._plan(sql, channel)
+            known[sql] = self._plan(sql, interceptor)
         return known[sql]  # type: ignore[no-any-return]
 
     def key(
-        self, query: Query, parameters: Any, place: Place, channel: Channel | None
+        self, query: Query, parameters: Any, source: DataSource, interceptor: Interceptor | None
     ) -> str | None:
         """None if this run of the query has to go to the database."""
         values = parameters.values() if type(parameters) is dict else parameters or ()
-        word = self._watcher.places.word(place)
+        word = self._tracker.sources.word(source)
         if word is None or not _are_plain(values):
             return None
-        if channel and not channel.may_skip(self._watcher, query.tags, query.table):
+        if interceptor and not interceptor.may_skip(self._tracker, query.tags, query.table):
             return None
         digest = query.digest.copy()
         digest.update(f"{word}{parameters!r}".encode(errors="surrogatepass"))
@@ -132,38 +134,38 @@ class Results:
         return fetch.settle(result)
 
     def fetch(self, run: Callable[[], Any]) -> Fetch:
-        return Fetch(self._watcher, run)
+        return Fetch(self._tracker, run)
 
     def has_settings(self) -> bool:
-        """Whether any connection has been seen to leave its usual place."""
-        return self._watcher.places.has_switched
+        """Whether any connection has been seen to leave its usual data source."""
+        return self._tracker.sources.has_switched
 
-    def _plan(self, sql: str, channel: Channel) -> Query | None:
-        watcher, steps = self._watcher, script_of(sql, channel.vendor).steps
+    def _plan(self, sql: str, interceptor: Interceptor) -> Query | None:
+        tracker, steps = self._tracker, script_of(sql, interceptor.vendor).steps
         if len(steps) != 1 or steps[0].effect is not Effect.READ or steps[0].assigns:
             return None
-        plan = channel.plan(watcher, steps[0], Call(None, sql, [()]))
+        plan = interceptor.plan(tracker, steps[0], Call(None, sql, [()]))
         if steps[0].verb not in ("SELECT", "WITH") or not (statement := plan.statement):
             return None
-        reading = plan.reading(channel)
+        reading = plan.reading(interceptor)
         # Any function that is not known to be steady may give another answer next time.
         unsteady = steps[0].calls or reading.builtins or reading.is_timed
         if unsteady or reading.opaque or reading.personal or reading.unshareable or reading.missing:
             return None
         named = [*(read.table for read in statement.reads), *sorted(reading.tables)]
-        tables = [name for name in named if not plan.facts(channel, name).views]
+        tables = [name for name in named if not plan.facts(interceptor, name).views]
         if not tables or not self.tables.keys() >= {*tables}:
             return None
         name = f"sql.{tables[0]}"
-        watcher.places.exempt.add(name)
+        tracker.sources.exempt.add(name)
         ttls = [ttl for each in tables if (ttl := self.tables[each])]
-        driver = type(channel.driver).__module__, type(channel).__module__
+        driver = type(interceptor.driver).__module__, type(interceptor).__module__
         return Query(
             self._cache.namespace(name, **_IN_THE_CALLER),
             hashlib.blake2b(f"{driver}{sql}".encode(errors="surrogatepass"), digest_size=16),
             {"ttl": min(ttls)} if ttls else {},
-            [watcher.tracked[each].tags.any for each in tables],
-            channel.quote(watcher.tracked[tables[0]].name),
+            [tracker.tracked[each].tags.any for each in tables],
+            interceptor.quote(tracker.tracked[tables[0]].name),
         )
 
 

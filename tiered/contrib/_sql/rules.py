@@ -47,10 +47,10 @@ class Rule:
             self._report(logging.ERROR, f"its function raised {type(error).__name__}{null}")
             return None
 
-    def widened(self, cause: str, *, surveyed: bool = False) -> list[Target]:
+    def widened(self, cause: str, *, scanned: bool = False) -> list[Target]:
         """For when the rows are not known. The table's own tags cover the loads that read it.
 
-        `surveyed`: the tags of all its rows are sent, which covers the values that were `set`.
+        `scanned`: the tags of all its rows are sent, which covers the values that were `set`.
         """
         if not self.names:
             return self.targets(()) or []
@@ -58,7 +58,7 @@ class Rule:
             self._report(logging.WARNING, cause)
         if self.namespace:
             return [(Kind.CLEAR, self.namespace, "")]
-        return [] if surveyed else [(Kind.TAG, "", _SET_WITH_TAGS)]
+        return [] if scanned else [(Kind.TAG, "", _SET_WITH_TAGS)]
 
     def _report(self, level: int, cause: str) -> None:
         if level not in self._reported:

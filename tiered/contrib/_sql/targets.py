@@ -25,10 +25,10 @@ def of_any_rows(table: Table, cause: str) -> list[Target]:
 
 
 def of_unknown_values(
-    table: Table, bound: TableRule, cause: str, *, surveyed: bool = False
+    table: Table, bound: TableRule, cause: str, *, scanned: bool = False
 ) -> list[Target]:
     """For one rule, when the values that the rows had in its columns are not known."""
-    return [*as_targets([table.tags.unruled]), *bound.rule.widened(cause, surveyed=surveyed)]
+    return [*as_targets([table.tags.unruled]), *bound.rule.widened(cause, scanned=scanned)]
 
 
 def of_rule(

@@ -1,4 +1,4 @@
-"""Leads the statements and transactions of Django's connections through a `Channel`.
+"""Leads the statements and transactions of Django's connections through a `Interceptor`.
 
 Signals and `on_commit` would not do: they miss bulk writes, `SET_NULL`, raw SQL, manual
 transactions and a commit that raises. So a few methods of the base backend are wrapped, once.
@@ -13,18 +13,18 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.query import ModelIterable, RawModelIterable
 
 from tiered.contrib._sql.cursors import Call, Replay, text_of
-from tiered.contrib._sql.watcher import Watcher
-from tiered.contrib.django._channel import WATCHERS, channel_of, known_channel
+from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.django._instances import dated
+from tiered.contrib.django._interceptor import TRACKERS, interceptor_of, known_interceptor
 
 
-def watch(alias: str, watcher: Watcher) -> None:
+def watch(alias: str, tracker: Tracker) -> None:
     _install()
-    WATCHERS[alias] = (*(each for each in WATCHERS.get(alias, ()) if not each.node.closed), watcher)
+    TRACKERS[alias] = (*(each for each in TRACKERS.get(alias, ()) if not each.node.closed), tracker)
 
 
-def unwatch(alias: str, watcher: Watcher) -> None:
-    WATCHERS[alias] = tuple(each for each in WATCHERS[alias] if each is not watcher)
+def unwatch(alias: str, tracker: Tracker) -> None:
+    TRACKERS[alias] = tuple(each for each in TRACKERS[alias] if each is not tracker)
 
 
 @functools.cache
@@ -49,18 +49,18 @@ def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 
 def _cursor(make: Any, connection: Any, name: str | None = None) -> Any:
-    channel = known_channel(connection)
+    interceptor = known_interceptor(connection)
     cursor = make(connection, name)
-    if channel is None or channel.driver is not connection.connection:
-        if (channel := channel_of(connection)) is None:
+    if interceptor is None or interceptor.driver is not connection.connection:
+        if (interceptor := interceptor_of(connection)) is None:
             return cursor
         if (
-            channel.vendor == "postgresql"
+            interceptor.vendor == "postgresql"
         ):  # Only now does the driver make cursors that report COPY.
             cursor.close()
             cursor = make(connection, name)
-    channel.hold_the_pool()
-    cursor.__class__, cursor.tiered_channel = _watched(type(cursor)), channel  # type: ignore[arg-type]
+    interceptor.hold_the_pool()
+    cursor.__class__, cursor.tiered_interceptor = _watched(type(cursor)), interceptor  # type: ignore[arg-type]
     return cursor
 
 
@@ -94,8 +94,8 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     connection, cursor = wrapper.db, wrapper.cursor
     if type(cursor) is Replay:
         cursor = wrapper.cursor = cursor.real
-    channel = wrapper.tiered_channel
-    if connection.needs_rollback or channel.driver is not connection.connection:
+    interceptor = wrapper.tiered_interceptor
+    if connection.needs_rollback or interceptor.driver is not connection.connection:
         return run(sql)  # Django or the driver refuses it.
     if type(text := sql) is not str:
         text, run = text_of(sql, cursor), partial(lambda run, _: run(sql), run)
@@ -103,43 +103,45 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     if scope and text.startswith("SET search_path"):  # It sends this for each cursor.
         return run(sql)
     call = Call(cursor, text, runs, scope, not getattr(cursor, "name", None))
-    result = channel.execute(call, run)
+    result = interceptor.execute(call, run)
     wrapper.cursor = call.cursor
     return call.cursor if result is cursor else result
 
 
 def _commit(commit: Any, connection: Any) -> None:
     # In an atomic block Django refuses, and the transaction goes on.
-    if (channel := known_channel(connection)) and not connection.in_atomic_block:
-        channel.commit(partial(commit, connection))
+    if (interceptor := known_interceptor(connection)) and not connection.in_atomic_block:
+        interceptor.commit(partial(commit, connection))
     else:
         commit(connection)
 
 
 def _roll_back(roll_back: Any, connection: Any) -> None:
-    if (channel := known_channel(connection)) and not connection.in_atomic_block:
-        channel.roll_back(partial(roll_back, connection))
+    if (interceptor := known_interceptor(connection)) and not connection.in_atomic_block:
+        interceptor.roll_back(partial(roll_back, connection))
     else:
         roll_back(connection)
 
 
 def _close(close: Any, connection: Any) -> None:
-    channel = known_channel(connection)
-    close(connection) if channel is None else channel.close(partial(close, connection))
+    interceptor = known_interceptor(connection)
+    close(connection) if interceptor is None else interceptor.close(partial(close, connection))
 
 
 def _set_autocommit(
     change: Any, connection: Any, autocommit: bool, *rest: Any, **more: Any
 ) -> None:
-    channel = known_channel(connection)
+    interceptor = known_interceptor(connection)
     left = {}
     # Django runs the `on_commit` hooks inside this call, and they may begin a transaction.
-    if channel and autocommit and not (connection.autocommit or connection.in_atomic_block):
-        left, channel.units = channel.units, {}
+    if interceptor and autocommit and not (connection.autocommit or connection.in_atomic_block):
+        left, interceptor.transactions = interceptor.transactions, {}
     try:
         change(connection, autocommit, *rest, **more)
     finally:
-        for unit in left.values():  # SQLite and MySQL commit a transaction that is still open.
-            unit.in_doubt()
-    if not autocommit and (channel := channel_of(connection)):
-        channel.begin()
+        for (
+            transaction
+        ) in left.values():  # SQLite and MySQL commit a transaction that is still open.
+            transaction.in_doubt()
+    if not autocommit and (interceptor := interceptor_of(connection)):
+        interceptor.begin()

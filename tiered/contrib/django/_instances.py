@@ -19,8 +19,8 @@ from xxhash import xxh3_64_intdigest
 
 from tiered._values.adapters.django_models import HERE
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
-from tiered.contrib._sql.watcher import Watcher
-from tiered.contrib.django._channel import WATCHERS, known_channel
+from tiered.contrib._sql.tracker import Tracker
+from tiered.contrib.django._interceptor import TRACKERS, known_interceptor
 from tiered.contrib.django._models import table_name
 
 _ANY_TABLE = "*"
@@ -28,7 +28,7 @@ _DEFERRED = b"\0deferred"
 
 
 class _Reading(NamedTuple):
-    ages: dict[Watcher, Age]
+    ages: dict[Tracker, Age]
     # Those that its annotations may come from.
     tables: frozenset[str] = frozenset()
 
@@ -48,13 +48,13 @@ def dated(iterate: Any, iterable: Any) -> Iterator[Any]:
 
 
 def _dated(instances: Iterator[Any], tables: frozenset[str]) -> Iterator[Any]:
-    ages = {each: Age(each.node.tick) for some in WATCHERS.values() for each in some}
+    ages = {each: Age(each.node.tick) for some in TRACKERS.values() for each in some}
     # Asking the router which one it will use could change its answer.
-    for channel in filter(None, map(known_channel, connections.all(initialized_only=True))):
-        for watcher, unit in channel.units.items():
-            if watcher in ages and (unit.writing or ages[watcher].transaction is None):
+    for interceptor in filter(None, map(known_interceptor, connections.all(initialized_only=True))):
+        for tracker, transaction in interceptor.transactions.items():
+            if tracker in ages and (transaction.writing or ages[tracker].transaction is None):
                 # A transaction's snapshot may be as old as the transaction.
-                ages[watcher] = Age(min(unit.tick, ages[watcher].tick), unit)
+                ages[tracker] = Age(min(transaction.tick, ages[tracker].tick), transaction)
     reading = _Reading(ages, tables)
     for instance in instances:
         _READINGS[instance._state] = reading
@@ -107,9 +107,9 @@ def holds_rows(held: object) -> bool:
     return issubclass(type(held), (Model, QuerySet))
 
 
-def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
+def instances_in(tracker: Tracker, held: Iterable[Any]) -> Iterator[Instance]:
     """With those that `select_related` and `prefetch_related` have attached to them."""
-    tracked = watcher.tracked
+    tracked = tracker.tracked
     waiting: list[tuple[Any, Age | None]] = [(each, UNKNOWN) for each in held]
     seen: set[int] = set()
     whole: set[tuple[str, Age | None]] = set()
@@ -119,10 +119,10 @@ def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
         seen.add(id(each))
         if issubclass(type(each), Model):
             reading = _READINGS.get(each._state, _UNREAD)
-            age = reading.ages.get(watcher, None if age is UNKNOWN else age)
+            age = reading.ages.get(tracker, None if age is UNKNOWN else age)
             age = age if not _is_noted(type(each)) or _is_as_read(each) else UNKNOWN
             if len(seen) <= MOST_RELATED:
-                yield from _rows_of(watcher, each, age)
+                yield from _rows_of(tracker, each, age)
             else:
                 whole.update((table_name(model).lower(), age) for model in _models_of(each))
             whole.update((name, age) for name in (*reading.tables, *_tables_beside(each)))
@@ -130,7 +130,7 @@ def instances_in(watcher: Watcher, held: Iterable[Any]) -> Iterator[Instance]:
         elif (rows := each._result_cache) is not None:
             instances = rows if rows and issubclass(type(rows[0]), Model) else []
             if instances:
-                age = _READINGS.get(instances[0]._state, _UNREAD).ages.get(watcher, age)
+                age = _READINGS.get(instances[0]._state, _UNREAD).ages.get(tracker, age)
             whole.update((name, age) for name in _tables_in(each.query))
             waiting += [(row, age) for row in instances]
     for name, age in whole:
@@ -142,9 +142,9 @@ def _models_of(instance: Any) -> tuple[Any, ...]:
     return instance._meta.concrete_model, *instance._meta.all_parents
 
 
-def _rows_of(watcher: Watcher, instance: Any, age: Age | None) -> Iterator[Instance]:
+def _rows_of(tracker: Tracker, instance: Any, age: Age | None) -> Iterator[Instance]:
     for model in _models_of(instance):
-        if table := watcher.tracked.get(table_name(model).lower()):
+        if table := tracker.tracked.get(table_name(model).lower()):
             primary = [vars(instance).get(field.attname) for field in model._meta.pk_fields]
             yield Instance(table, primary if len(primary) == len(table.key) else None, age)
 

@@ -17,12 +17,12 @@ from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import check_age, given_to, note_instances
 from tiered.contrib._sql.invalidator import BaseInvalidator
-from tiered.contrib._sql.places import Place, Prediction
 from tiered.contrib._sql.rules import Rule
+from tiered.contrib._sql.sources import DataSource, Prediction
 from tiered.contrib._sql.tables import Model
-from tiered.contrib.django import _connections, _models, _places, _results
-from tiered.contrib.django._channel import channel_of, database_of
+from tiered.contrib.django import _connections, _models, _results, _sources
 from tiered.contrib.django._instances import holds_rows, instances_in, note_reads_of
+from tiered.contrib.django._interceptor import database_of, interceptor_of
 from tiered.contrib.django._tests import is_testing
 
 APP = "tiered.contrib.django"
@@ -47,26 +47,26 @@ class Invalidator(BaseInvalidator):
     ) -> None:
         super().__init__(cache, relay_every)
         self._aliases = _checked("using", connections if using is None else using, connections)
-        posting = self._aliases if outbox is True else outbox or ()
-        posting = _checked("outbox", posting, self._aliases)
-        if posting and not apps.is_installed(APP):
+        with_outbox = self._aliases if outbox is True else outbox or ()
+        with_outbox = _checked("outbox", with_outbox, self._aliases)
+        if with_outbox and not apps.is_installed(APP):
             raise ConfigError(f"the outbox needs {APP!r} in INSTALLED_APPS, and `migrate`")
         self._usual = DEFAULT_DB_ALIAS if DEFAULT_DB_ALIAS in self._aliases else self._aliases[0]
         self._usual_name = connections.settings[self._usual]["NAME"]
-        self._tenanted = _places.tenanted(self._aliases)
+        self._tenanted = _sources.tenanted(self._aliases)
         # By their tables, for the router.
         self._models: dict[str, Any] = {}
         self._rules: list[tuple[Any, Rule]] = []
-        self._watcher.subjects_of = self._subjects_of
+        self._tracker.selectors_of = self._selectors_of
         self._start()
         class_prepared.connect(self._adopt)
         self._closing.callback(class_prepared.disconnect, self._adopt)
-        for alias in posting:
+        for alias in with_outbox:
             self._add_relay(alias, partial(database_of, alias))
         for alias in self._aliases:
-            _connections.watch(alias, self._watcher)
-            self._closing.callback(_connections.unwatch, alias, self._watcher)
-        self._watcher.connected()
+            _connections.watch(alias, self._tracker)
+            self._closing.callback(_connections.unwatch, alias, self._tracker)
+        self._tracker.connected()
 
     def cache_queries(self, model: Any, *, ttl: Duration | None = None, exclude: Any = ()) -> None:
         """Track these models, and cache every query that reads no other tables."""
@@ -82,8 +82,8 @@ class Invalidator(BaseInvalidator):
         using = using or router.db_for_write(_models.concrete(model))
         connection = connections[_checked("using", using, self._aliases)[0]]
         connection.ensure_connection()
-        if channel := channel_of(connection):
-            self._announce(channel, found, rows)
+        if interceptor := interceptor_of(connection):
+            self._announce(interceptor, found, rows)
 
     async def aannounce(
         self, model: Any, *rows: Mapping[str, Any], using: str | None = None
@@ -108,12 +108,12 @@ class Invalidator(BaseInvalidator):
         self._rules.append((concrete := _models.concrete(given), rule))
         self._know(concrete)
         if rule.namespace:
-            routed = [each.name.lower() for each in model.layouts if _places.has_routes()]
-            self._watcher.places.expect(rule.namespace, routed + self._tenanted)
+            routed = [each.name.lower() for each in model.layouts if _sources.has_routes()]
+            self._tracker.sources.expect(rule.namespace, routed + self._tenanted)
 
     def _know(self, model: Any) -> None:
         for member in _models.family_of(model):
-            if (name := _models.table_name(member).lower()) in self._watcher.tracked:
+            if (name := _models.table_name(member).lower()) in self._tracker.tracked:
                 self._models.setdefault(name, member)
                 note_reads_of(member)
 
@@ -122,8 +122,8 @@ class Invalidator(BaseInvalidator):
         for parent in () if sender._meta.proxy else sender._meta.all_parents:
             name = _models.table_name(parent).lower()
             if self._models.get(name) is parent:
-                if self._watcher.tracked[name].is_followed:
-                    self._watcher.table(self._model(sender).layouts[0]).is_followed = True
+                if self._tracker.tracked[name].is_followed:
+                    self._tracker.table(self._model(sender).layouts[0]).is_followed = True
                 for rule in [rule for model, rule in self._rules if model is parent]:
                     super()._add_rule(parent, self._model(parent), rule)
                 self._know(sender)
@@ -139,31 +139,33 @@ class Invalidator(BaseInvalidator):
         )
         return None if is_a_tests else database_of(self._usual)
 
-    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction:
-        own = _places.aliases_of(held) if held else []
-        switched = held is not None and self._watcher.places.has_switched
-        if not (subjects or own or switched):
+    def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction:
+        own = _sources.aliases_of(held) if held else []
+        switched = held is not None and self._tracker.sources.has_switched
+        if not (selectors or own or switched):
             return Prediction()
-        routed = set(_places.aliases_for(subjects, self._models)) or {self._usual}
-        places = [
-            place
+        routed = set(_sources.aliases_for(selectors, self._models)) or {self._usual}
+        sources = [
+            source
             for alias in (self._aliases if switched else routed.union(own))
-            for place in [_places.place_of(alias, with_tenant=_places.TENANT + alias in subjects)]
-            if alias in routed or alias in own or place.settings.current(own=False)
+            for source in [
+                _sources.source_of(alias, with_tenant=_sources.TENANT + alias in selectors)
+            ]
+            if alias in routed or alias in own or source.settings.current(own=False)
         ]
-        return Prediction(places, varies=bool(subjects or own))
+        return Prediction(sources, varies=bool(selectors or own))
 
     def _look_at(self, load: Load) -> None:
         if (held := given_to(load, holds_rows)) and (
-            found := list(instances_in(self._watcher, held))
+            found := list(instances_in(self._tracker, held))
         ):
             note_instances(load, found)
             check_age(self._node, load, lambda: found)
 
-    def _subjects_of(self, tables: Iterable[str], place: Place) -> list[str]:
-        routed = [name for name in tables if name in self._models] if _places.has_routes() else []
-        own = isinstance(place.database, Database) and place.scope and place.database.alias
-        return routed + ([_places.TENANT + own] if own else [])
+    def _selectors_of(self, tables: Iterable[str], source: DataSource) -> list[str]:
+        routed = [name for name in tables if name in self._models] if _sources.has_routes() else []
+        own = isinstance(source.database, Database) and source.scope and source.database.alias
+        return routed + ([_sources.TENANT + own] if own else [])
 
 
 def _checked(setting: str, aliases: Any, known: Iterable[str]) -> tuple[str, ...]:

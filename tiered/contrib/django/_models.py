@@ -121,8 +121,8 @@ def column_of(field: Any) -> Column:
     return Column(table_name(field.model).lower(), field.column.lower(), kind, None, convert)
 
 
-def _convert(field: Any, channel: Any, value: Any, code: Any) -> Any:
-    connection, column = channel.connection, field.get_col(field.model._meta.db_table)
+def _convert(field: Any, interceptor: Any, value: Any, code: Any) -> Any:
+    connection, column = interceptor.connection, field.get_col(field.model._meta.db_table)
     for converter in connection.ops.get_db_converters(column) + column.get_db_converters(
         connection
     ):

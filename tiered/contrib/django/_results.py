@@ -7,10 +7,10 @@ from django.core.exceptions import EmptyResultSet
 from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import MULTI, SINGLE
 
-from tiered.contrib._sql.places import Place
 from tiered.contrib._sql.results import MOST_ROWS, Results
-from tiered.contrib.django._channel import channel_of, database_of, known_channel
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib.django._connections import wrap
+from tiered.contrib.django._interceptor import database_of, interceptor_of, known_interceptor
 from tiered.contrib.django._models import table_name
 
 # By alias.
@@ -54,23 +54,27 @@ def _answer(
     def connect() -> Any:
         connection.close_if_health_check_failed()
         connection.ensure_connection()
-        return channel_of(connection)
+        return interceptor_of(connection)
 
     # What `connection_created` handlers set shows only once there is a connection.
-    channel = connect() if results.has_settings() else known_channel(connection)
+    interceptor = connect() if results.has_settings() else known_interceptor(connection)
     scope = getattr(connection, "schema_name", "")
-    place = channel.place(scope) if channel else Place(database_of(connection.alias), scope)
-    query = results.query(sql, place, connect)
-    if query and not channel and (channel := known_channel(connection)):
-        place = channel.place(scope)
-    if not query or not (key := results.key(query, (kind, *parameters), place, channel)):
+    source = (
+        interceptor.source(scope)
+        if interceptor
+        else DataSource(database_of(connection.alias), scope)
+    )
+    query = results.query(sql, source, connect)
+    if query and not interceptor and (interceptor := known_interceptor(connection)):
+        source = interceptor.source(scope)
+    if not query or not (key := results.key(query, (kind, *parameters), source, interceptor)):
         return run()
     large = []
 
     def fetch() -> Any:
         found = run()
         rows = (found,) if kind == SINGLE else tuple(row for chunk in found for row in chunk)
-        if len(rows) <= MOST_ROWS and connect().place(scope) == place:
+        if len(rows) <= MOST_ROWS and connect().source(scope) == source:
             return rows
         large.append(rows)
         return None

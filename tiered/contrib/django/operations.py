@@ -9,10 +9,10 @@ from django.db.migrations.operations.base import Operation
 
 from tiered._base.errors import ConfigError
 from tiered.contrib._sql.outbox import TABLE
-from tiered.contrib._sql.triggers.notes import Watched
+from tiered.contrib._sql.triggers.notes import TriggerTable
 from tiered.contrib._sql.triggers.statements import trigger_statements
 from tiered.contrib.django import _models
-from tiered.contrib.django._channel import DjangoLink
+from tiered.contrib.django._interceptor import DjangoConnection
 
 
 class InstallTriggers(Operation):  # type: ignore[misc]
@@ -59,8 +59,8 @@ class InstallTriggers(Operation):  # type: ignore[misc]
             wanted = [*member._meta.pk_fields, *map(fields.get, self.columns)]
             names = {_models.stored_as(f, member) for f in wanted if _models.column_of(f).kind}
             schema, table = split_identifier(member._meta.db_table)
-            watched.append(Watched(self.prefix, table, schema or None, sorted(names - {""})))
+            watched.append(TriggerTable(self.prefix, table, schema or None, sorted(names - {""})))
         editor.connection.ensure_connection()
-        link = DjangoLink(editor.connection)
-        for statement in trigger_statements(link, link.quote(TABLE), watched, remove=remove):
+        db = DjangoConnection(editor.connection)
+        for statement in trigger_statements(db, db.quote(TABLE), watched, remove=remove):
             editor.execute(statement, params=None)

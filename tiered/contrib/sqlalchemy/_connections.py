@@ -1,4 +1,4 @@
-"""Leads an engine's statements and transactions through a `Channel`.
+"""Leads an engine's statements and transactions through a `Interceptor`.
 
 SQLAlchemy has no event for "the database has committed": a session's `after_commit` also fires for
 savepoints and for transactions that another owns, and not when the commit raises. So the engine's
@@ -18,12 +18,12 @@ from sqlalchemy.engine.interfaces import ExecuteStyle
 from sqlalchemy.util import greenlet_spawn
 
 from tiered._base.runtime import BLOCKING
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.link import OwnLink
+from tiered.contrib._sql.interceptor import Interceptor
+from tiered.contrib._sql.raw_connection import SideConnection
 from tiered.contrib._sql.results import Results
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.sqlalchemy._results import answer
 from tiered.contrib.sqlalchemy._running import run
 
@@ -55,10 +55,10 @@ class WatchedEngine(Database):
         self.key, self.address = self, address_of(engine)
         self.vendor = "mysql" if dialect.name == "mariadb" else dialect.name
         # Replaced, never changed.
-        self.watchers: tuple[Watcher, ...] = ()
+        self.trackers: tuple[Tracker, ...] = ()
         self.results: tuple[Results, ...] = ()
         # By the driver's connection, since that is what a transaction belongs to.
-        self._channels: dict[int, _Channel] = {}
+        self._interceptors: dict[int, _Interceptor] = {}
         WATCHED[dialect] = self
         event.listen(engine.pool, "checkout", self._checked_out)
         event.listen(engine.pool, "reset", self._returned)
@@ -78,8 +78,8 @@ class WatchedEngine(Database):
         for name, wrapper in wrappers.items():
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
 
-    def connect(self) -> OwnLink:
-        return _OwnLink(self)
+    def connect(self) -> SideConnection:
+        return _SideConnection(self)
 
     def is_open_to_threads(self) -> bool:
         """An in-memory SQLite is another connection's, and so is the one of a static pool."""
@@ -90,22 +90,22 @@ class WatchedEngine(Database):
         in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
         return self.vendor != "sqlite" or not (in_memory or shared)
 
-    def channel(self, pooled: Any) -> "_Channel":
+    def interceptor(self, pooled: Any) -> "_Interceptor":
         """Of a connection that the pool has handed out."""
         adapter = pooled.dbapi_connection
-        if (channel := self._channels.get(id(adapter))) is None:
-            channel = self._channels[id(adapter)] = _Channel(
+        if (interceptor := self._interceptors.get(id(adapter))) is None:
+            interceptor = self._interceptors[id(adapter)] = _Interceptor(
                 self, pooled.driver_connection, adapter
             )
-        return channel
+        return interceptor
 
-    def known(self, pooled: Any) -> "_Channel | None":
+    def known(self, pooled: Any) -> "_Interceptor | None":
         """Takes the pool's connection or the driver's."""
-        return self._channels.get(id(getattr(pooled, "dbapi_connection", pooled)))
+        return self._interceptors.get(id(getattr(pooled, "dbapi_connection", pooled)))
 
     def _checked_out(self, adapter: Any, record: Any, pooled: Any) -> None:
-        if self.watchers:
-            self.channel(pooled)
+        if self.trackers:
+            self.interceptor(pooled)
 
     def _returned(self, adapter: Any, record: object, state: Any) -> None:
         if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
@@ -132,18 +132,20 @@ class WatchedEngine(Database):
         self, cursor: Any, sql: str, runs: Any, context: Any, run: Callable[[str], None]
     ) -> None:
         connection = context and context.root_connection
-        channel = connection and self.known(connection.connection)
+        interceptor = connection and self.known(connection.connection)
         # The dialect's own first statements are in no transaction.
-        if not channel and self.watchers and connection and connection.in_transaction():
-            channel = self.channel(connection.connection)
-        if not channel:
+        if not interceptor and self.trackers and connection and connection.in_transaction():
+            interceptor = self.interceptor(connection.connection)
+        if not interceptor:
             return run(sql)
         options = context.execution_options
         scope = scope_of(options.get("schema_translate_map"))
         call = Call(cursor, sql, runs, scope, not options.get("stream_results"))
-        channel.isolation.of_orm = options.get("isolation_level", "")
-        execute = partial(channel.execute, call, run)
-        if not any(each.tables and answer(each, channel, call, execute) for each in self.results):
+        interceptor.isolation.of_orm = options.get("isolation_level", "")
+        execute = partial(interceptor.execute, call, run)
+        if not any(
+            each.tables and answer(each, interceptor, call, execute) for each in self.results
+        ):
             execute()
         if context.execute_style is ExecuteStyle.INSERTMANYVALUES:
             context.fetchall_for_returning = lambda _: call.cursor.fetchall()
@@ -153,46 +155,52 @@ class WatchedEngine(Database):
 
     def _begin(self, begin: Any, pooled: Any) -> None:
         begin(pooled)
-        if self.watchers and (channel := self.channel(pooled)).in_transaction():
-            channel.begin()
+        if self.trackers and (interceptor := self.interceptor(pooled)).in_transaction():
+            interceptor.begin()
 
     def _commit(self, commit: Any, pooled: Any) -> None:
-        if (channel := self.known(pooled)) is None:
+        if (interceptor := self.known(pooled)) is None:
             commit(pooled)
             return
         try:
-            channel.commit(partial(commit, pooled))
+            interceptor.commit(partial(commit, pooled))
         finally:
-            if channel.units:  # The outbox has failed, and SQLAlchemy will not roll back.
+            if (
+                interceptor.transactions
+            ):  # The outbox has failed, and SQLAlchemy will not roll back.
                 with contextlib.suppress(Exception):
-                    channel.roll_back(pooled.rollback)
+                    interceptor.roll_back(pooled.rollback)
 
     def _roll_back(self, roll_back: Any, pooled: Any) -> None:
-        channel = self.known(pooled)
-        channel.roll_back(partial(roll_back, pooled)) if channel else roll_back(pooled)
+        interceptor = self.known(pooled)
+        interceptor.roll_back(partial(roll_back, pooled)) if interceptor else roll_back(pooled)
 
     def _close(self, close: Any, adapter: Any) -> None:
-        channel = self._channels.pop(id(adapter), None)
-        channel.roll_back(partial(close, adapter)) if channel else close(adapter)
+        interceptor = self._interceptors.pop(id(adapter), None)
+        interceptor.roll_back(partial(close, adapter)) if interceptor else close(adapter)
 
     def _prepare(self, prepare: Any, connection: Any, xid: Any) -> None:
-        channel = self.channel(connection.connection)
-        channel.post()
-        channel.in_two_phases(partial(prepare, connection, xid))
+        interceptor = self.interceptor(connection.connection)
+        interceptor.write_outbox()
+        interceptor.in_two_phases(partial(prepare, connection, xid))
 
     def _commit_prepared(self, commit: Any, connection: Any, *rest: Any, **more: Any) -> None:
-        channel = self.channel(connection.connection)
-        channel.commit(partial(channel.in_two_phases, partial(commit, connection, *rest, **more)))
+        interceptor = self.interceptor(connection.connection)
+        interceptor.commit(
+            partial(interceptor.in_two_phases, partial(commit, connection, *rest, **more))
+        )
         if more.get("recover") or any(rest[2:]):
-            channel.commit_prepared()
+            interceptor.commit_prepared()
 
     def _roll_back_prepared(self, end: Any, connection: Any, *rest: Any, **more: Any) -> None:
-        channel = self.channel(connection.connection)
-        channel.roll_back(partial(channel.in_two_phases, partial(end, connection, *rest, **more)))
+        interceptor = self.interceptor(connection.connection)
+        interceptor.roll_back(
+            partial(interceptor.in_two_phases, partial(end, connection, *rest, **more))
+        )
 
 
-class _Channel(Channel):
-    may_wander = True
+class _Interceptor(Interceptor):
+    needs_login_check = True
     database: WatchedEngine
 
     def __init__(self, database: WatchedEngine, driver: Any, adapter: Any) -> None:
@@ -201,8 +209,8 @@ class _Channel(Channel):
         super().__init__(database, driver, adapter)
 
     @property
-    def watchers(self) -> Sequence[Watcher]:
-        return [each for each in self.database.watchers if not each.node.closed]
+    def trackers(self) -> Sequence[Tracker]:
+        return [each for each in self.database.trackers if not each.node.closed]
 
     def cursor(self) -> Any:
         return self._adapter.cursor()
@@ -216,7 +224,7 @@ class _Channel(Channel):
         return limited and not pool.checkedin() and pool.overflow() >= pool._max_overflow  # type: ignore[attr-defined]
 
 
-class _OwnLink(OwnLink):
+class _SideConnection(SideConnection):
     """Has a pool of its own: an async engine's connections belong to the application's loop.
 
     It connects at its first query.

@@ -11,18 +11,18 @@ from sqlalchemy.orm import Session, scoped_session
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import Instance, check_age, given_to, note_instances
+from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.invalidator import BaseInvalidator
-from tiered.contrib._sql.places import Place, Prediction
+from tiered.contrib._sql.sources import DataSource, Prediction
 from tiered.contrib._sql.tables import Model
 from tiered.contrib.sqlalchemy import _models, _sessions
 from tiered.contrib.sqlalchemy._connections import WATCHED, WatchedEngine
 from tiered.contrib.sqlalchemy._instances import instances_of, is_mapped, states_in
 from tiered.contrib.sqlalchemy._outbox import outbox_table
-from tiered.contrib.sqlalchemy._places import places_of
+from tiered.contrib.sqlalchemy._sources import sources_of
 
 
 class Invalidator(BaseInvalidator):
@@ -61,7 +61,7 @@ class Invalidator(BaseInvalidator):
 
         `replica_of` names a replica's primary, where the servers cannot be asked.
         """
-        database, watcher = _watched(engine), self._watcher
+        database, tracker = _watched(engine), self._tracker
         if replica_of is not None:
             self.watch(replica_of)
             database.replica_of = _watched(replica_of)
@@ -69,7 +69,7 @@ class Invalidator(BaseInvalidator):
             self._engines = [*self._engines, database]
             if outbox and self._table is not None and replica_of is None:
                 self._add_relay(database.key, lambda: database, self._table.schema)
-            database.watchers += (watcher,)
+            database.trackers += (tracker,)
             database.results += (self._results,)
             self._closing.callback(self._unwatch, database)
 
@@ -93,7 +93,7 @@ class Invalidator(BaseInvalidator):
             raise ConfigError("this engine is not watched: pass it to Invalidator, or to watch()")
         if not session.in_transaction():
             session.begin()
-        self._announce(database.channel(session.connection), self._model(model), rows)
+        self._announce(database.interceptor(session.connection), self._model(model), rows)
 
     async def aannounce(
         self, session: AsyncSession | AsyncConnection, model: Any, *rows: Mapping[str, Any]
@@ -102,7 +102,7 @@ class Invalidator(BaseInvalidator):
         await session.run_sync(lambda blocking: self.announce(blocking, model, *rows))
 
     def _unwatch(self, database: WatchedEngine) -> None:
-        database.watchers = tuple(each for each in database.watchers if each is not self._watcher)
+        database.trackers = tuple(each for each in database.trackers if each is not self._tracker)
         database.results = tuple(each for each in database.results if each is not self._results)
 
     def _model(self, given: Any) -> Model:
@@ -117,17 +117,21 @@ class Invalidator(BaseInvalidator):
     def _main(self) -> Database | None:
         return self._engines[0] if self._engines else None
 
-    def _predict(self, subjects: frozenset[str], held: list[object] | None) -> Prediction:
-        if places := list(places_of(held or ())):
-            return Prediction(places, varies=True)
-        if not (self._engines and (subjects or self._watcher.places.has_switched)):
+    def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction:
+        if sources := list(sources_of(held or ())):
+            return Prediction(sources, varies=True)
+        if not (self._engines and (selectors or self._tracker.sources.has_switched)):
             return Prediction(is_told=False)
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.
-        channels = [getattr(each, "channel", None) for each in self._node.open_transactions()]
-        places = [
-            each.place() for each in channels if isinstance(each, Channel) and any(each.settings)
+        interceptors = [
+            getattr(each, "interceptor", None) for each in self._node.open_transactions()
         ]
-        return Prediction(places or [Place(self._engines[0])], is_told=False)
+        sources = [
+            each.source()
+            for each in interceptors
+            if isinstance(each, Interceptor) and any(each.settings)
+        ]
+        return Prediction(sources or [DataSource(self._engines[0])], is_told=False)
 
     def _look_at(self, load: Load) -> None:
         if states := states_in(given_to(load, is_mapped)):
@@ -139,7 +143,7 @@ class Invalidator(BaseInvalidator):
                 check_age(self._node, load, partial(self._instances, detached))
 
     def _instances(self, states: Iterable[Any], own: bool = True) -> Iterator[Instance]:
-        return instances_of(self._node, self._watcher.tracked, states, own=own)
+        return instances_of(self._node, self._tracker.tracked, states, own=own)
 
 
 def _watched(engine: Engine | AsyncEngine) -> WatchedEngine:

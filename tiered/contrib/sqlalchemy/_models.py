@@ -90,8 +90,8 @@ def _column_of(column: Any) -> Column:
     return Column(column.table.name.lower(), column.name.lower(), kind, load, convert)
 
 
-def _convert(typed: Any, channel: Any, value: Any, code: Any) -> Any:
-    processor = typed.dialect_impl(channel.dialect).result_processor(channel.dialect, code)
+def _convert(typed: Any, interceptor: Any, value: Any, code: Any) -> Any:
+    processor = typed.dialect_impl(interceptor.dialect).result_processor(interceptor.dialect, code)
     return processor(value) if processor else value
 
 

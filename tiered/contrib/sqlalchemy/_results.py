@@ -8,21 +8,23 @@ from sqlalchemy.util import greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from tiered._base.errors import Overloaded
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.cursors import Call, Replay
+from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.results import MOST_ROWS, Query, Results
 from tiered.contrib.sqlalchemy._running import await_
 
 
-def answer(results: Results, channel: Channel, call: Call, execute: Callable[[], object]) -> bool:
+def answer(
+    results: Results, interceptor: Interceptor, call: Call, execute: Callable[[], object]
+) -> bool:
     """False if the query is not one to cache, and has not run."""
     if not call.is_plain or len(call.runs or ()) != 1:
         return False
-    place = channel.place(call.scope)
-    if not (query := results.query(call.sql, place, lambda: channel)):
+    source = interceptor.source(call.scope)
+    if not (query := results.query(call.sql, source, lambda: interceptor)):
         return False
-    channel.check_the_login()
-    if not (key := results.key(query, (call.runs or ())[0], place, channel)):
+    interceptor.check_the_login()
+    if not (key := results.key(query, (call.runs or ())[0], source, interceptor)):
         return False
     cursor, has_run = call.cursor, []
 
@@ -39,7 +41,7 @@ def answer(results: Results, channel: Channel, call: Call, execute: Callable[[],
         call.cursor = replay = Replay(cursor, rows, complete=True)
         description = [(*each, None, None, None, None, None) for each in columns]
         vars(replay).update(
-            description=description, rowcount=-1 if channel.vendor == "sqlite" else len(rows)
+            description=description, rowcount=-1 if interceptor.vendor == "sqlite" else len(rows)
         )
     return True
 

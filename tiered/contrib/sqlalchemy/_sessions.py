@@ -18,20 +18,20 @@ from sqlalchemy.orm import (
 from tiered._store.events import Target
 from tiered.contrib._sql.core import Load, Node, Transaction, Update, find_transactions_with
 from tiered.contrib._sql.instances import Age, Instance, note_instances
-from tiered.contrib._sql.unit import Unit
+from tiered.contrib._sql.transaction import SqlTransaction
 from tiered.contrib.sqlalchemy._connections import WATCHED
 from tiered.contrib.sqlalchemy._instances import AGES, states_in
 from tiered.contrib.sqlalchemy._running import may_wait, run
 
 
-class Memory(Transaction):
+class IdentityMap(Transaction):
     """A session's objects, as a transaction that began when the oldest of them was read."""
 
     def __init__(self, node: Node, session: Session) -> None:
         self._session = weakref.ref(session)
-        self.unit: Unit | None = None
+        self.transaction: SqlTransaction | None = None
         # Invalidations made since the session began, while it has no connection yet.
-        self.early: Unit | None = None
+        self.early: SqlTransaction | None = None
         super().__init__(node)
 
     @property
@@ -56,32 +56,32 @@ class Memory(Transaction):
         """It follows from the session."""
 
     def touch(self, targets: Iterable[Target]) -> bool:
-        unit = self._unit()
-        return unit is not None and unit.touch(targets)
+        transaction = self._transaction()
+        return transaction is not None and transaction.touch(targets)
 
     def stage(self, update: Update) -> bool:
-        unit = self._unit()
-        return unit is not None and unit.stage(update)
+        transaction = self._transaction()
+        return transaction is not None and transaction.stage(update)
 
-    def _unit(self) -> Unit | None:
+    def _transaction(self) -> SqlTransaction | None:
         session = self._session()
         if session is None or not session.in_transaction():
             return None
-        unit = self.unit if self.unit and self.unit.open else self.early
-        if unit is None:
-            unit = self.early = Unit(self.node)
-            self._if_dropped = weakref.finalize(session, unit.rolled_back)
-        unit.writing |= self.writing
-        return unit
+        transaction = self.transaction if self.transaction and self.transaction.open else self.early
+        if transaction is None:
+            transaction = self.early = SqlTransaction(self.node)
+            self._if_dropped = weakref.finalize(session, transaction.rolled_back)
+        transaction.writing |= self.writing
+        return transaction
 
-    def attach(self, unit: Unit) -> None:
-        self.unit = unit
-        self.is_as_old_as(unit)
+    def attach(self, transaction: SqlTransaction) -> None:
+        self.transaction = transaction
+        self.is_as_old_as(transaction)
         if early := self.early:
-            unit.touch(early.targets)
-            unit.writing |= early.writing
+            transaction.touch(early.targets)
+            transaction.writing |= early.writing
             for update in early.staged.values():
-                unit.stage(update)
+                transaction.stage(update)
             early.discard()
             self._if_dropped.detach()
             self.early = None
@@ -90,17 +90,17 @@ class Memory(Transaction):
         if self.early:
             self._if_dropped.detach()
             self.early.rolled_back()
-        self.unit = self.early = None
+        self.transaction = self.early = None
 
 
 class _State:
     def __init__(self) -> None:
-        self.memories: dict[Node, Memory] = {}
+        self.identity_maps: dict[Node, IdentityMap] = {}
         # The memories, and the transactions of the session's connections.
         self.members: list[Transaction] = []
         self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         # What had been set at each savepoint, which is sent only if a statement follows.
-        self.savepoints: dict[SessionTransaction, dict[Unit, dict[Target, Update]]] = {}
+        self.savepoints: dict[SessionTransaction, dict[SqlTransaction, dict[Target, Update]]] = {}
         # An object that was still loaded at the last look, which saves the next one a search.
         self.loaded: weakref.ref[InstanceState[Any]] | None = None
 
@@ -109,9 +109,9 @@ class _State:
             if member.open:
                 member.use()
 
-    def units(self) -> list[Unit]:
-        early = [memory.early for memory in self.memories.values()]
-        return [each for each in (*self.members, *early) if isinstance(each, Unit)]
+    def transactions(self) -> list[SqlTransaction]:
+        early = [identity_map.early for identity_map in self.identity_maps.values()]
+        return [each for each in (*self.members, *early) if isinstance(each, SqlTransaction)]
 
     def forget_if_expired(self, session: Session) -> None:
         known = self.loaded and self.loaded()
@@ -119,10 +119,10 @@ class _State:
             known = next((s for s in session.identity_map.all_states() if not s.expired), None)
             self.loaded = weakref.ref(known) if known else None
         if known is None:
-            for memory in self.memories.values():
-                memory.discard()
-            self.memories = {}
-        self.members = list(self.memories.values())
+            for identity_map in self.identity_maps.values():
+                identity_map.discard()
+            self.identity_maps = {}
+        self.members = list(self.identity_maps.values())
 
 
 _STATES: weakref.WeakKeyDictionary[Session, _State] = weakref.WeakKeyDictionary()
@@ -182,7 +182,9 @@ def _executing(execution: ORMExecuteState) -> None:
 
 def _detached(session: Session, instance: InstanceState[Any]) -> None:
     if state := _STATES.get(session):
-        AGES[instance] = {node: Age(m.tick, m.unit) for node, m in state.memories.items()}
+        AGES[instance] = {
+            node: Age(m.tick, m.transaction) for node, m in state.identity_maps.items()
+        }
 
 
 def connections_of(session: Session) -> list[Connection]:
@@ -218,62 +220,67 @@ def _find(held: object) -> None:
         _use(state.session)
 
 
-def _transaction_began(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and _followers:
+def _transaction_began(session: Session, scope: SessionTransaction) -> None:
+    if scope.parent is None and _followers:
         state = _STATES.get(session) or _STATES.setdefault(session, _State())
         state.forget_if_expired(session)
         for node in _followers.values():
-            if node not in state.memories and not node.closed:
+            if node not in state.identity_maps and not node.closed:
                 if not node.has_joined and may_wait():
                     run(node.join)
-                memory = state.memories[node] = Memory(node, session)
+                identity_map = state.identity_maps[node] = IdentityMap(node, session)
                 if state.loaded:
-                    memory.is_as_old_as(None)
-                state.members.append(memory)
-    elif transaction.nested and (known := _STATES.get(session)):
-        known.savepoints[transaction] = {unit: dict(unit.staged) for unit in known.units()}
+                    identity_map.is_as_old_as(None)
+                state.members.append(identity_map)
+    elif scope.nested and (known := _STATES.get(session)):
+        known.savepoints[scope] = {
+            transaction: dict(transaction.staged) for transaction in known.transactions()
+        }
     _use(session)
 
 
 def _committed(session: Session) -> None:
     if not session.in_nested_transaction() and (state := _STATES.get(session)):
-        for memory in state.memories.values():
-            if memory.early and memory.early.staged:  # It never had anything to flush.
-                run(memory.early.committed)
+        for identity_map in state.identity_maps.values():
+            if identity_map.early and identity_map.early.staged:  # It never had anything to flush.
+                run(identity_map.early.committed)
 
 
-def _rolled_back(session: Session, transaction: SessionTransaction) -> None:
-    if (state := _STATES.get(session)) and transaction in state.savepoints:
-        staged = state.savepoints.pop(transaction)
-        for unit in state.units():
-            unit.undo_sets(staged.get(unit, {}))
+def _rolled_back(session: Session, scope: SessionTransaction) -> None:
+    if (state := _STATES.get(session)) and scope in state.savepoints:
+        staged = state.savepoints.pop(scope)
+        for transaction in state.transactions():
+            transaction.undo_sets(staged.get(transaction, {}))
 
 
-def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and (state := _STATES.get(session)):
-        for memory in state.memories.values():
-            memory.transaction_ended()
+def _transaction_ended(session: Session, scope: SessionTransaction) -> None:
+    if scope.parent is None and (state := _STATES.get(session)):
+        for identity_map in state.identity_maps.values():
+            identity_map.transaction_ended()
         state.savepoints.clear()
         state.connections.clear()
         state.forget_if_expired(session)
 
 
-def _connected(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    if transaction.parent is None and (state := _STATES.get(session)):
+def _connected(session: Session, scope: SessionTransaction, connection: Connection) -> None:
+    if scope.parent is None and (state := _STATES.get(session)):
         state.connections.add(connection)
         database = WATCHED.get(connection.dialect)
-        if database and (channel := database.channel(connection.connection)).in_transaction():
-            for watcher in channel.watchers:
-                state.members.append(unit := channel.unit(watcher))
-                unit.companions = state.members
-                if memory := state.memories.get(watcher.node):
-                    memory.attach(unit)
+        if (
+            database
+            and (interceptor := database.interceptor(connection.connection)).in_transaction()
+        ):
+            for tracker in interceptor.trackers:
+                state.members.append(transaction := interceptor.transaction(tracker))
+                transaction.companions = state.members
+                if identity_map := state.identity_maps.get(tracker.node):
+                    identity_map.attach(transaction)
 
 
 def _attaching(session: Session, instance: InstanceState[Any]) -> None:
     if state := _STATES.get(session):
         if instance.has_identity and not instance.expired:
             # A detached object, which was read at any time by any session.
-            for memory in state.memories.values():
-                memory.is_as_old_as(None)
+            for identity_map in state.identity_maps.values():
+                identity_map.is_as_old_as(None)
         state.use()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tiered._base.batches import batches
-from tiered.contrib._sql.link import Link, marks
+from tiered.contrib._sql.raw_connection import RawConnection, marks
 from tiered.contrib._sql.schema.queries import QUERIES
 from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Verb, Write
@@ -164,21 +164,21 @@ class Catalog:
         self.queries: dict[str, Any] = {}
         self._characters = 0
 
-    def of(self, link: Link, name: str) -> Facts:
-        return self._facts.get(name) or self.about(link, [name])[name]
+    def of(self, db: RawConnection, name: str) -> Facts:
+        return self._facts.get(name) or self.about(db, [name])[name]
 
-    def about(self, link: Link, names: Collection[str]) -> dict[str, Facts]:
-        known, queries = self._facts, QUERIES.get(link.vendor, ())
+    def about(self, db: RawConnection, names: Collection[str]) -> dict[str, Facts]:
+        known, queries = self._facts, QUERIES.get(db.vendor, ())
         if missing := {name for name in names if name not in known}:
             missing, self._expected = missing | self._expected, set()
         for some in batches(list(missing), _NAMES_A_QUERY):
             fresh = {name: Facts(exists=not queries) for name in some}
             for sql in queries:
                 values = list(some) * sql.count("{names}")
-                for row in link.query(sql.replace("{names}", marks(len(some))), values):
+                for row in db.query(sql.replace("{names}", marks(len(some))), values):
                     name, *fact = map(_text, row)
                     if name in fresh:
-                        fresh[name].learn(link.vendor, *fact)
+                        fresh[name].learn(db.vendor, *fact)
             known.update(fresh)
         return {name: known[name] for name in names}
 

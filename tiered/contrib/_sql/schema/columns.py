@@ -21,7 +21,7 @@ class Column(NamedTuple):
     kind: type | None
     # For a column with a kind: turns a value of that kind into what the ORM would give.
     load: Callable[[Any], Any] | None = None
-    # For one without: does so with a link, the driver's value and its type code.
+    # For one without: does so with an interceptor, the driver's value and its type code.
     convert: Callable[[Any, Any, Any], Any] | None = None
 
     def read(self, stored: Any) -> Any:

@@ -7,7 +7,7 @@ has read may still shape the answer, so a load also compares the counts of scans
 
 from typing import NamedTuple
 
-from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.text.parameters import MARK
 
 _CHANGES = """CASE WHEN current_setting('track_counts')::bool
@@ -44,22 +44,22 @@ class Touched(NamedTuple):
 class Inquiry:
     """Made just before the statement, in the transaction that it will run in."""
 
-    def __init__(self, link: Link, *, reads: bool, has_written: bool, own: str) -> None:
+    def __init__(self, db: RawConnection, *, reads: bool, has_written: bool, own: str) -> None:
         """`own`: the table that the statement writes, if its own rows are to be told apart."""
-        self._link = link
-        self._scans = dict(link.query(_SCANS)) if reads else None
+        self._db = db
+        self._scans = dict(db.query(_SCANS)) if reads else None
         # By table: how many rows had been changed.
-        locks = link.query(_LOCKS) if has_written else ()
+        locks = db.query(_LOCKS) if has_written else ()
         self._changes = {id: count for _, id, mode, count in locks if mode == _WRITING}
-        self._own = dict(link.query(_COUNT, [own])) if own else {}
+        self._own = dict(db.query(_COUNT, [own])) if own else {}
 
     def touched(self, count: int | None) -> Touched:
-        locks = self._link.query(_LOCKS)
+        locks = self._db.query(_LOCKS)
         if any(name is None for name, *_ in locks):
             return Touched(None, None)
         read = None
         if self._scans is not None and "" not in self._scans:
-            scanned = [name for name, n in self._link.query(_SCANS) if n != self._scans.get(name)]
+            scanned = [name for name, n in self._db.query(_SCANS) if n != self._scans.get(name)]
             read = {*scanned, *(name for name, *_ in locks if name)}
         expected = self._changes | {id: (n or 0) + (count or 0) for id, n in self._own.items()}
         written = {
@@ -71,5 +71,5 @@ class Inquiry:
         return Touched(read, written, any(mode == "RowShareLock" for _, _, mode, _ in locks))
 
 
-def role_and_path(link: Link) -> object:
-    return link.query("SELECT current_user, current_setting('search_path')")
+def role_and_path(db: RawConnection) -> object:
+    return db.query("SELECT current_user, current_setting('search_path')")

@@ -53,7 +53,7 @@ def is_common_table(table: exp.Table) -> bool:
 
 
 def outputs_of(selected: list[Any], alias: str, *, alone: bool) -> dict[str, int]:
-    """The places of a table's columns in a select list or a RETURNING."""
+    """The positions of a table's columns in a select list or a RETURNING."""
     if any(each.is_star for each in selected):
         return {"*": 0} if alone and len(selected) == 1 else {}
     own = (alias, "") if alone else (alias,)
@@ -86,9 +86,9 @@ def _with_outputs(read: Read, root: Any, table: Any, *, alone: bool) -> Read:
     )
     mentions += _mentions(each for each in selected if each.alias.lower() in names)
     if any(term_of(each) is not COMPUTED for each in sorted_by):
-        places = {term_of(each) for each in sorted_by} - {COMPUTED}
-        known = all(type(at) is int for at in places) and not any(s.is_star for s in selected)
-        mentions += _mentions([selected[at - 1] for at in places] if known else selected)
+        positions = {term_of(each) for each in sorted_by} - {COMPUTED}
+        known = all(type(at) is int for at in positions) and not any(s.is_star for s in selected)
+        mentions += _mentions([selected[at - 1] for at in positions] if known else selected)
     filters = _columns(mentions, alias)
     # When a row on the far side of a LEFT JOIN goes, NULLs take its place and may pass a filter.
     if filters is None or (own_join and own_join.side and filters):

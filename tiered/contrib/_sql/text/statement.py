@@ -40,7 +40,7 @@ class Read(NamedTuple):
     columns: frozenset[str] | None = None
     # Those that decide which rows come back, and in what order.
     filters: frozenset[str] = frozenset()
-    # The columns' places in the result, if a row that is not in it can go with no effect on it.
+    # The columns' positions in the result, if a row that is not in it can go with no effect on it.
     # The name "*" stands for all of them, in a result that has no others.
     outputs: Mapping[str, int] = _NONE
 
@@ -68,7 +68,7 @@ class Write(NamedTuple):
     conflict: Conflict | None = None
     # The cursor's count and rows are this write's.
     is_main: bool = False
-    # The places of the columns in its RETURNING.
+    # The positions of the columns in its RETURNING.
     outputs: Mapping[str, int] = _NONE
     # Its WHERE picks the same rows in a SELECT, and whether that reads other rows.
     selectable: bool = False

@@ -7,14 +7,14 @@ get triggers too, and relays look for the new id that InnoDB gives a truncated t
 import uuid
 from collections.abc import Iterator, Sequence
 
-from tiered.contrib._sql.link import Link, is_mariadb, marks
+from tiered.contrib._sql.raw_connection import RawConnection, is_mariadb, marks
 from tiered.contrib._sql.text.parameters import MARK
 from tiered.contrib._sql.triggers.notes import (
     ANY_ROWS,
     COLUMNS,
     MAX_ROWS,
     VERSION,
-    Watched,
+    TriggerTable,
     digest,
 )
 
@@ -62,70 +62,68 @@ WHERE k.table_schema = {MARK} AND k.table_name = {MARK} ORDER BY 1, 2, 3"""
 _IDLE = ("RESTRICT", "NO ACTION")
 
 
-def install(link: Link, outbox: str, table: Watched) -> Iterator[str]:
+def install(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
     """A changed trigger has a new name, and is made before the old one goes."""
     made = set()
-    for schema, name, event, body in _triggers(link, outbox, table):
-        definition = f"AFTER {event} ON {link.qualified(schema, name)} FOR EACH ROW {body}"
+    for schema, name, event, body in _triggers(db, outbox, table):
+        definition = f"AFTER {event} ON {db.qualified(schema, name)} FOR EACH ROW {body}"
         made.add(trigger := table.stem + digest(definition))
-        yield f"CREATE TRIGGER IF NOT EXISTS {link.qualified(schema, trigger)} {definition}"
-    yield from _drop(link, table, made)
-    name = f"CONCAT({_schema(link, table)}, '/', {link.literal(table.name)})"
+        yield f"CREATE TRIGGER IF NOT EXISTS {db.qualified(schema, trigger)} {definition}"
+    yield from _drop(db, table, made)
+    name = f"CONCAT({_schema(db, table)}, '/', {db.literal(table.name)})"
     yield (
-        f"INSERT IGNORE INTO {outbox} {COLUMNS} VALUES ({_id_row(link, table)}, {_ID_ROW}, "
-        f"{link.literal(table.address)}, {name}, 0, '', 0)"
+        f"INSERT IGNORE INTO {outbox} {COLUMNS} VALUES ({_id_row(db, table)}, {_ID_ROW}, "
+        f"{db.literal(table.address)}, {name}, 0, '', 0)"
     )
 
 
-def remove(link: Link, outbox: str, table: Watched) -> Iterator[str]:
-    yield from _drop(link, table, set())
-    yield f"DELETE FROM {outbox} WHERE id = {_id_row(link, table)}"
+def remove(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
+    yield from _drop(db, table, set())
+    yield f"DELETE FROM {outbox} WHERE id = {_id_row(db, table)}"
 
 
-def note_truncations(link: Link, outbox: str, addresses: Sequence[str]) -> None:
+def note_truncations(db: RawConnection, outbox: str, addresses: Sequence[str]) -> None:
     """Needs the PROCESS privilege."""
     mine = f"version = {_ID_ROW} AND prefix IN ({marks(len(addresses))})"
     if not (
-        rows := link.query(
-            f"SELECT id, prefix, payload, sent FROM {outbox} WHERE {mine}", addresses
-        )
+        rows := db.query(f"SELECT id, prefix, payload, sent FROM {outbox} WHERE {mine}", addresses)
     ):
         return
     names = [bytes(row[2]).decode() for row in rows]
     # A partition's name is its table's, a "#" and more.
     ids = dict(
-        link.query(
+        db.query(
             "SELECT lower(substring_index(name, '#', 1)) AS whole, sum(table_id) "
-            f"FROM information_schema.innodb_{'sys_' * is_mariadb(link)}tables "
+            f"FROM information_schema.innodb_{'sys_' * is_mariadb(db)}tables "
             f"GROUP BY whole HAVING whole IN ({marks(len(names))})",
             [name.lower() for name in names],
         )
     )
     for (id, address, _, known), name in zip(rows, names, strict=True):
         if (now := int(ids.get(name.lower(), -1))) != known:
-            link.query(f"UPDATE {outbox} SET sent = {MARK} WHERE id = {MARK}", [now, id])
+            db.query(f"UPDATE {outbox} SET sent = {MARK} WHERE id = {MARK}", [now, id])
             if known:
                 note = (uuid.uuid4().hex, VERSION, address, ANY_ROWS, 0, "", 0)
-                link.query(f"INSERT INTO {outbox} {COLUMNS} VALUES ({marks(len(note))})", note)
+                db.query(f"INSERT INTO {outbox} {COLUMNS} VALUES ({marks(len(note))})", note)
 
 
 def _triggers(
-    link: Link, outbox: str, table: Watched
+    db: RawConnection, outbox: str, table: TriggerTable
 ) -> Iterator[tuple[str | None, str, str, str]]:
-    parts = {"outbox": outbox, "stem": table.stem, "address": link.literal(table.address)}
+    parts = {"outbox": outbox, "stem": table.stem, "address": db.literal(table.address)}
     for event, sides in _SIDES.items():
-        rows = ", ".join(f"JSON_OBJECT({link.pairs(side, table.columns)})" for side in sides)
+        rows = ", ".join(f"JSON_OBJECT({db.pairs(side, table.columns)})" for side in sides)
         yield table.schema, table.name, event, _ROWS.format(rows=rows, **parts)
-    ((here,),) = link.query("SELECT DATABASE()")
+    ((here,),) = db.query("SELECT DATABASE()")
     reached = [(table.schema or here, table.name)]
     deletes: dict[tuple[str, str], None] = {}
     updates: dict[tuple[str, str], list[str]] = {}
     for child in reached:
-        for schema, name, column, on_delete, on_update in link.query(_PARENTS, child):
+        for schema, name, column, on_delete, on_update in db.query(_PARENTS, child):
             if on_delete not in _IDLE:
                 deletes[schema, name] = None
             if on_update not in _IDLE:
-                updates.setdefault((schema, name), []).append(link.quote(column))
+                updates.setdefault((schema, name), []).append(db.quote(column))
             if (schema, name) not in reached and not (on_delete in _IDLE and on_update in _IDLE):
                 reached.append((schema, name))
     for schema, name in reached:
@@ -137,20 +135,20 @@ def _triggers(
             yield spelled, name, "UPDATE", _ACTION.format(changed=changed, **parts)
 
 
-def _drop(link: Link, table: Watched, kept: set[str]) -> Iterator[str]:
-    found = link.query(
+def _drop(db: RawConnection, table: TriggerTable, kept: set[str]) -> Iterator[str]:
+    found = db.query(
         "SELECT trigger_name FROM information_schema.triggers "
-        f"WHERE trigger_schema = {_schema(link, table)} "
+        f"WHERE trigger_schema = {_schema(db, table)} "
         f"AND locate('{table.stem}', trigger_name) = 1"
     )
     for (name,) in found:
         if name not in kept:
-            yield f"DROP TRIGGER IF EXISTS {link.qualified(table.schema, name)}"
+            yield f"DROP TRIGGER IF EXISTS {db.qualified(table.schema, name)}"
 
 
-def _schema(link: Link, table: Watched) -> str:
-    return link.literal(table.schema) if table.schema else "DATABASE()"
+def _schema(db: RawConnection, table: TriggerTable) -> str:
+    return db.literal(table.schema) if table.schema else "DATABASE()"
 
 
-def _id_row(link: Link, table: Watched) -> str:
-    return link.literal(digest(table.address) + digest(table.schema or ""))
+def _id_row(db: RawConnection, table: TriggerTable) -> str:
+    return db.literal(digest(table.address) + digest(table.schema or ""))

@@ -26,7 +26,7 @@ ANY_ROWS = "null"
 _DECODER = msgspec.json.Decoder(list[dict[str, Any]])
 
 
-class Watched(NamedTuple):
+class TriggerTable(NamedTuple):
     """A table that is to have triggers."""
 
     prefix: str

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.text.parameters import MARK
-from tiered.contrib._sql.triggers.notes import ANY_ROWS, COLUMNS, MAX_ROWS, VERSION, Watched
+from tiered.contrib._sql.triggers.notes import ANY_ROWS, COLUMNS, MAX_ROWS, VERSION, TriggerTable
 
 # It runs as its owner, so writers need no right to the outbox. It looks the columns up each time,
 # so one that was dropped fails no write.
@@ -49,12 +49,12 @@ WITH RECURSIVE parts(id) AS (
 ) SELECT id::regclass::text FROM parts WHERE id <> to_regclass({MARK}) ORDER BY 1"""
 
 
-def install(link: Link, outbox: str, table: Watched) -> Iterator[str]:
-    ((schema,),) = link.query(_SCHEMA, [outbox]) or [("public",)]
+def install(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
+    ((schema,),) = db.query(_SCHEMA, [outbox]) or [("public",)]
     yield _FUNCTION.format(schema=schema)
     yield f"REVOKE ALL ON FUNCTION {schema}.tiered_note() FROM PUBLIC"
-    arguments = ", ".join(map(link.literal, [table.address, *table.columns]))
-    for name in _parts(link, table):
+    arguments = ", ".join(map(db.literal, [table.address, *table.columns]))
+    for name in _parts(db, table):
         for event, rows in _EVENTS.items():
             yield (
                 f"CREATE OR REPLACE TRIGGER {table.stem}{event.lower()} AFTER {event} ON {name} "
@@ -62,12 +62,12 @@ def install(link: Link, outbox: str, table: Watched) -> Iterator[str]:
             )
 
 
-def remove(link: Link, outbox: str, table: Watched) -> Iterator[str]:
-    for name in _parts(link, table):
+def remove(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
+    for name in _parts(db, table):
         for event in _EVENTS:
             yield f"DROP TRIGGER IF EXISTS {table.stem}{event.lower()} ON {name}"
 
 
-def _parts(link: Link, table: Watched) -> list[str]:
-    name = link.qualified(table.schema, table.name)
-    return [name, *(part for (part,) in link.query(_PARTS, [name, name]))]
+def _parts(db: RawConnection, table: TriggerTable) -> list[str]:
+    name = db.qualified(table.schema, table.name)
+    return [name, *(part for (part,) in db.query(_PARTS, [name, name]))]

@@ -6,14 +6,14 @@ for any rows, with -1 for `sent`. While that waits they add none: a relay claims
 
 from collections.abc import Iterator
 
-from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.catalog import Catalog
 from tiered.contrib._sql.triggers.notes import (
     ANY_ROWS,
     COLUMNS,
     MAX_ROWS,
     VERSION,
-    Watched,
+    TriggerTable,
     digest,
 )
 
@@ -29,45 +29,45 @@ END"""
 _SIDES = {"INSERT": ["NEW"], "UPDATE": ["OLD", "NEW"], "DELETE": ["OLD"]}
 
 
-def install(link: Link, outbox: str, table: Watched) -> Iterator[str]:
+def install(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
     made = set()
-    for definition in _triggers(link, table):
+    for definition in _triggers(db, table):
         made.add(name := table.stem + digest(definition))
         yield f"CREATE TRIGGER IF NOT EXISTS {name} {definition}"
-    yield from _drop(link, table, made)
+    yield from _drop(db, table, made)
 
 
-def remove(link: Link, outbox: str, table: Watched) -> Iterator[str]:
-    return _drop(link, table, set())
+def remove(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
+    return _drop(db, table, set())
 
 
-def _triggers(link: Link, table: Watched) -> Iterator[str]:
+def _triggers(db: RawConnection, table: TriggerTable) -> Iterator[str]:
     def trigger(event: str, sides: list[str], source: str = "") -> str:
         # JSON cannot hold a blob, which SQLite lets into any column.
         value = "CASE typeof({0}) WHEN 'blob' THEN json_array() ELSE {0} END"
-        rows = ", ".join(f"json_object({link.pairs(s, table.columns, value)})" for s in sides)
-        names = {"outbox": "tiered_outbox", "table": link.quote(table.name)}
-        address = link.literal(table.address)
+        rows = ", ".join(f"json_object({db.pairs(s, table.columns, value)})" for s in sides)
+        names = {"outbox": "tiered_outbox", "table": db.quote(table.name)}
+        address = db.literal(table.address)
         return _TRIGGER.format(event=event, rows=rows, source=source, address=address, **names)
 
     for event, sides in _SIDES.items():
         yield trigger(f"AFTER {event}", sides)
     # A row that a REPLACE deletes fires nothing, so those in the way are noted beforehand.
-    keys = sorted(map(sorted, Catalog().of(link, table.name.lower()).unique))
+    keys = sorted(map(sorted, Catalog().of(db, table.name.lower()).unique))
     same = " OR ".join(
-        " AND ".join(f"r.{link.quote(each)} = NEW.{link.quote(each)}" for each in key)
+        " AND ".join(f"r.{db.quote(each)} = NEW.{db.quote(each)}" for each in key)
         for key in keys
         if all(key)
     )
     if same:
-        source = f" FROM {link.quote(table.name)} r WHERE {same}"
+        source = f" FROM {db.quote(table.name)} r WHERE {same}"
         yield trigger("BEFORE INSERT", ["r"], source)
-        columns = sorted({link.quote(each) for key in keys for each in key if each})
+        columns = sorted({db.quote(each) for key in keys for each in key if each})
         yield trigger(f"BEFORE UPDATE OF {', '.join(columns)}", ["r"], source)
 
 
-def _drop(link: Link, table: Watched, kept: set[str]) -> Iterator[str]:
+def _drop(db: RawConnection, table: TriggerTable, kept: set[str]) -> Iterator[str]:
     mine = f"type = 'trigger' AND instr(name, '{table.stem}') = 1"
-    for (name,) in link.query(f"SELECT name FROM sqlite_master WHERE {mine}"):
+    for (name,) in db.query(f"SELECT name FROM sqlite_master WHERE {mine}"):
         if name not in kept:
             yield f"DROP TRIGGER IF EXISTS {name}"

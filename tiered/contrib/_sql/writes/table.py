@@ -6,34 +6,34 @@ from typing import Any
 
 from tiered._store.events import Target
 from tiered.contrib._sql.cursors import Call
-from tiered.contrib._sql.link import Link
 from tiered.contrib._sql.plan import Plan
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tags import Change
 from tiered.contrib._sql.targets import as_targets
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.statement import COMPUTED, Conflict, Verb, Write
-from tiered.contrib._sql.watcher import Watcher
-from tiered.contrib._sql.writes.rows import RuledRows, Values, product_of
-from tiered.contrib._sql.writes.stored import Found, Stored
+from tiered.contrib._sql.tracker import Tracker
+from tiered.contrib._sql.writes.row_reader import Found, RowReader
+from tiered.contrib._sql.writes.rule_rows import RuleRows, Values, product_of
 
 
-def ruled_rows(link: Link, watcher: Watcher, plan: Plan, write: Write) -> RuledRows:
+def rule_rows(db: RawConnection, tracker: Tracker, plan: Plan, write: Write) -> RuleRows:
     schema = write.sql.rpartition(".")[0]
 
-    def relative(name: str) -> tuple[Table, Stored]:
-        table = watcher.tracked[name]
-        return table, Stored(link, name, plan.facts(link, name), name_in_sql(link, table, schema))
+    def relative(name: str) -> tuple[Table, RowReader]:
+        table = tracker.tracked[name]
+        return table, RowReader(db, name, plan.facts(db, name), name_in_sql(db, table, schema))
 
-    stored = Stored(link, write.table, plan.facts(link, write.table), write.sql, write.alias)
-    return RuledRows(link, watcher.tracked[write.table], stored, relative)
+    reader = RowReader(db, write.table, plan.facts(db, write.table), write.sql, write.alias)
+    return RuleRows(db, tracker.tracked[write.table], reader, relative)
 
 
-def name_in_sql(link: Link, table: Table, schema: str = "") -> str:
+def name_in_sql(db: RawConnection, table: Table, schema: str = "") -> str:
     """Empty if it may be in any of several schemas."""
     if table.schemas == [None]:
-        return f"{schema}.{link.quote(table.name)}".lstrip(".")
-    return link.qualified(table.schemas[0], table.name) if len(table.schemas) == 1 else ""
+        return f"{schema}.{db.quote(table.name)}".lstrip(".")
+    return db.qualified(table.schemas[0], table.name) if len(table.schemas) == 1 else ""
 
 
 def pinned(arguments: Arguments, pins: Any, names: Sequence[str]) -> list[Values] | None:
@@ -49,7 +49,12 @@ def pinned(arguments: Arguments, pins: Any, names: Sequence[str]) -> list[Values
 
 
 def select(
-    stored: Stored, plan: Plan, write: Write, arguments: Arguments, names: Sequence[str], lock: str
+    reader: RowReader,
+    plan: Plan,
+    write: Write,
+    arguments: Arguments,
+    names: Sequence[str],
+    lock: str,
 ) -> Found | None:
     """The rows that the write's condition picks."""
     if not (write.selectable and len(arguments.runs) == 1 and (where := plan.condition)):
@@ -58,18 +63,25 @@ def select(
         values = [arguments.runs[0][key] for key in where.keys]
     except (LookupError, TypeError):  # The driver is about to say what is wrong with them.
         return None
-    return stored.select(names, where.text, values, lock)
+    return reader.select(names, where.text, values, lock)
 
 
 class TableWrite:
     """Made just before the statement runs."""
 
     def __init__(
-        self, link: Link, watcher: Watcher, plan: Plan, write: Write, call: Call, *, can_lock: bool
+        self,
+        db: RawConnection,
+        tracker: Tracker,
+        plan: Plan,
+        write: Write,
+        call: Call,
+        *,
+        can_lock: bool,
     ) -> None:
-        self._link, self._plan, self._write, self._call = link, plan, write, call
-        self._table = table = watcher.tracked[write.table]
-        self._facts = facts = plan.facts(link, write.table)
+        self._db, self._plan, self._write, self._call = db, plan, write, call
+        self._table = table = tracker.tracked[write.table]
+        self._facts = facts = plan.facts(db, write.table)
         self._arguments = arguments = Arguments(plan.slots, call.runs or [()])
         # The columns that the database may set by itself.
         self._unasked = table.columns if write.table in plan.writing.triggered else facts.computed
@@ -77,7 +89,7 @@ class TableWrite:
         self._keys = pinned(arguments, write.pins, table.key)
         self._ruled = None
         if any(each.rule.names for each in table.rules):
-            self._ruled = ruled_rows(link, watcher, plan, write)
+            self._ruled = rule_rows(db, tracker, plan, write)
             self._prepare(self._ruled, can_lock)
 
     def targets(self, count: int | None) -> list[Target]:
@@ -91,7 +103,7 @@ class TableWrite:
         targets += [t for each in table.rules if not each.rule.names for t in each.rule.widened("")]
         return as_targets(table.tags.of_change(self._change(keys))) + targets
 
-    def _prepare(self, ruled: RuledRows, can_lock: bool) -> None:
+    def _prepare(self, ruled: RuleRows, can_lock: bool) -> None:
         write, unasked = self._write, dict.fromkeys({*self._unasked} - {*self._table.key}, COMPUTED)
         assigned = None
         if write.assigned is not None and Verb.DELETE not in write.verb:
@@ -103,8 +115,8 @@ class TableWrite:
         elif write.conflict and can_lock:
             ruled.upserting(self._given, write.conflict, assigned)
         elif write.verb is Verb.DELETE or (write.verb is Verb.UPDATE and assigned):
-            by_condition = partial(select, ruled.stored, self._plan, write, self._arguments)
-            steady = not write.reads_others or self._link.vendor == "sqlite"
+            by_condition = partial(select, ruled.reader, self._plan, write, self._arguments)
+            steady = not write.reads_others or self._db.vendor == "sqlite"
             ruled.picking(self._keys, by_condition if can_lock else None, assigned, steady=steady)
         else:
             ruled.widening("the statement does not tell its rows", None)
@@ -116,8 +128,8 @@ class TableWrite:
             return self._keys
         if not key or (Verb.DELETE in write.verb and write.verb is not Verb.DELETE):
             return None
-        if (places := call.places(write.outputs, key)) and (rows := call.rows()) is not None:
-            return [dict(zip(key, (row[at] for at in places), strict=True)) for row in rows]
+        if (positions := call.positions(write.outputs, key)) and (rows := call.rows()) is not None:
+            return [dict(zip(key, (row[at] for at in positions), strict=True)) for row in rows]
         given, auto = self._given, self._facts.auto
         by_key = write.verb is Verb.INSERT or (write.conflict and {*write.conflict.key} == {*key})
         if not (given and by_key) or write.table in self._plan.writing.triggered:

@@ -1,4 +1,4 @@
-"""What the connections need of one `Invalidator`: its tables, catalogs, places and relays."""
+"""What the connections need of one `Invalidator`: its tables, catalogs, data sources and relays."""
 
 import logging
 import time
@@ -8,16 +8,16 @@ from contextvars import ContextVar
 from tiered._store.events import Kind
 from tiered.contrib._sql.core import Load, Node, Worker
 from tiered.contrib._sql.databases import Database, Databases
-from tiered.contrib._sql.places import Place, Places, Predict
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Body, Catalog
+from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
 from tiered.contrib._sql.tags import SCHEMA
 
-UNTRACKED: ContextVar[tuple["Watcher", ...]] = ContextVar("tiered.untracked", default=())
+UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
 
-class Watcher(Worker):
+class Tracker(Worker):
     def __init__(
         self,
         node: Node,
@@ -27,15 +27,15 @@ class Watcher(Worker):
     ) -> None:
         self.node = node
         self.databases = Databases(watched)
-        self.places = Places(node, self.databases, predict, main)
+        self.sources = DataSources(node, self.databases, predict, main)
         # Replaced, never changed: other threads go through it.
         self.tracked: dict[str, Table] = {}
         self.excluded: set[str] = set()
         self.described: dict[str, Body] = {}
         # By a database's `key`.
         self.relays: dict[object, Relay] = {}
-        # For a statement's tables and place: what that place depends on.
-        self.subjects_of: Callable[[Collection[str], Place], list[str]] = lambda *_: []
+        # For a statement's tables and source: what that source depends on.
+        self.selectors_of: Callable[[Collection[str], DataSource], list[str]] = lambda *_: []
         # A migration has begun, which may run before the one that makes the outbox.
         self.is_migrating = False
         self._catalogs: dict[tuple[Database, str], Catalog] = {}
@@ -59,16 +59,16 @@ class Watcher(Worker):
         return catalog
 
     def connected(self) -> None:
-        if self.places.main() is None:  # A test run has put another in its place.
-            self.places.switch()
+        if self.sources.main() is None:  # A test run has put another in its source.
+            self.sources.switch()
 
     def forget(self) -> None:
         """What the catalogs have said, and the plans that were made from it."""
         self._catalogs = {}
 
-    def warn_once(self, kind: str, subject: str, message: str) -> None:
-        if (kind, subject) not in self._warned:
-            self._warned.add((kind, subject))
+    def warn_once(self, kind: str, selector: str, message: str) -> None:
+        if (kind, selector) not in self._warned:
+            self._warned.add((kind, selector))
             self.node.emit(kind, logging.WARNING, message)
 
     def refuse(self, load: Load, reason: str) -> None:

@@ -17,11 +17,11 @@ from tiered.contrib._sql.relay import Relay
 IN_DOUBT_REPEATS = (1.0, 5.0, 30.0)
 
 
-class Unit(Transaction):
-    def __init__(self, node: Node, relay: Relay | None = None, channel: object = None) -> None:
+class SqlTransaction(Transaction):
+    def __init__(self, node: Node, relay: Relay | None = None, interceptor: object = None) -> None:
         super().__init__(node)
         self.relay = relay
-        self.channel = channel
+        self.interceptor = interceptor
         self.starves: Callable[[], bool] = bool
         # What else a session that runs on it has read from.
         self.companions: list[Transaction] = []
@@ -33,7 +33,7 @@ class Unit(Transaction):
         self._declared: dict[Target, None] = {}
         self._savepoints: dict[str, tuple[int, Mapping[Target, Update]]] = {}
         self._partly_undone = False
-        self._posted: set[Target] = set()
+        self._in_outbox: set[Target] = set()
         self._rows: list[Row] = []
 
     def starves_a_load(self) -> bool:
@@ -86,8 +86,8 @@ class Unit(Transaction):
         """Those to insert just before the commit."""
         if self.relay is None or not self.writing:
             return []
-        targets = [each for each in self.owed() if each not in self._posted]
-        self._posted.update(targets)
+        targets = [each for each in self.owed() if each not in self._in_outbox]
+        self._in_outbox.update(targets)
         self._rows += (rows := self.relay.rows_for(targets))
         return rows
 

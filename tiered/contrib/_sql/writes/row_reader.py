@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from tiered._base.batches import batches
-from tiered.contrib._sql.link import Link, marks, mysql_code
+from tiered.contrib._sql.raw_connection import RawConnection, marks, mysql_code
 from tiered.contrib._sql.schema.catalog import Facts
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.text.parameters import MARK
@@ -20,10 +20,12 @@ _REFUSED = (1044, 1099, 1100, 1142, 1143, 1792)
 Found = list[dict[tuple[str, str], Any]]
 
 
-class Stored:
-    def __init__(self, link: Link, name: str, facts: Facts, sql: str, alias: str = "") -> None:
+class RowReader:
+    def __init__(
+        self, db: RawConnection, name: str, facts: Facts, sql: str, alias: str = ""
+    ) -> None:
         """`sql` and `alias` are as a statement spells them."""
-        self._link = link
+        self._db = db
         self.name = name
         self.facts = facts
         self._sql = sql
@@ -39,12 +41,12 @@ class Stored:
     def take_sqlites_lock(self) -> None:
         """It has no row locks. Any write takes its one lock, which a read first might forfeit."""
         if (
-            self._link.vendor == "sqlite"
-            and not self._link.is_lone
+            self._db.vendor == "sqlite"
+            and not self._db.is_autocommit
             and self.facts.columns
             and self.has(())
         ):
-            self._link.query(f"DELETE FROM {self._sql} WHERE 0")
+            self._db.query(f"DELETE FROM {self._sql} WHERE 0")
 
     def find(
         self,
@@ -74,28 +76,28 @@ class Stored:
         self, names: Sequence[str], where: str, values: Sequence[Any], lock: str = ""
     ) -> Found | None:
         """`lock` is "UPDATE" or "NO KEY UPDATE"."""
-        link = self._link
+        db = self._db
         if not self.has(names) or (
             lock and not self.facts.traits.isdisjoint(("unlockable", "secured"))
         ):
             return None
         sql = f"SELECT {self._list(names)} FROM {self._sql} {self._alias} WHERE ({where})"
         sql += f" LIMIT {MAX_ROWS + 1}"
-        if lock and link.vendor != "sqlite":
-            sql += f" FOR {lock if link.vendor == 'postgresql' else 'UPDATE'}"
+        if lock and db.vendor != "sqlite":
+            sql += f" FOR {lock if db.vendor == 'postgresql' else 'UPDATE'}"
         try:
-            rows = link.query(sql, values)
+            rows = db.query(sql, values)
         except Exception as error:
-            if link.vendor == "mysql" and mysql_code(error) in _REFUSED:
+            if db.vendor == "mysql" and mysql_code(error) in _REFUSED:
                 return None
             raise
         columns = [(self.name, name) for name in names]
-        self.codes.update(zip(columns, (each[1] for each in link.description), strict=True))
+        self.codes.update(zip(columns, (each[1] for each in db.description), strict=True))
         found = [dict(zip(columns, row, strict=True)) for row in rows]
         return found if len(found) <= MAX_ROWS else None
 
     def _list(self, names: Iterable[str]) -> str:
-        return ", ".join(self._link.quote(self.facts.columns[name]) for name in names)
+        return ", ".join(self._db.quote(self.facts.columns[name]) for name in names)
 
 
 def comparable(column: Column | None, value: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 from tiered._base.runtime import Runtime
 from tiered.contrib._sql import isolation, outbox
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.link import Link, mysql_code
+from tiered.contrib._sql.raw_connection import RawConnection, mysql_code
 from tiered.contrib._sql.schema.catalog import Catalog
 from tiered.contrib._sql.text.settings import Settings
-from tiered.contrib._sql.unit import Unit
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
+from tiered.contrib._sql.transaction import SqlTransaction
 
 # libpq's states of a connection.
 _IDLE, _ABORTED = 0, 3
@@ -21,7 +21,7 @@ _OUT_OF_REACH, _READ_ONLY = (1044, 1046, 1099, 1100, 1142, 1146), (1290, 1792)
 _NO_SETTINGS = Settings()
 
 
-class Connection(Link):
+class ConnectionState(RawConnection):
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
         """`adapter`: the blocking face of an async driver's connection."""
         self.database = database
@@ -30,7 +30,7 @@ class Connection(Link):
         self._adapter = adapter or driver
         libpq = getattr(driver, "pgconn", None) or getattr(driver, "info", None)
         self._libpq: Any = libpq if hasattr(libpq, "transaction_status") else None
-        self.units: dict[Watcher, Unit] = {}
+        self.transactions: dict[Tracker, SqlTransaction] = {}
         self.settings = _NO_SETTINGS
         # PostgreSQL's settings at each savepoint, and under "" at the start of the transaction.
         self._saved_settings: dict[str, Settings] = {}
@@ -43,13 +43,13 @@ class Connection(Link):
         # The driver's own cursor has written, so the driver's own commit may have followed.
         self._may_commit_unseen = False
         # While the transaction has changed the schema, what it sees is not for others.
-        self._own_catalogs: dict[Watcher, Catalog] | None = None
+        self._own_catalogs: dict[Tracker, Catalog] | None = None
         # What ROW_COUNT() or changes() would give, had tiered not run statements of its own since.
         self._row_count: int | None = None
 
     @property
     @abstractmethod
-    def watchers(self) -> Sequence[Watcher]: ...
+    def trackers(self) -> Sequence[Tracker]: ...
 
     @abstractmethod
     def run(self, flow: Callable[[Runtime], Coroutine[Any, Any, None]]) -> None: ...
@@ -74,32 +74,32 @@ class Connection(Link):
             return not self.autocommits() or self._libpq.transaction_status != _IDLE
         return self._has_begun or not self.autocommits()
 
-    def unit(self, watcher: Watcher) -> Unit:
+    def transaction(self, tracker: Tracker) -> SqlTransaction:
         """The transaction, which the caller is about to use."""
-        if (unit := self.units.get(watcher)) is None:
-            if not watcher.node.has_joined:
-                self.run(watcher.node.join)
-            relay = watcher.relays.get(self.database.key)
-            unit = self.units[watcher] = Unit(watcher.node, relay, self)
-            unit.starves = self.starves_a_load
+        if (transaction := self.transactions.get(tracker)) is None:
+            if not tracker.node.has_joined:
+                self.run(tracker.node.join)
+            relay = tracker.relays.get(self.database.key)
+            transaction = self.transactions[tracker] = SqlTransaction(tracker.node, relay, self)
+            transaction.starves = self.starves_a_load
         else:
-            unit.use()
-        return unit
+            transaction.use()
+        return transaction
 
     def begin(self) -> None:
-        for watcher in self.watchers:
-            self.unit(watcher)
+        for tracker in self.trackers:
+            self.transaction(tracker)
 
-    def catalog(self, watcher: Watcher) -> Catalog:
+    def catalog(self, tracker: Tracker) -> Catalog:
         if self._own_catalogs is not None:
-            return self._own_catalogs.setdefault(watcher, Catalog())
-        return watcher.catalog(self.database, self.settings.role)
+            return self._own_catalogs.setdefault(tracker, Catalog())
+        return tracker.catalog(self.database, self.settings.role)
 
     @property
     def has_changed_the_schema(self) -> bool:
         return self._own_catalogs is not None
 
-    def may_skip(self, watcher: Watcher, tags: Sequence[str], table: str) -> bool:
+    def may_skip(self, tracker: Tracker, tags: Sequence[str], table: str) -> bool:
         """Whether a query of these tables would give what is committed now.
 
         The cache itself looks out for the transaction's own writes.
@@ -112,11 +112,14 @@ class Connection(Link):
             return False
         if not (self.driver.in_transaction if self.vendor == "sqlite" else self.in_transaction()):
             return True
-        unit, level = self.unit(watcher), self.isolation.level(self, self._adapter, self.database)
+        transaction, level = (
+            self.transaction(tracker),
+            self.isolation.level(self, self._adapter, self.database),
+        )
         if "COMMITTED" in level:
             return level == "READ COMMITTED"
         # A serializable transaction has to tell the database what it reads.
-        if level == "SERIALIZABLE" or watcher.node.tags_changed(tags, unit.tick):
+        if level == "SERIALIZABLE" or tracker.node.tags_changed(tags, transaction.tick):
             return False
         if not self._has_snapshot:  # Its later reads have to agree with this one.
             self.query(isolation.snapshot_sql(self.vendor, table))
@@ -128,7 +131,7 @@ class Connection(Link):
         if self.is_aborted():
             self.roll_back(commit)
             return
-        self.post()
+        self.write_outbox()
         try:
             commit()
         except BaseException:
@@ -140,21 +143,21 @@ class Connection(Link):
         try:
             roll_back()
         finally:
-            unsure = self.units if self._may_commit_unseen else {}
-            self.units = {} if unsure else self.units
+            unsure = self.transactions if self._may_commit_unseen else {}
+            self.transactions = {} if unsure else self.transactions
             self.end(committed=False)
-            for unit in unsure.values():
-                unit.roll_back_to("")  # It keeps its invalidations, and stores nothing.
-                self.run(unit.committed)
+            for transaction in unsure.values():
+                transaction.roll_back_to("")  # It keeps its invalidations, and stores nothing.
+                self.run(transaction.committed)
 
     def end(self, *, committed: bool | None) -> None:
         """The transaction is over. None: it is not known how."""
-        units, self.units = self.units, {}
+        transactions, self.transactions = self.transactions, {}
         saved, self._saved_settings = self._saved_settings, {}
         if saved:
             self.settings = self.settings.after_transaction(saved[""], committed=committed)
-        for watcher in self.watchers if self._own_catalogs is not None else ():
-            watcher.forget()
+        for tracker in self.trackers if self._own_catalogs is not None else ():
+            tracker.forget()
         self._own_catalogs = None
         self._has_begun = self._has_run = self._has_failed = False
         self._is_unsure = self._may_commit_unseen = self._has_snapshot = False
@@ -162,11 +165,11 @@ class Connection(Link):
         if self.vendor == "mysql":
             self._row_count = None
         try:
-            while committed and units:
-                self.run(units.popitem()[1].committed)
+            while committed and transactions:
+                self.run(transactions.popitem()[1].committed)
         finally:
-            for unit in units.values():
-                unit.rolled_back() if committed is False else unit.in_doubt()
+            for transaction in transactions.values():
+                transaction.rolled_back() if committed is False else transaction.in_doubt()
 
     def is_aborted(self) -> bool:
         if self._libpq:
@@ -177,26 +180,26 @@ class Connection(Link):
             return True
         return False
 
-    def post(self, *, aside: bool = False) -> None:
+    def write_outbox(self, *, aside: bool = False) -> None:
         """Write the transaction's invalidations to the outbox. `aside`: by another connection."""
-        for watcher, unit in self.units.items():
-            if (rows := unit.outbox_rows()) and unit.relay:
-                table = self.qualified(unit.relay.schema, outbox.TABLE)
-                if aside or not self._insert(watcher, table, rows):
-                    self._insert_aside(watcher, table, rows)
+        for tracker, transaction in self.transactions.items():
+            if (rows := transaction.outbox_rows()) and transaction.relay:
+                table = self.qualified(transaction.relay.schema, outbox.TABLE)
+                if aside or not self._insert(tracker, table, rows):
+                    self._insert_aside(tracker, table, rows)
 
-    def _insert(self, watcher: Watcher, table: str, rows: list[outbox.Row]) -> bool:
+    def _insert(self, tracker: Tracker, table: str, rows: list[outbox.Row]) -> bool:
         """False if this session's role, locks or search path keep it from the table."""
         if self.vendor == "postgresql":
             # An error would end the transaction, so it has to be foreseen.
-            facts = self.catalog(watcher).of(self, outbox.TABLE)
+            facts = self.catalog(tracker).of(self, outbox.TABLE)
             if self._is_unsure and self.query("SHOW transaction_read_only") == [("on",)]:
                 return True
             if "closed" in facts.traits:
                 return False
             if len(facts.schemas) == 1:
                 table = f"{min(facts.schemas)}.{outbox.TABLE}"
-        if watcher.is_migrating and not self.catalog(watcher).of(self, outbox.TABLE).exists:
+        if tracker.is_migrating and not self.catalog(tracker).of(self, outbox.TABLE).exists:
             return True
         try:
             outbox.insert(self, table, rows)
@@ -206,14 +209,14 @@ class Connection(Link):
             return mysql_code(error) in _READ_ONLY
         return True
 
-    def _insert_aside(self, watcher: Watcher, table: str, rows: list[outbox.Row]) -> None:
+    def _insert_aside(self, tracker: Tracker, table: str, rows: list[outbox.Row]) -> None:
         """A relay leaves a row to its writer for two intervals, by when the commit is through."""
         try:
-            with contextlib.closing(self.database.connect()) as link:
-                outbox.insert(link, table, rows)
+            with contextlib.closing(self.database.connect()) as db:
+                outbox.insert(db, table, rows)
         except Exception:
             # Only a session that is as usual can expect to find the table.
-            unusual = watcher.is_migrating or self._is_unsure or self._has_locked
+            unusual = tracker.is_migrating or self._is_unsure or self._has_locked
             if self.vendor == "mysql" and not (unusual or any(self.settings)):
                 raise
 

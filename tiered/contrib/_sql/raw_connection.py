@@ -10,7 +10,7 @@ from typing import Any
 from tiered.contrib._sql.text.parameters import MARK
 
 
-class Link(ABC):
+class RawConnection(ABC):
     # "postgresql", "mysql", "sqlite" or another.
     vendor: str
     # The driver's paramstyle.
@@ -20,7 +20,7 @@ class Link(ABC):
     # How many it has run.
     queries = 0
     # The application's statement under way is in no transaction.
-    is_lone = False
+    is_autocommit = False
     # The temporary tables that the application has made on it.
     temporary: frozenset[str] = frozenset()
 
@@ -69,7 +69,7 @@ class Link(ABC):
             return list(map(as_tuple, cursor.fetchall())) if self.description else []
 
 
-class OwnLink(Link):
+class SideConnection(RawConnection):
     """A connection beside the application's, in autocommit mode."""
 
     @abstractmethod
@@ -98,8 +98,8 @@ def as_tuple(row: Any) -> tuple[Any, ...]:
     return tuple(row.values() if isinstance(row, dict) else row)
 
 
-def is_mariadb(link: Link) -> bool:
-    return link.vendor == "mysql" and "MariaDB" in link.query("SELECT version()")[0][0]
+def is_mariadb(db: RawConnection) -> bool:
+    return db.vendor == "mysql" and "MariaDB" in db.query("SELECT version()")[0][0]
 
 
 def mysql_code(error: Exception) -> int:

@@ -16,12 +16,12 @@ from typing import Any
 from uuid import UUID
 
 from tiered._store.events import Target
-from tiered.contrib._sql.link import Link
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tables import Table, TableRule
 from tiered.contrib._sql.targets import of_rule, of_unknown_values
 from tiered.contrib._sql.text.statement import COMPUTED, Conflict
-from tiered.contrib._sql.writes.stored import MAX_ROWS, Found, Stored, comparable
+from tiered.contrib._sql.writes.row_reader import MAX_ROWS, Found, RowReader, comparable
 
 UNSTEADY = "its condition reads other rows, or may pick other rows each time it runs"
 _UPSERT = "an upsert does not tell which rows it replaces"
@@ -33,27 +33,29 @@ _ABSENT = object()
 # Some of a row's values, by column.
 Values = Mapping[str, Any]
 # Gives a tracked table of the same model, and a way to read it.
-Relative = Callable[[str], tuple[Table, Stored]]
+Relative = Callable[[str], tuple[Table, RowReader]]
 
 
-class RuledRows:
+class RuleRows:
     """Ahead of the statement comes one method whose name ends in `ing`, and after it `targets`."""
 
-    def __init__(self, link: Link, table: Table, stored: Stored, relative: Relative) -> None:
-        self._link = link
+    def __init__(
+        self, db: RawConnection, table: Table, reader: RowReader, relative: Relative
+    ) -> None:
+        self._db = db
         self._table = table
-        self.stored = stored
+        self.reader = reader
         self._relative = relative
         self._rules = [each for each in table.rules if each.rule.names]
         # A rule whose column is not there widens by itself.
-        own = {c.name for each in self._rules for c in each.columns or () if c.table == stored.name}
-        self._names = [*table.key, *(n for n in sorted(own - {*table.key}) if stored.has([n]))]
+        own = {c.name for each in self._rules for c in each.columns or () if c.table == reader.name}
+        self._names = [*table.key, *(n for n in sorted(own - {*table.key}) if reader.has([n]))]
         self._doubt = ""
         self._knows_new_rows = False
         # None: it may delete. Otherwise the columns that it may change.
         self._changes: Collection[str] | None = ()
         self._old: Found = []
-        self._surveyed: Found = []
+        self._scanned: Found = []
         self._after: Callable[[int | None, list[Values] | None], Found] = lambda *_: []
         # The primary keys of its rows, once they are certain.
         self.keys: list[Values] | None = None
@@ -97,18 +99,18 @@ class RuledRows:
         if select is None:
             return self.widening(UNSTEADY, assigned)
         lock = "UPDATE" if assigned is None or rekeyed else "NO KEY UPDATE"
-        self.stored.take_sqlites_lock()
+        self.reader.take_sqlites_lock()
         old = self._find(keys, lock) if keys is not None else None
         by_key = old is not None
         if old is None and (old := self._joined(select(self._names, lock), lock)) is None:
             return self.widening(_UNREADABLE, assigned)
         self._old = old
         if not (by_key or steady or assigned is None):
-            self._surveyed = self._survey()
+            self._scanned = self._scan()
 
         def after(count: int | None, _: object) -> Found:
             locked = self._keys_of(old)
-            if count is None and not by_key and self._link.vendor != "sqlite":
+            if count is None and not by_key and self._db.vendor != "sqlite":
                 return self._give_up(_RACED)
             if (count or 0) > len(old):
                 return self._give_up(_RACED)
@@ -131,10 +133,10 @@ class RuledRows:
         self, rows: list[Values] | None, conflict: Conflict, assigned: Collection[str] | None
     ) -> None:
         """Ahead of an insert that updates the rows in its way, or with no `assigned` deletes."""
-        primary, vendor = self._table.key, self._link.vendor
+        primary, vendor = self._table.key, self._db.vendor
         self._changes = assigned
-        self.stored.take_sqlites_lock()
-        keys = [frozenset(conflict.key)] if conflict.key else self.stored.facts.unique
+        self.reader.take_sqlites_lock()
+        keys = [frozenset(conflict.key)] if conflict.key else self.reader.facts.unique
         # A primary key that the database generates conflicts with nothing.
         keys = [k for k in keys if k != {*primary} or any(k & row.keys() for row in rows or ())]
         moved = set(assigned or ()) - conflict.kept
@@ -170,7 +172,7 @@ class RuledRows:
                 if not 0 <= (count or 0) - len(rows) <= len(set(map(repr, old)) - same):
                     self._doubt = _RACED
             elif vendor == "postgresql" and fresh:
-                inserted = self.stored.find(primary, fresh, also=" AND xmax = 0")
+                inserted = self.reader.find(primary, fresh, also=" AND xmax = 0")
                 self._doubt = "" if len(inserted or ()) == len(fresh) else _RACED
             self._knows_new_rows = True
             return new
@@ -180,7 +182,7 @@ class RuledRows:
 
     def widening(self, cause: str, changes: Collection[str] | None) -> None:
         self._doubt, self._changes = cause, changes
-        self._surveyed = self._survey()
+        self._scanned = self._scan()
 
     def targets(
         self, count: int | None, keys: list[Values] | None, *, may_query: bool = True
@@ -190,18 +192,18 @@ class RuledRows:
         table, targets = self._table, []
         doubted = [each for each in self._rules if self._doubt and not self._is_sure(each, rows)]
         if may_query and any(not each.rule.namespace for each in doubted):
-            self._surveyed += self._survey(ahead=False)
+            self._scanned += self._scan(ahead=False)
         for each in self._rules:
-            known = rows + self._surveyed if each in doubted and not each.rule.namespace else rows
+            known = rows + self._scanned if each in doubted and not each.rule.namespace else rows
             # A parent's row that has no child's is none of that model.
-            foreign = [c[:2] for c in each.columns or () if c.table != self.stored.name]
+            foreign = [c[:2] for c in each.columns or () if c.table != self.reader.name]
             known = [row for row in known if all(row.get(c) is not _ABSENT for c in foreign)]
             if each in doubted:
                 known = [row for row in known if all(c[:2] in row for c in each.columns or ())]
             targets += of_rule(table, each, known, self._convert) if known else []
             if each in doubted:
-                surveyed = may_query and "large" not in self.stored.facts.traits
-                targets += of_unknown_values(table, each, self._doubt, surveyed=surveyed)
+                scanned = may_query and "large" not in self.reader.facts.traits
+                targets += of_unknown_values(table, each, self._doubt, scanned=scanned)
         return targets
 
     @property
@@ -212,15 +214,15 @@ class RuledRows:
         self._doubt = cause
         return []
 
-    def _survey(self, *, ahead: bool = True) -> Found:
+    def _scan(self, *, ahead: bool = True) -> Found:
         """All rows of a small table. Entries may have been given their tags without reading it."""
         wanted = [r for r in self._rules if not r.rule.namespace and (self._loses(r) or not ahead)]
-        if not wanted or "large" in self.stored.facts.traits:
+        if not wanted or "large" in self.reader.facts.traits:
             return []
         if ahead:
-            self.stored.take_sqlites_lock()
-        if (rows := self._joined(self.stored.select(self._names, "1 = 1", ()))) is None:
-            self.stored.facts.traits.add("large")
+            self.reader.take_sqlites_lock()
+        if (rows := self._joined(self.reader.select(self._names, "1 = 1", ()))) is None:
+            self.reader.facts.traits.add("large")
         return rows or []
 
     def _is_sure(self, bound: TableRule, rows: Found) -> bool:
@@ -236,19 +238,19 @@ class RuledRows:
     def _find(self, wanted: Iterable[Values], lock: str = "") -> Found | None:
         columns = self._table.columns
         rows = [{n: comparable(columns.get(n), v) for n, v in row.items()} for row in wanted]
-        return self._joined(self.stored.find(self._names, rows, lock), lock)
+        return self._joined(self.reader.find(self._names, rows, lock), lock)
 
     def _joined(self, rows: Found | None, lock: str = "") -> Found | None:
         """With the rules' columns that lie in a parent's or a child's table."""
         columns = {c[:2] for each in self._rules for c in each.columns or ()}
-        for name in {table for table, _ in columns} - {self.stored.name} if rows else ():
-            table, stored = self._relative(name)
+        for name in {table for table, _ in columns} - {self.reader.name} if rows else ():
+            table, reader = self._relative(name)
             names = [column for owner, column in columns if owner == name]
             keys = [tuple(key.values()) for key in self._keys_of(rows or ())]
             wanted = [dict(zip(table.key, key, strict=True)) for key in keys]
-            if (parts := stored.find([*{*table.key, *names}], wanted, lock)) is None:
+            if (parts := reader.find([*{*table.key, *names}], wanted, lock)) is None:
                 continue
-            self.stored.codes |= stored.codes
+            self.reader.codes |= reader.codes
             by_key = {tuple(part[name, n] for n in table.key): part for part in parts}
             for key, row in zip(keys, rows or (), strict=True):
                 row.update(by_key.get(key) or {(name, n): _ABSENT for n in names})
@@ -257,7 +259,7 @@ class RuledRows:
     def _convert(self, column: Column, value: Any) -> Any:
         if column.kind or not column.convert:
             return column.read(value)
-        return column.convert(self._link, value, self.stored.codes.get(column[:2]))
+        return column.convert(self._db, value, self.reader.codes.get(column[:2]))
 
     def _suffice(self, keys: Sequence[Values]) -> bool:
         """Whether the rules need only these. The database may spell a text in its own way."""
@@ -275,10 +277,10 @@ class RuledRows:
         )
 
     def _as_found(self, rows: Iterable[Values]) -> Found:
-        return [{(self.stored.name, name): value for name, value in row.items()} for row in rows]
+        return [{(self.reader.name, name): value for name, value in row.items()} for row in rows]
 
     def _keys_of(self, rows: Iterable[Mapping[tuple[str, str], Any]]) -> list[Values]:
-        return [{name: row[self.stored.name, name] for name in self._table.key} for row in rows]
+        return [{name: row[self.reader.name, name] for name in self._table.key} for row in rows]
 
 
 def product_of(choices: Mapping[str, Sequence[Any]]) -> list[Values] | None:

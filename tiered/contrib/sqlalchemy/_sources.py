@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib.sqlalchemy._connections import WATCHED, address_of, scope_of
 from tiered.contrib.sqlalchemy._sessions import connections_of
 
@@ -27,15 +27,15 @@ _KNOWN = (Session, Engine, Connection, *_SYNC, scoped_session, async_scoped_sess
 _UNWATCHED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def places_of(held: Iterable[Any], *, nested: bool = False) -> Iterator[Place]:
+def sources_of(held: Iterable[Any], *, nested: bool = False) -> Iterator[DataSource]:
     for each in held:
         kind = _kind(type(each))  # type: ignore[arg-type]
         if kind is Session:
             yield from _of_session(each)
         elif kind is Engine or kind is Connection:
-            yield _place(each, {})
+            yield _source(each, {})
         elif kind and not (nested and kind is object):
-            yield from places_of(_inside(each, kind), nested=True)
+            yield from sources_of(_inside(each, kind), nested=True)
 
 
 def _inside(held: Any, kind: type) -> Iterable[Any]:
@@ -53,20 +53,20 @@ def _inside(held: Any, kind: type) -> Iterable[Any]:
     return list(attributes.values()) if len(attributes) <= _MOST_ATTRIBUTES else ()
 
 
-def _place(bind: Any, options: Any) -> Place:
+def _source(bind: Any, options: Any) -> DataSource:
     scope = scope_of(options[_MAP] if _MAP in options else bind.get_execution_options().get(_MAP))
     if database := WATCHED.get(bind.dialect):
         live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
-        channel = database.known(bind.connection) if live else None
-        return channel.place(scope) if channel else Place(database, scope)
+        interceptor = database.known(bind.connection) if live else None
+        return interceptor.source(scope) if interceptor else DataSource(database, scope)
     if (address := _UNWATCHED.get(bind.dialect)) is None:
         # A URL with no database leaves it to a `creator`.
         address = address_of(bind.engine) if bind.engine.url.database else uuid.uuid4().hex
         _UNWATCHED[bind.dialect] = address
-    return Place(address, scope)
+    return DataSource(address, scope)
 
 
-def _of_session(session: Session) -> Iterator[Place]:
+def _of_session(session: Session) -> Iterator[DataSource]:
     state = vars(session)
     several = state.get("binds") or state.get("_Session__binds")  # Its name before 2.1.
     binds = list(several.values()) if several else []
@@ -77,7 +77,7 @@ def _of_session(session: Session) -> Iterator[Place]:
     # Settings, and `session.connection(execution_options=...)`, show only on the connection.
     taken = {connection.engine: connection for connection in connections_of(session)}
     for bind in {**dict(zip(binds, binds, strict=True)), **taken}.values():
-        yield _place(bind, state.get("execution_options") or {})
+        yield _source(bind, state.get("execution_options") or {})
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,9 +7,9 @@ from django.db import connections, router
 from django.db.models import Model
 
 from tiered._base.runtime import BLOCKING
-from tiered.contrib._sql.places import Place
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import UNKNOWN
-from tiered.contrib.django._channel import database_of, known_channel
+from tiered.contrib.django._interceptor import database_of, known_interceptor
 
 # Among a namespace's subjects, ahead of the alias of a backend that has a tenant's schema.
 TENANT = "tenant of "
@@ -23,13 +23,13 @@ def tenanted(aliases: Iterable[str]) -> list[str]:
     return [TENANT + alias for alias in aliases if hasattr(connections[alias], "schema_name")]
 
 
-def aliases_for(subjects: Collection[str], models: Mapping[str, Any]) -> Iterator[str]:
-    """`subjects` are tables, whose models a router is asked about, and `tenanted` aliases."""
-    for subject in subjects:
-        if subject.startswith(TENANT):
-            yield subject.removeprefix(TENANT)
-        elif subject in models and has_routes():
-            yield from (router.db_for_read(models[subject]), router.db_for_write(models[subject]))
+def aliases_for(selectors: Collection[str], models: Mapping[str, Any]) -> Iterator[str]:
+    """`selectors` are tables, whose models a router is asked about, and `tenanted` aliases."""
+    for selector in selectors:
+        if selector.startswith(TENANT):
+            yield selector.removeprefix(TENANT)
+        elif selector in models and has_routes():
+            yield from (router.db_for_read(models[selector]), router.db_for_write(models[selector]))
 
 
 def aliases_of(held: Iterable[Any]) -> list[str]:
@@ -39,11 +39,11 @@ def aliases_of(held: Iterable[Any]) -> list[str]:
     return [each._state.db for each in held if issubclass(type(each), Model) and each._state.db]
 
 
-def place_of(alias: str, *, with_tenant: bool) -> Place:
+def source_of(alias: str, *, with_tenant: bool) -> DataSource:
     connection = connections[alias]
     scope = getattr(connection, "schema_name", "") if with_tenant else ""
     # An async view has a connection object of its own, which knows nothing of its request's tenant.
     if scope and BLOCKING.stalls_a_loop():
         scope = UNKNOWN
-    channel = known_channel(connection)
-    return channel.place(scope) if channel else Place(database_of(alias), scope)
+    interceptor = known_interceptor(connection)
+    return interceptor.source(scope) if interceptor else DataSource(database_of(alias), scope)

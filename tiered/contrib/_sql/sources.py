@@ -1,9 +1,9 @@
-"""Keeps entries apart by the data that their loaders reach.
+"""Keeps entries apart by their *data source*: the database, schema and settings that they read.
 
-A hit runs no loader, so the *place* of a call is predicted when it begins: from the sessions that
-it is given, the router, and the settings of its thread's connections. The entry's name gets a word
-for each place. When the loader runs, every statement is checked against those words, and a value
-from a place that was not predicted is not stored. The main database with no settings has no word.
+A hit runs no loader, so a call's sources are predicted when it begins: from the sessions that it is
+given, the router, and the settings of its thread's connections. The entry's name gets a word for
+each source. When the loader runs, every statement is checked against those words, and a value from
+a source that was not predicted is not stored. The main database with no settings has no word.
 """
 
 import functools
@@ -23,7 +23,7 @@ _PERSONAL = "personal"
 _ADVICE = "pass the loader its session, make the choice before the call, or give it a vary_by"
 
 
-class Place(NamedTuple):
+class DataSource(NamedTuple):
     # Or the address of one that is not watched.
     database: Database | str
     # The tenant's schema, where the ORM chooses one.
@@ -32,10 +32,10 @@ class Place(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    places: Collection[Place] = ()
+    sources: Collection[DataSource] = ()
     # Whether the call names its databases. If not, the loader may pick any.
     is_told: bool = True
-    # Whether other calls of the namespace may have other places.
+    # Whether other calls of the namespace may have other data sources.
     varies: bool = False
 
 
@@ -44,14 +44,14 @@ Predict = Callable[[frozenset[str], list[object] | None], Prediction]
 
 
 class _Reads(NamedTuple):
-    """What a namespace's place depends on. Rules tell some of it, and loads show the rest."""
+    """What a namespace's source depends on. Rules tell some of it, and loads show the rest."""
 
-    subjects: frozenset[str] = frozenset()
+    selectors: frozenset[str] = frozenset()
     # A process that has not seen those loads must not find their entries under the plain key.
     word: str = ""
 
 
-class Places:
+class DataSources:
     def __init__(
         self,
         node: Node,
@@ -64,11 +64,11 @@ class Places:
         self._predict = predict
         self.main = main
         self._reads: dict[str, _Reads] = {}
-        # The namespaces whose keys hold their place already.
+        # The namespaces whose keys hold their source already.
         self.exempt: set[str] = set()
         # The namespaces that have had a call with a loader.
         self._loading: set[str] = set()
-        # Some connection has left its usual place, so every hit has to ask where its caller is.
+        # Some connection has left its usual source, so every hit has to predict its own.
         self.has_switched = False
 
     def switch(self) -> None:
@@ -77,9 +77,9 @@ class Places:
             for namespace in list(self._loading):
                 self._node.begin_varying(namespace)
 
-    def expect(self, namespace: str, subjects: Iterable[str]) -> None:
+    def expect(self, namespace: str, selectors: Iterable[str]) -> None:
         known = self._reads.get(namespace, _Reads())
-        self._reads[namespace] = known._replace(subjects=known.subjects.union(subjects))
+        self._reads[namespace] = known._replace(selectors=known.selectors.union(selectors))
 
     def context(self, namespace: str, held: list[object] | None) -> str | None:
         if namespace in self.exempt:
@@ -87,29 +87,29 @@ class Places:
         reads = self._reads.get(namespace, _Reads())
         if held is not None:
             self._loading.add(namespace)
-        places, _, varies = self._predict(reads.subjects, held)
+        sources, _, varies = self._predict(reads.selectors, held)
         if not (varies or reads.word or (self.has_switched and held is not None)):
             return None
-        words = {self._word(place, ask=False): place for place in places}
+        words = {self._word(source, ask=False): source for source in sources}
         for load in self._node.loads():  # The values around this one are made of it.
-            self.learn(load, reads.subjects)
-            for word, place in words.items():
+            self.learn(load, reads.selectors)
+            for word, source in words.items():
                 if not (self._is_predicted(load, word) or load.settings.vary_by):
-                    self._check_unpredicted(load, place, ())
-                if _PERSONAL in reads.subjects:
-                    self._check_personal(load, place)
+                    self._check_unpredicted(load, source, ())
+                if _PERSONAL in reads.selectors:
+                    self._check_personal(load, source)
         found = [word or _MAIN for word in words] if any(words) else []
-        if _PERSONAL in reads.subjects:
-            found += [self._word(place, ask=False, own=True) for place in places]
+        if _PERSONAL in reads.selectors:
+            found += [self._word(source, ask=False, own=True) for source in sources]
         return " ".join(sorted({*found, reads.word} - {""}))
 
-    def learn(self, load: Load, subjects: Collection[str]) -> bool:
-        """The load's place depends on these. False if its entry's name did not allow for that."""
+    def learn(self, load: Load, selectors: Collection[str]) -> bool:
+        """The load's source depends on these. False if its entry's name did not allow for that."""
         if load.namespace in self.exempt:
             return True
         reads = self._reads.get(load.namespace, _Reads())
-        if not reads.subjects.issuperset(subjects):
-            every = reads.subjects.union(subjects)
+        if not reads.selectors.issuperset(selectors):
+            every = reads.selectors.union(selectors)
             reads = self._reads[load.namespace] = _Reads(
                 every, f"of{_digest(tuple(sorted(every)))}"
             )
@@ -119,44 +119,46 @@ class Places:
             return False
         return True
 
-    def check(self, load: Load, place: Place, tables: Collection[str], *, personal: bool) -> str:
+    def check(
+        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool
+    ) -> str:
         """A statement of the load reads these tables. Returns why it is not stored, or ""."""
         if load.settings.vary_by or load.namespace in self.exempt:
             return ""
-        if personal and (reason := self._check_personal(load, place)):
+        if personal and (reason := self._check_personal(load, source)):
             return reason
-        assert isinstance(place.database, Database)
-        if place.database.wanders:
+        assert isinstance(source.database, Database)
+        if source.database.has_mixed_logins:
             return _veto(load, "its engine's connections lead to different databases")
-        if UNKNOWN in dict(place.settings.current(own=False)).values():
+        if UNKNOWN in dict(source.settings.current(own=False)).values():
             return _veto(load, "its connection has a setting whose value is not known")
-        if self._is_predicted(load, word := self._word(place, ask=True)):
+        if self._is_predicted(load, word := self._word(source, ask=True)):
             several = len(self._databases.watched()) > 1
             if word or not several or self._predict(frozenset(), list(load.held())).is_told:
                 return ""
-        return self._check_unpredicted(load, place, tables)
+        return self._check_unpredicted(load, source, tables)
 
-    def word(self, place: Place) -> str | None:
-        """For a key that is to hold its place. None if that is not known."""
-        unknown = isinstance(place.database, Database) and place.database.wanders
+    def word(self, source: DataSource) -> str | None:
+        """For a key that is to hold its source. None if that is not known."""
+        unknown = isinstance(source.database, Database) and source.database.has_mixed_logins
         if unknown or (
-            any(place.settings) and UNKNOWN in dict(place.settings.current(own=False)).values()
+            any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values()
         ):
             return None
-        return self._word(place, ask=False)
+        return self._word(source, ask=False)
 
-    def _check_personal(self, load: Load, place: Place) -> str:
-        settings = place.settings.current(own=True)
-        if UNKNOWN in dict(settings).values() or not (settings or self._word(place, ask=False)):
+    def _check_personal(self, load: Load, source: DataSource) -> str:
+        settings = source.settings.current(own=True)
+        if UNKNOWN in dict(settings).values() or not (settings or self._word(source, ask=False)):
             return _veto(load, "it depends on a role or a setting that was not seen to be set")
-        word = self._word(place, ask=False, own=True)
+        word = self._word(source, ask=False, own=True)
         if self.learn(load, [_PERSONAL]) and not load.varies_by(word):
             return _veto(load, "it depends on a setting that was made inside the loader")
         return ""
 
-    def _check_unpredicted(self, load: Load, place: Place, tables: Collection[str]) -> str:
-        database = place.database
-        if place.scope or place.settings.current(own=False):
+    def _check_unpredicted(self, load: Load, source: DataSource, tables: Collection[str]) -> str:
+        database = source.database
+        if source.scope or source.settings.current(own=False):
             return _veto(load, "its schema, role or settings were chosen inside the loader")
         if isinstance(database, str) or not tables:
             return _veto(load, "its database was chosen inside the loader")
@@ -168,18 +170,18 @@ class Places:
     def _is_predicted(self, load: Load, word: str) -> bool:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
-    def _word(self, place: Place, *, ask: bool, own: bool = False) -> str:
-        settings = tuple(place.settings.current(own=own)) if any(place.settings) else ()
-        parts = self._name(place.database, ask), place.scope, settings
+    def _word(self, source: DataSource, *, ask: bool, own: bool = False) -> str:
+        settings = tuple(source.settings.current(own=own)) if any(source.settings) else ()
+        parts = self._name(source.database, ask), source.scope, settings
         return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
 
     def _name(self, database: Database | str, ask: bool) -> str:
         main, databases = self.main(), self._databases
-        if database is main and not (ask or main.wanders):
+        if database is main and not (ask or main.has_mixed_logins):
             return ""
         if isinstance(database, str):
             return "" if main and main.address == database else database
-        if database.wanders:
+        if database.has_mixed_logins:
             return UNKNOWN
         if len(databases.watched()) > 1:
             # A hit waits for an answer only once, and never on an event loop.
@@ -189,7 +191,7 @@ class Places:
                 database.identify()
                 if main and main.address == database.address:
                     main.identify()
-            database = databases.source_of(database, ask=ask)
+            database = databases.primary_of(database, ask=ask)
         return "" if main and databases.are_one(database, main) else database.name
 
 

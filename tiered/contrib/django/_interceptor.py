@@ -9,15 +9,15 @@ from django.db import connections
 
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store.events import Target
-from tiered.contrib._sql.channel import Channel
 from tiered.contrib._sql.core import Node, Transaction, Update
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.link import Link, OwnLink
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.interceptor import Interceptor
+from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
+from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.django._tests import is_testing
 
 # By alias. The tuples are replaced, never changed.
-WATCHERS: dict[str, tuple[Watcher, ...]] = {}
+TRACKERS: dict[str, tuple[Tracker, ...]] = {}
 _ADDRESS = ("ENGINE", "HOST", "PORT", "NAME", "USER")
 _DATABASES: dict[tuple[str, Any], "Alias"] = {}
 
@@ -50,15 +50,15 @@ class Alias(Database):
             super().name if "memory" in self.address and self.vendor == "sqlite" else self.address
         )
 
-    def connect(self) -> OwnLink:
-        return _OwnLink(str(self.alias))
+    def connect(self) -> SideConnection:
+        return _SideConnection(str(self.alias))
 
     def is_open_to_threads(self) -> bool:
         # A test run forbids other threads, shares one SQLite among them, and drops its database.
         return not is_testing()
 
 
-class DjangoLink(Link):
+class DjangoConnection(RawConnection):
     style = "format"
 
     def __init__(self, connection: Any) -> None:
@@ -73,7 +73,7 @@ class DjangoLink(Link):
             return super()._run(sql, values)
 
 
-class _OwnLink(DjangoLink, OwnLink):
+class _SideConnection(DjangoConnection, SideConnection):
     """It connects at its first query."""
 
     def __init__(self, alias: str) -> None:
@@ -88,7 +88,7 @@ class _OwnLink(DjangoLink, OwnLink):
                 "OPTIONS": options,
             }
             self.connection.inc_thread_sharing()
-            self.connection.tiered_channel = False
+            self.connection.tiered_interceptor = False
 
     def cursor(self) -> Any:
         self.connection.ensure_connection()
@@ -99,7 +99,7 @@ class _OwnLink(DjangoLink, OwnLink):
             self.connection.close()
 
 
-class DjangoChannel(Channel, DjangoLink):
+class DjangoInterceptor(Interceptor, DjangoConnection):
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         super().__init__(database_of(connection.alias), connection.connection)
@@ -107,18 +107,18 @@ class DjangoChannel(Channel, DjangoLink):
         self._has_a_pool = bool(connection.settings_dict["OPTIONS"].get("pool"))
 
     @property
-    def watchers(self) -> Sequence[Watcher]:
-        return [each for each in WATCHERS.get(self.connection.alias, ()) if not each.node.closed]
+    def trackers(self) -> Sequence[Tracker]:
+        return [each for each in TRACKERS.get(self.connection.alias, ()) if not each.node.closed]
 
     def run(self, flow: Any) -> None:
         drive(flow(BLOCKING))
 
     def hold_the_pool(self) -> None:
         """A thread keeps its connection from psycopg's pool until its request ends."""
-        for watcher in self.watchers if self._has_a_pool else ():
-            if watcher.node not in self._pooled:
-                self._pooled[watcher.node] = _Pooled(watcher.node, self.connection.pool)
-            self._pooled[watcher.node].enter()
+        for tracker in self.trackers if self._has_a_pool else ():
+            if tracker.node not in self._pooled:
+                self._pooled[tracker.node] = _Pooled(tracker.node, self.connection.pool)
+            self._pooled[tracker.node].enter()
 
     def close(self, close: Callable[[], object]) -> None:
         try:
@@ -149,27 +149,29 @@ class _Pooled(Transaction):
         return bool(self._pool.get_stats().get("requests_waiting"))
 
 
-def known_channel(connection: Any) -> DjangoChannel | None:
-    channel = getattr(connection, "tiered_channel", None)
+def known_interceptor(connection: Any) -> DjangoInterceptor | None:
+    interceptor = getattr(connection, "tiered_interceptor", None)
     return (
-        channel
-        if channel and channel.driver is connection.connection and channel.connection is connection
+        interceptor
+        if interceptor
+        and interceptor.driver is connection.connection
+        and interceptor.connection is connection
         else None
     )
 
 
-def channel_of(connection: Any) -> DjangoChannel | None:
+def interceptor_of(connection: Any) -> DjangoInterceptor | None:
     """Of a connection that is open. None if nothing watches it."""
-    if (channel := known_channel(connection)) is None and WATCHERS.get(connection.alias):
-        if (old := getattr(connection, "tiered_channel", None)) is False:
+    if (interceptor := known_interceptor(connection)) is None and TRACKERS.get(connection.alias):
+        if (old := getattr(connection, "tiered_interceptor", None)) is False:
             return None
         if old and old.connection is connection:
             old.end(committed=False)
         # A pool hands a connection on with the settings that it has.
         before = getattr(getattr(connection.connection, "cursor_factory", None), "follow", None)
-        channel = connection.tiered_channel = DjangoChannel(connection)
+        interceptor = connection.tiered_interceptor = DjangoInterceptor(connection)
         with contextlib.suppress(AttributeError):
-            channel.settings = before.__self__.settings  # type: ignore[union-attr]
-        for watcher in channel.watchers:
-            watcher.connected()
-    return channel
+            interceptor.settings = before.__self__.settings  # type: ignore[union-attr]
+        for tracker in interceptor.trackers:
+            tracker.connected()
+    return interceptor

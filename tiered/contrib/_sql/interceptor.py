@@ -5,21 +5,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tiered.contrib._sql.connection import Connection
+from tiered.contrib._sql.connection_state import ConnectionState
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.cursors import Call, follow_copies
 from tiered.contrib._sql.databases import LOGIN, Database
 from tiered.contrib._sql.execution import Execution
-from tiered.contrib._sql.places import Place
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.schema.locks import role_and_path
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.tags import ANY_CODE
 from tiered.contrib._sql.targets import as_targets, of_any_rows
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
 from tiered.contrib._sql.text.steps import Effect, Step, script_of
 from tiered.contrib._sql.text.words import plain
-from tiered.contrib._sql.watcher import Watcher
+from tiered.contrib._sql.tracker import Tracker
 
 T = TypeVar("T")
 
@@ -33,14 +33,14 @@ _ROW_COUNT = re.compile(r"('[^']*')|\b(?:ROW_COUNT|changes)\s*\(\s*\)", re.I)
 _ENDINGS = (Effect.COMMIT, Effect.PREPARE)
 
 
-class Channel(Connection):
-    # Whether the connections of one `Database` may lead to different places.
-    may_wander = False
+class Interceptor(ConnectionState):
+    # Whether the connections of one `Database` may lead to different data sources.
+    needs_login_check = False
 
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
         super().__init__(database, driver, adapter)
         # On a replica: the tick up to which it is known to have every write.
-        self._reached: dict[Watcher, int] = {}
+        self._reached: dict[Tracker, int] = {}
         # The ORM is running the statements of a two-phase commit, and reports that itself.
         self._in_two_phases = False
         if self.vendor == "postgresql":
@@ -48,10 +48,10 @@ class Channel(Connection):
 
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
         """`run` has the driver execute the text that it is given."""
-        script, watchers = script_of(call.sql, self.vendor), self.watchers
+        script, trackers = script_of(call.sql, self.vendor), self.trackers
         if script.is_idle and self._row_count is None:
-            for watcher in watchers:
-                if watcher.node.loads():
+            for tracker in trackers:
+                if tracker.node.loads():
                     break
             else:
                 self._note_a_statement(self.in_transaction())
@@ -67,7 +67,7 @@ class Channel(Connection):
     def follow(self, call: Call) -> Iterator[None]:
         """Around the driver's work on a call."""
         steps = script_of(call.sql, self.vendor).steps
-        if not steps or not (self.watchers or self.units):
+        if not steps or not (self.trackers or self.transactions):
             yield
             return
         first, vendor = steps[0], self.vendor
@@ -75,10 +75,14 @@ class Channel(Connection):
         wraps = sent = done = False
         try:
             executions = [self._executions(step, call, len(steps) == 1) for step in steps]
-            self.is_lone = self._runs_alone(first)
-            if self.is_lone and len(steps) == 1 and self._needs_one(first, call, executions[0]):
+            self.is_autocommit = self._runs_alone(first)
+            if (
+                self.is_autocommit
+                and len(steps) == 1
+                and self._needs_one(first, call, executions[0])
+            ):
                 self.query("BEGIN IMMEDIATE" if vendor == "sqlite" else "BEGIN")
-                wraps, self.is_lone, self._has_begun = True, False, True
+                wraps, self.is_autocommit, self._has_begun = True, False, True
             aborted = first.effect in _ENDINGS and self.is_aborted()
             session = self._before(first, call, executions, aborted=aborted)
             sent = True
@@ -87,11 +91,13 @@ class Channel(Connection):
             self._forget_the_count(first)
             queries, count = self.queries, call.cursor.rowcount
             for step, some in zip(steps, executions, strict=True):
-                self._after(step, call, some, holds=not (wraps or self.is_lone), aborted=aborted)
+                self._after(
+                    step, call, some, holds=not (wraps or self.is_autocommit), aborted=aborted
+                )
             if session and session != role_and_path(self):
                 self._set(self.settings.put("any", UNKNOWN))
             if wraps:
-                self.post()
+                self.write_outbox()
         except BaseException as error:
             self._failed(steps, call, executions if sent else [], error)
             if wraps:
@@ -115,11 +121,13 @@ class Channel(Connection):
 
     def commit_prepared(self, id: str = "") -> None:
         """After the second phase. Any process may have prepared it, with any writes."""
-        for watcher in self.watchers:
+        for tracker in self.trackers:
             cause = "a prepared transaction was committed"
-            targets = [t for each in watcher.tracked.values() for t in of_any_rows(each, cause)]
-            owed = self.database.prepared.get(id, {}).get(watcher, ())
-            self.unit(watcher).declare([*targets, *as_targets([ANY_CODE]), *owed], hold=False)
+            targets = [t for each in tracker.tracked.values() for t in of_any_rows(each, cause)]
+            owed = self.database.prepared.get(id, {}).get(tracker, ())
+            self.transaction(tracker).declare(
+                [*targets, *as_targets([ANY_CODE]), *owed], hold=False
+            )
         self.database.prepared.pop(id, None)
         self.end(committed=True)
 
@@ -128,14 +136,14 @@ class Channel(Connection):
         if not self.in_transaction():
             self._settle_committed()
 
-    def place(self, scope: str = "") -> Place:
-        return Place(self.database, scope, self.settings)
+    def source(self, scope: str = "") -> DataSource:
+        return DataSource(self.database, scope, self.settings)
 
-    def plan(self, watcher: Watcher, step: Step, call: Call) -> Plan:
-        catalog, style = self.catalog(watcher), None if call.runs is None else self.style
+    def plan(self, tracker: Tracker, step: Step, call: Call) -> Plan:
+        catalog, style = self.catalog(tracker), None if call.runs is None else self.style
         if (plan := catalog.plans.get((step.text, style))) is None:
-            plan = Plan(watcher, catalog, step, self, style)
-            watcher.is_migrating |= plan.is_migration
+            plan = Plan(tracker, catalog, step, self, style)
+            tracker.is_migrating |= plan.is_migration
             if not step.looks_back:  # It was made without asking the catalog.
                 catalog.keep((step.text, style), plan, len(step.text))
         return plan
@@ -150,43 +158,47 @@ class Channel(Connection):
             return []
         found = []
         # A transaction under way is followed to its end, though its `Invalidator` has closed.
-        for watcher in {*self.watchers, *self.units}:
-            loads = watcher.node.loads()
+        for tracker in {*self.trackers, *self.transactions}:
+            loads = tracker.node.loads()
             if loads and step.effect is Effect.READ and not step.looks_back:
-                self._check_the_server(watcher, loads[0])
+                self._check_the_server(tracker, loads[0])
             found.append(
-                Execution(self, watcher, self.plan(watcher, step, call), call, loads, alone)
+                Execution(self, tracker, self.plan(tracker, step, call), call, loads, alone)
             )
         return found
 
     def check_the_login(self) -> None:
         """Once: whether it has reached the database that its engine usually does."""
-        if self.may_wander and self.vendor in LOGIN and not any(self.settings):
-            self.may_wander, login, database = False, self.query(LOGIN[self.vendor]), self.database
+        if self.needs_login_check and self.vendor in LOGIN and not any(self.settings):
+            self.needs_login_check, login, database = (
+                False,
+                self.query(LOGIN[self.vendor]),
+                self.database,
+            )
             database.login = database.login or login
-            database.wanders |= login != database.login
-            for watcher in self.watchers if database.wanders else ():
-                watcher.places.switch()
+            database.has_mixed_logins |= login != database.login
+            for tracker in self.trackers if database.has_mixed_logins else ():
+                tracker.sources.switch()
 
-    def _check_the_server(self, watcher: Watcher, load: Load) -> None:
+    def _check_the_server(self, tracker: Tracker, load: Load) -> None:
         """Whether it is the usual one, and whether it lags."""
-        database, databases = self.database, watcher.databases
+        database, databases = self.database, tracker.databases
         self.check_the_login()
         if len(databases.watched()) == 1:
             return
         database.identify()
         if not databases.lags(database):
             return
-        tick, known = watcher.node.tick, self._reached.get(watcher, -1)
+        tick, known = tracker.node.tick, self._reached.get(tracker, -1)
         reached: int | None = tick
         if known != tick:
             reached = databases.reached(database, self, tick, fresh=not self._has_run)
         if reached is not None:
-            self._reached[watcher] = max(known, reached)
+            self._reached[tracker] = max(known, reached)
             load.read_as_of(max(known, reached))
         elif not load.settings.invalidate_again_after:
             reason = "it reads a replica whose lag cannot be asked: set invalidate_again_after"
-            watcher.refuse(load, reason)
+            tracker.refuse(load, reason)
 
     def _runs_alone(self, step: Step) -> bool:
         """Whether it will be in no transaction."""
@@ -205,22 +217,23 @@ class Channel(Connection):
         if self._has_locked or (step.looks_back and self.vendor == "mysql"):
             return False
         key = self.database.key
-        return any(e.needs_a_transaction(outbox=key in e.watcher.relays) for e in executions)
+        return any(e.needs_a_transaction(outbox=key in e.tracker.relays) for e in executions)
 
     def _before(
         self, first: Step, call: Call, executions: list[list[Execution]], *, aborted: bool
     ) -> object:
         """Returns the session's role and search path, if a routine may change them."""
-        if self.units and self.is_lone and not self.in_transaction():
+        if self.transactions and self.is_autocommit and not self.in_transaction():
             self.end(committed=None)  # The driver's own commit or rollback has ended it.
-        self._note_a_statement(not self.is_lone or bool(self.units))
+        self._note_a_statement(not self.is_autocommit or bool(self.transactions))
         if first.looks_back and self._row_count is not None:
             call.sql = _ROW_COUNT.sub(lambda found: found[1] or f"({self._row_count})", call.sql)
         sets = False
         for each in (each for some in executions for each in some):
-            unit = self.units.get(each.watcher)
+            transaction = self.transactions.get(each.tracker)
             each.before(
-                in_transaction=not self.is_lone, has_written=bool(unit and unit.has_written)
+                in_transaction=not self.is_autocommit,
+                has_written=bool(transaction and transaction.has_written),
             )
             sets |= each.plan.writing.sets
         if (
@@ -228,7 +241,7 @@ class Channel(Connection):
             and not self._in_two_phases
             and (first.effect in _ENDINGS or self._commits(first))
         ):
-            self.post()
+            self.write_outbox()
         return sets and role_and_path(self)
 
     def _after(
@@ -240,9 +253,9 @@ class Channel(Connection):
                 self._has_locked and step.effect is Effect.DEFINE
             )
         for each in executions:
-            targets = each.after(self.place(call.scope))
+            targets = each.after(self.source(call.scope))
             if targets is not None:
-                self.unit(each.watcher).declare(targets, hold=holds)
+                self.transaction(each.tracker).declare(targets, hold=holds)
                 self._is_unsure |= each.is_unsure
                 self._may_commit_unseen |= step.verb == "COPY"
         if executions:
@@ -272,15 +285,19 @@ class Channel(Connection):
             elif self._saved_settings:
                 self._saved_settings[name] = self.settings
             self._note_a_statement(self.in_transaction())
-            for unit in self.units.values():
-                unit.savepoint(name) if effect is Effect.SAVEPOINT else unit.roll_back_to(name)
+            for transaction in self.transactions.values():
+                transaction.savepoint(
+                    name
+                ) if effect is Effect.SAVEPOINT else transaction.roll_back_to(name)
         elif effect is Effect.BEGIN:
             self._has_begun = True
             self.begin()
         elif effect is Effect.COMMIT_PREPARED:
             self.commit_prepared(_id_in(step, call))
         elif effect is Effect.PREPARE:
-            owed = {watcher: unit.owed() for watcher, unit in self.units.items()}
+            owed = {
+                tracker: transaction.owed() for tracker, transaction in self.transactions.items()
+            }
             self.database.prepared[_id_in(step, call)] = dict(owed)
             self.end(committed=False)
         elif effect in (Effect.COMMIT, Effect.ROLLBACK):
@@ -294,7 +311,7 @@ class Channel(Connection):
         settings = self.settings
         if (definition := plan.definition) and definition.temporary:
             self.temporary = self.temporary.union(definition.names or ())
-            if any(name in each.tracked for each in self.watchers for name in self.temporary):
+            if any(name in each.tracked for each in self.trackers for name in self.temporary):
                 settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
         elif definition:
             if step.verb != "TRUNCATE" and not plan.is_about(self.temporary):
@@ -313,8 +330,8 @@ class Channel(Connection):
         if self.vendor == "postgresql":
             self._saved_settings.setdefault("", self.settings)
         self.settings = settings
-        for watcher in self.watchers if settings.current(own=False) else ():
-            watcher.places.switch()
+        for tracker in self.trackers if settings.current(own=False) else ():
+            tracker.sources.switch()
 
     def _forget_the_count(self, step: Step) -> None:
         if self.vendor == "mysql" or step.effect is Effect.WRITE:
@@ -339,13 +356,13 @@ class Channel(Connection):
             step = each.plan.step
             partial = several or step.verb not in _ATOMIC or "FAIL" in step.code.upper()
             if each.may_write and (partial or not refused):
-                self.unit(each.watcher).declare(each.of_failure())
+                self.transaction(each.tracker).declare(each.of_failure())
                 self._is_unsure = True
-        for unit in self.units.values():
+        for transaction in self.transactions.values():
             if commits:
-                unit.may_have_committed()
+                transaction.may_have_committed()
             elif not refused and self.vendor != "postgresql":  # A deadlock undoes all of it.
-                unit.undo_sets({})
+                transaction.undo_sets({})
 
     def _end_own_transaction(self, ending: str, *, failed: bool) -> None:
         """A failed statement has undone itself, so a COMMIT leaves what autocommit would."""
@@ -363,13 +380,13 @@ class Channel(Connection):
 
     def _settle(self, *, failed: bool, aside: bool = False) -> None:
         """After a call, which may have left no transaction open."""
-        if not (self.units or self._saved_settings or self._own_catalogs is not None):
+        if not (self.transactions or self._saved_settings or self._own_catalogs is not None):
             return
         with contextlib.suppress(*[Exception] * failed):
             # SQLite also commits at the RELEASE of a savepoint that no transaction is around.
             idle = self.vendor == "sqlite" and not self.driver.in_transaction
             if not self.in_transaction() or (
-                idle and any(u.has_written for u in self.units.values())
+                idle and any(u.has_written for u in self.transactions.values())
             ):
                 self.end(committed=None) if failed else self._settle_committed(aside=aside)
 
@@ -377,7 +394,7 @@ class Channel(Connection):
         """The rows are committed already, so their outbox row has to follow them."""
         try:
             queries = self.queries
-            self.post(aside=aside)
+            self.write_outbox(aside=aside)
             # The driver may have begun a transaction for it.
             began = self.driver.in_transaction if self.vendor == "sqlite" else self.in_transaction()
             if began and self.queries != queries:
