@@ -125,7 +125,7 @@ def test_a_huge_int_is_not_written_in_decimal():
     ],
 )
 def test_long_keys_stay_apart_whatever_xxhash_makes_of_them(monkeypatch, spell, make):
-    monkeypatch.setattr("tiered._keys.text.quick", lambda data, seed: "0" * 32)
+    monkeypatch.setattr("tiered._keys.ends.quick", lambda data, seed: "0" * 32)
     assert unsealed(argument_text(make("a"))) == unsealed(argument_text(make("b")))
     assert spell(make("a")) != spell(make("b"))
 
