@@ -29,7 +29,14 @@ TIERED = {{"queries": ["auth"], "outbox": True}}
 TESTS = """
 from django.contrib.auth.models import Group
 from django.core.cache import cache
-from django.test import TransactionTestCase
+from django.test import SimpleTestCase, TransactionTestCase
+from tiered import Cache
+
+class WithNoDatabase(SimpleTestCase):
+    def test(self):
+        assert cache.get("greeting") is None
+        cache.clear()
+        Cache(cache.tiered.settings.url).namespace("sql").set(1, "of its own")
 
 class One(TransactionTestCase):
     def test(self):
@@ -83,6 +90,7 @@ def test_djangos_test_runner_leaves_the_development_cache_alone(server, tmp_path
     run(tmp_path, *shell, "from django.core.cache import cache; cache.set('greeting', 1)")
     before = server.call("KEYS", "*sql*")
     run(tmp_path, "manage.py", "test", "--parallel=2")
+    run(tmp_path, "manage.py", "test", "mysite.tests.WithNoDatabase")
     assert (
         run(tmp_path, *shell, "from django.core.cache import cache; print(cache.get('greeting'))")
         == "1\n"

@@ -3,11 +3,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+from datetime import UTC, datetime, timedelta
 
+import freezegun
 import probe
 import pytest
+import time_machine
 
-from tiered import Bloom, testing
+from tiered import Bloom, Cache, testing
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -79,6 +82,37 @@ def test_advance_sends_the_second_delete(url, node):
     assert items.get(1) is None
 
 
+def frozen(moment):
+    return freezegun.freeze_time(moment)
+
+
+def travelling(moment):
+    return time_machine.travel(moment, tick=False)
+
+
+@pytest.mark.parametrize("faked", [frozen, travelling])
+@pytest.mark.parametrize("tiers", ["both", "local", "redis"])
+def test_memory_follows_a_faked_clock(faked, tiers):
+    past = datetime(2001, 1, 1, tzinfo=UTC)
+    with faked(past) as clock:
+        cache = Cache("memory://")
+        items = cache.namespace("items", ttl="1m", jitter=0, tiers=tiers)
+        assert items.set(1, "stored")
+        assert items.get_or_load(2, lambda key: "loaded") == "loaded"
+        clock.move_to(past + timedelta(seconds=55))
+        assert items.get_many([1, 2]) == {1: "stored", 2: "loaded"}
+        clock.move_to(past + timedelta(seconds=61))
+        assert items.get_many([1, 2]) == {}
+        items.set(3, "of the past")
+    with cache:
+        assert items.get(3) is None
+        items.set(4, "of the present")
+        with faked(past):
+            assert items.get(4) == "of the present"
+        assert tiers == "local" or items.get(4) == "of the present"
+        assert cache.health().state == "ok"
+
+
 def test_outage(url, node):
     cache, other = node(url), node(url)
     items = cache.namespace("items", outage_refresh_rate=0, stale_ttl="1h")
@@ -139,11 +173,17 @@ def test_a_cache_whose_server_is_gone_resets_and_moves_to_memory(server, node):
 def test_the_plugin(tmp_path, server):
     (tmp_path / "pytest.ini").write_text("[pytest]\ntiered_memory = true\n")
     source = f"""
-        import pytest
+        import pytest, redis
         from tiered import Cache
 
         cache = Cache("{server.url}")
         items = cache.namespace("items")
+
+        items.set(0, "at import")
+
+        def test_a_later_cache_is_of_the_same_fleet():
+            later = Cache("{server.url}").namespace("items")
+            assert later.set(1, "later") and items.get(1) == "later"
 
         @pytest.fixture(scope="session", autouse=True)
         def seed():
@@ -153,15 +193,18 @@ def test_the_plugin(tmp_path, server):
         def test_each_starts_empty(value):
             assert items.get_or_load(1, lambda key: value) == value
             assert items.invalidate(2)
+            with Cache("{server.url}") as own:
+                assert own.namespace("own").get_or_load(1, lambda key: value) == value
 
         def test_fixtures(tiered_cache, tiered_redis_url):
             assert tiered_cache.catch_up()
             with Cache(tiered_redis_url, redis_timeout=10) as real:
-                assert real.catch_up()
+                assert real.namespace("items").set(1, "real")
+            assert redis.from_url(tiered_redis_url).keys("*items*")
     """
     (tmp_path / "test_user.py").write_text(textwrap.dedent(source))
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "3 passed" in run.stdout, run.stdout
+    assert "4 passed" in run.stdout, run.stdout
     assert server.call("KEYS", "*") == []

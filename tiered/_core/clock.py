@@ -1,8 +1,10 @@
 """The node's monotonic clock, and how it relates to the log server's."""
 
 import math
+import threading
 from collections.abc import Callable
 
+from tiered._base import forks
 from tiered._base.budget import Budget
 from tiered._base.runtime import Signal
 
@@ -60,3 +62,34 @@ class Clock:
         """For tests: both clocks jump ahead."""
         self._skew += seconds
         self.now = lambda: self._real() + self._skew
+
+    def follow(self, server_time: Callable[[], float]) -> None:
+        """For tests that move the clock of a server in this process."""
+        if not isinstance(self._real, _Follower):
+            self._real = _Follower(self, self._real, server_time)
+            self.advance(0)
+
+    def after_fork(self) -> None:
+        if isinstance(self._real, _Follower):
+            forks.reset(self._real.lock)
+
+
+class _Follower:
+    """A monotonic clock that jumps ahead when the server's does, so that local entries expire.
+
+    When the server's stands still or goes back, this one runs on, and only the offset changes.
+    """
+
+    def __init__(self, clock: Clock, real: Callable[[], float], server: Callable[[], float]):
+        self._clock, self._real, self._server = clock, real, server
+        self.lock = threading.RLock()
+        self._now = self._last_real = real()
+        self._last_server = self._now + clock.offset
+
+    def __call__(self) -> float:
+        with self.lock:
+            real, server = self._real(), self._server()
+            self._now += max(real - self._last_real, server - self._last_server)
+            self._last_real, self._last_server = real, server
+            self._clock.offset = server - self._now
+            return self._now

@@ -8,9 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from tiered._base.budget import Budget
 from tiered._core.consistency import Block, open_blocks
-from tiered._core.hooks import Observer
 
 
 class _Request(Block):
@@ -69,10 +67,3 @@ def follow_requests() -> None:
         # Another thread may be half-way through importing it, or may be here too.
         if module and all(each in vars(module) for each in names) and _WAITING.pop(name, None):
             hook(module, *map(vars(module).get, names))
-
-
-class LateImports(Observer):
-    """For a framework that is imported after the node's first use."""
-
-    async def tend(self, budget: Budget) -> None:
-        follow_requests()

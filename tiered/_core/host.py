@@ -1,6 +1,7 @@
 """Time, chance and concurrency: all that a simulation replaces to run the real engine."""
 
 import random
+import sys
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -13,7 +14,9 @@ Flow = Callable[[Runtime], Coroutine[Any, Any, None]]
 
 class Host:
     def __init__(self) -> None:
-        self.clock: Callable[[], float] = time.monotonic
+        # Under freezegun, `time.monotonic` stands still, and raises once that has ended.
+        freezegun = sys.modules.get("freezegun.api")
+        self.clock: Callable[[], float] = freezegun.real_monotonic if freezegun else time.monotonic
         self.random = random.Random()
         self.spawn: Spawn = spawn_task
 

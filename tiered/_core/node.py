@@ -3,7 +3,7 @@
 import contextlib
 
 from tiered._base import forks
-from tiered._base.budget import NoReply
+from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import Runtime, Signal
 from tiered._config.settings import CacheSettings, NamespaceSettings
 from tiered._core import context, frameworks
@@ -29,6 +29,7 @@ from tiered._core.writing.edits import Edits
 from tiered._core.writing.retries import Retries
 from tiered._core.writing.sender import Sender
 from tiered._core.writing.writer import Writer
+from tiered._store.memory.clock import may_be_faked, wall_time
 from tiered._store.protocol import Store
 
 
@@ -76,7 +77,7 @@ class Node:
         self.readers: dict[str, Reader] = {}
         self.stopped = Signal()
         self.observe(leases)
-        self.observe(frameworks.LateImports())
+        self.observe(_Imports(self))
         self.observe(Recheck(remote, spaces, health, log, self.writer))
 
     def new_space(self, name: str, settings: NamespaceSettings) -> Space:
@@ -145,6 +146,7 @@ class Node:
         torn = forks.reset(self.spaces.lock) and not prepared
         self.stopped = Signal()
         self.host.after_fork()
+        self.clock.after_fork()
         self.remote.rename()
         self.remote.store.after_fork()
         for part in self.alerts, self.health, self.pulse, self.listener, self.sender.gatherer:
@@ -158,9 +160,15 @@ class Node:
         for observer in self.observers.all:
             observer.after_fork()
 
+    def notice_imports(self) -> None:
+        """Work with the frameworks and the test clocks that the program has imported so far."""
+        frameworks.follow_requests()
+        if may_be_faked() and getattr(self.remote.store, "clock", None) is wall_time:
+            self.clock.follow(wall_time)
+
     def _launch(self) -> bool:
         RUNNING.add(self.check)
-        frameworks.follow_requests()
+        self.notice_imports()
         if not self.host.start("heartbeat", self._run):
             return False
         self.host.start("listener", self.listener.run)  # Heartbeats alone keep the promises.
@@ -196,3 +204,13 @@ class Node:
                     space.local.clear()
                     space.local.sweep(everything=True)
             self.remote.store.close()
+
+
+class _Imports(Observer):
+    """For what is imported after the node's first use."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def tend(self, budget: Budget) -> None:
+        self._node.notice_imports()

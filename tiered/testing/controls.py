@@ -2,17 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tiered._api.cache import Cache
 from tiered._base import forks
+from tiered._base.errors import TieredError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, Signal, drive
 from tiered._config.units import Duration, seconds
+from tiered._core.lifetime import live_nodes
 from tiered._core.node import Node
 from tiered._guard.guard import BloomGuard
+from tiered._store import open as stores
 from tiered._store.events import Kind
-from tiered._store.memory.store import MemoryStore
+from tiered._store.memory.store import MemoryStore, empty_all, memory_store
 
+# Of the servers that tests have started for themselves, which `use_memory()` leaves in use.
+THROWAWAY_URLS: set[str] = set()
 _CAUSE = "tiered.testing.outage"
 _POLL = 0.002
 # For a Bloom build under way, which a clear would start over.
@@ -25,12 +30,19 @@ def reset(cache: Cache) -> None:
     It is a real `clear`: other nodes on the same Redis and prefix lose those entries too. A Bloom
     filter is rebuilt at its next use, so it has the rows that the test inserted until then.
     """
-    reset_node(cache._node)
+    _reset(cache._node)
 
 
-def use_memory(cache: Cache) -> None:
-    """Move a cache to a private `memory://` tier for good, so that its tests need no server."""
-    move_to_memory(cache._node)
+def use_memory(cache: Cache | None = None) -> None:
+    """Move a cache to a private `memory://` tier for good, so that its tests need no server.
+
+    With no cache it moves every one in the process, and those that are made later. Caches with the
+    same URL and prefix are then still one fleet.
+    """
+    if cache is None:
+        replace_servers(lambda: True)
+    else:
+        _move(cache._node, MemoryStore(cache.settings.prefix))
 
 
 def advance(cache: Cache, duration: Duration) -> None:
@@ -72,7 +84,7 @@ def outage(cache: Cache) -> Iterator[None]:
         _settle(node)
 
 
-def reset_node(node: Node) -> None:
+def _reset(node: Node) -> None:
     _rest_filters(node)
     node.outbox.queue_repeats(everything=True)
     targets = [(Kind.CLEAR, name, "") for name in list(node.readers)]
@@ -88,13 +100,29 @@ def reset_node(node: Node) -> None:
             space.reported.clear()
 
 
-def move_to_memory(node: Node) -> None:
+def replace_servers(lasts: Callable[[], bool]) -> None:
+    """Move every cache to memory, and each that is made for as long as `lasts()`."""
+    stores.is_replaced = lambda url: url not in THROWAWAY_URLS and lasts()
+    for node in live_nodes():
+        if stores.is_replaced(url := node.settings.url):
+            with contextlib.suppress(TieredError):  # One that was let go of may close meanwhile.
+                _move(node, memory_store(url, node.settings.prefix))
+
+
+def reset_all() -> None:
+    empty_all()  # A new cache would find what an earlier one of its fleet has left.
+    for node in live_nodes():
+        with contextlib.suppress(TieredError):
+            _reset(node)
+
+
+def _move(node: Node, store: MemoryStore) -> None:
     if not isinstance(old := node.remote.store, MemoryStore):
-        node.remote.store = MemoryStore(node.settings.prefix)
+        node.remote.store = store
         old.close()
         node.listener.reconnect()
         _settle(node)
-        reset_node(node)
+        _reset(node)
 
 
 def _rest_filters(node: Node) -> None:

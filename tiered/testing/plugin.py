@@ -6,7 +6,6 @@ import pytest
 
 from tiered._api.cache import Cache
 from tiered._base.text import printable
-from tiered._core.lifetime import live_nodes
 from tiered.testing import audit, controls
 
 
@@ -19,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_tiered_audit: leave this test out of --tiered-audit")
+    pytest_load_initial_conftests(config)  # That hook skips a plugin which a conftest.py names.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,11 +34,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Ahead of all fixtures: one of a wider scope would write to the real Redis."""
-    if item.config.getini("tiered_memory"):
-        for node in live_nodes():
-            controls.move_to_memory(node)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before the program is imported, which may use its cache at once."""
+    if early_config.getini("tiered_memory"):
+        controls.use_memory()
 
 
 @pytest.fixture(autouse=True)
@@ -48,12 +47,9 @@ def _tiered_settings(request: pytest.FixtureRequest) -> None:
 
 
 @pytest.fixture
-def tiered_reset(request: pytest.FixtureRequest) -> None:
+def tiered_reset() -> None:
     """Reset every open cache of this process before the test."""
-    for node in live_nodes():
-        if request.config.getini("tiered_memory"):
-            controls.move_to_memory(node)
-        controls.reset_node(node)
+    controls.reset_all()
 
 
 @pytest.fixture
@@ -69,4 +65,5 @@ def tiered_redis_url() -> Iterator[str]:
     from tiered._tools.rig import RedisServer
 
     with RedisServer() as server:
+        controls.THROWAWAY_URLS.add(server.url)
         yield server.url

@@ -4,7 +4,6 @@ import math
 import os
 import queue
 import threading
-import time
 import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._store import events, protocol, record
 from tiered._store.events import POSITIONS_A_SECOND, Change, Kind
 from tiered._store.link.protocol import Counters
+from tiered._store.memory.clock import wall_time
 from tiered._store.memory.edits import Call, effect_of
 from tiered._store.protocol import (
     FIRST_TIMED_POSITION,
@@ -101,7 +101,7 @@ class MemoryStore:
     def __init__(
         self,
         prefix: str,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = wall_time,
         random_bytes: Callable[[int], bytes] = os.urandom,
     ) -> None:
         self.prefix = prefix.encode()
@@ -394,6 +394,13 @@ def memory_store(name: str, prefix: str) -> MemoryStore:
     with _NAMING:
         store = MemoryStore(prefix)
         return _NAMED.setdefault((name, prefix), store) if name else store
+
+
+def empty_all() -> None:
+    with _NAMING:
+        for store in _STORES:
+            with store.lock:
+                store.items.clear()
 
 
 def _before_fork() -> None:

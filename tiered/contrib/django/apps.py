@@ -6,16 +6,14 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.exceptions import ImproperlyConfigured
-from django.db.backends.signals import connection_created
-from django.db.models.signals import pre_migrate
 
 from tiered._base.errors import ConfigError
 from tiered._config.spelling import nearest
 from tiered.contrib import django as integration
-from tiered.contrib.django._tests import is_testing
-from tiered.testing import use_memory
+from tiered.contrib.django._tests import is_testing, when_tests_begin
+from tiered.testing.controls import replace_servers
 
-_KEYS = ("queries", "track", "exclude", "ttl", "alias", "using", "outbox")
+_KEYS = ("queries", "track", "exclude", "ttl", "alias", "using", "outbox", "test_in_memory")
 
 
 class TieredConfig(AppConfig):  # type: ignore[misc]
@@ -26,29 +24,26 @@ class TieredConfig(AppConfig):  # type: ignore[misc]
     invalidator: Any = None
 
     def ready(self) -> None:
-        connection_created.connect(_keep_tests_apart)
-        pre_migrate.connect(_keep_tests_apart)
-        if (options := getattr(settings, "TIERED", None)) and self.invalidator is None:
-            try:
+        options = getattr(settings, "TIERED", None) or {}
+        try:
+            _check(options)
+            if options.keys() - {"test_in_memory"} and self.invalidator is None:
                 self.invalidator = _invalidator(options)
-            except ConfigError as error:
-                raise ImproperlyConfigured(f"TIERED: {error}") from None
+        except ConfigError as error:
+            raise ImproperlyConfigured(f"TIERED: {error}") from None
+        if options.get("test_in_memory", True):
+            when_tests_begin(lambda: replace_servers(is_testing))
 
 
-def _keep_tests_apart(**_: object) -> None:
-    """A test run, and each of its workers, gets caches of its own with its first database."""
-    if is_testing():
-        for alias, options in settings.CACHES.items():
-            if options["BACKEND"] == f"{integration.__name__}.CacheBackend":
-                use_memory(caches[alias].tiered)
-
-
-def _invalidator(options: Any) -> Any:
+def _check(options: Any) -> None:
     if not isinstance(options, dict):
         raise ConfigError('expected a dict, such as {"queries": ["shop"]}')
     for unknown in sorted(map(str, options.keys() - _KEYS)):
         hint = f"Did you mean {match!r}? " if (match := nearest(unknown, _KEYS)) else ""
         raise ConfigError(f"there is no key {unknown!r}. {hint}The keys are {', '.join(_KEYS)}")
+
+
+def _invalidator(options: Any) -> Any:
     alias = options.get("alias", DEFAULT_CACHE_ALIAS)
     if alias not in settings.CACHES or not isinstance(caches[alias], integration.CacheBackend):
         raise ConfigError(f"the BACKEND of CACHES[{alias!r}] must be {__package__}.CacheBackend")
