@@ -84,7 +84,7 @@ class _Follower:
         self._clock, self._real, self._server = clock, real, server
         self.lock = threading.RLock()
         self._now = self._last_real = real()
-        self._last_server = self._now + clock.offset
+        self._last_server = server()
 
     def __call__(self) -> float:
         with self.lock:
