@@ -37,37 +37,41 @@ async def read_many(
     mode: Mode,
 ) -> dict[Any, Any]:
     space = reader.space
-    keys = _distinct(space, list(each_key(keys)))
-    aliases = aliases_of(keys)
+    keys = list(each_key(keys))
+    # All ints or all strings are their own aliases.
+    if not (are_plain := (aliases := aliases_of(keys)) is keys):
+        _refuse_equal_keys(space, keys)
     answers: dict[Any, Any] = {}
     if not space.local.index.keys().isdisjoint(aliases):
-        values = list(map(space.local.hit, aliases))
-        answers.update(zip(keys, values, strict=True))
-        missed = [value is MISS for value in values]
-        keys, aliases = list(compress(keys, missed)), list(compress(aliases, missed))
+        by_key = dict(zip(keys, aliases, strict=True))
+        answers.update(zip(by_key, map(space.local.hit, by_key.values()), strict=True))
+        missed = [value is MISS for value in answers.values()]
+        keys, aliases = list(compress(by_key, missed)), list(compress(by_key.values(), missed))
     if keys:
         texts = texts_of(space, keys)
         by_text = dict(zip(texts, keys, strict=True))
         if len(by_text) < len(texts):  # 7 and "7" are one entry, and the loader gets the first.
             by_text.update(zip(texts[::-1], keys[::-1], strict=True))
-        alias_by_text = dict(zip(texts, aliases, strict=True))
+        alias_by_text = by_text.copy() if are_plain else dict(zip(texts, aliases, strict=True))
         found = await reader.get(runtime, Query(by_text, alias_by_text, loader, mode, True))
-        answers.update(zip(keys, map(found.__getitem__, texts), strict=True))
+        if answers or not are_plain or [*found] != keys:
+            answers.update(zip(keys, map(found.__getitem__, texts), strict=True))
+        else:  # Its texts are the keys, in their order.
+            answers = found
     if _ABSENT.isdisjoint(map(type, answers.values())):
         return answers
     return {key: value for key, value in answers.items() if type(value) not in _ABSENT}
 
 
-def _distinct(space: Space, keys: list[Any]) -> list[Any]:
+def _refuse_equal_keys(space: Space, keys: list[Any]) -> None:
+    """Such as 1 and True, which the result could not tell apart."""
     try:
-        distinct = dict.fromkeys(keys)
+        if len(set(keys)) == len(keys):
+            return
     except TypeError:
-        texts_of(space, keys)  # Says better than a dict does what is wrong with the key.
+        texts_of(space, keys)  # Says better than a set does what is wrong with the key.
         raise
-    if len(distinct) == len(keys):
-        return keys
     seen: dict[Any, str] = {}
     for key, text in zip(keys, texts_of(space, keys), strict=True):
         if seen.setdefault(key, text) != text:
             raise TypeError(f"{key!r} and an earlier key are two entries but one dict key")
-    return list(distinct)

@@ -126,8 +126,10 @@ class LocalTier:
         return [*self._values.entries, *self._absents.entries]
 
     def has_any(self, texts: Collection[str]) -> bool:
-        values, absents = self._values.entries.keys(), self._absents.entries.keys()
-        return not (values.isdisjoint(texts) and absents.isdisjoint(texts))
+        values, absents = self._values.entries, self._absents.entries
+        return not (
+            values.keys().isdisjoint(texts) and (not absents or absents.keys().isdisjoint(texts))
+        )
 
     def __len__(self) -> int:
         return len(self._values.entries) + len(self._absents.entries)

@@ -123,7 +123,7 @@ class Judge:
             if self._log.floors is not floors:
                 return
             if not query.tags:
-                hits |= self.plain_hits(floors, texts, found, wanted)
+                hits = fetched.hits = self.plain_hits(floors, texts, found, wanted)
             closer = {}
             if len(hits) < len(texts):
                 pairs = zip(texts, found, strict=True)

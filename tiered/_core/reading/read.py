@@ -188,8 +188,8 @@ class Reader:
     async def _take_hits(
         self, budget: Budget, query: Query, fetched: Fetched, wanted: Collection[str]
     ) -> Any:
+        await self.judge.fetch(budget, fetched, query, query.keys, wanted)
         keys, hits = query.keys, fetched.hits
-        await self.judge.fetch(budget, fetched, query, keys, wanted)
         self.space.counters.reads[stats.REDIS_HIT] += len(hits)
         if entries := fetched.entries:
             self.local.keep(query, None, entries, entries, "redis", fetched.tick)
