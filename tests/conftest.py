@@ -3,8 +3,9 @@ from fleets import join, lasting_server, pair  # noqa: F401
 from harness import caller, node, origin  # noqa: F401
 from hypothesis import HealthCheck, settings
 from postgres import PostgresServer
+from proxies import Proxy
 
-from tiered._tools.rig import Proxy, RedisServer
+from tiered._tools.rig import RedisServer
 
 settings.register_profile(
     "quick",

@@ -9,10 +9,10 @@ import anyio.lowlevel
 import probe
 import pytest
 from bloom_fleet import WAIT, rejected
+from servers import ClusterGroup
 from support import eventually
 
 from tiered import Bloom, ConfigError, TieredError
-from tiered._tools.rig import ClusterGroup
 
 
 def guarded(cache, keys, capacity=10_000, error_rate=1e-6, **options):

@@ -9,10 +9,10 @@ import anyio
 import probe
 import pytest
 from harness import Caller, wait_for_waiters
+from servers import ClusterGroup
 from support import fill
 
 from tiered import Bloom, testing
-from tiered._tools.rig import ClusterGroup
 
 INPUTS = "tiered::{tiered}inputs"
 

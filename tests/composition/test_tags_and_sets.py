@@ -6,9 +6,8 @@ from contextlib import nullcontext
 import probe
 import pytest
 from harness import Caller
+from servers import ClusterGroup
 from support import eventually, fill
-
-from tiered._tools.rig import ClusterGroup
 
 WAYS = {
     "set": lambda items, key: items.set(key, "old"),

@@ -7,11 +7,12 @@ from pathlib import Path
 import probe
 import pytest
 from harness import Caller
+from servers import ClusterGroup, SentinelGroup
 from support import eventually, fill, stop_replicating
 
 from tiered import testing
 from tiered._store.redis import scripts
-from tiered._tools.rig import ClusterGroup, RedisServer, SentinelGroup, find_server
+from tiered._tools.rig import RedisServer, find_server
 
 KEYS = range(200)
 META, LOG, TAGS = (f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags"))

@@ -1,9 +1,8 @@
 """A Cluster that grows loses nothing."""
 
 import probe
+from servers import ClusterGroup
 from support import eventually, fill
-
-from tiered._tools.rig import ClusterGroup
 
 KEYS = range(200)
 

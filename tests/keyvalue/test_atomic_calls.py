@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import probe
 import pytest
+from servers import ClusterGroup
 
 import tiered
 from tiered import testing
-from tiered._tools.rig import ClusterGroup
 
 
 @pytest.fixture(scope="module")

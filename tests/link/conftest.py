@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 from linking import PROTOCOL
+from servers import ClusterGroup, Tls
 
 from tiered._store.link.connect import connect
-from tiered._tools.rig import ClusterGroup, Tls
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from pathlib import Path
 import probe
 import pytest
 from linking import documented_acl, output_of, start_program, work_through
+from servers import RedisServer
 from support import eventually
 
 from tiered import Cache, ConfigError
 from tiered._store import redis as store
 from tiered._tools.operator import browse
-from tiered._tools.rig import RedisServer
 
 SAFE = ["~*", "&*", "+@all", "-@dangerous"]
 

@@ -4,9 +4,8 @@ import probe
 import pytest
 from harness import wait_for_state
 from linking import documented_acl, work_through
+from servers import ClusterGroup, SentinelGroup
 from support import eventually, stop_replicating
-
-from tiered._tools.rig import ClusterGroup, SentinelGroup
 
 KEYS = range(60)
 SAFE = "app on >pw ~* &* +@all -@dangerous"

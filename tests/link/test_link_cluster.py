@@ -3,11 +3,12 @@ import os
 import anyio
 import pytest
 from linking import AMPLE, SHORT, asend, attempt, commands, send, subscribe, survey
+from proxies import Proxy
+from servers import ClusterGroup, RedisServer
 from support import eventually
 
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, drive
-from tiered._tools.rig import ClusterGroup, Proxy, RedisServer
 
 KEYS = [f"key{number}" for number in range(100)]
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 import pytest
 from linking import SHORT, attempt, blocked, send, subscribe
 from redis.credentials import CredentialProvider
+from servers import RedisServer
 from support import eventually
 
 from tiered._base.budget import NoReply, Unavailable
-from tiered._tools.rig import RedisServer
 
 PING = ("PING",)
 

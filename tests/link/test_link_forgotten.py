@@ -17,10 +17,11 @@ from linking import (
     subscribe,
     survey,
 )
+from proxies import Proxy
+from servers import SentinelGroup
 from support import eventually
 
 from tiered._base.budget import Held, Unavailable
-from tiered._tools.rig import Proxy, SentinelGroup
 
 PING = ("PING",)
 TIMEOUT = 1.0

@@ -2,8 +2,7 @@
 
 import pytest
 from linking import output_of, start_program
-
-from tiered._tools.rig import SentinelGroup
+from servers import SentinelGroup
 
 FORK = """
         import ctypes, gc, os, signal, threading, traceback

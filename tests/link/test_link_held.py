@@ -1,10 +1,10 @@
 """Pauses of writes that concern one shard, or do not end."""
 
 from harness import wait_for_state
+from servers import ClusterGroup
 from support import eventually, fill
 
 from tiered import testing
-from tiered._tools.rig import ClusterGroup
 
 
 def test_a_shard_that_holds_its_writes_holds_up_no_event(node):

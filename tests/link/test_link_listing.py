@@ -1,6 +1,7 @@
 """Listing keys, and Django's plain client, beyond a single server."""
 
-from tiered._tools.rig import RedisServer, SentinelGroup
+from servers import RedisServer, SentinelGroup
+
 from tiered.contrib.django._redis_client import client_of
 
 

@@ -4,11 +4,12 @@ from contextlib import ExitStack
 import anyio
 import pytest
 from linking import AMPLE, SHORT, asend, attempt, send, subscribe, survey
+from proxies import Proxy
+from servers import RedisServer, SentinelGroup
 from support import eventually
 
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import BLOCKING
-from tiered._tools.rig import Proxy, RedisServer, SentinelGroup
 
 PORT = ("CONFIG", "GET", "port")
 

@@ -3,10 +3,10 @@
 import pytest
 from linking import AMPLE, attempt, blocked, documented_acl, send, subscribe, survey
 from redis import credentials
+from servers import RedisServer, SentinelGroup
 from support import eventually
 
 from tiered._base.budget import Unavailable
-from tiered._tools.rig import RedisServer, SentinelGroup
 
 WHO = ("ACL", "WHOAMI")
 

@@ -7,10 +7,10 @@ from datetime import date
 from decimal import Decimal
 
 import pytest
+from servers import ClusterGroup, SentinelGroup
 from support import eventually
 
 from tiered import SignedPickle
-from tiered._tools.rig import ClusterGroup, SentinelGroup
 
 
 @dataclass

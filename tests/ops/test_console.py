@@ -8,6 +8,7 @@ from urllib.parse import unquote_plus
 
 import probe
 import pytest
+from servers import ClusterGroup, SentinelGroup
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
@@ -15,7 +16,7 @@ from support import eventually, fill
 
 from tiered import Bloom, testing
 from tiered._tools.cli.main import main
-from tiered._tools.rig import ClusterGroup, RedisServer, SentinelGroup
+from tiered._tools.rig import RedisServer
 from tiered.console import create_app
 
 KEY_LINK = r'"row"[^>]*><a href="[^"]*key=(.*?)"'

@@ -1,9 +1,9 @@
 import pytest
 import redis
 from redis.exceptions import AskError, MovedError
+from servers import ClusterGroup, SentinelGroup
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig import ClusterGroup, SentinelGroup
 
 
 def test_sentinels_fail_over_from_a_live_primary_and_then_from_a_dead_one():

@@ -72,9 +72,8 @@ with RedisServer() as server, Proxy(server) as proxy:
         os.close(parent_lives)
         os.read(child_waits, 1)
         os._exit(0)
-    proxy.refuse()
+    proxy.close()
     print(wire.recv(100), socket.socket().connect_ex((proxy.host, proxy.port)) != 0)
-    proxy.heal()
 """
 
 

@@ -3,9 +3,10 @@ import socket
 import pytest
 import redis
 import trustme
+from proxies import Proxy
+from servers import RedisServer, Tls
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig import Proxy, RedisServer, Tls
 
 
 def test_a_killed_server_refuses_and_comes_back_empty_at_the_same_address(server):

@@ -1,19 +1,8 @@
-"""Throwaway servers and faulty networks for tests, drills and benchmarks."""
+"""Throwaway servers and faulty networks for drills, the demo and `tiered.testing`."""
 
-from tiered._tools.rig.cluster import ClusterGroup, Shard, SlotMove
-from tiered._tools.rig.faults import Hold
+from tiered._tools.rig.cluster import ClusterGroup
 from tiered._tools.rig.proxy import Proxy
 from tiered._tools.rig.sentinel import SentinelGroup
-from tiered._tools.rig.server import RedisServer, Tls, find_server
+from tiered._tools.rig.server import RedisServer, find_server
 
-__all__ = [
-    "ClusterGroup",
-    "Hold",
-    "Proxy",
-    "RedisServer",
-    "SentinelGroup",
-    "Shard",
-    "SlotMove",
-    "Tls",
-    "find_server",
-]
+__all__ = ["ClusterGroup", "Proxy", "RedisServer", "SentinelGroup", "find_server"]

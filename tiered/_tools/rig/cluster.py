@@ -7,8 +7,7 @@ from typing import Self
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
-from tiered._base.errors import TieredError
-from tiered._tools.rig.replication import replicable_server, wait_for_copy
+from tiered._tools.rig.replication import replicable_server
 from tiered._tools.rig.server import RedisServer
 from tiered._tools.rig.throwaway import Throwaway
 from tiered._tools.rig.waiting import wait_until
@@ -35,21 +34,7 @@ class Shard:
 
     @property
     def primary(self) -> RedisServer:
-        """The server that last acted as the primary. It may be dead."""
-        claimants = [s for s in self.servers if s.running and s.call("ROLE")[0] == "master"]
-        if claimants and self._primary not in claimants:
-            self._primary = claimants[0]
         return self._primary
-
-    @property
-    def replicas(self) -> list[RedisServer]:
-        primary = self.primary
-        return [server for server in self.servers if server is not primary]
-
-    def key(self, prefix: str = "key") -> str:
-        """A Redis key that lives on this shard."""
-        keys = (f"{prefix}{number}" for number in range(SLOTS * 10))
-        return next(key for key in keys if slot_of(key) in self.slots)
 
     def kill(self) -> None:
         """Kill every server of the shard, so that nothing can take over."""
@@ -99,23 +84,19 @@ class SlotMove:
 
 
 class ClusterGroup(Throwaway):
-    """Three shards with `replicas` each. A dead shard takes only its own slots down.
-
-    A replica takes over by itself once its primary is silent for `node_timeout` seconds.
-    """
+    """Three shards. A dead one takes only its own slots down."""
 
     def __init__(
         self,
         config: Mapping[str, object] | None = None,
         *,
-        replicas: int = 0,
         password: str | None = None,
         node_timeout: float = 1.0,
     ) -> None:
         super().__init__()
         self._node_timeout_ms = round(node_timeout * 1000)
         self._password = password
-        self._config = config = {
+        self._config = {
             "cluster-enabled": "yes",
             "cluster-require-full-coverage": "no",
             "cluster-node-timeout": self._node_timeout_ms,
@@ -124,10 +105,7 @@ class ClusterGroup(Throwaway):
             **(config or {}),
         }
         self.shards = [
-            Shard(
-                [replicable_server(config, password) for _ in range(1 + replicas)],
-                range(index * SLOTS // _SHARDS, (index + 1) * SLOTS // _SHARDS),
-            )
+            self._new_shard(range(index * SLOTS // _SHARDS, (index + 1) * SLOTS // _SHARDS))
             for index in range(_SHARDS)
         ]
         self.servers = [server for shard in self.shards for server in shard.servers]
@@ -140,43 +118,13 @@ class ClusterGroup(Throwaway):
     def start(self) -> Self:
         for epoch, shard in enumerate(self.shards):
             self._found(shard, epoch)
-            for replica in shard.servers[1:]:
-                replica.start()
-        for one, other in combinations(self.servers, 2):
-            self._meet(one, other)
-        for shard in self.shards:
-            self._attach_replicas(shard)
+        self._connect()
         self.settle()
-        wait_until(lambda: all(map(self._lists_all, self.servers)), "the replicas to be listed")
         return self
-
-    def add_shard(self) -> Shard:
-        """One with no slots and no replica. It takes two seconds to serve."""
-        new = replicable_server(self._config, self._password)
-        self._adopt(new)
-        new.start()
-        for server in self.servers:
-            self._meet(new, server)
-        self.servers.append(new)
-        self.shards.append(Shard([new], ()))
-        self.settle()
-        new_id = _node_id(new)
-        wait_until(
-            lambda: all(new_id in str(each.call("CLUSTER", "NODES")) for each in self.servers),
-            f"the cluster to know {new}",
-        )
-        return self.shards[-1]
 
     def shard_of(self, key: str | bytes) -> Shard:
         """The shard that holds a Redis key. A slot that is being moved is still its source's."""
         return self._owner(slot_of(key))
-
-    def sync(self) -> None:
-        """Wait until the running replicas have all that their primaries acknowledged."""
-        for shard in self.shards:
-            for replica in shard.replicas:
-                if replica.running and shard.primary.running:
-                    wait_for_copy(shard.primary, replica)
 
     def restart(self, shard: Shard) -> None:
         """Start the shard's dead servers, empty, and wait until they serve: two seconds or so."""
@@ -184,23 +132,6 @@ class ClusterGroup(Throwaway):
             if not server.pid:
                 server.start()
         self.settle()
-
-    def fail_over(self, shard: Shard) -> RedisServer:
-        """Promote a replica now, and return the old primary. If that lives, no write is lost."""
-        old = shard.primary
-        heir = next((replica for replica in shard.replicas if replica.running), None)
-        if not heir:
-            raise TieredError("A shard needs a running replica to fail over: pass replicas=1")
-        heir.call("CLUSTER", "FAILOVER", *([] if old.running else ["TAKEOVER"]))
-        self.wait_for_failover(old)
-        return old
-
-    def wait_for_failover(self, old: RedisServer) -> RedisServer:
-        """Wait until the whole cluster knows the successor of `old`, and return it."""
-        shard = next(shard for shard in self.shards if old in shard.servers)
-        wait_until(lambda: shard.primary is not old, f"a replica to replace {old}")
-        self.settle()
-        return shard.primary
 
     def begin_move(self, what: str | bytes | Iterable[int], to: Shard | None = None) -> SlotMove:
         """Begin to move a key's slot, or slots of one shard, by default to the next shard."""
@@ -217,6 +148,13 @@ class ClusterGroup(Throwaway):
             lambda: all(self._is_settled(server) for server in self.servers if server.running),
             "the cluster to settle",
         )
+
+    def _new_shard(self, slots: range) -> Shard:
+        return Shard([replicable_server(self._config, self._password)], slots)
+
+    def _connect(self) -> None:
+        for one, other in combinations(self.servers, 2):
+            self._meet(one, other)
 
     def _adopt(self, server: RedisServer) -> None:
         self._bus_ports[server] = server.reserve_port()
@@ -252,16 +190,6 @@ class ClusterGroup(Throwaway):
         server.call("CONFIG", "SET", "cluster-node-timeout", self._node_timeout_ms)
         server.configure({"cluster-node-timeout": self._node_timeout_ms})
 
-    def _attach_replicas(self, shard: Shard) -> None:
-        primary, *replicas = shard.servers
-        for replica in replicas:
-            _replicate(primary, replica)
-        # A replica is not listed in CLUSTER SLOTS, nor promoted, before its first command.
-        primary.call("FLUSHALL")
-
-    def _lists_all(self, server: RedisServer) -> bool:
-        return sum(len(row[2:]) for row in server.call("CLUSTER", "SLOTS")) == len(self.servers)
-
     def _is_settled(self, server: RedisServer) -> bool:
         known = {
             (slot, primary[1])
@@ -275,9 +203,3 @@ class ClusterGroup(Throwaway):
 
 def _serves(server: RedisServer) -> bool:
     return server.info("CLUSTER", "INFO")["cluster_state"] == "ok"
-
-
-def _replicate(primary: RedisServer, replica: RedisServer) -> None:
-    primary_id = _node_id(primary)
-    wait_until(lambda: replica.call("CLUSTER", "REPLICATE", primary_id), f"{replica} to join")
-    wait_for_copy(primary, replica)

@@ -7,15 +7,59 @@ import socket
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
-from tiered._tools.rig.faults import Connection, Direction, Hold, Match, Only, Scope, hang_up
 from tiered._tools.rig.ports import LOOPBACK, Port, address
 from tiered._tools.rig.server import RedisServer
 
 _SUBSCRIBE = re.compile(rb"\*\d+\r\n\$\d+\r\n[ps]?subscribe\r\n", re.IGNORECASE)
 _CHUNK = 256 * 1024
 _CHUNKS_IN_TRANSIT = 4096
+
+Only = Literal["all", "subscribers", "commands"]
+Direction = Literal["both", "requests", "replies"]
+
+
+def hang_up(endpoint: Any) -> None:
+    """End a socket for its peer, even if a forked child holds a copy, as closing would not."""
+    with suppress(OSError):
+        endpoint.shutdown(socket.SHUT_RDWR)
+
+
+@dataclass(eq=False)
+class Connection:
+    """A client's connection. It is a subscriber from its first (P|S)SUBSCRIBE on."""
+
+    serial: int
+    subscriber: bool = False
+    transports: list[asyncio.WriteTransport] = field(default_factory=list)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_among(self, only: Only) -> bool:
+        return {"all": True, "subscribers": self.subscriber, "commands": not self.subscriber}[only]
+
+    def cut(self) -> None:
+        for transport in self.transports:
+            hang_up(transport.get_extra_info("socket"))
+            transport.abort()
+        self.ended.set()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The traffic that a fault applies to."""
+
+    only: Only
+    direction: Direction
+    last_serial: float = float("inf")
+
+    def covers(self, connection: Connection, direction: Direction) -> bool:
+        return (
+            self.direction in ("both", direction)
+            and connection.is_among(self.only)
+            and connection.serial <= self.last_serial
+        )
 
 
 class Proxy:
@@ -30,8 +74,6 @@ class Proxy:
     def __init__(self, server: RedisServer) -> None:
         self.connections = 0
         """How many connections were ever accepted."""
-        self.round_trips = 0
-        """How often a connection other than a subscriber began to send after its last reply."""
         self._server = server
         self._owner = os.getpid()
         self._port = Port()
@@ -40,10 +82,6 @@ class Proxy:
         self._open: dict[Connection, asyncio.Task[None]] = {}
         self._delays: dict[Scope, float] = {}
         self._mutes: list[Scope] = []
-        self._stalls: list[Scope] = []
-        self._holds: list[Hold] = []
-        self._refuses_subscribers = False
-        self._healed = asyncio.Event()
         self._listener: socket.socket | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
@@ -55,10 +93,6 @@ class Proxy:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    @property
-    def open_connections(self) -> int:
-        return len(self._open)
 
     @property
     def subscribers(self) -> int:
@@ -76,65 +110,23 @@ class Proxy:
         last_serial = self.connections if existing else float("inf")
         self._apply(lambda: self._mutes.append(Scope(only, direction, last_serial)))
 
-    def stall(self, *, only: Only = "all", direction: Direction = "both") -> None:
-        """Keep traffic back, and deliver it late, on `heal()`."""
-        self._apply(lambda: self._stalls.append(Scope(only, direction)))
-
-    def inject(self, data: bytes, *, only: Only = "all") -> None:
-        """Send the open connections bytes that the server never sent, ahead of any held ones."""
-
-        def inject() -> None:
-            for connection in self._open:
-                if connection.is_among(only) and connection.transports:
-                    connection.transports[0].write(data)
-
-        self._apply(inject)
-
     def cut(self, *, only: Only = "all") -> None:
         """Close the open connections, once. Clients may connect again."""
         self._apply(lambda: self._cut(only))
 
-    def refuse(self, *, only: Only = "all") -> None:
-        """Cut connections and refuse new ones. A new subscriber is cut as it subscribes."""
-        if only == "commands":
-            raise ValueError("A subscriber starts as a command connection: refuse 'all' instead")
-
-        def refuse() -> None:
-            self._refuses_subscribers = True
-            if only == "all" and self._listener:
-                self._loop.remove_reader(self._listener)
-                hang_up(self._listener)
-                self._listener.close()
-                self._listener = None
-            self._cut(only)
-
-        self._apply(refuse)
-
     def heal(self) -> None:
-        """End every fault. Holds stay until they are released."""
         self._apply(self._heal)
-
-    def hold_request(self, match: Match = b"", *, only: Only = "all") -> Hold:
-        """Catch the next request that contains `match`, or that `match(bytes)` accepts."""
-        return self._arm(Hold(Scope(only, "requests"), match))
-
-    def hold_reply(self, match: Match = b"", *, to: Match = b"", only: Only = "all") -> Hold:
-        """Catch the next reply or message that fits `match`, after a request that fits `to`."""
-        return self._arm(Hold(Scope(only, "replies"), match, to))
 
     def close(self) -> None:
         if self._loop.is_closed() or os.getpid() != self._owner:  # A fork has no loop thread.
             return
-        self.refuse()
+        self._apply(self._stop_listening)
+        self.cut()
         self._run(self._drain())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
         self._port.release()
-
-    def _arm(self, hold: Hold) -> Hold:
-        self._apply(lambda: self._holds.append(hold))
-        return hold
 
     def _run(self, coroutine: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -150,15 +142,18 @@ class Proxy:
     def _heal(self) -> None:
         self._delays.clear()
         self._mutes.clear()
-        self._stalls.clear()
-        self._refuses_subscribers = False
-        self._healed.set()
-        self._healed.clear()
         if not self._listener:
             # Not asyncio.start_server: closed while it accepts, it leaves that client hanging.
             self._listener = socket.create_server((self.host, self.port), backlog=1024)
             self._listener.setblocking(False)
             self._loop.add_reader(self._listener, self._accept, self._listener)
+
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._loop.remove_reader(self._listener)
+            hang_up(self._listener)
+            self._listener.close()
+            self._listener = None
 
     async def _drain(self) -> None:
         while others := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -215,10 +210,7 @@ class Proxy:
         async def receive() -> None:
             with suppress(OSError):
                 while data := await source.read(_CHUNK):
-                    if direction == "requests":
-                        self._note_request(connection, data)
-                    else:
-                        connection.awaits_reply = False
+                    self._note(connection, direction, data)
                     await transit.put((self._due(connection, direction), data))
             await transit.put((0, b""))
 
@@ -241,14 +233,9 @@ class Proxy:
             with suppress(OSError):
                 sink.write_eof()
 
-    def _note_request(self, connection: Connection, data: bytes) -> None:
-        connection.last_request = data
-        connection.subscriber = connection.subscriber or bool(_SUBSCRIBE.search(data))
-        if not connection.subscriber:
-            self.round_trips += not connection.awaits_reply
-            connection.awaits_reply = True
-        elif self._refuses_subscribers:
-            connection.cut()
+    def _note(self, connection: Connection, direction: Direction, data: bytes) -> None:
+        if direction == "requests" and not connection.subscriber:
+            connection.subscriber = bool(_SUBSCRIBE.search(data))
 
     def _due(self, connection: Connection, direction: Direction) -> float:
         return self._loop.time() + sum(
@@ -258,14 +245,5 @@ class Proxy:
         )
 
     async def _passes(self, connection: Connection, direction: Direction, data: bytes) -> bool:
-        if connection.ended.is_set():
-            return False
-        while any(scope.covers(connection, direction) for scope in self._stalls):
-            await self._healed.wait()
-        if any(scope.covers(connection, direction) for scope in self._mutes):
-            return False
-        for hold in self._holds:
-            if hold.catches(connection, direction, data):
-                self._holds.remove(hold)
-                return await hold.keep(data)
-        return True
+        muted = any(scope.covers(connection, direction) for scope in self._mutes)
+        return not (muted or connection.ended.is_set())

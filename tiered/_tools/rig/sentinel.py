@@ -43,12 +43,6 @@ class SentinelGroup(Throwaway):
         """The server that the running Sentinels name, once they agree."""
         return wait_until(self._agreed_primary, "the Sentinels to agree")
 
-    @property
-    def replicas(self) -> list[RedisServer]:
-        """The other data servers, a former primary among them."""
-        primary = self.primary
-        return [server for server in self.servers if server is not primary]
-
     def start(self) -> Self:
         primary, *replicas = self.servers
         primary.start()
@@ -63,13 +57,6 @@ class SentinelGroup(Throwaway):
         self._tune("ping-period", 1000)
         return self
 
-    def sync(self) -> None:
-        """Wait until the running replicas have all that the primary acknowledged."""
-        primary = self.primary
-        for replica in self.replicas:
-            if replica.running:
-                wait_for_copy(primary, replica)
-
     def kill_primary(self) -> RedisServer:
         """Kill the primary and return it at once. The Sentinels have yet to notice."""
         old = self.primary
@@ -80,24 +67,6 @@ class SentinelGroup(Throwaway):
         """Wait until the Sentinels name another primary than `old`, and return it."""
         wait_until(lambda: self.primary is not old, f"the Sentinels to replace {old}")
         return self.primary
-
-    def fail_over(self) -> RedisServer:
-        """Promote a replica, and return the old primary, which lives on.
-
-        It goes on acknowledging writes until `rejoin`, or until the Sentinels demote it some ten
-        seconds later.
-        """
-        old = self.primary
-        sentinel = next(each for each in self.sentinels if each.running)
-        wait_until(lambda: sentinel.call("SENTINEL", "FAILOVER", self.service), "a fit replica")
-        self.wait_for_failover(old)
-        return old
-
-    def rejoin(self, server: RedisServer) -> None:
-        """Make a former primary, dead or alive, a replica now. It loses its own writes."""
-        if not server.pid:
-            server.start()
-        self._follow(self.primary, server)
 
     def _tune(self, *settings: object) -> None:
         for sentinel in self.sentinels:

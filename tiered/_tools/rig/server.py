@@ -4,10 +4,9 @@ import os
 import shutil
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 import redis
 from redis.backoff import NoBackoff
@@ -38,24 +37,11 @@ def find_server() -> str:
     return str(Path(found).absolute())
 
 
-@dataclass(frozen=True)
-class Tls:
-    """PEM files. The server's certificate must name its host and be signed by `ca`.
-
-    With `client_cert` (a certificate and its key in one file), the server demands one.
-    """
-
-    cert: Path
-    key: Path
-    ca: Path
-    client_cert: Path | None = None
-
-
 class RedisServer(Throwaway):
     """A server on a free loopback port, which runs from `start()` or `with` to `close()`.
 
     `config` holds redis.conf directives, as in `{"maxmemory": "2mb"}`; a list repeats its
-    directive. `host` is "127.0.0.1" or "::1". With `unix`, `url` names a unix socket.
+    directive. `host` is "127.0.0.1" or "::1".
     """
 
     def __init__(
@@ -63,23 +49,21 @@ class RedisServer(Throwaway):
         config: Mapping[str, object] | None = None,
         *,
         host: str = LOOPBACK,
-        unix: bool = False,
-        tls: Tls | None = None,
         password: str | None = None,
         sentinel: bool = False,
     ) -> None:
         super().__init__()
         binary = find_server()
-        self.host, self.password, self._tls = host, password, tls
+        self.host, self.password = host, password
         self._frozen = False
         self.port = self.reserve_port()
         self._sandbox = Sandbox()
         self._resources.callback(self._sandbox.close)
         self.directory = self._sandbox.directory
-        self.socket_path = self.directory / "redis.sock" if unix else None
         self._config_file = self.directory / "redis.conf"
         self._command = [binary, str(self._config_file), *(["--sentinel"] if sentinel else [])]
-        self.configure(self._own_config())
+        self.configure({"bind": host, "port": self.port})
+        self.configure({"requirepass": quoted(password)} if password else {})
         self.configure({} if sentinel else {"save": quoted("")})
         self.configure(config or {})
 
@@ -92,8 +76,6 @@ class RedisServer(Throwaway):
 
     @property
     def url(self) -> str:
-        if self.socket_path:
-            return f"unix://{self.userinfo}{quote(str(self.socket_path))}"
         return self.url_at(self.address)
 
     @property
@@ -103,11 +85,7 @@ class RedisServer(Throwaway):
 
     def url_at(self, address: str) -> str:
         """The URL of this server for a client that reaches it at another address."""
-        if not self._tls:
-            return f"redis://{self.userinfo}{address}/0"
-        files = {"ssl_ca_certs": self._tls.ca, "ssl_certfile": self._tls.client_cert}
-        query = urlencode({name: path for name, path in files.items() if path})
-        return f"rediss://{self.userinfo}{address}/0?{query}"
+        return f"redis://{self.userinfo}{address}/0"
 
     @property
     def pid(self) -> int | None:
@@ -192,23 +170,6 @@ class RedisServer(Throwaway):
     @property
     def _dump(self) -> Path:
         return self.directory / "dump.rdb"
-
-    def _own_config(self) -> dict[str, object]:
-        config: dict[str, object] = {"bind": self.host, "port": self.port}
-        if self.socket_path:
-            config["unixsocket"] = quoted(self.socket_path)
-        if self.password:
-            config["requirepass"] = quoted(self.password)
-        if self._tls:
-            config |= {
-                "port": 0,
-                "tls-port": self.port,
-                "tls-cert-file": quoted(self._tls.cert),
-                "tls-key-file": quoted(self._tls.key),
-                "tls-ca-cert-file": quoted(self._tls.ca),
-                "tls-auth-clients": "yes" if self._tls.client_cert else "no",
-            }
-        return config
 
     def _connect(self, **options: Any) -> redis.Redis:
         defaults = {"retry": Retry(NoBackoff(), 0), "socket_timeout": PATIENCE}
