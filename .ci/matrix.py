@@ -11,6 +11,8 @@ from servers import PREFIXES, conda_command, find_redis, provide, server_version
 
 # Together these run every Lua script.
 SCRIPTS = ["tests/contract", "tests/keyvalue", "tests/simulation/test_stores_agree.py"]
+# The tests' Sentinels and Clusters need Redis 7.
+ON_ONE_SERVER = [*SCRIPTS, "tests/hosted", "-k", "not cluster and not sentinel"]
 # What depends most on the interpreter.
 PYTHONS_OWN = ["tests/decorators", "tests/keys", "tests/values"]
 CLIENTS = ["redis", "Flask-Caching"]
@@ -48,8 +50,7 @@ def main(arguments):
         ("At hand", find_redis(), usual),
         ("Redis", from_conda_forge("redis8", "redis-server", "=8"), usual),
         ("Valkey", from_conda_forge("valkey", "valkey-server"), usual),
-        # The Sentinels and Clusters of tests/link need Redis 7.
-        ("Redis", from_conda_forge("redis6", "redis-server", "=6.2"), [*SCRIPTS, "tests/hosted"]),
+        ("Redis", from_conda_forge("redis6", "redis-server", "=6.2"), ON_ONE_SERVER),
     ]
     passed, pytest = {}, [sys.executable, "-m", "pytest", "-q", "-n", "auto"]
     for turn, clients in enumerate(oldest_and_newest_clients()):

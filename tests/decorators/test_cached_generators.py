@@ -73,9 +73,11 @@ async def play(function, seed):
     return seen
 
 
-@pytest.mark.parametrize("plain", [script, async_script])
-def test_it_behaves_as_the_plain_generator(cache, plain):
-    function = cache.cached(plain)
+@pytest.mark.parametrize(
+    ("plain", "settings"), [(script, {}), (async_script, {}), (async_script, {"soft_timeout": 1})]
+)
+def test_it_behaves_as_the_plain_generator(cache, plain, settings):
+    function = cache.cached(**settings)(plain)
 
     async def main():
         for seed in range(150):
@@ -139,6 +141,53 @@ def test_tasks_share_one_run_and_take_over_from_a_cancelled_one(cached, calls, b
         assert await words.invalidate("tea") is True
 
     anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("leaves", ["cancelled", "closes"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_detached_stream_outlives_its_caller(cache, calls, backend, leaves, fails):
+    @cache.cached(soft_timeout="1s")
+    async def words(topic):
+        calls.append(topic)
+        with anyio.fail_after(60):  # It has to end in the task that began it.
+            yield topic
+            await gate.wait()
+            if fails and len(calls) == 1:
+                raise OSError
+            yield "end"
+
+    async def main():
+        nonlocal gate
+        gate, stream = anyio.Event(), words("tea")
+        assert await anext(stream) == "tea"
+        with anyio.move_on_after(0.01):
+            await (anext(stream) if leaves == "cancelled" else stream.aclose())
+        gate.set()
+        assert [word async for word in words("tea")] == ["tea", "end"]  # A retry, in this task.
+        assert len(calls) == 1 + fails
+
+    gate = None
+    anyio.run(main, backend=backend)
+
+
+def test_an_endless_detached_stream_is_closed_at_max_load_time(cache):
+    @cache.cached(rebuild="background", max_load_time="50ms")
+    async def numbers():
+        try:
+            for number in itertools.count():
+                yield number
+        finally:
+            closed.set()
+
+    async def main():
+        stream = numbers()
+        await anext(stream), await stream.aclose()
+        await asyncio.wait_for(closed.wait(), 5)
+
+    closed = asyncio.Event()
+    asyncio.run(main())
+    assert cache.stats().local_entries == 0
 
 
 def test_a_thread_takes_over_from_a_stream_that_is_dropped(ns):

@@ -2,6 +2,9 @@
 
 The entry is the list of the items. It is stored only if the generator ran to its end, returned
 nothing, was only ever asked for its next item, and its arguments stayed as they were.
+
+Where loads may run detached, an async generator is recorded in a task of its own. If its caller
+leaves, that task reads it to the end.
 """
 
 import sys
@@ -9,11 +12,12 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
+from tiered._api.decorators.stream_task import StreamTask
 from tiered._api.paused import PausedRead
 from tiered._base.errors import EncodeError
 from tiered._base.interrupts import suppress_failure
-from tiered._base.runtime import Runtime
-from tiered._core import inputs, loads
+from tiered._base.runtime import ASYNC, Runtime, Signal
+from tiered._core import inputs, loads, transactions
 from tiered._core.context import plain
 from tiered._core.local.tier import MISS
 from tiered._core.reading.request import Query
@@ -44,8 +48,10 @@ class Stream:
         # In a replay: the items to come, and how many have been given.
         self._replay: Iterator[Any] | None = None
         self._given = 0
-        # In a recording: its read, its tags, and copies of the items so far with their size.
+        # In a recording: its read, load, task and tags, and copies of the items with their size.
         self._read: PausedRead | None = None
+        self._load: loads.Load | None = None
+        self._task: StreamTask | None = None
         self._tags: tuple[str, ...] = ()
         self._items: list[Any] = []
         self._size = 0
@@ -63,6 +69,22 @@ class Stream:
 
     async def step(self, sent: Any, thrown: BaseException | None) -> Any:
         """The next item, or END."""
+        try:
+            return await (self._task.step if self._task else self._step)(sent, thrown)
+        finally:
+            if self._load and loads.LOADING.get():
+                # A loader that reads this stream depends on it at once, as it may stop early.
+                tags = self._tags + inputs.tags_of(self._load.inputs, 1)
+                loads.depends_on(self._load.spaces, tags)
+
+    async def close(self) -> None:
+        if self._task is None:
+            return await self._close()
+        if self._load and self._load.flight:
+            self._load.flight.task = 0  # The caller's task may now wait for it, as any other.
+        return self._task.leave()
+
+    async def _step(self, sent: Any, thrown: BaseException | None) -> Any:
         if sent is not None or thrown is not None:
             self._stop_recording()
             if self._replay is not None:  # Only the generator knows what it makes of that.
@@ -72,9 +94,28 @@ class Stream:
         if self._replay is not None:
             self._given += 1
             return next(self._replay, END)
-        return await (self._record(self._read) if self._read else self._advance(sent, thrown))
+        if self._read is None:
+            return await self._advance(sent, thrown)
+        item = END
+        try:
+            item = await self._record(self._read)
+        finally:
+            if item is END:  # After an error too, which must not pass for the end of the items.
+                self._stop_recording()
+        return item
 
-    async def close(self) -> None:
+    async def _finish_alone(self) -> None:
+        """After the caller has left. It gives up on an endless one at `max_load_time`."""
+        now = self._cached.namespace._node.clock.now
+        deadline = now() + self._cached.space.settings.max_load_time
+        with suppress_failure():  # No caller is left to tell. One who waits runs it anew.
+            while self._read and now() < deadline:
+                await self._step(None, None)
+                await ASYNC.wait(Signal(), 0)  # The generator itself may never await.
+        with suppress_failure():
+            await self._close()
+
+    async def _close(self) -> None:
         self._stop_recording()
         if self._generator is not None:
             self._generator.close() if self._blocking else await self._generator.aclose()
@@ -104,6 +145,13 @@ class Stream:
         if (items := await self._read.begin()) is MISS:
             self._key = key
             self._first_name = self._name()
+            with self._read:
+                self._load = next(loads.running())
+            node = namespace._node
+            is_tied = self._blocking or transactions.open_on(node.spaces)
+            if space.settings.detaches_loads and not is_tied:
+                steps = self._step, self._finish_alone, self._stop_recording
+                self._task = StreamTask(node.host, *steps)
         return items
 
     def _name(self) -> str | None:
@@ -122,15 +170,12 @@ class Stream:
     async def _record(self, read: PausedRead) -> Any:
         try:
             with read:
-                load = next(loads.running())
                 item = await self._advance(None, None)
         except Exception as error:
             if self._items:  # It is too late for a stale value, and an absent has no items.
-                self._pass_on(load)
                 raise
             self._begin_replay(await read.fail(error))
-            return await self.step(None, None)
-        self._pass_on(load)
+            return await self._step(None, None)
         if item is not END:
             self._keep(item)
         elif self._name() != self._first_name:
@@ -138,11 +183,6 @@ class Stream:
         elif self.returned is None:
             await read.finish(self._items)
         return item
-
-    def _pass_on(self, load: loads.Load) -> None:
-        """A loader that reads this stream depends on it at once, as it may not read to the end."""
-        if loads.LOADING.get():
-            loads.depends_on(load.spaces, self._tags + inputs.tags_of(load.inputs, 1))
 
     def _keep(self, item: Any) -> None:
         """A copy, since the caller or the generator may change the item before the end."""
