@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from tiered._base.errors import TieredError
-from tiered._base.runtime import ASYNC, Runtime, Signal
+from tiered._base.runtime import ASYNC, Signal
 from tiered._core.host import Host
 
 Step = Callable[[Any, BaseException | None], Awaitable[Any]]
@@ -50,9 +50,9 @@ class StreamTask:
         self._question = None
         self._asked.fire()
 
-    async def _run(self, runtime: Runtime) -> None:
+    async def _run(self) -> None:
         try:
-            while await runtime.wait(self._asked, inf) and (question := self._question):
+            while await ASYNC.wait(self._asked, inf) and (question := self._question):
                 self._asked = Signal()
                 try:
                     self._answer = await self._step(*question), None

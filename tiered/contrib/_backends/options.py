@@ -143,6 +143,6 @@ def _sentinel_url(values: dict[str, Any]) -> str:
 
 def _address(host: object, port: object) -> str:
     name = str(host).strip()
-    if "/" in name or "@" in name:
-        raise ConfigError("a host is a name or an address, and not a URL")
+    if not isinstance(host, str) or "/" in name or "@" in name:
+        raise ConfigError("a host is a name or an address, and not a URL or a client")
     return f"[{name.strip('[]')}]:{port}" if ":" in name else f"{name}:{port}"

@@ -18,8 +18,10 @@ from tiered._core.frameworks import follow_requests
 from tiered.contrib._backends.nodes import open_values
 from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
 from tiered.contrib._backends.values import is_session, session_key
-from tiered.contrib.django._options import options_of
+from tiered.contrib.django._options import options_of, refuse_own_part
 from tiered.contrib.django._redis_calls import ListedKey, RedisCalls, Version
+
+_FACTORY = "DJANGO_REDIS_CONNECTION_FACTORY"
 
 
 class CacheBackend(RedisCalls):
@@ -38,6 +40,7 @@ class CacheBackend(RedisCalls):
         name = f"django.{self.key_prefix}" if self.key_prefix else "django"
         secrets = [settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS]
         try:
+            refuse_own_part(_FACTORY, getattr(settings, _FACTORY, None))
             self._values = open_values(options_of(location, given), name, secrets)
         except ConfigError as error:
             raise ImproperlyConfigured(f"{_block_name(location, given)}: {error}") from None
@@ -155,7 +158,9 @@ class CacheBackend(RedisCalls):
     ) -> Any:
         return await self._or_none(self._incr(ASYNC, key, delta, version, ignore_key_check))
 
-    def delete(self, key: Any, version: Version = None) -> bool:
+    def delete(self, key: Any, version: Version = None, prefix: str | None = None) -> bool:
+        if prefix not in (None, self.key_prefix):
+            return self._with_prefix(prefix).delete(key, version)
         return drive(self._values.delete(BLOCKING, self._key(key, version)))
 
     async def adelete(self, key: Any, version: Version = None) -> bool:

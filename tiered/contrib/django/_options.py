@@ -8,18 +8,19 @@ from tiered._base.errors import ConfigError
 from tiered._config.units import flag
 from tiered.contrib._backends.options import BackendOptions
 
-# Django's own, and those that only tune another backend's parts.
-_NOT_FOR_THE_NODE = {
-    *("max_entries", "cull_frequency", "client_class", "parser_class"),
-    *("pool_class", "pickle_version", "close_connection", "replica_read_only"),
+# Options of Django's base class, and those that only tune another backend.
+_WITHOUT_EFFECT = {
+    *("max_entries", "cull_frequency", "parser_class"),
+    *("pickle_version", "close_connection", "replica_read_only"),
 }
-# tiered has its own of these. A user's class could encrypt or log in, so it is not passed over.
+# tiered replaces these parts. A class of the user's own may encrypt, log in or choose a tenant's
+# keys, so it is refused rather than ignored.
 _PARTS = {
     *("serializer", "compressor", "connection_factory", "connection_pool_class"),
-    "redis_client_class",
+    *("pool_class", "client_class", "redis_client_class"),
 }
 _STOCK_PARTS = ("django_redis.", "django_valkey.", "django.core.", "redis.", "valkey.")
-# Before each replica's URL. Those are not needed: hits are local.
+# Separates the primary's URL from those of its replicas, which tiered does not use.
 _NEXT_SERVER = re.compile(r"[;,]\s*(?=[\w+]+://)")
 
 
@@ -31,16 +32,21 @@ def options_of(location: str | list[str], given: Mapping[str, Any]) -> BackendOp
     for key, value in given.items():
         written, name = f"OPTIONS[{key!r}]", key.lower()
         if name in _PARTS:
-            if not str(value).startswith(_STOCK_PARTS):
-                raise ConfigError(f"{written} names a class that tiered cannot use: remove it")
-            if name == "compressor" and "Identity" not in value:
+            refuse_own_part(written, value)
+            if name == "compressor" and value and "Identity" not in str(value):
                 implied.append((written, "compress", True))
         elif name == "ignore_exceptions":  # The backend reads it in an outage.
             flag(value or False, written)
-        elif name not in _NOT_FOR_THE_NODE:
+        elif name not in _WITHOUT_EFFECT:
             options.add(written, name, value)
             if key == "SOCKET_TIMEOUT" and value:
                 implied.append((written, "redis_timeout", value))
     for each in implied:
         options.add_default(*each)
     return options
+
+
+def refuse_own_part(written: str, part: object) -> None:
+    """`part` is a class, or the dotted path of one."""
+    if part and not f"{getattr(part, '__module__', part)}.".startswith(_STOCK_PARTS):
+        raise ConfigError(f"{written} names a class that tiered cannot use: remove it")

@@ -135,8 +135,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
     ) -> int | None:
         """Delete the keys that match Redis's glob pattern, and return how many had a value."""
         if prefix not in (None, self.key_prefix):
-            other = type(self)(self._location, {**self._params, "KEY_PREFIX": prefix})
-            return other.delete_pattern(pattern, version)
+            return self._with_prefix(prefix).delete_pattern(pattern, version)
         sessions = [self.make_key(each, version) for each in self._sessions]
         flow = self._values.delete_pattern(BLOCKING, self._pattern(pattern, version), sessions)
         return drive(self._or_none(flow))
@@ -154,15 +153,19 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         self.delete(key, old)
         return old + delta
 
+    def _with_prefix(self, prefix: str | None) -> Self:
+        """Each `KEY_PREFIX` has a namespace of its own."""
+        return type(self)(self._location, {**self._params, "KEY_PREFIX": prefix})
+
     def _pattern(self, pattern: str, version: Version) -> str:
         version = self.version if version is None else version
         return str(self.key_func(pattern, literal(self.key_prefix), literal(str(version))))
 
     def _given_keys(self, made_keys: Iterator[str], version: Version) -> Iterator[str]:
         reverse, start = self._params.get("REVERSE_KEY_FUNCTION"), self.make_key("", version)
-        reverse = get_key_func(reverse) if reverse else lambda made: made.removeprefix(start)
+        reverse = reverse and get_key_func(reverse)
         for made in made_keys:
-            key = reverse(made)
+            key = reverse(made) if reverse else made.removeprefix(start)
             if type(made) is not str:
                 key = ListedKey(key)
                 key.made = made

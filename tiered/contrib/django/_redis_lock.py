@@ -18,7 +18,7 @@ from tiered.contrib._backends.values import KeyValues
 
 T = TypeVar("T")
 
-# All that redis-py's lock asks of a client, once the methods below are replaced.
+# With its methods replaced below, redis-py's lock needs only an encoder from its client.
 _CLIENT = SimpleNamespace(get_encoder=lambda: Encoder("utf-8", "strict", False))  # type: ignore[no-untyped-call]
 
 
@@ -61,7 +61,7 @@ class Lock(redis.lock.Lock):
         return self.do_extend(self.timeout, replace_ttl=True)
 
     def _ask(self, flow: Coroutine[Any, Any, T]) -> T:
-        """In an outage the backend's calls answer as best they can, which a lock cannot use."""
+        """Raises in an outage, where the backend's calls return False or a stale value."""
         try:
             answer = drive(flow)
         except Unreachable as error:
@@ -71,6 +71,6 @@ class Lock(redis.lock.Lock):
         return answer
 
 
-def _text(token: bytes) -> str:
-    """The backend takes bytes for a pickle."""
-    return token.decode("latin-1")
+def _text(token: bytes | str) -> str:
+    """Tokens are stored as text, since the backend would try to unpickle bytes."""
+    return (token.encode() if isinstance(token, str) else token).decode("latin-1")
