@@ -36,6 +36,21 @@ def test_nx_xx_and_the_return_values(two):
     assert [a.delete_many(iter("klm")), b.delete_many("kl"), b.get("k")] == [2, 0, None]
 
 
+def test_delete_takes_another_prefix_and_a_lock_a_token_as_text(backend):
+    own, other = backend().native, backend(key_prefix="other").native
+    own.set("k", 1), other.set("k", 2)
+    assert (own.delete("k", prefix="other"), own.get("k"), other.get("k")) == (True, 1, None)
+    assert own.lock("job").acquire(token="é")
+    own.lock("job").do_release("é")  # As a task does with a token from its arguments.
+    assert not own.lock("job").locked()
+
+
+def test_get_or_set_returns_a_value_that_was_set_meanwhile(two):
+    for key, setter in enumerate(two):
+        made = two[0].get_or_set(key, lambda: setter.set(key, "set") and "made")  # noqa: B023
+        assert (made, two[0].get(key)) == ("set", "set")
+
+
 def test_timeouts_are_read_and_changed(two):
     a, b = two
     a.set("k", "v", 100)

@@ -100,6 +100,7 @@ def test_deleting_reaches_loads_dependents_and_copies_that_redis_has_lost(server
     pages, loading, deleted = caches[1].namespace("pages"), threading.Event(), threading.Event()
     b.set_many({"user:1": "old", "user:2": "old", "other": "kept"})
     assert pages.get_or_load("page", lambda key: b.get("user:1")) == "old"
+    assert a.get("user:1") == "old"
     [evicted] = server.call("KEYS", "*:items:user:1")
     server.call("DEL", evicted)
     slow = threading.Thread(
@@ -112,7 +113,7 @@ def test_deleting_reaches_loads_dependents_and_copies_that_redis_has_lost(server
     slow.join()
     assert caches[1].catch_up()
     assert b.get_many(["user:1", "user:2", "user:3", "other"]) == {"other": "kept"}
-    assert pages.get("page") is None
+    assert pages.get("page") is a.get("user:1") is None
 
 
 def test_a_long_key_goes_if_it_may_match_unless_it_is_a_lock(pair):

@@ -171,8 +171,8 @@ def test_no_count_begins_anew_while_a_witness_may_come(node, server):
 
 def test_the_acl_of_the_first_release_is_enough(node, server):
     rights = """on >pw ~shop:* resetchannels &shop::* +eval +evalsha +publish +subscribe +time
-        +info +mget +set +getrange +setrange +unlink +pexpire +pttl +hset +hmget +hgetall +hdel +xadd
-        +xlen +xrange +xtrim +zadd +zcard +zrange +zrem +zremrangebyrank +zscore"""
+        +info +mget +set +getrange +setrange +unlink +pexpire +pttl +hset +hmget +hgetall +hdel
+        +xadd +xlen +xrange +xtrim +zadd +zcard +zrange +zrem +zremrangebyrank +zscore"""
     server.call("ACL", "SETUSER", "shop", *rights.split())
     cache = node(f"redis://shop:pw@{server.address}", prefix="shop")
     ns = cache.namespace("items")

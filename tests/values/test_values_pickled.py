@@ -305,6 +305,17 @@ def test_delete_answers_true_once_for_a_value_that_stays_in_the_node(things):
     assert not here.delete(1)
 
 
+def test_a_nodes_calls_all_see_a_value_that_stays_in_it(things):
+    here, there = things(), things()
+    assert here.set(1, Route([1]), ttl=50) and here.set(2, "shared")
+    assert (here.add(1, "other"), round(here.ttl(1)), set(here.keys())) == (False, 50, {"1", "2"})
+    assert (here.touch(1, None), here.ttl(1), there.ttl(1), there.keys()) == (True, None, 0, ["2"])
+    with pytest.raises(TypeError, match="needs an int"):
+        here.incr(1)
+    assert here.get(1).stops == [1]
+    assert (here.delete_pattern("*"), here.keys(), here.touch(1)) == (2, [], False)
+
+
 @pytest.mark.parametrize(
     ("url", "headers", "shared"),
     [

@@ -2,11 +2,13 @@
 
 Redis also holds leases, and entries that a clear or a tag has ended. So each name that SCAN finds
 is judged by its entry's header. No value is fetched, and the local tier is left as it is.
+Values that stay in this node, for want of a secret, count too.
 """
 
 import math
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse, repeat
 from typing import Any
 
 from tiered._base.budget import Budget, NoReply
@@ -17,15 +19,23 @@ from tiered._core.node import Node
 from tiered._core.space import Space
 from tiered._keys.patterns import Pattern, keys_of
 from tiered._store import record
-from tiered._store.events import Cause, Kind
+from tiered._store.events import Cause, Change, Kind
 from tiered._store.record import DURABLE, Record
+
+CheckLog = Callable[[Budget], Awaitable[object]]
 
 
 class Listing:
-    """For one call. It raises `Unreachable` if Redis gives no answer."""
+    """For one call. It raises `Unreachable` if Redis gives no answer.
 
-    def __init__(self, node: Node, space: Space, runtime: Runtime) -> None:
+    `check_log` brings the node up to date. It is only needed once an entry has been found.
+    """
+
+    def __init__(
+        self, node: Node, space: Space, runtime: Runtime, check_log: CheckLog | None = None
+    ) -> None:
         self._node, self._space, self._runtime = node, space, runtime
+        self._check_log = check_log
         # Where the scan goes on, and the texts that have matched, since one may come twice.
         self._place: Any = None
         self._seen: set[str] = set()
@@ -34,10 +44,13 @@ class Listing:
     async def ttl(self, key: Any) -> float | None:
         self._node.edits.refuse_unshared(self._space, "ttl")
         text = self._space.key_text(key)
-        if (entry := (await self.live([text])).get(text)) is None:
+        if entry := (await self.live([text])).get(text):
+            left = entry.expires - self._node.clock.log_time()
+        elif held := self._space.local.peek_local_only(text):
+            left = held.expires - self._node.clock.now()
+        else:
             return 0.0
-        left = max(entry.expires - self._node.clock.log_time(), 0.001)
-        return None if left == math.inf else left
+        return None if left == math.inf else max(left, 0.001)
 
     async def keys(self, pattern: Pattern) -> list[str]:
         keys: list[str] = []
@@ -69,8 +82,11 @@ class Listing:
             matching += [t for t in doubted if t not in live or not live[t].marks & DURABLE]
             count += len(live.keys() & matching)
             await self._send([(Kind.KEY, space.name, text) for text in matching])
+        count += len(self._local_only(pattern))
         # Redis may have evicted a key that a node still holds, or that another value was made from.
         await self._send([(Kind.CLEAR_ABSENT, space.name, "")])
+        with self._node.spaces.lock:  # The outbox applies a node's own changes without their cause.
+            self._node.outbox.apply(Change(Kind.CLEAR_ABSENT, space.name, [""], cause=Cause.DELETE))
         return count
 
     async def live(self, texts: Sequence[str]) -> dict[str, Record]:
@@ -82,23 +98,40 @@ class Listing:
             await self._catch_up(budget)
             names = [space.prefix + text.encode() for text in texts]
             heads, now = await node.remote.store.peek(budget, names), node.clock.log_time()
-            for text, head in zip(texts, heads, strict=True):
-                entry = record.unpack(head, whole=False)
+            if not any(heads):
+                return {}
+            if check_log := self._check_log:
+                self._check_log = None
+                await check_log(budget)
+            floors = node.log.floors
+            epoch, floor = floors.epoch, floors.groups.get(space.cleared, 0)
+            for text, entry in zip(texts, map(record.unpack, heads, repeat(False)), strict=True):
                 if not (entry and entry.kind & 1 and now < entry.expires):
                     continue
-                if entry.tags:  # Their floors may take a round trip.
-                    budget.left = budget.timeout
-                if await node.edits.is_live(budget, space, text, entry):
+                if entry.tags or entry.epoch != epoch or entry.position < floor:
+                    budget.left = budget.timeout  # The floors of tags may take a round trip.
+                    if await node.edits.is_live(budget, space, text, entry):
+                        found[text] = entry
+                elif record.version_of(entry.payload) == space.version:
                     found[text] = entry
         return found
 
     async def _next_keys(self, pattern: Pattern) -> list[str]:
         self._node.edits.refuse_unshared(self._space, "keys")
         texts = self._unseen(pattern.among(await self._next_texts(pattern)))
-        return keys_of(list(await self.live(texts)))
+        texts = list(await self.live(texts))
+        if self._is_done:
+            texts += self._local_only(pattern)
+        return keys_of(texts)
+
+    def _local_only(self, pattern: Pattern) -> list[str]:
+        """The matching keys whose values are in this node and not in Redis."""
+        with self._node.spaces.lock:
+            texts = self._space.local.local_only_texts()
+        return self._unseen(pattern.among(texts))
 
     def _unseen(self, texts: list[str]) -> list[str]:
-        texts = [text for text in dict.fromkeys(texts) if text not in self._seen]
+        texts = list(filterfalse(self._seen.__contains__, dict.fromkeys(texts)))
         self._seen.update(texts)
         return texts
 

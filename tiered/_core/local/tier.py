@@ -122,6 +122,17 @@ class LocalTier:
     def peek(self, text: str) -> Entry | None:
         return self._values.entries.get(text) or self._absents.entries.get(text)
 
+    def peek_local_only(self, text: str) -> Entry | None:
+        """A live value of which Redis knows nothing."""
+        entry = self._values.entries.get(text)
+        if entry and entry.local_only and entry.generation is self.generation:
+            return None if entry.gone() or self.clock.now() >= entry.expires else entry
+        return None
+
+    def local_only_texts(self) -> list[str]:
+        entries = self._values.entries.items()
+        return [text for text, each in entries if each.local_only and self.peek_local_only(text)]
+
     def texts(self) -> list[str]:
         return [*self._values.entries, *self._absents.entries]
 

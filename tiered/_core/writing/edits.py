@@ -118,6 +118,8 @@ class Edits:
         is_durable = only is not None or not (if_live or is_copy)
         marks = DURABLE if is_durable or key.space.is_session(key.text) else 0
         key.tags, adds = parcel.tags, if_live is False
+        if adds and key.space.local.peek_local_only(key.text):
+            return False
 
         def edit() -> Edit:
             terms = None
@@ -132,6 +134,8 @@ class Edits:
         return not ticket.refused if reply is None else reply.outcome is DONE
 
     async def incr(self, key: Key, by: int, initial: int | None, ttl: Any) -> int:
+        if key.space.local.peek_local_only(key.text):
+            raise TypeError(f"incr needs an int, and {key.text!r} holds a value that needs pickle")
         first = None if initial is None else self._wrap(key, initial + by, ttl)
         if first:
             first.kind, key.tags = COUNTER, first.tags
@@ -161,6 +165,12 @@ class Edits:
 
     async def touch(self, key: Key, ttl: Any, only: Any = None) -> bool:
         space, payload = key.space, self._payload(key, only)
+        if only is None and (entry := space.local.peek_local_only(key.text)):
+            left = space.lifetime(entry.copy()) if ttl is OWN_TTL else ttl
+            now = self._clock.now()
+            entry.fresh_until = entry.expires = math.inf if left is None else now + left
+            space.retime(entry, now)
+            return True
 
         def edit() -> Edit:
             terms, old = self._terms(key, if_live=True, only=payload), key.live
@@ -211,15 +221,10 @@ class Edits:
 
     def _drop_local_only(self, key: Key) -> bool:
         """Whether this ended a live value of which Redis knows nothing."""
-        local = key.space.local
-        if not ((entry := local.peek(key.text)) and entry.local_only):
-            return False
         with self._spaces.lock:
-            if local.peek(key.text) is not entry:
-                return False
-            is_live = entry.generation is local.generation and not entry.gone()
-            local.drop(key.text)
-        return is_live and self._clock.now() < entry.expires
+            if entry := key.space.local.peek_local_only(key.text):
+                key.space.local.drop(key.text)
+        return entry is not None
 
     async def update(self, key: Key, change: Callable[[Any], Any]) -> Any:
         """Replace a live value with `change(value)`, keep its expiry, and return the new value.

@@ -20,7 +20,7 @@ from tiered._api.listing import Listing
 from tiered._api.namespace import Namespace
 from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import Overloaded, Unreachable
-from tiered._base.runtime import BLOCKING, Runtime, drive
+from tiered._base.runtime import BLOCKING, Runtime
 from tiered._core import loads
 from tiered._core.consistency import BLOCK, open_blocks
 from tiered._core.local.tier import MISS
@@ -133,10 +133,8 @@ class KeyValues:
         def loader() -> Frozen:
             nonlocal has_run
             has_run = True
-            if (
-                self._node.health.down
-            ):  # Redis may hold another value, which counts once it is back.
-                loads.veto("stand_in")
+            if self._node.health.down:
+                loads.veto("stand_in")  # Redis may hold another value, which wins once it is back.
             token = loads.LOADING.set(caller)
             try:
                 return make()
@@ -152,7 +150,8 @@ class KeyValues:
             if has_run:
                 raise
             return make()
-        if has_run and not space.local.peek(text):  # It was not stored.
+        held = space.local.peek(text)
+        if has_run and not (held and held.value == frozen):  # It was not stored, or was replaced.
             return await self.add_or_get(runtime, key, frozen, ttl)
         return frozen
 
@@ -239,40 +238,38 @@ class KeyValues:
         return self._node.edits.delete(self._key(runtime, key), only)
 
     def delete_many(self, runtime: Runtime, keys: Iterable[str]) -> Coroutine[Any, Any, bool]:
-        space = self._space
-        targets = [(Kind.KEY, space.name, space.key_text(key)) for key in dict.fromkeys(keys)]
-        return self._node.writer.send(Budget(runtime, self._timeout), targets, Cause.DELETE)
+        return self._delete_texts(runtime, self._space.key_texts(keys))
 
     async def count_and_delete(self, runtime: Runtime, keys: Collection[str]) -> int | None:
         """How many had a value just before. In an outage none, and the deletes are queued."""
         if not keys:
             return None
+        texts = self._space.key_texts(keys)
         try:
-            texts = list(map(self._space.key_text, keys))
-            return len(await (await self._listing(runtime)).live(texts))
+            return len(await self._listing(runtime).live(texts))
         except Unreachable:
             return 0
         finally:
-            await self.delete_many(runtime, keys)
+            await self._delete_texts(runtime, texts)
 
     async def ttl(self, runtime: Runtime, key: str) -> float | None:
         """0 if there is no value. This and the next three raise `Unreachable`."""
-        left = await (await self._listing(runtime)).ttl(key)
+        left = await self._listing(runtime).ttl(key)
         return None if left is None or left > _FOREVER * 0.9 else left
 
     async def keys(self, runtime: Runtime, pattern: str) -> list[str]:
-        keys = await (await self._listing(runtime)).keys(Pattern(pattern))
-        return [key for key in keys if not is_session(key)]
+        keys = await self._listing(runtime).keys(Pattern(pattern))
+        return [key for key in keys if not key.startswith(_SESSION)]
 
     def each_key(self, pattern: str) -> Iterator[str]:
-        return filterfalse(is_session, drive(self._listing(BLOCKING)).each_key(Pattern(pattern)))
+        return filterfalse(is_session, self._listing(BLOCKING).each_key(Pattern(pattern)))
 
     async def delete_pattern(self, runtime: Runtime, pattern: str, sessions: Iterable[str]) -> int:
         """A session's key is not kept, so they go only if all that start like `sessions` match."""
         parsed, count = Pattern(pattern), 0
         if any(map(parsed.matches_all_after, sessions)):
-            count = await (await self._listing(runtime)).delete(Pattern(_SESSION + "*"))
-        return count + await (await self._listing(runtime)).delete(parsed)
+            count = await self._listing(runtime).delete(Pattern(_SESSION + "*"))
+        return count + await self._listing(runtime).delete(parsed)
 
     def outage(self) -> str | None:
         """Its cause, if there is one."""
@@ -288,9 +285,12 @@ class KeyValues:
         for block in open_blocks(self._check):
             block.begin_anew()
 
-    async def _listing(self, runtime: Runtime) -> Listing:
-        await self._vouch(Budget(runtime, self._timeout))
-        return Listing(self._node, self._space, runtime)
+    def _delete_texts(self, runtime: Runtime, texts: list[str]) -> Coroutine[Any, Any, bool]:
+        targets = [(Kind.KEY, self._space.name, text) for text in dict.fromkeys(texts)]
+        return self._node.writer.send(Budget(runtime, self._timeout), targets, Cause.DELETE)
+
+    def _listing(self, runtime: Runtime) -> Listing:
+        return Listing(self._node, self._space, runtime, self._vouch)
 
     def _key(self, runtime: Runtime, key: str, patience: int = 1) -> Key:
         return Key(Budget(runtime, self._timeout * patience), self._space, key)
