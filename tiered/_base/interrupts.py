@@ -44,8 +44,11 @@ def suppress_failure() -> Iterator[None]:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """Python passes a handler the frame that it interrupts. This finds a partial's function too,
-    and a handler that has uninstalled itself."""
+    """Whether the frame is a signal handler's: Python passes a handler the frame that it
+    interrupts.
+
+    This also finds a handler that is a `partial`, or that has uninstalled itself.
+    """
     code, caller = frame.f_code, frame.f_back
     given = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
     if given and type(given[-1]) is tuple:  # *args

@@ -1,4 +1,4 @@
-"""Changes of state, told once to the log and to the user's hook."""
+"""Reports changes of state to the logger and to the user's `on_event` hook."""
 
 import logging
 import time

@@ -21,7 +21,7 @@ class Clock:
         self.now = self._real = now
         # Add to the node's time for the log server's.
         self.offset = 0.0
-        # What the true offset was at least and at most, and when.
+        # The bounds of the true offset, and when they were measured.
         self._floor, self._ceiling, self._related_at = -math.inf, math.inf, 0.0
         self._skew = 0.0
 
@@ -29,9 +29,9 @@ class Clock:
         return self.now() + self.offset
 
     def relate(self, log_time: float, sent: float) -> None:
-        """The server read its clock between `sent` and now.
+        """Learn the server's time, which it read between `sent` and now.
 
-        Moving the offset no further than that demands keeps the precision of the quickest reply.
+        The offset moves only as far as it must, which keeps the precision of the quickest reply.
         """
         log_time += self._skew
         now = self.now()
@@ -39,21 +39,21 @@ class Clock:
         self.offset = min(max(self.offset, least), most)
         drift = _DRIFT * (now - self._related_at)
         floor, ceiling = max(self._floor - drift, least), min(self._ceiling + drift, most)
-        # Bounds that exclude each other tell of another server, or of a clock that was set.
+        # If the new bounds contradict the old, this is another server or its clock was set.
         self._floor, self._ceiling = (floor, ceiling) if floor <= ceiling else (least, most)
         self._related_at = now
 
     def bounds(self, moment: float) -> tuple[float, float]:
-        """Between which times the log server's clock was when the node's showed that one."""
+        """The earliest and the latest time on the log server's clock at that moment."""
         drift = _DRIFT * abs(moment - self._related_at)
         return moment + self._floor - drift, moment + self._ceiling + drift
 
     def on_server(self, moment: float, *, latest: bool = False) -> float:
-        """One of those bounds as the server tells it, which a test's `advance` does not move."""
+        """One of the `bounds`, without the time that a test has skipped."""
         return self.bounds(moment)[latest] - self._skew
 
     async def spend(self, budget: Budget, signal: Signal, longest: float) -> None:
-        """Wait for another caller's round trip, at this call's expense."""
+        """Wait for another caller's round trip, and charge the time to this call's budget."""
         began, longest = self.now(), min(longest, budget.left)
         await budget.runtime.wait(signal, longest)
         budget.left -= min(self.now() - began, longest)

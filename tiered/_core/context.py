@@ -105,7 +105,7 @@ def _suffix(getters: Mapping[str, Getter]) -> str:
 
 
 def alias_in(suffix: str, alias: Hashable) -> Hashable:
-    """One that no hit finds without having asked for the context."""
+    """The alias of a variant. A hit that has not asked for the context cannot find it."""
     return None if alias is None else (_VARIED, suffix, alias)
 
 

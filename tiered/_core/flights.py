@@ -25,7 +25,7 @@ class Ending(Enum):
 
 
 class Landing(Signal):
-    """What the callers who joined a flight for one key wait on."""
+    """The signal that wakes the callers who wait for one key of a flight."""
 
     __slots__ = ("flight", "outcome", "source")
 
@@ -37,27 +37,27 @@ class Landing(Signal):
 
 
 class Flight(msgspec.Struct, eq=False):
-    """One caller's lead on some keys."""
+    """A read and load of some keys, run by one caller: the *leader*."""
 
     began: float
     tick: int
     thread: int
-    # The task that runs its load in steps, and so must not wait for it.
+    # The task that runs the load in steps (see `PausedRead`). That task must not wait for it.
     task: int = 0
     # By key, the tags that its leader knows before the load.
     tags: Mapping[str, tuple[str, ...]] = MappingProxyType({})
-    # The keys that have yet to land, and those of them that others wait for.
+    # The keys that have no result yet, and those of them that other callers wait for.
     texts: dict[str, None] = {}
     landings: dict[str, Landing] = {}
-    # Its leader has had to queue for the origin, which a waiter with a stale value need not.
+    # The leader is queueing for the origin, so a waiter that has a stale value takes that instead.
     queued: bool = False
     loading: bool = False
-    # Of its lease; and by caller, the flights and leases that its load is waiting for.
+    # The stamp of its lease; and by caller, the flights and leases that its loader waits for.
     stamp: bytes = b""
     awaits: dict[object, Collection["Flight | bytes"]] = {}
-    # An invalidation has ended a result, which is now only for callers who began before that.
+    # A result was invalidated during the load. Only callers who joined before that may have it.
     overtaken: bool = False
-    # For the loaders among those who wait: see `inputs`.
+    # The load's inputs, which waiting loaders inherit. See `inputs`.
     read: tuple[str, ...] = ()
     storable: bool = True
 
@@ -76,7 +76,7 @@ class Flights:
         flight: Flight,
         worth_joining: Callable[[str, Flight, Flight], bool],
     ) -> dict[str, Landing]:
-        """Put each key on the flight, or join the one that it has. Returns those joined."""
+        """Add each key to the flight, unless another has it. Returns the signals for those."""
         flights, led, joined = self.open, flight.texts, {}
         for text in texts:
             if text in flights and worth_joining(text, other := flights[text], flight):
@@ -89,7 +89,8 @@ class Flights:
         return joined
 
     def land(self, flight: Flight, outcomes: Mapping[str, object], source: Any = None) -> list[str]:
-        """Returns the keys that were no longer the flight's, whose results may not be kept."""
+        """End these keys and wake their waiters. Returns the revoked keys, which must not be
+        stored."""
         flights, texts, landings, revoked = self.open, flight.texts, flight.landings, []
         for text in outcomes:
             texts.pop(text, None)
@@ -103,7 +104,7 @@ class Flights:
         return revoked
 
     def queue(self, flight: Flight) -> None:
-        """Those who wait already start over, and so look again."""
+        """Mark the flight as queued, and make its waiters start over so that they see that."""
         flight.queued = True
         while flight.landings:
             landing = flight.landings.popitem()[1]

@@ -46,16 +46,16 @@ class HighWater:
 
 
 class History:
-    """When this node applied each invalidation, in ticks of its own.
+    """When this node applied each invalidation, on a counter of its own: the *tick*.
 
-    Work that began at a tick asks afterwards whether it was overtaken. Ticks, unlike log
-    positions, also cover what has not been delivered yet.
+    A load notes the tick when it begins, and asks afterwards whether its key was invalidated since.
+    Unlike log positions, ticks also cover writes that Redis has not received yet.
     """
 
     def __init__(self) -> None:
         self.tick = 0
         self._lost_at = 0
-        # Apart, so that a flood of one kind does not blur the others.
+        # Separate, so that a flood of keys does not make the node forget tags, or the reverse.
         self._named = {Kind.KEY: HighWater(), Kind.TAG: HighWater()}
         self._groups: dict[Target, int] = {}
 

@@ -5,7 +5,7 @@ from tiered._store.events import Change
 
 
 class Observer:
-    """It holds up the node's lock or heartbeat, so calls no user code."""
+    """Its methods run under the node's lock or in the heartbeat, so they call no user code."""
 
     def changed(self, change: Change, position: int | None) -> None:
         """Under the node's lock, before the change takes effect on the local tier.
@@ -42,7 +42,7 @@ class Observers:
 
     @property
     def all(self) -> tuple[Observer, ...]:
-        """Replaced, never changed, so that it can be walked while another joins."""
+        """A tuple, so that it can be iterated while another thread adds an observer."""
         return self._all
 
     @all.setter

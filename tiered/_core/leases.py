@@ -47,12 +47,12 @@ class Lease(msgspec.Struct, eq=False, gc=False):
     seconds: float
     until: float
     cap: float
-    # The store's count of commands sent twice, before this was placed.
+    # `Counters.resent` before the lease was placed. See `Leases.hold`.
     resent: int
-    # The entries that may hold it, and whether it sits beside an old value there.
+    # The entries that may hold the lease, and for each whether it also has an old value.
     names: dict[bytes, bool] = {}
     unrenewed: Sequence[bytes] = ()
-    # Whether a fill may rely on it: not if a command that places it may still be on its way.
+    # False if a command that places the lease may still be on its way. Nothing is filled then.
     secure: bool = True
 
     def releases(self) -> list[Swap]:
@@ -120,11 +120,10 @@ class Leases(Observer):
         return results
 
     async def hold(self, budget: Budget, lease: Lease) -> None:
-        """Before the load. Have it renewed, and see that a fill may use it.
+        """Before the load: have the heartbeat renew the lease, and make it safe to fill under.
 
-        A command that was sent again may have a first copy still under way: the second copy places
-        the stamp, an invalidation removes it, and the first puts it back. So that stamp makes way
-        for another.
+        If a claim was sent twice, the first copy may arrive last, and put the stamp back after an
+        invalidation has removed it. So after any resend the lease gets a new stamp.
         """
         counters = self._remote.store.counters
         while lease.secure and lease.names and counters.resent != lease.resent:
@@ -195,7 +194,8 @@ class Leases(Observer):
         held = sorted(self.held.copy(), key=lambda lease: lease.stamp)
         for lease in held:
             if now - lease.renewed >= lease.seconds / 3 and not lease.unrenewed:
-                # Past the cap only the key is kept alive: the fill lands unless someone took over.
+                # After `cap` others may take over, but the key is kept so that the fill can still
+                # land.
                 lease.renewed, lease.until = now, min(now + lease.seconds, lease.cap)
                 lease.unrenewed = list(lease.names)
             names = lease.unrenewed[:_RENEWALS_A_BEAT]

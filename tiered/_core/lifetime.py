@@ -15,7 +15,8 @@ from tiered._core.node import Node
 _NODES: weakref.WeakSet[Node] = weakref.WeakSet()
 _REGISTRY = threading.RLock()
 _LOCKED: list[Node] = []
-# In a child: each node's tick at the fork. Until it moves, what the node owes is the parent's.
+# In a child: each node's tick at the fork. Until the tick moves, its pending writes are the
+# parent's.
 _FORKED_AT: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
 # How long an exit waits for the `on_event` hooks to hear the last events.
 _HOOK_PATIENCE = 1.0

@@ -73,7 +73,7 @@ class Load(Job):
         self.space = space
         self.texts = texts
         self.flight = flight
-        # Its caller refuses stale values, and so do the reads inside it.
+        # The caller refuses stale values, so the reads inside the loader do too.
         self.fresh = fresh
         self.over: bool = False
         # A task that a loader started may outlive it.
@@ -106,7 +106,8 @@ class Load(Job):
             load.vetoes |= {reason}
 
     def veto_if(self, is_outdated: Callable[[], bool]) -> None:
-        """It is asked when the loader has ended and the node has caught up with the log."""
+        """`is_outdated` is called after the loader has ended and the node has caught up with the
+        log."""
         for load in running(self):
             load.doubts += (is_outdated,)
 

@@ -1,4 +1,4 @@
-"""Where callers meet the heartbeat: they start it, hurry it, and wait for it."""
+"""Lets callers start the heartbeat, ask for one now, and wait for it."""
 
 import math
 import threading
@@ -14,7 +14,7 @@ _BEATS_A_WINDOW = 4
 # Leases are renewed between heartbeats, whatever the window.
 LONGEST_INTERVAL = 0.5
 _SLICES = 4
-# For a node's first connection, whose steps have timeouts of their own, a call waits so many more.
+# While a node opens its first connection, a call may wait this many extra timeouts.
 _CONNECTING = 2
 
 
@@ -33,7 +33,7 @@ class Pulse:
         self._health = health
         self._launch = launch
         self.interval = min(health.window / _BEATS_A_WINDOW, LONGEST_INTERVAL)
-        # How many of the store's connections were open before the last good heartbeat.
+        # `Counters.opened` at the last good heartbeat. A later connection has yet to be checked.
         self.checked = 0
         health.watchers.append(self._outage_changed)
         self.after_fork()
@@ -62,7 +62,7 @@ class Pulse:
             self.started = self._launch()
 
     def has_started(self) -> bool:
-        """Final once the node is closed."""
+        """The answer cannot change once the node is closed."""
         with self._starting:
             return self.started
 
@@ -117,7 +117,7 @@ class Pulse:
                 budget.left -= spent
 
     def rearm(self) -> Signal:
-        """For the heartbeat, like the next two: what the next nudge fires."""
+        """Returns the signal that the next `nudge` fires. Only the heartbeat calls this."""
         self.nudged = Signal()
         return self.nudged
 

@@ -1,4 +1,4 @@
-"""A node's way to the shared tier, and its name there."""
+"""A node's store, its timeout, and the ids that it gives to its events."""
 
 import itertools
 from random import Random

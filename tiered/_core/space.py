@@ -1,4 +1,4 @@
-"""A namespace on one node: what it holds, and the rules that turn its values into entries."""
+"""A namespace's state on one node, and the rules that turn its values into entries."""
 
 import logging
 import math
@@ -107,12 +107,12 @@ class Space:
         self.version = b"" if settings.version is None else record.version_prefix(settings.version)
         # Whether a hit has to ask for its caller's context.
         self.varies = settings.vary_by is not None
-        # From the decorators: each gives the tags of a key, or is gone.
+        # Weak references to the decorators' `tags=` functions.
         self.taggers: list[Callable[[], Callable[[Any], tuple[str, ...]] | None]] = []
         # A decorator replaces these with its own.
         self.key_text: Callable[[Any], str] = key_text
         self.key_texts: Callable[[Iterable[Any]], list[str]] = key_texts
-        # Whether its cached function can have a key with this text.
+        # Tells whether the namespace's cached function can have a key with this text.
         self.key_fits: Callable[[str], bool] | None = None
         # Whether that function may have an argument that is named like a secret.
         self.has_secrets = False
@@ -120,11 +120,11 @@ class Space:
         # Whether reads use the tiers: by the settings, and unless an operator has said otherwise.
         self.enabled = self.in_use = enabled and bool(settings.enabled)
         self.bypassed = False
-        # Like plain Redis, it serves what a restart or a failover has kept, right or not.
+        # Serve whatever Redis kept through a restart or a failover, as a plain Redis cache does.
         self.needs_no_witness: bool = settings.survive_restarts
         # Whether a key is that of a session, which is as durable as a lock.
         self.is_session: Callable[[str], bool] = lambda text: False
-        # No loader waits for its loads, so they are part of no deadlock.
+        # No loader reads this namespace, so its loads cannot be part of a deadlock.
         self.outermost = False
         # What has been logged once already.
         self.reported: set[str] = set()
@@ -248,7 +248,7 @@ class Space:
             entry.fresh_until = min(entry.fresh_until, entry.expires)
 
     def put(self, parcel: Parcel, epoch: bytes, position: int, born: float) -> Put:
-        """For Redis, under a stamp of its own, which no late release or renewal can match."""
+        """The entry for Redis. Its stamp is new, so a late release of the lease cannot match."""
         facts = (parcel.kind, epoch, position, born, born + parcel.ttl, parcel.tags)
         entry = Record(record.new_stamp(self._chance), 0.0, *facts, self.version + parcel.payload)
         entry.context = parcel.context
@@ -283,10 +283,10 @@ class Space:
         self.report_once("uncacheable", cause)
 
     def apply(self, change: Change, *, repeated: bool) -> None:
-        """Under the node's lock.
+        """Drop the local values that the change covers. The caller holds the node's lock.
 
-        A repeated change was applied in an earlier epoch. The values carried over from there are
-        newer than it, and the fleet needs them; only those read since may be older.
+        A `repeated` change was already applied in an earlier epoch. Values carried over from that
+        epoch are newer than the change and stay. Only values read since then can be older.
         """
         local = self.local
         if change.kind is Kind.KEY:
@@ -350,7 +350,7 @@ class Update(msgspec.Struct, eq=False):
     parcel: Parcel
     # When `set` was called.
     began: float
-    # Of its variant.
+    # The suffix of its variant, if the namespace varies by context.
     suffix: str = ""
     # Its key, and its own entry, which differs for a variant.
     target: Target = EVERY_TAG

@@ -75,7 +75,7 @@ class Transaction:
         return [replace(update, began=now) for update in self.staged.values()]
 
     def starves_a_load(self) -> bool:
-        """Whether a load elsewhere in this process may be waiting for the connection it holds."""
+        """Whether another load in this process may be waiting for this transaction's connection."""
         return False
 
     def touched(self, namespace: str, text: str, tags: tuple[str, ...]) -> bool:

@@ -88,7 +88,7 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def ends_entries(self) -> bool:
-        """And not only the nodes' copies."""
+        """Whether it ends the entries in Redis, and not only the nodes' copies."""
         return self.cause <= Cause.SET if self.latest else len(self.again) <= _ID_BYTES
 
     @property
@@ -97,11 +97,12 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def spares_durable(self) -> bool:
-        """No call has asked for the end of a lock, a counter or a session."""
+        """True if no call asked for this change, which then must not end a lock, a counter or a
+        session."""
         return self.cause in (Cause.OVERFLOW, Cause.REPEAT)
 
     def spares(self, stored_at: float) -> bool:
-        """Whether a value that was stored then is its own, or a newer one."""
+        """Whether a value that was stored at that time is the call's own, or a newer one."""
         return self.latest < stored_at or (self.cause == Cause.SET and self.earliest == stored_at)
 
 

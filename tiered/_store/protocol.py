@@ -20,16 +20,18 @@ EVENT_OVERHEAD = 32
 PAGE_EVENTS = 500
 NEWS_EVENTS = 64
 PAGE_BYTES = 1 << 20
-# Of tags, and of inputs. Past this, old floors of the largest group merge into its horizon.
+# The most floors of tags, and of inputs. Past this, the largest group's old floors merge into its
+# horizon.
 MAX_TAG_FLOORS = 131_072
 # On a small Redis, its `maxmemory` divided by these bounds a span's bytes, and the number of floors
 # of tags and of inputs. Together they take about a tenth of it.
 LOG_SHARE, FLOORS_SHARE = 48, 5120
 # To find the group that has the most floors, so many are looked at.
 SAMPLES, FEWEST_TO_STAND_OUT = 64, 4
-# For so many seconds after the last heartbeat of release 0.2, writes allow for its nodes.
+# Writes stay readable by release 0.2 for this many seconds after its last heartbeat.
 OLD_NODES_LINGER = 600
-# Of namespaces that were cleared or are inputs. Past this, the older half is forgotten.
+# The most floors of namespaces that were cleared or are inputs. Past this, the older half is
+# forgotten.
 MAX_GROUP_FLOORS = 65_536
 # From this many subscribers on, publishes are spaced by so many seconds for each, which keeps them
 # to about a fifth of Redis's time. A quiet fleet has `BURST` seconds in hand.
@@ -37,7 +39,7 @@ LARGE_FLEET = 20
 GAP_A_SUBSCRIBER = 80e-6
 LONGEST_GAP = 0.2
 BURST = 0.1
-# Held events that are this late take a heartbeat to publish them.
+# A held-back event that is this late is published by the next heartbeat.
 _OVERDUE = 0.005
 
 
@@ -61,7 +63,7 @@ WITNESS_SECONDS = 10
 
 
 class Loss(IntEnum):
-    """Of the bookkeeping, when an epoch began."""
+    """What Redis had lost of tiered's own keys when an epoch began."""
 
     NONE = 0
     FLOORS = 1
@@ -81,25 +83,25 @@ class Era(NamedTuple):
     """How the present epoch began, and which entries of earlier ones count."""
 
     start: int
-    # Those from this position on, which is `start` until a witness has vouched. Of the epochs that
-    # began at zero, only `root`.
+    # Earlier entries are valid from this position on. It equals `start` until a witness has
+    # vouched. Of 0.1's epochs, which all began at zero, only the `root` epoch is valid.
     base: int
     root: bytes = b""
-    # From this position on, no floor of a group has been lost. On a page that has the floors.
+    # No namespace's floor has been lost since this position. Only on a page that has the floors.
     intact: int = 0
     loss: Loss = Loss.ALL
     # The log's head, its last sign of life and the primaries' ids before, if those were kept.
     prior: Cursor = NOWHERE
     alive: float = 0.0
     lineage: bytes = b""
-    # Of the tags' floors, on a page that has the floors.
+    # The horizon of the tags. Only on a page that has the floors.
     horizon: int = 0
     # From this position on, the events up to `prior` were never published. 0 if all were.
     withheld: int = 0
 
 
 class Testimony(NamedTuple):
-    """A witness's word for earlier entries, with the floors that those have to clear."""
+    """What a witness sends to declare earlier entries valid, with the floors that apply to them."""
 
     epoch: bytes
     base: int
@@ -116,7 +118,7 @@ class Page(NamedTuple):
     time: float
     # The events after the cursor in its own epoch, or the oldest that remain.
     messages: list[bytes]
-    # The floors of whole groups: only for a cursor of another epoch, or with news of the base.
+    # The namespaces' floors. Only sent if the cursor is of another epoch, or the base has moved.
     floors: dict[str, int]
     era: Era
     # Stays the same only while nothing can have been rolled back. Empty if it is not known.
@@ -124,27 +126,27 @@ class Page(NamedTuple):
     # The time of the last `Glance.shown` before this page.
     shown_at: float = 0.0
     first_this_second: bool = False
-    # By the age of the events that it is this node's turn to check again: the second of the fleet's
-    # last turn. Each age goes to the first node that asks in a second.
+    # The ages of events that this node is to check again (see `Recheck`), each with the second at
+    # which the fleet last did. Each age goes to the first node that asks in a second.
     turns: Mapping[int, int] = {}
-    # Whether nodes of release 0.2 are about.
+    # Whether the fleet has nodes of release 0.2.
     has_old_nodes: bool = False
 
 
 class Glance(NamedTuple):
-    """What one plain command tells of the log. Times are on the log server's clock."""
+    """The log's state as one HMGET shows it. Times are on the log server's clock."""
 
     head: Cursor
     base: int
     alive: float
-    # The last head that was all published, by a script that found the server sound, and when.
+    # The last head that a full check found sound and completely published, and when.
     shown: Cursor
     shown_at: float
     # When the events after it are to be published.
     due: float
 
     def is_recent(self, now: float, oldest: float) -> bool:
-        """Whether others have lately done all that a `follow` would."""
+        """Whether other nodes have lately done all that this one's full check would."""
         overdue = self.head != self.shown and now > self.due + _OVERDUE
         return abs(now - self.shown_at) <= oldest and now <= self.alive + 1 and not overdue
 
@@ -230,7 +232,7 @@ class Store(Protocol):
         """
 
     async def glance(self, budget: Budget) -> Glance | None:
-        """Checks nothing and changes nothing. None if it takes a `follow`."""
+        """The cheap poll, which checks and changes nothing. None if a `follow` is needed."""
 
     async def flush(self, budget: Budget) -> None:
         """Publish now, if an event of this node's may still be held back."""
@@ -242,10 +244,11 @@ class Store(Protocol):
         """The head and the first few events after the cursor, whether or not the log is sound."""
 
     async def bookmarks(self, budget: Budget, era: Era) -> list[Bookmark] | None:
-        """Of the shards that may have been set back. None if one cannot tell."""
+        """The bookmarks of the shards that may have been rolled back. None if one of them cannot
+        tell."""
 
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
-        """The first sets the base. Later ones may restore more of the tags' floors."""
+        """The first witness sets the base. Later ones may restore more of the tags' floors."""
 
     async def tag_floors(
         self, budget: Budget, epoch: bytes, tags: Sequence[str]

@@ -92,7 +92,7 @@ class Record(msgspec.Struct, gc=False):
     tags: tuple[str, ...]
     payload: bytes
     marks: int = 0
-    # To a counter's value, by its tally.
+    # What the tally adds to a counter's value.
     added: int = 0
     context: str = ""
 
@@ -113,7 +113,7 @@ def marked_stamp(marks: int, event_id: bytes) -> bytes:
 
 
 def fence_stamp(event_id: bytes) -> bytes:
-    """Of the lease that holds a deleted entry's place on its shard until that event is logged."""
+    """The stamp of a *fence*: a lease in a deleted entry's place, until the event is logged."""
     return b"\1" + event_id[:8] + event_id[12:]
 
 
@@ -213,9 +213,9 @@ def plain_values(
     version: bytes,
     readers: Mapping[bytes, tuple[Callable[[bytes], Any], int]],
 ) -> dict[str, Any]:
-    """By text, the small and fresh values of that version that have no tags. See `Coder.readers`.
+    """By text, the values of entries that are small, fresh, of that version and without tags.
 
-    It reads as `unpack` does, in a third of the time, and leaves to that all that is less plain.
+    This is a fast form of `unpack`, and skips every other entry. `readers` is `Coder.readers`.
     """
     values, start = {}, HEADER_BYTES + len(version)
     for text, raw in zip(texts, found):  # noqa: B905 - a keyword makes it slower.

@@ -54,7 +54,7 @@ DONE, UNMET, UNSURE, AGAIN, FULL, UNKNOWN = Outcome
 
 
 class Terms(msgspec.Struct, gc=False):
-    """What lets the store tell a live value without the node's help."""
+    """The facts with which the store can judge whether a value is live, without asking the node."""
 
     # A value of the commit's epoch with just these tags is live from this position on.
     floor: float
@@ -78,7 +78,7 @@ class Edit(msgspec.Struct, gc=False):
     milliseconds: int = 0
     number: float = 0.0
     terms: Terms | None = None
-    # Of a late DROP: when its call's own value was stored, and the id of its first attempt.
+    # For a late DROP: when its own call's value was stored, and the id of its first attempt.
     own: float = 0.0
     attempt: bytes = b""
     spares_durable: bool = False
@@ -88,8 +88,8 @@ class Commit(msgspec.Struct, gc=False):
     id: bytes
     changes: list[Change]
     edits: list[Edit]
-    # The node knows of all floors up to this place. If that of one of these groups or tags is
-    # higher, the commit is *stale*.
+    # The node knows all floors up to `known`. If one of these groups or tags has a higher floor,
+    # the commit is *stale* and is refused.
     epoch: bytes = b""
     known: int = 0
     groups: set[str] = msgspec.field(default_factory=set)
@@ -101,7 +101,7 @@ class Commit(msgspec.Struct, gc=False):
     prompt: float = math.inf
     deadline: float = math.inf
     late: bool = True
-    # Whether it has a TOUCH, which makes it stale if nodes of release 0.2 are about.
+    # Whether it has a TOUCH, which is refused while the fleet has nodes of release 0.2.
     touches: bool = False
 
 

@@ -13,7 +13,7 @@ from tiered._keys.functions import Makeup
 
 
 def inner_kind(function: Callable[..., Any]) -> Kind:
-    """Of the outermost function in it that is not plain."""
+    """The kind of the outermost wrapped function that is async or a generator."""
     *_, innermost = stack = list(layers(function))
     # A wrapper that lacks `functools.wraps` shows what it wraps only in its closure.
     stack += Makeup(innermost).functions if is_variadic(innermost) else []

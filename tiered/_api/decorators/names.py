@@ -112,7 +112,7 @@ def _lambda_source(code: CodeType) -> str | None:
             for start, end in spans
         )
     ]
-    # The walk goes from the outside in, and the last one holds none of the others.
+    # The walk goes from the outside in, so the last match is the innermost.
     return ast.get_source_segment(source, found[-1]) if found else None
 
 

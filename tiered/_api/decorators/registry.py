@@ -27,7 +27,8 @@ class Registry:
 
     @classmethod
     def of(cls, namespace: Any, *, exact: bool) -> Self:
-        """A new one is not attached yet, so that a refused function leaves no trace."""
+        """The namespace's registry. A new one is attached later, so that a refused function leaves
+        no trace."""
         return namespace._registry or cls(
             namespace._space, namespace._node.spaces.lock, exact=exact
         )

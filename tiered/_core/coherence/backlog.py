@@ -1,4 +1,4 @@
-"""The invalidations that a node still owes the fleet, or may come to owe again."""
+"""Bounded records of invalidations that a node may have to send again."""
 
 import math
 from collections import Counter, OrderedDict, deque
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tiered._store.events import EVERY_TAG, Cause, Change, Kind, Target
 
-# Of each: undelivered, waiting to be repeated, and recently delivered.
+# The limit for each of three records: undelivered, waiting to be repeated, and recently delivered.
 MAX_TARGETS = 100_000
 # Far longer than a demoted primary goes on acknowledging writes.
 RECENT_SECONDS = 60.0
@@ -43,7 +43,7 @@ def changes_of(targets: Iterable[Target]) -> Iterable[Change]:
 
 
 def repeated(change: Change, event_id: bytes, latest: float) -> Change:
-    """To send again. `latest` is for release 0.2, which does not say when its call began."""
+    """The change as it is sent again. `latest` dates one from release 0.2, which has no time."""
     cause = change.cause if change.latest or change.ends_entries else Cause.TOUCH
     again = change.again or event_id
     return replace(change, again=again, cause=cause, latest=change.latest or latest)
@@ -63,7 +63,7 @@ class Recent:
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque()
         self._size = 0
-        # What stands for the deliveries that did not fit.
+        # One clear for each namespace whose deliveries did not fit.
         self._overflow: dict[Target, Delivery] = {}
 
     def add(self, delivery: Delivery) -> None:
@@ -81,7 +81,7 @@ class Recent:
         self._overflow = {t: d for t, d in self._overflow.items() if d.time >= now - RECENT_SECONDS}
 
     def after(self, position: int) -> Iterator[Change]:
-        """What was logged after there, to send again."""
+        """The changes that were logged after the position, ready to be sent again."""
         later = [each for each in self.deliveries if each.position > position]
         sent = [(delivery, change) for delivery in later for change in delivery.changes]
         # What was itself sent again comes from an earlier epoch.

@@ -12,11 +12,10 @@ from tiered._store.record import DURABLE, Record
 
 
 class Floors:
-    """For one epoch: the log position below which entries in Redis are gone.
+    """The floors of one epoch. An entry whose position is below a floor of its own is invalid.
 
-    The floors of whole groups are all here. Those of tags may be too many, so a node knows the
-    ones raised since it joined, and asks Redis about an entry older than that. So too for the keys
-    of a namespace, from when it first meets one as an input.
+    The node knows the floors of all namespaces. Tags may be too many, so it knows only those raised
+    since it joined, and asks Redis about older entries. The same goes for keys that are inputs.
     """
 
     def __init__(self, epoch: bytes, position: int, groups: dict[str, int], era: Era) -> None:
@@ -32,7 +31,7 @@ class Floors:
         self.followed: set[str] = set()
 
     def admits(self, epoch: bytes, position: int, unvouched: bool = False) -> bool:
-        """Whether an entry of that epoch can count at all; if `unvouched`, with no witness."""
+        """Whether entries of that epoch can be valid. With `unvouched`, they need no witness."""
         return epoch == self.epoch or (
             (self.base <= position or (unvouched and self.intact <= position))
             and position < self.start
@@ -53,14 +52,14 @@ class Floors:
         )
 
     def awaits_witness(self, space: Space, entry: Record, now: float) -> bool:
-        """Whether it is from before a break, and may count again in a moment."""
+        """Whether the entry is from the last epoch, and a witness may yet declare it valid."""
         if self.base < self.start or now > self.start / POSITIONS_A_SECOND + WITNESS_SECONDS:
             return False
         unvouched = bool(entry.marks & DURABLE) or space.needs_no_witness
         return not self.admits(entry.epoch, entry.position, unvouched)
 
     def carried_into(self, epoch: bytes, start: int) -> "Floors":
-        """For a node that has missed nothing of this epoch or of the break that ended it."""
+        """The next epoch's floors, for a node that has missed no event up to its start."""
         root = self.root if self.start else self.epoch
         floors = Floors(epoch, self.joined, self.groups, Era(start, self.base, root, self.intact))
         floors.top, floors._named = start, dict(self._named)
@@ -74,7 +73,7 @@ class Floors:
 
     @property
     def horizon(self) -> int:
-        """It knows the floors of all tags above this."""
+        """The node knows every tag's floor that is above this position."""
         return self._named[""].horizon
 
     def testimony(self, *, with_tags: bool) -> Testimony:
@@ -84,7 +83,7 @@ class Floors:
         return Testimony(self.epoch, self.base, self.root, {**self.groups}, horizon, named)
 
     def note(self, change: Change, position: int) -> None:
-        """Under the node's lock, like all that follows."""
+        """Raise the floors for a logged change. This and the methods below need the node's lock."""
         if position <= self.joined:
             return
         if position > self.top:
@@ -96,7 +95,7 @@ class Floors:
             events.note_clear(self.groups, change, position)
 
     def at_most(self, tags: Iterable[str]) -> int:
-        """From which position on an entry with these tags surely clears their floors."""
+        """An upper bound on the floors of these tags."""
         floors = [0]
         for kind, namespace, name in covering_tags(tags):
             if kind > Kind.TAG:
@@ -112,7 +111,8 @@ class Floors:
         self._named[namespace].note(name, position)
 
     def judge(self, tags: Iterable[str], position: int) -> list[str] | None:
-        """None if an entry of that position is gone; else the tags to ask Redis about."""
+        """None if a floor invalidates an entry at that position. Otherwise the tags to ask Redis
+        about."""
         unknown = []
         for kind, namespace, name in covering_tags(tags):
             if kind > Kind.TAG:

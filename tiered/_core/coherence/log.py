@@ -35,15 +35,15 @@ from tiered._store import events, protocol
 from tiered._store.events import EVENT_START, ID_AT, KEY, PAYLOAD_AT, POSITIONS_A_SECOND, Change
 from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page, new_cursor
 
-# How many events the listener may hold while a heartbeat fetches the ones before them.
+# How many events may wait while a heartbeat fetches the missing ones before them.
 _EARLY_EVENTS = 1024
 # At a break, the time that the listener gets to hand over the last events before it.
 _DRAIN = 0.02
 # How long after a break a witness waits for a shard that does not answer.
 _SHARDS_RETURN = 3.0
-# A node glances if it found the server checked within this share of a window before its heartbeat.
+# Use the cheap poll if another node ran the full check within this share of a window.
 CROWDED = 1 / 32
-# It reads the server's clock at least this often.
+# The longest time between two full checks, which read the server's clock; and that clock's drift.
 GLANCING, _DRIFT = 30.0, 2e-4
 # Above any base, so that a page brings the floors.
 _ANY_BASE = 1 << 52
@@ -71,7 +71,7 @@ class Log:
         self.floors = Floors(b"", 0, {}, _NO_ERA)
         # The head of the log at the last heartbeat.
         self.head = 0
-        # Whether nodes of release 0.2 were about then.
+        # Whether the fleet had nodes of release 0.2 at the last heartbeat.
         self.has_old_nodes = False
         # See `take_turns`.
         self._ages: Sequence[int] = ()
@@ -79,15 +79,16 @@ class Log:
         # By id, the positions of the events that it has applied lately.
         self._seen = HighWater()
         self._beats = 0
-        # Events that Redis acknowledged and the log has yet to show: their beat and position.
+        # Own events that Redis acknowledged and the node has not yet read back: their beat and
+        # position.
         self._owed: dict[bytes, tuple[int, int]] = {}
         self._recent = Recent()
         # By position, the events that were heard ahead of their turn.
         self._early: dict[int, bytes] = {}
         self.witness = Witness(remote, spaces.clock, health.window)
-        # The floors from before a rollback, while it has none.
+        # The floors from before a rollback, kept until the next epoch begins.
         self._shelved: Floors | None = None
-        # Where the last epoch ended; and while this node has yet to vouch, what the break lost.
+        # Where the last epoch ended, and what Redis lost then if this node has yet to vouch.
         self._prior = NOWHERE
         self._unvouched: Loss | None = None
         # The epoch that the next heartbeat is to end.
@@ -95,7 +96,7 @@ class Log:
         self._glances_until = self._paged_at = -math.inf
         # How far off the server's time may be, as the node reckons it.
         self._doubt = 0.0
-        # Whether the next page is to bring the floors, and the last epoch found to have too many.
+        # Whether the next page must bring the floors, and the last epoch that had too many of them.
         self._needs_floors, self._overgrown = False, b""
         # Alerts that wait for the lock to be released.
         self._news: list[tuple[str, str]] = []
@@ -122,7 +123,7 @@ class Log:
         return expected
 
     def acknowledge(self, delivery: Delivery) -> None:
-        """Under the lock: the log that this node follows has taken its event."""
+        """Note that Redis has logged an event of this node's. The caller holds the lock."""
         self._note_floors(delivery)
         self._recent.add(delivery)
         # A node that fell off the log meanwhile has jumped over it, and will never see it.
@@ -169,14 +170,16 @@ class Log:
         return reached
 
     async def glance(self, budget: Budget, oldest: float) -> float | None:
-        """Until when the node is sure to know all events, if that is at most `oldest` ago.
+        """A cheap heartbeat. Returns until when the node knows all events, or None if it cannot
+        tell.
 
-        The script that wrote `shown` found the server sound, and any copy of the server that has
-        `shown` has all events before it. So this holds even if there has been a break since.
+        It reads `shown`, which another node's full check wrote at most `oldest` ago. Any copy of
+        the server that has `shown` has all events before it, so the answer holds even after a
+        break.
         """
         clock = self._clock
         with self._lock:
-            # An event that stays owed may show a rollback.
+            # An acknowledged event that is missing from the log may mean a rollback.
             if clock.now() >= self._glances_until or self._retire or self._is_owed():
                 return None
             self._beats += 1
@@ -197,7 +200,7 @@ class Log:
         return min(sent, seen.shown_at - clock.offset - self._doubt)
 
     async def vouch(self, budget: Budget) -> None:
-        """As a witness, once what Redis lost has been sent again."""
+        """Declare the last epoch's entries valid, once this witness has resent what Redis lost."""
         with self._lock:
             loss, floors = self._unvouched, self.floors
             if loss is None or not floors.epoch or self._outbox.items(settled_only=True):
@@ -216,7 +219,7 @@ class Log:
         return bool(new)
 
     async def floor_of(self, budget: Budget, tags: Sequence[str], position: int) -> float:
-        """Of an entry with these tags, as exactly as that position needs. Asks Redis if it must."""
+        """A floor that decides on an entry with these tags at that position. May ask Redis."""
         floors = self.floors
         with self._lock:
             unknown = floors.judge(tags, position)
@@ -263,7 +266,7 @@ class Log:
             # A shard that has just restarted refuses all commands for two seconds.
             if page.time < page.era.start / POSITIONS_A_SECOND + _SHARDS_RETURN:
                 raise
-            return False  # Its trouble is no verdict on the log's.
+            return False  # A shard's failure is no outage of the log.
         with self._lock:
             self._read_on(page)
             missed = [(mark, self.witness.after(mark.cursor)) for mark in marks or ()]
@@ -275,7 +278,8 @@ class Log:
         return marks is not None
 
     def _absorb(self, page: Page, asked: Cursor, mended: bool) -> bool:
-        """Under the lock. Like the ways out below, returns whether it is at the head."""
+        """Apply a page, under the lock. This and the methods that it ends in return whether the
+        node is at the head."""
         head = page.head
         self.head = head.position
         if not asked.epoch:
@@ -305,7 +309,7 @@ class Log:
         return True
 
     def _read_on(self, page: Page) -> None:
-        """Through the page's events of the last epoch, noting how far the node had heard."""
+        """Apply the page's events of the last epoch. A node that missed them is no witness."""
         for message in page.messages:
             if self._advance([message]) and not 0 < page.era.withheld <= self.cursor.position:
                 self.witness.look_away()
@@ -369,7 +373,7 @@ class Log:
         return False
 
     def _cross(self, page: Page, asked: Cursor, mended: bool) -> bool:
-        """Into a new epoch."""
+        """Move the cursor into a new epoch, as a witness if the node can be one."""
         era, epoch = page.era, page.head.epoch
         self._read_on(page)
         if asked.position < self.cursor.position < era.prior.position and page.messages:
@@ -377,11 +381,12 @@ class Log:
         lost, start = self.witness.after(era.prior), Cursor(epoch, era.start, epoch * 2)
         vouched, floors = era.base < era.start, self._shelved or self.floors
         heard = self.witness.beyond(page) if lost is None else lost
-        # Locks and sessions count with no witness, so a shard that was not mended needs them all.
+        # Locks and sessions need no witness, so resend all recent deletes if a shard was not
+        # mended.
         kept = self._kept(page, asked, lost) if mended else 0
         early, self._prior, self._unvouched = list(self._early.values()), era.prior, None
         if lost is None or not (vouched or (mended and self.witness.saw_the_break(page))):
-            # From the start of the new log, so that what was invalidated there does not stand in.
+            # Read the new log from its start, so that no value that it invalidates stands in.
             self._lose_log()
             self._jump(page, start, carry=True)
         else:
@@ -412,12 +417,12 @@ class Log:
         """Up to which position Redis surely has this node's own events."""
         if page.era.loss is Loss.ALL or (lost is None and not self.witness.is_same(page)):
             return 0
-        # One that the log never showed may have given its position to another's.
+        # An event that the node never read back may have lost its position to another.
         unseen = [position - 1 for _, position in self._owed.values()]
         return min([page.era.prior.position or asked.position, *unseen])
 
     def _rescue(self, event: events.Event) -> None:
-        """An event of the last epoch, heard late, that Redis no longer has."""
+        """Resend an event of the last epoch that arrived late, and that Redis has lost."""
         lost = event.epoch == self._prior.epoch and event.position > self._prior.position
         if lost and not self._seen.exact(event.event_id):
             heard: Heard = Cursor(event.epoch, event.position, event.event_id), event.payload
@@ -436,7 +441,7 @@ class Log:
         message = "this node missed part of the log: its local tier refills from Redis"
         self._news.append(("log_gap", message))
         self._jump(page, page.head, carry=False)
-        if not page.server:  # With no name, only the events that are gone could show a rollback.
+        if not page.server:  # Without INFO, a rollback could be hidden among the trimmed events.
             self._outbox.send_again(self._recent.after(0))
         return True
 

@@ -32,13 +32,15 @@ class Outbox:
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
         self.pending: OrderedDict[Target, Ticket] = OrderedDict()
-        # By key, the calls that have yet to store a value.
+        # By key, the `set`s whose values Redis has not yet stored.
         self.storing: dict[Target, list[Ticket]] = {}
         self.unapplied: dict[Ticket, None] = {}
-        # The ids of the events on the wire whose changes this node applies by itself.
+        # The ids of events that are being sent. This node has applied them, so the listener skips
+        # them.
         self.on_the_wire: set[bytes] = set()
         self._repeats = backlog.Repeats()
-        # Since when something is pending that no caller is sending, and whether it cannot wait.
+        # Since when the heartbeat has had writes to retry, and whether a caller is waiting for
+        # that.
         self.stuck_since: float | None = None
         self._urgent = False
         self._collapsed = 0
@@ -74,7 +76,7 @@ class Outbox:
             ticket.queued = True
 
     def apply_queued(self) -> None:
-        """None of them ends the value of an earlier one, so all their drops can come first."""
+        """Apply the queued writes locally. No two conflict, so all drops can come first."""
         with self._lock:
             tickets, now = [*self.unapplied], self._clock.now()
             targets: list[Target] = []
@@ -95,13 +97,13 @@ class Outbox:
         self._spaces.apply(change)
 
     def watch(self, ticket: Ticket, target: Target) -> None:
-        """Under the lock: from now on, note the calls that overtake its value for the key."""
+        """From now on, note later calls that overwrite the ticket's value. Needs the lock."""
         tickets = self.storing.setdefault(target, [])
         if ticket not in tickets:
             tickets.append(ticket)
 
     def overtake(self, change: Change, own: Ticket | None = None) -> None:
-        """Under the lock: tell the values on their way that the change is of a later call."""
+        """Mark the `set`s under way that this later change overtakes. Needs the lock."""
         if not (rival := _rival_of(change, own)):
             return
         for key in self._values_ended_by(change):
@@ -118,7 +120,7 @@ class Outbox:
                         own.behind = (ticket if ticket.tried else ticket.behind) or own.behind
 
     def give_way(self, ticket: Ticket) -> None:
-        """Under the lock: its values that were overtaken before they landed are not stored."""
+        """Drop the ticket's values that a later call has overtaken. Needs the lock."""
         for update in ticket.updates:
             rival = ticket.rivals and ticket.rivals.get(update.target)
             if not rival or update.entry not in ticket.owed or update.entry in ticket.deferred:
@@ -130,7 +132,8 @@ class Outbox:
                 self.release(update.entry, ticket)
 
     def latest(self, ticket: Ticket) -> float:
-        """Dates the ticket, as soon as the node knows the log server's clock."""
+        """When the ticket's call began at the latest, on the server's clock. Infinite while that is
+        unknown."""
         if not ticket.latest:
             earliest, latest = self._clock.bounds(ticket.began)
             if latest == math.inf:
@@ -193,7 +196,7 @@ class Outbox:
             return items
 
     def adopt(self, began_before: float) -> None:
-        """Take over from the callers that an exception has carried off before they could settle."""
+        """Settle the tickets of callers that an exception interrupted before they could."""
         with self._lock:
             oldest = next(iter(self.pending.values()), None)
             if oldest is None or not (oldest.began < began_before or self.stuck_since):
@@ -207,7 +210,8 @@ class Outbox:
                     self._note_stuck()
 
     def collapse(self, keep: int) -> None:
-        """Trade all but about `keep` for wider ones, the deletions of stored values last."""
+        """Replace all but about `keep` pending writes with clears. Deletes of stored values go
+        last."""
         with self._lock:
             for rank in range(3):
                 lesser = [t for t, ticket in self.pending.items() if self._rank(t, ticket) <= rank]
@@ -292,7 +296,7 @@ class Outbox:
             self._queue_late(ticket, apply=True)
 
     def _queue_late(self, ticket: Ticket, *, apply: bool) -> None:
-        """Two late writes of a key become one, which ends all that either would."""
+        """Queue a late write. Two for one key merge into one that drops all that either would."""
         ticket.queued = ticket.settled.fired = True
         for target in ticket.owed:
             other = self.pending.get(target)
@@ -313,7 +317,7 @@ class Outbox:
         merged.again = ticket.again and other.again and max(ticket, other, key=self.latest).again
         merged.attempt = further.attempt
         merged.queued = merged.settled.fired = True
-        # A clear ends the locks that are older, and an overflow the other values up to its time.
+        # A clear and an overflow spare different values, so both are sent.
         parts = ticket, other, ticket.overflow, other.overflow
         overflows = [each for each in parts if each and each.cause == Cause.OVERFLOW]
         if overflows and further.cause != Cause.OVERFLOW:
@@ -324,12 +328,13 @@ class Outbox:
         return ticket.ends_entries, not partial, self.latest(ticket)
 
     def _rank(self, target: Target, ticket: Ticket) -> int:
-        """The clear that stands for an overflow spares sessions and locks, so it deletes none."""
+        """Lower ranks are replaced first, since an overflow's clear deletes no session or lock."""
         space = self._spaces.get(target[1])
         return 2 if space and space.is_session(target[2]) else ticket.cause == Cause.DELETE
 
     def _widen(self, narrow: list[Target], wide: set[Target]) -> None:
-        """Not applied here: this node has applied each of them, and needs its other values."""
+        """Replace the narrow targets with the wide ones. This node has applied the narrow, and
+        keeps its other values."""
         began = max((self.pending[target].began for target in narrow), default=0.0)
         for target in sorted(wide):
             ticket = Ticket.of([target], Cause.OVERFLOW, began)
@@ -348,7 +353,8 @@ class Outbox:
 
 
 def _rival_of(change: Change, own: Ticket | None) -> Rival | None:
-    """What a later call's change is to a value on its way. `own` is given if it is this node's."""
+    """How a later call's change affects a `set` under way. `own` is its ticket, if it is this
+    node's."""
     is_undated_repeat = change.again and not change.latest
     if is_undated_repeat or not (change.ends_entries or change.cause == Cause.SAVE):
         return None

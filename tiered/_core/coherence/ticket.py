@@ -12,7 +12,7 @@ from tiered._store.writes import Edit, Reply
 
 
 class Rival(Enum):
-    """A later call that a `set` which has yet to land gives way to."""
+    """The kind of later call that has overtaken a `set` on its way to Redis."""
 
     # The `set` counts as made and at once overwritten.
     OVERWRITE = auto()
@@ -43,37 +43,38 @@ class Ticket(msgspec.Struct, eq=False):
     began: float
     # What Redis has yet to acknowledge, each with its value if it has one to store.
     owed: dict[Target, Update | None]
-    # Fires when its caller is done with it. What is owed then is the heartbeat's to send.
+    # Fires when the call returns. The heartbeat sends whatever is still owed then.
     settled: Signal
     updates: Sequence[Update] = ()
     # Whether it takes effect on its node at once, and not only after Redis has changed the entry.
     eager: bool = True
     condition: Condition | None = None
 
-    # How far it has got: into the outbox, onto the wire, and past its caller's return.
+    # Its progress: it is pending, it was sent, and its call has returned.
     queued: bool = False
     tried: bool = False
     abandoned: bool = False
-    # How many of its targets were sent without an answer, and which need no prompt attempt.
+    # How many of its targets were sent and not answered, and which are left to a late write.
     unanswered: int = 0
     deferred: frozenset[Target] | set[Target] = frozenset()
-    # Whether a value of its was not stored, though Redis has answered.
+    # Redis has answered, but has not stored one of its values.
     refused: bool = False
 
-    # Its order among other calls. The first two bound `began` on the log server's clock.
+    # The bounds of `began` on the log server's clock, which order it among other nodes' calls.
     earliest: float = 0.0
     latest: float = 0.0
     # How long its request may take before Redis asks whether a later call has come first.
     allowance: float = 0.0
-    # This node's `set` of one of its keys that is on the wire, and the calls that overtook it.
+    # An earlier `set` of the same key that it must follow, and the later calls that overtook it.
     behind: "Ticket | None" = None
     rivals: dict[Target, Rival] | None = None
 
-    # For the heartbeat. In a new epoch: the id of the event that first carried it.
+    # If it is sent again in a new epoch: the id of the event that first carried it.
     again: bytes = b""
-    # What tells the retry of a `delete` whether it has run, or that of an `add` what to undo.
+    # Identifies the first attempt: a retried `delete` checks if that ran, and a failed `add` undoes
+    # it.
     attempt: bytes = b""
-    # Of a clear: the overflow of the same namespace, which is sent along with it.
+    # For a clear: an overflow of the same namespace, which is sent along with it.
     overflow: "Ticket | None" = None
 
     @classmethod

@@ -1,12 +1,12 @@
-"""What lets a node say that Redis lost nothing, or what it lost.
+"""A node's memory of the log, from which it can tell what Redis has lost.
 
-Replication and snapshots keep a prefix of Redis's writes. So after a restart or a failover the
-entries are right as of the head that the log had then, and only the events after that are missing.
-A node that followed the log up to the break heard those. It is a *witness*: it sends them again,
-and then vouches for the earlier entries, which nobody else serves until then.
+A *break* is a restart or a failover. Replication and snapshots keep a prefix of Redis's writes, so
+after a break the entries are right as of the log's head, and only the later events are missing. A
+node that followed the log up to the break has heard those. It is a *witness*: it sends them again,
+and then *vouches* for the earlier entries, which no node serves until then.
 
-In a large fleet the last events before a break may have been held back, so that nobody heard them.
-Their writers send those again; and a writer that closes has them published first.
+In a large fleet Redis publishes in batches, so nobody may have heard the last events before a
+break. Their writers send those again, and a writer that closes has them published first.
 """
 
 import math
@@ -29,7 +29,7 @@ from tiered._store.protocol import Action, Cursor, Page, Swap
 # How much of the log a node remembers, and what it reckons an event to take beside its payload.
 REMEMBERED_BYTES = 4 << 20
 _EVENT_BYTES = 300
-# Redis may have been at work behind a partition for all this node knows. Past this, assume so.
+# After this long out of contact, Redis may have taken writes that the node never heard of.
 LONGEST_ABSENCE = 300.0
 # The log's last sign of life is to the second.
 _SLACK = 1.0
@@ -66,9 +66,10 @@ class Witness:
         self._bytes = 0
         self._server = b""
         self._contact = self._tried = -math.inf
-        # Whether it has a subscription, and has had one and been awake since its last contact.
+        # Whether the node is subscribed now; and whether it has been, and was awake, since its last
+        # contact.
         self.listening = self._attentive = False
-        # At the last heartbeat's start: a break may end it before the reply is read.
+        # `listening` when the last heartbeat began. A break may end it before the reply is read.
         self._was_listening = False
 
     def start_over(self, cursor: Cursor) -> None:
@@ -96,7 +97,7 @@ class Witness:
         self._contact, self._attentive = max(time, self._contact), self._was_listening
 
     def after(self, cursor: Cursor) -> list[Heard] | None:
-        """None if that place is not one that it remembers."""
+        """The events after the cursor. None if the node does not remember that place."""
         later: list[Heard] = []
         for heard in reversed(self._heard):
             if heard[0] == cursor:
@@ -105,20 +106,21 @@ class Witness:
         return None
 
     def since(self, position: int) -> list[Heard]:
-        """As far as it remembers."""
+        """The events after the position, as far as the node remembers them."""
         return list(takewhile(lambda h: h[0].position > position, reversed(self._heard)))[::-1]
 
     def beyond(self, page: Page) -> list[Heard]:
-        """What it heard after the last epoch's end, on whichever side of a fork."""
+        """The events that the node heard after the last epoch's end, even on another branch of the
+        log."""
         prior = page.era.prior
-        # A server with no name goes on in the same epoch when it is set back, from who knows where.
+        # Without INFO, a rollback keeps its epoch and goes back an unknown distance.
         forked = b"" if page.server else prior.epoch
         return [
             h for h in self._heard if h[0].position > prior.position > 0 or h[0].epoch == forked
         ]
 
     def saw_the_break(self, page: Page) -> bool:
-        """Whether no more can have been lost than what it heard."""
+        """Whether the node has heard every event that Redis may have lost."""
         return self.is_same(page) or (
             self._attentive
             and page.era.alive - _SLACK - self._window < self._contact > page.time - LONGEST_ABSENCE

@@ -11,16 +11,16 @@ from tiered._core.local.tags import Tags
 
 
 class Generation(msgspec.Struct, gc=False, eq=False):
-    """Shared by the entries kept between two breaks in the log, so that a break walks nothing."""
+    """Shared by all entries kept between two gaps in the log, so that one write marks them all."""
 
-    # Finite once it has ended: until then, the node heard of every invalidation.
+    # Until this time the node heard every invalidation. Infinite for the current generation.
     vouched_until: float = math.inf
     # Until when its entries may still stand in while Redis can be reached.
     carried_until: float = -math.inf
     cleared: bool = False
 
 
-# Of the values made from stale ones: stale from the start, and fit only for an outage.
+# The generation of values that were made from stale ones. They are served only in an outage.
 STAND_IN = Generation(vouched_until=-math.inf)
 
 
@@ -39,10 +39,10 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     expires: float
     generation: Generation
     tags: Tags | None = None
-    # That which its loader read, if any: see `context`.
+    # The context that its loader read, if any: see `context`.
     context: str = ""
     alias: Hashable = None
-    # Since eviction last looked. `...` also says that it has no tags and needs no copy.
+    # Whether it was read since eviction last looked. `...` also means: no tags, and no copy needed.
     used: bool | EllipsisType = False
     # Redis has no entry for it, as for a pickle that cannot be signed.
     local_only: bool = False
@@ -51,5 +51,5 @@ class Entry(msgspec.Struct, gc=False, eq=False):
         return self.value if self.thaw is None else self.thaw(self.value)
 
     def gone(self) -> bool:
-        """Whether it was invalidated, with others and at a stroke."""
+        """Whether a clear or a tag has invalidated it."""
         return self.generation.cleared or (self.tags is not None and self.tags.gone())

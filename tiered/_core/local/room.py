@@ -14,7 +14,7 @@ class Tenant(Protocol):
 
 
 class Room:
-    """Changed under the node's lock. The largest tiers give way, down to one level."""
+    """Evicts from the largest tiers, down to a common size. Needs the node's lock."""
 
     __slots__ = ("_level", "_over", "_tenants", "free", "limit")
 

@@ -150,7 +150,7 @@ class LocalTier:
         return self._values.bytes + self._absents.bytes
 
     def admit(self, texts: Collection[str]) -> Collection[str]:
-        """Of keys that Redis can give again, those worth an eviction: at their second sight.
+        """Which of these Redis hits to keep: all if there is room, or else those read twice lately.
 
         Needs no lock.
         """
@@ -217,7 +217,7 @@ class LocalTier:
         return text in self.held or "" in self.held
 
     def hold(self, text: str, change: int) -> None:
-        """Count one more, or one less, reason to keep a key's reads off `hit`."""
+        """Add or remove a hold on a key. Reads of a held key skip `hit` and take the full path."""
         self.held[text] += change
         if not self.held[text]:
             del self.held[text]
@@ -238,7 +238,7 @@ class LocalTier:
         self._evict(absents if absents.bytes * 10 > values.bytes else values)
 
     def end_generation(self, vouched_until: float, carried_until: float) -> None:
-        """Doubt every entry. If these are not carried, neither are those of earlier doubts."""
+        """Mark every entry as possibly stale. Older generations stand in no longer than these."""
         ended, self.generation = self.generation, Generation()
         ended.carried_until, ended.vouched_until = carried_until, vouched_until
         self._carried = [each for each in self._carried if each.carried_until > vouched_until]
@@ -248,7 +248,7 @@ class LocalTier:
         self.unlink_all()
 
     def clear_generation(self) -> None:
-        """Clear all but the entries that are in doubt."""
+        """Clear the current generation, and keep the possibly stale entries of earlier ones."""
         self.generation.cleared, self.generation = True, Generation()
         self.unlink_all()
 

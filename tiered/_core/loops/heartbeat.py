@@ -20,7 +20,7 @@ from tiered._core.writing.retries import Retries
 
 _FIRST_PROBE = 0.05
 _PROBE_SHARE = 0.1
-# In a crowd, three heartbeats a window in place of four.
+# A node that can use the cheap poll makes three heartbeats a window, not four.
 _AFTER_A_GLANCE = 4 / 3
 # A Cluster's failover holds writes for no longer. Until an outage, each miss waits out its timeout.
 _LONGEST_HOLD = 10.0
@@ -60,7 +60,8 @@ class Heartbeat:
         self._broken = False
         # No user can reach the cache any more: the loop ends once nothing is owed.
         self._abandoned = False
-        # Nobody has asked for the next heartbeat: its time has just come.
+        # Whether the next heartbeat is due only to the clock, and whether the last was a cheap
+        # poll.
         self._routine = self._glanced = False
         observers.all += (Outgoing(remote, spaces, health),)
 
@@ -147,7 +148,7 @@ class Heartbeat:
         return True
 
     async def _let_first_call_pass(self, runtime: Runtime, joined_in: float) -> None:
-        """It can then have the node's one connection. A cron job needs no other."""
+        """Let the first call use the heartbeat's connection, so that a cron job opens no other."""
         await runtime.wait(self._pulse.needed_again, min(joined_in, self._pulse.interval / 2))
 
     async def _glance(self, runtime: Runtime) -> bool:

@@ -18,8 +18,8 @@ from tiered._store.link.protocol import Subscription
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
-# Waking costs more than an event does. So once so many messages in a row have come within the gap,
-# the listener reads only after each pause, unless more is waiting than one read brings.
+# Waking the thread costs more than applying an event. So after this many messages in quick
+# succession, the listener pauses between reads, unless it has a backlog.
 _BUSY_AFTER, _BUSY_GAP, _BUSY_PAUSE = 8, 0.001, 0.002
 _BACKLOG_BYTES = 1 << 15
 

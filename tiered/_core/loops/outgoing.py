@@ -1,4 +1,4 @@
-"""Accounts for what the store held back, or could not send."""
+"""Publishes held-back events at close, and counts values that were too large to send."""
 
 from tiered._base.budget import Budget
 from tiered._core.health import NodeHealth

@@ -34,7 +34,7 @@ class Recheck(Observer):
         self._health = health
         self._log = log
         self._writer = writer
-        # Seconds on the log server's clock, each with the node's position at its first heartbeat.
+        # For each recent second on the log server's clock: the node's position at that time.
         self._positions: deque[tuple[int, int]] = deque(maxlen=2 * AGES[-1])
         self._due: dict[bytes, Ending] = {}
 

@@ -18,14 +18,14 @@ _HOLDS, _RISEN = 1.5, 2.0
 # A busy process adds about this much to any load, whatever the origin does.
 _NOISE = 0.005
 _FIRST_STEP = 1 / 64
-# Strain after so long without any is a new event.
+# After this many seconds without strain, the search starts again.
 _FORGET = 30.0
 
 
 class Capacity:
     _limit: float
     _step: float
-    # What this event's rounds are held against.
+    # The baseline that the rounds of this outage are compared with.
     _latency: float
     _failure_share: float
     # Whether all its rounds were slow: the loads may just be of a slower kind than the usual ones.
@@ -36,7 +36,7 @@ class Capacity:
     _failures: int
     _seconds: float
     _squares: float
-    # Set by whoever holds a caller back: only a limit that binds has been put to the test.
+    # Whether the limit held a caller back in this round. Only then may it grow.
     binds: bool
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What an entry may answer. No state and no I/O."""
+"""Decides whether an entry is fresh, stale or a miss. No state and no I/O."""
 
 import math
 from enum import Enum, auto
@@ -48,7 +48,7 @@ RELOADING = Mode(stale=False, fallback=False, due=False, counted=False)
 
 
 class Condition(Protocol):
-    """Of the node; see `NodeHealth`."""
+    """What these functions need of `NodeHealth`."""
 
     down: bool
     down_since: float
@@ -64,7 +64,7 @@ class Condition(Protocol):
 def judge(
     text: str, entry: Entry, node: Condition, trusted: bool, mode: Mode, grace: float, now: float
 ) -> Verdict:
-    """`trusted`: the node was when the read began. `grace`: the namespace's `stale_ttl`."""
+    """`trusted`: the node had its trust when the read began. `grace`: the `stale_ttl`."""
     generation = entry.generation
     doubted = generation.vouched_until < math.inf
     if doubted:
@@ -88,9 +88,10 @@ def judge(
 
 
 def is_carried(text: str, entry: Entry, node: Condition, now: float) -> bool:
-    """Whether a stale entry spares the origin a load in a recovery.
+    """Whether a stale entry may still answer during a recovery, to spare the origin a load.
 
-    Only one that the trouble left stale does: any other would have been loaded on a good day too.
+    Only an entry that became stale because of the outage may. Any other would have been loaded
+    anyway.
     """
     doubted = entry.generation.vouched_until < math.inf
     if entry.expires < node.unwell_since or (entry.expires > node.back_since and not doubted):

@@ -39,7 +39,8 @@ from tiered._store.record import (
 )
 from tiered._values.coder import Unreadable
 
-# A reply of hits adds one to the score and any other takes four, so it is above zero at 80% hits.
+# A reply with only hits adds one to `hit_score` and any other takes four, so it is positive above
+# 80% hits.
 _MISS_PENALTY = 4
 TOP_SCORE = 16
 FIRST_HIT_SCORE = -TOP_SCORE
@@ -59,9 +60,9 @@ class Reply(msgspec.Struct, gc=False):
 
 
 class Fetched(msgspec.Struct, gc=False):
-    """Made before a look at the outbox: whatever enters that later changes the floors or the tick.
+    """The result of one round trip. It stays empty if a new epoch begins meanwhile.
 
-    If a new epoch begins during the round trip, it stays empty.
+    Make it before checking for pending writes: any later write then changes the floors or the tick.
     """
 
     floors: Floors
@@ -69,7 +70,7 @@ class Fetched(msgspec.Struct, gc=False):
     # The replies, if the caller has them already.
     found: Sequence[Found] = ()
     hits: dict[str, Any] = {}
-    # Of those hits that an entry was wanted for.
+    # The local entries of the hits that the caller wanted one for.
     entries: dict[str, Entry] = {}
     others: dict[str, Reply] = {}
 
@@ -86,7 +87,7 @@ class Judge:
         outbox: Outbox,
         leases: Leases,
     ) -> None:
-        # Above zero, a call reads first. Otherwise it asks for the lease in the same command.
+        # Above zero, a call sends GET first. Otherwise it reads and leases in one command.
         self.hit_score = FIRST_HIT_SCORE
         self._space = space
         self._spaces = spaces
@@ -110,7 +111,8 @@ class Judge:
         lease: Lease | None = None,
         touched: Touched | None = None,
     ) -> None:
-        """`wanted`: the hits that get an entry. A lease is placed wherever there is none."""
+        """Read and judge the keys. The `wanted` hits get a local entry, and missing keys get the
+        `lease`."""
         store, floors, hits = self._store, fetched.floors, fetched.hits
         names = self._space.names(texts)
         try:
@@ -205,7 +207,7 @@ class Judge:
             reraise_interrupt(error)
             return None
         if tags and tags != record.tags:
-            # Where the reader cannot tell the tags, those that the writer knew will do.
+            # If the reader cannot work out the tags, the writer's tags are enough.
             known = (tag for tag in tags if tag != ANY_TAG or not record.tags)
             record.tags = tuple(dict.fromkeys((*record.tags, *known)))
         if touched and touched(text, record.tags):
@@ -235,7 +237,7 @@ class Judge:
         if positions is None:
             self._pulse.nudge()
             raise NoReply
-        # There may be more of them than the node remembers, so it learns them last.
+        # The node remembers only so many floors, so it judges first and learns them afterwards.
         told = dict(zip(unknown, positions, strict=True))
         for reply in replies.values():
             if (record := reply.record) and record.tags:

@@ -26,7 +26,7 @@ _RECHECK = 0.25
 _SHORTEST_PAUSE = 0.005
 # A waiter that has not taken its place for so long is on a loop that is blocked or stopped.
 _STALLED = 1.0
-# With no outage, the strain ends with the first caller that Redis serves this long after a failure.
+# Without an outage, the lower limit ends once Redis serves a caller this long after a failure.
 _CUT_OFF_LASTS = 0.25
 # The queue's pace is the average of so many loads for each place: a hiccup slows all that run.
 _PACE_MEMORY = 32
@@ -86,7 +86,7 @@ class _Waiter:
         self.request = request
         self.deadline = deadline
         self.thread = threading.get_ident()
-        # What it stalls with. Blocking callers share None, and never stall.
+        # Its event loop, whose waiters stall together. None for a blocking caller.
         self.loop: object = None if request.runtime.blocking else loop_scheduler()
         self.signal = Signal()
         self.verdict: bool | None = None
@@ -109,7 +109,8 @@ class Permits:
         strained: float | None,
         rate: Rate | None = None,
     ) -> None:
-        """With `strained` None, that limit follows the origin."""
+        """`strained` is the limit while the node does without Redis. With None, `Capacity` finds
+        it."""
         self._clock = clock
         self._health = health
         # Reentrant, since the collector may finish an abandoned task while it is held.
@@ -119,15 +120,15 @@ class Permits:
         self._capacity = Capacity()
         self._rate = rate
         self._timeout = timeout
-        # Those who hold a place, with their threads. Of these: who has yet to start its load and
-        # since when, and who has yet to wake up.
+        # Who holds a place, and on which thread. The next two are subsets: those that have not
+        # started their load (and since when), and those that have not woken up.
         self.running: dict[object, int] = {}
         self._unstarted: dict[object, float] = {}
         self._called: dict[_Waiter, None] = {}
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_loop: dict[object, dict[_Waiter, None]] = {}
         self._watchers: dict[object, _Waiter] = {}
-        # When a caller last came that Redis had failed, with or without an outage.
+        # When Redis last failed a caller, with or without an outage.
         self._cut_off_at = -math.inf
         self._next_sample = -math.inf
         # How long a load takes, and how long its place is held before that, as it asks Redis again.

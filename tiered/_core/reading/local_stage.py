@@ -61,8 +61,10 @@ class LocalStage:
         source: Source,
         tick: int,
     ) -> None:
-        """Give the entries to those who wait, and keep the worthy. Both go by what has been
-        invalidated since the tick: those are taken out of `entries`."""
+        """Give the entries to waiting callers, and put the `worthy` into the local tier.
+
+        Entries that were invalidated since the tick are removed from `entries` instead.
+        """
         space = self._space
         if len(entries) > _KEPT_AT_ONCE:
             for texts in batches(list(entries), _KEPT_AT_ONCE):
@@ -91,7 +93,8 @@ class LocalStage:
                 self._space.flights.land(flight, ended)
 
     def split_excused(self, request: Request, texts: list[str]) -> tuple[list[str], list[str]]:
-        """The keys that a reload, a recent failure or a recovery may spare a load, and the rest."""
+        """Split off the keys that may need no load, because of a reload, a recent failure or a
+        recovery."""
         busy = self._reloads.busy if request.query.mode.due else ()
         if failed := self.failures.recent:
             self.failures.expire()
@@ -152,7 +155,7 @@ class LocalStage:
             request.answer_stale(text)
 
     def _alias(self, query: Query, text: str, entry: Entry) -> Hashable:
-        """Under which a hit may find the entry."""
+        """The alias under which a local hit may find the entry."""
         if self._space.varies != query.varies:
             return None
         alias = query.aliases[text]
@@ -218,7 +221,8 @@ class LocalStage:
         return request.answer_stale(text)
 
     def _goes_to_origin(self, request: Request, text: str, entry: Entry | None, now: float) -> bool:
-        """Some callers with a stale answer do, so that those keep converging on it."""
+        """Whether this caller reloads in spite of a stale answer. A few do, so that values
+        converge."""
         if request.query.loader is None or text in self._space.flights.open or request.writing():
             return False
         repeat = entry is None or entry.born >= self._health.down_since > -math.inf

@@ -23,9 +23,10 @@ from tiered._store.record import COUNTER, Record
 
 
 class Misses(msgspec.Struct, gc=False):
-    """Keys that are in neither, and have no answer, start over."""
+    """The keys that Redis did not answer. One that is in neither field and has no answer starts
+    over."""
 
-    # Redis lacks them and gave the request its lease, or was not asked: the origin is what is left.
+    # Keys to load now: the request has their lease, or Redis was not asked.
     to_load: list[str] = []
     # Each with its entry's bytes, and the record if that is a valid lease or an expired value.
     occupied: dict[str, tuple[bytes, Record | None]] = {}
@@ -132,7 +133,8 @@ class RedisStage:
         return True
 
     async def _follow_own_keys(self, request: Request) -> None:
-        """Until a variant's key leaves floors, any event at all would void its lease."""
+        """Have Redis keep floors for this namespace's keys, or any event would void a variant's
+        lease."""
         try:
             if not self._health.down and await self._log.follow_keys(request, [self._space.name]):
                 await self._pulse.catch_up(request)
@@ -168,7 +170,8 @@ class RedisStage:
                 ticket = self._outbox.blocking(targets)
                 if request.left <= 0:
                     break
-            # With no loader a miss may be lost data, and what is queued spares newer values.
+            # With no loader, a miss may mean lost data. Deliver the queued write, which spares
+            # newer values.
             if ticket and may_hurry:
                 may_hurry = False
                 await self._outbox.hurry(request)

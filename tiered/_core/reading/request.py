@@ -25,7 +25,7 @@ _NO_KEYS: frozenset[str] = frozenset()
 
 
 class Query(msgspec.Struct, eq=False):
-    """Keys go by their text."""
+    """What a caller asks for. Its dicts are indexed by each key's text."""
 
     keys: dict[str, Any]
     aliases: dict[str, Hashable]
@@ -78,7 +78,8 @@ class Answer(msgspec.Struct, gc=False):
     source: Source | None = None
     born: float = math.inf
     stale: bool = False
-    # That which it is a copy of. None for a value that was just loaded, and for a counter.
+    # The entry that the value was copied from. None for a value that was just loaded, and for a
+    # counter.
     entry: Entry | None = None
     context: str = ""
 
@@ -119,14 +120,16 @@ class Request(Budget):
         # Whether the node knew of all invalidations older than the window when the call began.
         self.trusted = True
         self.transactions: Sequence[Transaction] = ()
-        # In this round: the local entries that were no answer, and what may answer all the same.
+        # For this round: the local entries that could not answer, and the stale ones that may stand
+        # in.
         self.seen: dict[str, Entry] = {}
         self.stand_ins: dict[str, tuple[Entry, Source]] = {}
-        # What it leads, and the tick at which it first joined another's flight.
+        # The flight and lease that it leads, and the tick at which it first joined another flight.
         self.flight: Flight | None = None
         self.lease: Lease | None = None
         self.joined_at = math.inf
-        # Redis failed it, so its loads keep to the outage limits; and the keys that it is lost for.
+        # Redis failed this call, so its loads keep to the outage limits; and the keys that do
+        # without Redis.
         self.strained = False
         self.cut_off: frozenset[str] | set[str] = _NO_KEYS
         # The keys to reload in the background once the call has its answers.
@@ -150,7 +153,7 @@ class Request(Budget):
         return True
 
     def inherit(self, tags: Iterable[str], *, storable: bool = True) -> None:
-        """Its answer had these inputs, and so has the loader that it is made in."""
+        """Pass its answer's inputs on to the loader that made this read."""
         if self.is_input:
             loads.depends_on(self.spaces, tags)
             if not storable:

@@ -49,7 +49,8 @@ class Storer:
         leases: Leases,
         log: Log,
     ) -> None:
-        # Whether the last result had to stay in the node, as other nodes' then will in theirs.
+        # The last result had to stay in this node, so waiting for another node's load would not
+        # help.
         self.keeps_private = False
         self._space = space
         self._spaces = spaces
@@ -146,9 +147,10 @@ class Storer:
         )
 
     async def _date(self, request: Request, lease: Lease, results: Results) -> list[str]:
-        """Give values with inputs the position up to which those are right.
+        """Set the lease's position to the one up to which the values' inputs are known to be right.
 
-        If there is none, the lease is no longer secure. Returns the keys that were overtaken.
+        If there is none, the lease is no longer secure. Returns the keys that were invalidated
+        meanwhile.
         """
         parcels, tick = results.parcels, results.flight.tick
         tags = {tag: None for parcel in parcels.values() for tag in parcel.tags}
@@ -220,7 +222,8 @@ class Storer:
             if "stand_in" in vetoes:
                 reasons.setdefault(text, "stand_in")
                 entry.generation = STAND_IN
-        # A stand-in answers only in an outage. Until then, the expired value is of more use.
+        # A value made from stale ones answers only in an outage, so it must not replace a useful
+        # expired one.
         displaces = request.trusted and self._space.settings.serves_expired and request.seen
         return {
             text

@@ -15,8 +15,7 @@ from tiered._store import record
 from tiered._store.events import KEY, SPARING, Cause, Change, Kind, group_of
 from tiered._store.writes import DROP, PUT, REWRITE, TOUCH, Commit, Edit, Terms
 
-# A request is *prompt* for this long, plus so many times the node's doubt about the server's clock,
-# which is about a round trip.
+# A request's allowance: this many seconds, plus this many round trips (as the clock's bounds give).
 _LEAST_ALLOWANCE, _ROUND_TRIPS = 0.002, 4
 # Bytes a second. A large request gets the time that it would take at this speed on top.
 _SLOWEST_FLOW = 4 << 20
@@ -32,7 +31,7 @@ class Composer:
         self._clock = spaces.clock
 
     def prompt(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
-        """For callers who are waiting. Also returns the item of each edit."""
+        """The commit for callers who are waiting, and the item that each of its edits is for."""
         commit, earliest, latest = self._begin(budget, items)
         id, top, changes, edited, size = commit.id, commit.known, commit.changes, [], 0
         indexes: dict[object, int] = {}
@@ -70,7 +69,7 @@ class Composer:
         return commit, edited
 
     def late(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
-        """As `prompt`, for writes that were queued or are sent again. None stores a value."""
+        """As `prompt`, for writes that were queued or are sent again. These never store a value."""
         floors, id = self._log.floors, self._remote.new_event_id()
         commit = Commit(id, [], [], floors.epoch, floors.top, set(), set(), self._clock.log_time())
         changes, edited = commit.changes, []
@@ -169,8 +168,11 @@ class Composer:
         return (space.prefix if space else self._remote.entry_prefix(namespace)) + text.encode()
 
     def _date_drop(self, budget: Budget, commit: Commit, edit: Edit, began: float) -> None:
-        """On a shard, a lease takes the entry's place. A node takes it over once it has heard the
-        event, so no load begins in between, on a snapshot that the event would have ruled out."""
+        """Date a DROP. On a shard, also make it leave a *fence*: a lease in the entry's place.
+
+        A node takes the fence over once it has heard the event. So no load begins between the drop
+        and the event, when a node could still use inputs that the event invalidates.
+        """
         edit.number = began
         if self._remote.store.sharded:
             stamp, until = record.fence_stamp(commit.id), commit.now + budget.left

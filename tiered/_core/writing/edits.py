@@ -74,7 +74,7 @@ class Key(Budget):
 
 
 class Edits:
-    """Each raises `Unreachable` if it has no true answer."""
+    """Each call raises `Unreachable` if it cannot give a true answer."""
 
     def __init__(
         self,
@@ -174,7 +174,7 @@ class Edits:
 
         def edit() -> Edit:
             terms, old = self._terms(key, if_live=True, only=payload), key.live
-            # Release 0.2 reads no expiry but the one under the checksum, which only a node can set.
+            # Release 0.2 reads only the expiry under the checksum, which a script cannot compute.
             rewrites = self._log.has_old_nodes or (ttl is OWN_TTL and space.asks_ttl)
             if rewrites and not old:
                 terms.floor = math.inf
@@ -298,7 +298,7 @@ class Edits:
         return Ticket((target,), cause, self._clock.now(), {target: None}, Signal(), eager=False)
 
     async def _run(self, key: Key, ticket: Ticket, edit: Callable[[], Edit]) -> Reply | None:
-        """None if it gave way to a later write."""
+        """Send the edit until it has a final reply. None if it gave way to a later write."""
         outbox, sender, health = self._outbox, self._sender, self._health
         try:
             if ticket.eager:
@@ -349,7 +349,8 @@ class Edits:
             changed = outcome is UNMET and edit.verb is REWRITE and terms and terms.seen
             return outcome is not AGAIN and not changed
         old = record.unpack(reply.entry)
-        # A read can take it for a miss. This call would hand out a lock, or begin a count anew.
+        # A read may treat the entry as a miss, but here that would hand out a lock or restart a
+        # count.
         if (
             old
             and not reply.ends_copies
@@ -386,7 +387,7 @@ class Edits:
         return Edit(key.name, verb, 0, *put, 0.0, terms)
 
     def _rewriting(self, key: Key, old: Record, parcel: Parcel, expires: float, step: int) -> Edit:
-        """What is made from the old value is as old as that, and is ended by all that ends that."""
+        """An edit that replaces `old`, and keeps its age, position and tags."""
         space, floors = key.space, self._log.floors
         marks = STORED | DURABLE if parcel.kind >= COUNTER else old.marks & (STORED | DURABLE)
         stamp = record.marked_stamp(marks, self._remote.new_event_id())

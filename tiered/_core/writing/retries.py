@@ -15,7 +15,7 @@ from tiered._core.writing import sender
 from tiered._store.protocol import NOWHERE
 
 ALERT_AFTER = 10.0
-# No call takes so many times `redis_timeout`, but for a huge batch.
+# A ticket that is this many timeouts old has lost its caller.
 _OVERDUE = 4
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
@@ -73,7 +73,7 @@ class Retries:
         outbox.queue_repeats(everything=True)
         items = outbox.items()
         try:
-            # What is queued spares newer values by Redis's clock, which a new node may not know.
+            # A late write is dated on Redis's clock, which a new node may not know yet.
             if items and self._clock.bounds(sent := self._clock.now())[1] == math.inf:
                 page = await self._remote.store.read_log(budget, NOWHERE)
                 self._clock.relate(page.time, sent)

@@ -1,8 +1,9 @@
-"""Puts tickets on the wire, and takes Redis's answers back to them.
+"""Sends tickets to Redis, and records the replies in them.
 
-One attempt is one request, which the store applies, logs and publishes in one step. A request is
-refused, with nothing changed, if it may undo a call that began later, or if it rests on floors
-that have risen. The node then reads the log, and either gives way to that call or tries again.
+One attempt is one request, which the store applies, logs and publishes in one step. The store
+refuses a request, and changes nothing, if it may undo a call that began later or if a floor has
+risen that the node did not know of. The node then reads the log, and either gives way to that call
+or tries again.
 """
 
 from collections.abc import Awaitable, Coroutine, Iterable, Sequence
@@ -44,9 +45,9 @@ from tiered._store.writes import (
 )
 
 TARGETS_AN_EVENT = 500
-# Each further attempt follows a refusal, so this only bounds a store that takes no time.
+# The deadline normally ends the attempts. This bounds them for a store that takes no time.
 MOST_ATTEMPTS = 64
-# A task with a larger value, or more to invalidate, does not make others wait for it.
+# A larger write is sent alone, so that other tasks do not wait for it.
 _SHARED_BYTES, _SHARED_TARGETS = 1 << 16, 16
 _WITNESS_PAUSE = 0.02
 _AGAIN, _UNKNOWN = Reply(AGAIN), Reply(UNKNOWN, True)
@@ -98,7 +99,7 @@ class Sender:
         return not (ticket.unanswered or self._health.down) and budget.left > 0
 
     async def waits_for_witness(self, budget: Budget, space: Space, entry: Record) -> bool:
-        """True, after a pause, if the entry is from before a break and may yet count again."""
+        """If a witness may yet declare the entry valid, wait a moment and return True."""
         if not self._log.floors.awaits_witness(space, entry, self._clock.log_time()):
             return False
         await self._clock.spend(budget, Signal(), _WITNESS_PAUSE)
@@ -127,7 +128,7 @@ class Sender:
 
     async def _attempt_after(self, budget: Budget, ticket: Ticket, ahead: Ticket) -> None:
         self._outbox.apply_queued()
-        # After its allowance, that `set` would be refused for this write.
+        # Once its allowance is over, Redis refuses the earlier `set` if this write came first.
         await self._clock.spend(budget, ahead.settled, 2 * ahead.allowance)
         ticket.behind = None
         await self.attempt(budget, ticket)
@@ -217,7 +218,7 @@ class Sender:
             with self._lock:
                 if outbox.unapplied:
                     outbox.apply_queued()
-                # If not, the event may be on a server that no one follows.
+                # In another epoch, the event may be on a server that no node follows.
                 followed = receipt.epoch == self._log.floors.epoch
                 if followed and receipt.logged:
                     changes = logged_changes(commit, receipt.replies)
@@ -230,7 +231,7 @@ class Sender:
     async def _catch_up(
         self, budget: Budget, commit: Commit, receipt: Receipt, items: Sequence[Item], sent: float
     ) -> None:
-        """With what the store knew and the node did not. If that fails, the call's time is up."""
+        """Read the events that made the store refuse. If that fails, the call's time is up."""
         log, clock = self._log, self._clock
         for _, ticket in items:
             ticket.allowance = max(ticket.allowance, 2 * (clock.now() - sent))
@@ -248,7 +249,8 @@ class Sender:
     async def _standing(
         self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
     ) -> list[Reply]:
-        """The replies that stand, now that the node has caught up. `doubled`: it was sent twice."""
+        """The replies that are still valid now that the node has caught up. `doubled`: it was sent
+        twice."""
         clock = self._clock
         replies, unchecked = list(receipt.replies), receipt.stale and self._remote.store.sharded
         for index, (edit, reply) in enumerate(zip(commit.edits, replies, strict=True)):
@@ -261,18 +263,19 @@ class Sender:
         return replies
 
     async def _stands(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
-        """For an edit that a shard has made by floors that were out of date."""
+        """Whether an edit is valid, although a shard made it while the node's floors were out of
+        date."""
         if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):
             return True
         entry = reply.outcome is DONE and record.unpack(reply.entry or edit.data)
         space = self._spaces.get(commit.changes[edit.change].namespace)
         if not (entry and space):
             return False
-        # A step is kept or lost along with its counter. Made again, it could count twice.
+        # An increment is never repeated, since it could count twice.
         is_step = edit.verb is not PUT and reply.entry != edit.data
         if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
             return True
-        # Made again now, an `add` would lose to its own lock once a witness has vouched for that.
+        # Wait for a witness: a repeated `add` would lose to its own lock once that is vouched for.
         while edit.terms and await self.waits_for_witness(budget, space, entry):
             if budget.left <= 0:
                 return False

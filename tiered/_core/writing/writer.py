@@ -23,7 +23,8 @@ from tiered._store.writes import Commit
 
 
 class Writer:
-    """Each call returns whether Redis acknowledged it. If not, it is queued or awaits a commit."""
+    """Each call returns whether Redis acknowledged the write. If not, it is queued or awaits a
+    commit."""
 
     def __init__(
         self,
@@ -104,7 +105,8 @@ class Writer:
         *,
         repeat: bool = True,
     ) -> Ticket:
-        """For invalidations, and values for some of their keys. Nothing is applied yet."""
+        """A ticket that invalidates the targets, and stores `updates` for some of them. It changes
+        nothing yet."""
         forks.check()
         self._health.check_open()
         spaces = self._spaces
@@ -169,13 +171,13 @@ class Writer:
         return False
 
     async def _prepare(self, budget: Budget, ticket: Ticket) -> None:
-        """Before values that the node could otherwise not keep."""
+        """Catch up with the log before a `set` that the node could otherwise not keep locally."""
         with self._spaces.lock:
             for update in () if ticket.queued else ticket.updates:
                 self._outbox.watch(ticket, update.target)
-        # With no copy in Redis, an earlier invalidation that is heard late would lose the value.
+        # An earlier invalidation that arrives late would drop a value that Redis has no copy of.
         shared = all(ticket.owed.get(each.entry) for each in ticket.updates) or ticket.queued
-        # And a node that joins the log doubts what it holds.
+        # Joining the log marks all local values as possibly stale, so that comes first too.
         if not await (self._pulse.regain_trust if shared else self._pulse.catch_up)(budget):
             return
         try:
@@ -198,6 +200,6 @@ class Writer:
         forks.check()
         deferred = False
         for transaction in transactions.open_on(self._spaces):
-            # One that has not written yet may be about to, so its end sends them once more.
+            # A transaction that has not written yet still may, so its end sends them again.
             deferred |= transaction.touch(targets) and transaction.writing
         return deferred

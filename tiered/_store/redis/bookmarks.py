@@ -34,7 +34,8 @@ class Bookmarks:
         self._keys: list[bytes] = []
 
     def choose_keys(self) -> None:
-        """Between breaks, since a map that a redirect has patched gives a shard other slots."""
+        """Choose one key on each shard. Not during a failover, when redirects have patched the slot
+        map."""
         slots = self._link.slots
         if slots.owners is not self._owners and slots.last_reply is not None:
             self._owners, owners = slots.owners, list(slots.owners)

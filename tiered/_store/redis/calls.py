@@ -15,8 +15,8 @@ from tiered._store.redis import scripts
 _COMMANDS_A_PIPELINE = 2000
 # For so many seconds a size that was refused is not tried again.
 _LIMIT_KEPT = 60.0
-# For so many seconds the server's time is reckoned from the last that it told. The reckoning runs
-# slow, so that an event is never dated later than it happened.
+# How long the server's time is estimated from its last answer. The estimate runs slow, so that an
+# event is never dated later than it happened.
 _TIME_KEPT, _SLOW = 15.0, 0.9998
 _IDENTITY = re.compile(rb"(master_replid2?|run_id):([0-9a-f]{40})")
 _FEATURES = {
@@ -59,7 +59,7 @@ class Calls:
     def __init__(self, link: Link, log_key: bytes) -> None:
         self._link = link
         self._log_key = log_key
-        # Whether scripts are without TIME or INFO here, and whether this client is without INFO.
+        # Whether scripts lack TIME or INFO on this server, and whether the client lacks INFO too.
         self._hidden = self._blind = False
         self._time, self._timed_at = 0.0, -math.inf
         self._too_large, self._refused_at = 0, -math.inf
@@ -120,7 +120,8 @@ class Calls:
         *,
         afresh: bool = False,
     ) -> Any:
-        """Run a script that includes `clock.lua`. With `afresh` it always knows its server."""
+        """Run a script that includes `clock.lua`. `afresh` asks again for a TIME and INFO that it
+        lacks."""
         told, may_look = b"", True
         if self._hidden:
             afresh = afresh or monotonic() - self._timed_at > _TIME_KEPT

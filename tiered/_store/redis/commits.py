@@ -19,12 +19,12 @@ _RECEIPT = struct.Struct("<d8sQB")
 _LENGTH = struct.Struct("<I")
 # By the byte that a script answers with. If that is odd, an entry comes with it.
 _REPLIES = [Reply(outcome, bool(bits & 2)) for outcome in Outcome for bits in range(4)]
-# Its entry may have changed.
+# The shard gave no reply, so the entry may have changed.
 _NO_ANSWER = Reply(Outcome.UNKNOWN, True)
 # By a receipt's last byte: logged, stale, expired. Its next bit tells that the event is held back.
 _FACTS = [(bool(bits & 1), bool(bits & 2), bool(bits & 4)) for bits in range(16)]
 _HELD = 8
-# Of a call's time. More than half, which a verdict on a silent shard takes.
+# The shards' share of a call's time. Declaring a silent shard dead takes half.
 _SHARDS_SHARE = 2 / 3
 # A shard keeps a receipt so many seconds longer, as its clock may be behind. That of a `delete`
 # also tells the heartbeat's retry that it has run.

@@ -67,8 +67,8 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
 
   redis.call('SET', name, data, 'PX', string.format('%d', milliseconds))
   if if_absent or verb == COUNT then
-    -- A lock is newer than the delete that let it in, even if its call began first.
-    -- A shard's clock is not the log's, but there the delete has left a fence with its time.
+    -- Date a lock after the delete that made room for it, even if its own call began first. A shard
+    -- has another clock than the log, so there the delete's fence gives the time.
     since = not on_shard and time
       or #entry == HEADER_BYTES and string.byte(entry, 31) == LEASE and struct.unpack('<d', entry, 48) + 1e-6
     if since and -since < struct.unpack('<d', data, 15) then

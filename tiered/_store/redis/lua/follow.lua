@@ -13,7 +13,7 @@ local surveyed, known_base, role = ARGV[8], tonumber(ARGV[9]), ARGV[10]
 local sound, refusal = is_sound()
 if refusal then return refusal end
 
--- A list from before this server became a primary would only end the epoch a second time.
+-- Ignore a list of shards from before this server became a primary: it would end the epoch twice.
 if not string.find(surveyed, replication_id, 1, true) then surveyed = '' end
 
 local function has_the_same_shards()
@@ -76,7 +76,7 @@ if state.held then
   local head, mark, due, held, forced, message = state.head, state.mark, state.due, state.held, role == 'flush'
   -- include publish
 end
--- A sign of life that replicas and snapshots get too: who heard nothing after it is no witness.
+-- `alive` reaches replicas and snapshots too. A node whose last contact is older is no witness.
 local first_this_second = role == 'beat' and era.alive ~= now[1]
 if first_this_second then redis.call('HSET', meta, 'alive', now[1], 'run', era.run or run_id()) end
 if first_this_second or epoch == '' then

@@ -1,6 +1,6 @@
--- Publishes `message`, the event at `head`, after any that are `held`, and sets `published`.
--- A publish costs Redis time for each subscriber, whatever it carries. So in a large fleet each one
--- runs up a debt of time, `due`, and events that come before then are held for the next.
+-- Publishes `message`, the event at `head`, after any that are `held`, and sets `published`. A
+-- publish costs Redis time for each subscriber. So in a large fleet each publish moves `due` ahead,
+-- and events that come before then are held back and published together.
 local debt, tick = tonumber(due) or 0, due and clock() or 0
 if debt > tick + LONGEST_GAP then debt = tick end -- The clock was set back.
 published = forced or tick >= debt

@@ -8,8 +8,8 @@ local header, receipt, hash, time = ARGV[3], KEYS[5], meta, told == '' and now[1
 -- include request
 local logged_at = now[1] .. '.' .. string.sub('00000' .. now[2], -6)
 
--- No restart or failover fits into the hundredth of a second in which a write has checked the
--- server, so the next ones do not look again. Returns the log's state, or an error alone.
+-- Returns the log's state, or an error alone. The server is checked once in a hundredth of a
+-- second, which is too short for a restart or a failover.
 local function state_of_log(is_broken)
   local moment = string.sub(logged_at, 1, -5)
   local got = redis.pcall('HMGET', meta, 'epoch', 'head', 'mark', 'bytes', 'span', 'room', 'due', 'held', 'checked')
