@@ -130,7 +130,7 @@ def test_a_full_redis_keeps_what_is_stored_and_takes_nothing_new(direct, server,
     with pytest.raises(tiered.Unreachable, match="memory"):
         direct.incr("other")
     assert not direct.add("new", 1) and not direct.set("row", "new")
-    for each in direct, node(server.url).namespace("items"):
+    for each in direct, node(server.url, connect=False).namespace("items"):
         assert each.get_many(["n", "k", "other", "new", "row"]) == {"n": 2, "k": "new"}
     assert direct.delete("k")
 

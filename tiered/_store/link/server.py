@@ -192,6 +192,8 @@ class Server:
         subscription = WireSubscription(self.listeners, kept[0], channel, self.credentials)
         if isinstance(reply, Exception):
             subscription.close()
+            if str(reply).startswith("OOM"):  # Redis 8 does. Heartbeats serve until there is room.
+                raise NoReply(f"{self.name} is out of memory")
             raise self.dialer.misconfigured(f"refused to subscribe: {quote(reply)}")
         with self.listeners.lock:
             self.subscriptions.add(subscription)
