@@ -112,12 +112,17 @@ class Reader:
     ) -> Any:
         """`get`, for a call with no options. A plain hit that is not kept needs no query."""
         space, ask = self.space, _Ask(text)
-        if (self.judge.hit_score > 0 or (loader is None and space.shared)) and not (
-            space.varies
-            or space.taggers
-            or self._spaces.variers
-            or _loading()
-            or space.local.peek(text)
+        if (
+            space.shared
+            and (loader is None or self.judge.hit_score > 0)
+            and not (
+                space.varies
+                or space.taggers
+                or self._spaces.variers
+                or _loading()
+                or space.local.peek(text)
+                or self._health.down
+            )
         ):
             budget = Budget(runtime, self._remote.timeout)
             if runtime.blocking:
