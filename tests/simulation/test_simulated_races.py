@@ -7,7 +7,7 @@ import pytest
 from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
 from tiered._core.transactions import Transaction
-from tiered._store.events import Change, Kind
+from tiered._store.events import Cause, Change, Kind
 
 from .plan import Plan
 from .world import World
@@ -282,3 +282,24 @@ def test_a_release_is_made_again_on_a_shard_that_cannot_say_what_it_lost():
         world.primary.restore_shard(snapshot)
         wait(world, 5)
         assert finish(world, 1, there.aget(1)) is None
+
+
+def test_each_invalidation_waits_for_the_nodes_own_set_that_is_on_its_way(world, monkeypatch):
+    (here, _), network = spaces(world), world.members[0].network
+    real = network.write
+
+    async def held_up(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        commit.prompt += 1  # As on a slow link, where a request's allowance is long.
+        await world.scheduler.sleep(0.003)
+        return await real(call, commit)
+
+    finish(world, 0, here.aget(1))
+    monkeypatch.setattr(network, "write", held_up)
+    begin(world, 0, here.aset(1, "old"))
+    while network.write is held_up:
+        wait(world, 1e-5)
+    begin(world, 0, here.ainvalidate(1))
+    assert finish(world, 0, here.ainvalidate(1))
+    kinds = [event.changes[0].cause for event in world.history.events]
+    assert kinds[0] == Cause.SET

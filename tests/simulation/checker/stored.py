@@ -33,9 +33,9 @@ def judge_stored(timeline):
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
     calls += [replace(each, known=False) for each in retried]
     changes = [(event, each) for event in history.events for each in event.changes]
-    replays = [event.landed for event, each in changes if each.late and each.namespace == STORED]
+    replays = sorted({e.landed for e, each in changes if each.late and each.namespace == STORED})
     calls += [
-        Call("replay", None, time - plan.timeout, time) for time in replays[:1] + replays[-1:]
+        Call("replay", None, time - plan.timeout, time) for time in {*replays[:4], *replays[-4:]}
     ]
     doubt = max((each.latest - each.earliest for _, each in changes), default=0)
     for call, what in violations(calls, CLOCK_ERROR + min(2 * doubt, plan.timeout)):

@@ -62,6 +62,8 @@ class Outbox:
                 self.give_way(ticket)
             contested = False
             for target in ticket.owed:
+                if target in self.pending:  # It waits for the same `set` as the write it replaces.
+                    ticket.behind = self.pending[target].behind or ticket.behind
                 self.pending[target] = ticket
                 if self.storing and (target[0] is not KEY or target in self.storing):
                     contested = True

@@ -271,14 +271,14 @@ class Sender:
         space = self._spaces.get(commit.changes[edit.change].namespace)
         if not (entry and space):
             return False
-        # An increment is never repeated, since it could count twice.
-        is_step = edit.verb is not PUT and reply.entry != edit.data
-        if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
-            return True
         # Wait for a witness: a repeated `add` would lose to its own lock once that is vouched for.
         while edit.terms and await self.waits_for_witness(budget, space, entry):
             if budget.left <= 0:
                 return False
+        is_step = edit.verb is not PUT and reply.entry != edit.data
+        if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
+            budget.left = 0  # Its outcome is unknown: if repeated, it could count twice.
+            return False
         with self._lock:
             floors = self._log.floors
             return floors.keeps(space, "", entry) and (
