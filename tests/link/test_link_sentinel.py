@@ -131,7 +131,7 @@ def test_tls_to_the_sentinels_and_the_primary(link_to, tls):
 
 
 def test_background_threads_end_when_left_idle(server, link_to, monkeypatch):
-    monkeypatch.setattr("tiered._store.link.errand.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("tiered._store.link.background.IDLE_SECONDS", 0.01)
     before = set(threading.enumerate())
     with lone_sentinel(server, 1) as sentinel:
         link = link_to(url_of(sentinel))

@@ -4,6 +4,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -262,3 +263,13 @@ def test_a_large_request_that_stalls_gives_no_verdict(server, link_to):
     send(link, PING)
     server.freeze()
     assert type(attempt(link, ("SET", "k", b"x" * 2**24), timeout=SHORT)) is NoReply
+
+
+@pytest.mark.parametrize(("reply", "lasting"), [(b"-OOM not allowed", False), (b"-ERR no", True)])
+def test_a_full_redis_refuses_a_subscription_only_for_now(proxy, link_to, reply, lasting):
+    link = link_to(proxy.url)
+    with ThreadPoolExecutor() as pool, proxy.hold_request(b"SUBSCRIBE") as hold:
+        attempt = pool.submit(link.subscribe, Budget(BLOCKING, 30), b"channel")
+        hold.wait()
+        proxy.inject(reply + b"\r\n")
+        assert getattr(attempt.exception(), "misconfigured", False) is lasting

@@ -9,8 +9,8 @@ from redis.exceptions import ResponseError
 
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import Signal, drive
-from tiered._store.link.errand import run_errands
-from tiered._store.link.gathering import GatheringLink
+from tiered._store.link.background import run_all
+from tiered._store.link.base import Link
 from tiered._store.link.pool import Closed
 from tiered._store.link.protocol import Command, Subscription
 from tiered._store.link.resp import pack
@@ -25,7 +25,7 @@ ASKING = pack(("ASKING",))
 PAUSE_SECONDS = 0.01
 
 
-class Part:
+class ShardBatch:
     """One shard's share of a batch."""
 
     __slots__ = ("begun", "indexes", "packed", "shard")
@@ -37,7 +37,7 @@ class Part:
         self.begun: Begun | None = None
 
 
-class ClusterLink(GatheringLink):
+class ClusterLink(Link):
     sharded = True
 
     def __init__(self, target: Target) -> None:
@@ -83,9 +83,9 @@ class ClusterLink(GatheringLink):
 
     def split(
         self, commands: Sequence[Command], pending: dict[int, Shard | None], replies: list[Any]
-    ) -> list[Part]:
+    ) -> list[ShardBatch]:
         owners = self.slots.owners
-        parts: dict[Shard, Part] = {}
+        parts: dict[Shard, ShardBatch] = {}
         for index, asked in pending.items():
             key, words = commands[index]
             shard = asked or owners[key_slot(key)]
@@ -94,7 +94,7 @@ class ClusterLink(GatheringLink):
             elif down := shard.down:
                 replies[index] = for_its_keys(down)
             else:
-                part = parts.get(shard) or parts.setdefault(shard, Part(shard))
+                part = parts.get(shard) or parts.setdefault(shard, ShardBatch(shard))
                 if asked:
                     part.packed.append(ASKING)
                     part.indexes.append(-1)
@@ -103,14 +103,14 @@ class ClusterLink(GatheringLink):
         return list(parts.values())
 
     async def finish(
-        self, budget: Budget, part: Part, replies: list[Any], pending: dict[int, Shard | None]
+        self, budget: Budget, part: ShardBatch, replies: list[Any], pending: dict[int, Shard | None]
     ) -> None:
         shard, count = part.shard, len(part.indexes)
         begun, part.begun = part.begun, None
         try:
             answers = await shard.send(budget, b"".join(part.packed), count, begun)
         except Closed:
-            if self.slots.closed:
+            if self.parts.closed:
                 raise
             pending.update(dict.fromkeys(index for index in part.indexes if index >= 0))
             return
@@ -139,12 +139,10 @@ class ClusterLink(GatheringLink):
             drive(self.slots.discover(budget))
         self.slots.watch(budget.timeout)
         shards = self.slots.shards.values()
-        prompt = [shard.probe for shard in shards if shard.probe.prompt and not shard.down]
-        for shard in shards:
-            if shard.probe not in prompt:
-                shard.probe.nudge(budget.timeout)
-        # A shard that has just frozen costs this once. One that is slow is known by its last ids.
-        drive(run_errands(budget, prompt, lambda: False, budget.timeout / 4))
+        probes = [shard.probe for shard in shards]
+        healthy = [shard.probe for shard in shards if shard.probe.healthy and not shard.down]
+        # A shard that has just frozen delays one heartbeat. For a slow one, its last ids are used.
+        drive(run_all(budget, probes, healthy, lambda: False, budget.timeout / 4))
         return sorted({each for shard in self.slots.shards.values() for each in shard.ids})
 
     def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
@@ -155,13 +153,6 @@ class ClusterLink(GatheringLink):
         # Every node hears every message, so a fleet's listeners share out the work of sending.
         # The children of a fork that ran no hook would all draw the same from `random`.
         return secrets.choice(live).subscribe(budget, channel)
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self.slots.after_fork()
-
-    def close(self) -> None:
-        self.slots.close()
 
 
 def for_its_keys(error: NoReply) -> NoReply:

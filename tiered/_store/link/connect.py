@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tiered._store.link.base import Link
 from tiered._store.link.cluster import ClusterLink
-from tiered._store.link.protocol import Link
 from tiered._store.link.sentinel import SentinelLink
 from tiered._store.link.single import SingleLink
 from tiered._store.link.target import parse

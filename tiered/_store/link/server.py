@@ -1,4 +1,4 @@
-"""Round trips to one server: the retry, and the verdict.
+"""Round trips to one server: when to send again, and what counts as an outage.
 
 It is an outage if a connection is refused, or breaks again on a fresh one; if a call runs out of
 time after silence for half of `redis_timeout`; or if Redis answers READONLY, LOADING, MASTERDOWN,
@@ -21,9 +21,10 @@ from typing import Any
 from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store.link import resp
+from tiered._store.link.background import BackgroundQuery
 from tiered._store.link.credentials import POLL_SECONDS, Credentials
 from tiered._store.link.dial import HUNG_UP, Dialer
-from tiered._store.link.errand import Errand
+from tiered._store.link.parts import Parts
 from tiered._store.link.pool import Closed, Pool
 from tiered._store.link.protocol import Counters
 from tiered._store.link.refusals import LARGE, quote, verdict
@@ -37,17 +38,19 @@ Begun = tuple[Pool, Wire]
 
 
 class Shared:
-    """What a link's servers have in common."""
+    """What servers with the same login have in common."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, parts: Parts) -> None:
         self.target = target
+        self.parts = parts
         self.counters = Counters()
         self.counters.connecting = True
         self.credentials = Credentials(target.options)
         self.heartbeat_thread = 0
-        self.renewer = Errand(self.renew)
+        self.renewer = BackgroundQuery(parts, self.renew)
         self.renewed = monotonic()
         self.servers: Sequence[Server] = ()
+        parts.add(self)
 
     def before_heartbeat(self, budget: Budget, servers: Sequence["Server"]) -> None:
         self.heartbeat_thread = threading.get_ident()
@@ -63,7 +66,9 @@ class Shared:
     def after_fork(self) -> None:
         self.counters.connecting = True
         self.heartbeat_thread = 0  # A new thread may get the id of the parent's.
-        self.renewer.after_fork()
+
+    def close(self) -> None:
+        self.servers = ()
 
 
 class Server:
@@ -79,6 +84,7 @@ class Server:
         self.reserve = Pool(self.name, self.dial, 1)
         self.listeners = Pool(self.name, self.dial_listener, 1024)
         self.subscriptions: weakref.WeakSet[WireSubscription] = weakref.WeakSet()
+        shared.parts.add(self)
 
     def dial(self, timeout: float) -> Wire:
         """It counts as opened, unless it leads to the primary that the heartbeat knows."""
@@ -121,7 +127,8 @@ class Server:
                         if taken and self.shared.heartbeat_thread == threading.get_ident():
                             pool = self.reserve
                         wire = await pool.acquire(budget)
-                # An old connection may have been dropped long ago. A new one is evidence.
+                # An old connection may have been dropped long ago. Only the failure of a new one
+                # is evidence against the server.
                 evidence = wire.born > broke
                 try_another = None if evidence else pool.try_another
                 try:
@@ -146,7 +153,7 @@ class Server:
                     elif not wire.severed:
                         if evidence:
                             raise Unavailable(f"lost {self.name}: {quote(error)}") from None
-                        self.drop_companions(wire, error)
+                        self.drop_quiet_wires(wire, error)
                     noticed = wire.asked if isinstance(error, Forgotten) else monotonic()
                     alive = isinstance(error, Forgotten) or wire.severed
                     broke, begun = min(broke, noticed), None
@@ -222,7 +229,7 @@ class Server:
         self.pool.drop_idle()
         self.reserve.drop_idle()
 
-    def drop_companions(self, lost: Wire, error: BaseException) -> None:
+    def drop_quiet_wires(self, lost: Wire, error: BaseException) -> None:
         """What the network has done to one connection, it may have done to all the quiet ones."""
         if isinstance(error, Unfit):  # The server hung up, as it will have on any others.
             return

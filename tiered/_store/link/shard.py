@@ -1,11 +1,11 @@
-"""One primary of a Cluster: its breaker, and what tells its data from an older copy."""
+"""One primary of a Cluster: whether it is down, and the ids that show a restart or a failover."""
 
 import re
 from typing import Any
 
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
-from tiered._store.link.errand import Errand
+from tiered._store.link.background import BackgroundQuery
 from tiered._store.link.protocol import Argument
 from tiered._store.link.resp import fields, pack
 from tiered._store.link.server import Server, Shared
@@ -25,7 +25,7 @@ class Shard(Server):
         self.demoted = False
         self.ids: list[bytes] = []
         self.allowed = QUESTIONS[:1]
-        self.probe = Errand(self.check)
+        self.probe = BackgroundQuery(shared.parts, self.check)
 
     def dial(self, timeout: float) -> Wire:
         # Asked as part of connecting, so that no reply comes from a server of unknown identity.
@@ -61,11 +61,3 @@ class Shard(Server):
         self.down = again(error)
         self.ids = []
         self.unsubscribe()
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self.probe.after_fork()
-
-    def close(self) -> None:
-        super().close()
-        self.probe.close()

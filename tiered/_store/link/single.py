@@ -4,14 +4,14 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from tiered._base.budget import Budget
-from tiered._store.link.gathering import GatheringLink
+from tiered._store.link.base import Link
 from tiered._store.link.protocol import Command, Subscription
 from tiered._store.link.resp import pack, pack_all
 from tiered._store.link.server import Server
 from tiered._store.link.target import Target
 
 
-class SingleLink(GatheringLink):
+class SingleLink(Link):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.server = Server(self.shared, target.addresses[0])
@@ -29,10 +29,3 @@ class SingleLink(GatheringLink):
 
     def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
         return self.server.subscribe(budget, channel)
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self.server.after_fork()
-
-    def close(self) -> None:
-        self.server.close()

@@ -1,7 +1,6 @@
 """Which primary of a Cluster holds each slot, kept current in the background."""
 
 import random
-import threading
 from time import monotonic
 from typing import Any
 
@@ -9,8 +8,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
-from tiered._store.link.errand import Errand, all_failed, run_errands
-from tiered._store.link.pool import Closed
+from tiered._store.link.background import BackgroundQuery, find
 from tiered._store.link.refusals import quote
 from tiered._store.link.resp import pack
 from tiered._store.link.server import Server, Shared
@@ -21,13 +19,13 @@ REFRESH_SECONDS = 1.0
 NAMELESS = "is announced as '?': set its cluster-announce-hostname"
 
 
-class Scout(Server):
+class MapSource(Server):
     """A seed or a replica, asked for the map only when no known primary answers."""
 
     def __init__(self, slots: "SlotMap", address: Address) -> None:
-        super().__init__(Shared(slots.shared.target), address)
+        super().__init__(Shared(slots.shared.target, slots.parts), address)
         self.slots = slots
-        self.errand = Errand(self.ask)
+        self.query = BackgroundQuery(slots.parts, self.ask)
 
     def ask(self, budget: Budget) -> None:
         self.slots.read_from(self, budget)
@@ -36,24 +34,18 @@ class Scout(Server):
 
 class SlotMap:
     def __init__(self, shared: Shared) -> None:
-        self.shared = shared
-        self.lock = threading.RLock()
+        self.shared, self.parts = shared, shared.parts
         self.owners: list[Shard | None] = []
         self.shards: dict[Address, Shard] = {}
-        self.scouts = {address: Scout(self, address) for address in shared.target.addresses}
-        self.refresher = Errand(self.refresh)
+        self.sources = {address: MapSource(self, address) for address in shared.target.addresses}
+        self.refresher = BackgroundQuery(self.parts, self.refresh)
         self.last_reply: Any = None
         self.nameless: list[range] = []  # The slots of primaries whose endpoint is unknown.
         self.due = 0.0
-        self.closed = False
 
     async def discover(self, budget: Budget) -> None:
-        if self.closed:
-            raise Closed("the link is closed")
-        errands = [scout.errand for scout in self.scouts.values()]
-        await run_errands(budget, errands, lambda: self.owners)
-        if not self.owners:
-            raise all_failed("the Cluster", errands)
+        queries = [each.query for each in self.sources.values()]
+        await find(budget, "the Cluster", queries, lambda: self.owners)
 
     def live(self) -> list[Shard]:
         return [shard for shard in self.shards.values() if not shard.down]
@@ -61,8 +53,8 @@ class SlotMap:
     def watch(self, timeout: float) -> None:
         """Have the map read again, if it is time or there is reason to doubt it."""
         if not self.live():
-            for scout in self.scouts.values():
-                scout.errand.nudge(timeout)
+            for each in self.sources.values():
+                each.query.nudge(timeout)
         elif monotonic() > self.due or any(s.down or s.demoted for s in self.shards.values()):
             self.refresher.nudge(timeout)
 
@@ -79,8 +71,8 @@ class SlotMap:
             raise server.dialer.misconfigured(f"refused CLUSTER SLOTS: {quote(reply)}")
         if not reply:
             raise Unavailable(f"{server.name} knows no slots")
-        with self.lock:
-            if reply != self.last_reply and not self.closed:
+        with self.parts.lock:
+            if reply != self.last_reply:
                 self.adopt(server, reply)
             self.due, self.last_reply = monotonic() + REFRESH_SECONDS, reply
 
@@ -102,13 +94,16 @@ class SlotMap:
             raise source.dialer.misconfigured(f"says that each primary {NAMELESS}")
         self.owners, self.nameless = owners, nameless
         # The dicts are replaced and never changed, so that readers need no lock.
-        shards, scouts = self.shards, self.scouts
+        shards, sources = self.shards, self.sources
         self.shards = {address: shards[address] for address in primaries}
-        self.scouts = {address: scouts.get(address) or Scout(self, address) for address in others}
+        self.sources = {
+            address: sources.get(address) or MapSource(self, address) for address in others
+        }
         for address in shards.keys() - primaries:
             shards[address].close()
-        for address in scouts.keys() - others:
-            scouts[address].close()
+            shards[address].probe.close()
+        for address in sources.keys() - others:
+            sources[address].close()
 
     def unserved(self, slot: int) -> Unavailable:
         if any(slot in slots for slots in self.nameless):
@@ -120,9 +115,7 @@ class SlotMap:
         return None if host == "?" else self.shared.target.remap(host or source.address[0], port)
 
     def shard_at(self, address: Address) -> Shard:
-        with self.lock:
-            if self.closed:
-                raise Closed("the link is closed")
+        with self.parts.lock:
             if address not in self.shards:
                 self.shards = {**self.shards, address: Shard(self.shared, address)}
             return self.shards[address]
@@ -131,25 +124,10 @@ class SlotMap:
         """The shard that a MOVED or ASK reply names, if its endpoint is known."""
         kind, slot, place = text.split()
         host, _, port = place.rpartition(":")
-        with self.lock:
+        with self.parts.lock:
             address = self.locate(source, host, int(port))
             shard = self.shard_at(address) if address else None
             if kind == "MOVED":
                 self.owners[int(slot)] = shard
                 self.doubt()
         return shard
-
-    def parts(self) -> list[Server | Errand]:
-        scouts = self.scouts.values()
-        return [*self.shards.values(), *scouts, *(s.errand for s in scouts), self.refresher]
-
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
-        for part in self.parts():
-            part.after_fork()
-
-    def close(self) -> None:
-        with self.lock:
-            self.closed = True
-            for part in self.parts():
-                part.close()

@@ -7,7 +7,8 @@ from time import monotonic
 from typing import Any
 
 from tiered._base.budget import Budget, NoReply, TooLarge, Unavailable
-from tiered._store.link.protocol import Argument, Command, Link
+from tiered._store.link.base import Link
+from tiered._store.link.protocol import Argument, Command
 from tiered._store.link.refusals import LARGE, quote
 from tiered._store.protocol import Full
 from tiered._store.redis import scripts

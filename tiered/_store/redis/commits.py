@@ -6,7 +6,8 @@ from time import monotonic
 
 from tiered._base.budget import Budget
 from tiered._store.events import Change, pack_change
-from tiered._store.link.protocol import Argument, Command, Link, Words
+from tiered._store.link.base import Link
+from tiered._store.link.protocol import Argument, Command, Words
 from tiered._store.link.refusals import LARGE
 from tiered._store.redis import scripts
 from tiered._store.redis.calls import CrossSlot

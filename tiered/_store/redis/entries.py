@@ -8,7 +8,8 @@ from time import monotonic
 from typing import Any, cast
 
 from tiered._base.budget import Budget, NoReply, TooLarge
-from tiered._store.link.protocol import Command, Link
+from tiered._store.link.base import Link
+from tiered._store.link.protocol import Command
 from tiered._store.link.refusals import LARGE
 from tiered._store.link.resp import Bulky
 from tiered._store.protocol import (

@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from tiered._base.budget import Budget, Unavailable
+from tiered._store.link.base import Link
 from tiered._store.link.cluster import ClusterLink
-from tiered._store.link.protocol import Argument, Link
+from tiered._store.link.protocol import Argument
 from tiered._store.link.resp import pack
 from tiered._store.link.server import Server
 

@@ -39,8 +39,9 @@ from collections.abc import Sequence
 from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._store import protocol
 from tiered._store.events import EPOCH_BYTES, POSITIONS_A_SECOND
+from tiered._store.link.base import Link
 from tiered._store.link.cluster import ClusterLink
-from tiered._store.link.protocol import Argument, Link, Subscription
+from tiered._store.link.protocol import Argument, Subscription
 from tiered._store.protocol import NOWHERE, Bookmark, Cursor, Era, Full, Glance, Page, Testimony
 from tiered._store.redis import pages, scripts
 from tiered._store.redis.bookmarks import Bookmarks

@@ -3,7 +3,7 @@
 import re
 
 from tiered._base.budget import Budget, Unavailable
-from tiered._store.link.protocol import Link
+from tiered._store.link.base import Link
 from tiered._store.protocol import PAGE_EVENTS
 from tiered._store.redis.scanning import Refused, ask, checked, primaries
 from tiered._store.redis.store import RedisStore

@@ -3,22 +3,28 @@
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, Signal
+from tiered._store.link.parts import Parts
 from tiered._store.link.waiting import again, wait_for
+
+T = TypeVar("T")
 
 IDLE_SECONDS = 2.0
 
 
-class Errand:
+class BackgroundQuery:
     """Runs `work` when nudged, one run at a time, in a thread that ends when left idle."""
 
-    def __init__(self, work: Callable[[Budget], None]) -> None:
+    def __init__(self, parts: Parts, work: Callable[[Budget], None]) -> None:
+        self.parts = parts
         self.work = work
         self.error: NoReply | None = None  # Of the last run.
         self.after_fork()
+        parts.add(self)
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -28,8 +34,8 @@ class Errand:
         self.done.fire()
 
     @property
-    def prompt(self) -> bool:
-        """Whether a new run is worth waiting for."""
+    def healthy(self) -> bool:
+        """Whether the last run has ended well, so that a new one is worth waiting for."""
         return self.done.fired and not self.error
 
     def nudge(self, timeout: float) -> Signal:
@@ -74,14 +80,16 @@ class Errand:
         self.done.fire()
 
 
-async def run_errands(
+async def run_all(
     budget: Budget,
-    errands: Sequence[Errand],
+    queries: Sequence[BackgroundQuery],
+    awaited: Sequence[BackgroundQuery],
     enough: Callable[[], object],
     most: float = float("inf"),
 ) -> None:
-    """Nudge them, and wait until all have ended or `enough()`, for `most` seconds at most."""
-    runs = [errand.nudge(budget.timeout) for errand in errands]
+    """Start the queries. Wait until those `awaited` have ended, `enough()`, or `most` seconds."""
+    started = {query: query.nudge(budget.timeout) for query in queries}
+    runs = [started[query] for query in awaited]
     over = Signal()
 
     def check() -> None:
@@ -98,11 +106,17 @@ async def run_errands(
             run.forget(check)
 
 
-def all_failed(what: str, errands: Sequence[Errand]) -> NoReply:
-    """Why none of them found `what`."""
-    errors = [errand.error for errand in errands if isinstance(errand.error, Unavailable)]
-    if len(errors) < len(errands):
-        return NoReply(f"the call ran out of time looking for {what}")
+async def find(
+    budget: Budget, what: str, queries: Sequence[BackgroundQuery], found: Callable[[], T | None]
+) -> T:
+    """Run the queries until one of them has `found` it, or say why none did."""
+    queries[0].parts.check_open()
+    await run_all(budget, queries, queries, found)
+    if result := found():
+        return result
+    errors = [query.error for query in queries if isinstance(query.error, Unavailable)]
+    if len(errors) < len(queries):
+        raise NoReply(f"the call ran out of time looking for {what}")
     errors.sort(key=lambda error: not error.misconfigured)
     causes = "; ".join(map(str, errors[:3]))
-    return Unavailable(f"cannot find {what}: {causes}", misconfigured=errors[0].misconfigured)
+    raise Unavailable(f"cannot find {what}: {causes}", misconfigured=errors[0].misconfigured)

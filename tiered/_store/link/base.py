@@ -1,4 +1,4 @@
-"""What all links share: the sends of one loop turn go out as one pipeline."""
+"""What the links to a single server, to Sentinels and to a Cluster have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 from tiered._base.budget import Budget, NoReply
 from tiered._base.gatherer import Gatherer
 from tiered._base.runtime import spawn_task
-from tiered._store.link.protocol import Command, Words
+from tiered._store.link.parts import Parts
+from tiered._store.link.protocol import Command, Subscription, Words
 from tiered._store.link.server import Shared
 from tiered._store.link.target import Target
 
@@ -15,33 +16,60 @@ from tiered._store.link.target import Target
 _Send = tuple[Sequence[Command], list[Any]]
 
 
-class GatheringLink(ABC):
+class Link(ABC):
+    """One node's connections. Making one does no I/O."""
+
     sharded = False
 
     def __init__(self, target: Target) -> None:
         self.database: int = target.options["db"]
-        self.shared = Shared(target)
+        self.parts = Parts()
+        self.shared = Shared(target, self.parts)
         self.counters = self.shared.counters
         self._gatherer = Gatherer(spawn_task, self._deliver_all)
+        # Gives the words to send again while a command's keys are split between two shards.
         self.while_split: Callable[[Words], Words] = lambda words: words
 
     @abstractmethod
     def deliver(
         self, budget: Budget, commands: Sequence[Command]
     ) -> Coroutine[Any, Any, list[Any]]:
-        """`send`, for one caller and at least one command."""
+        """`send`, for at least one command, in a pipeline that no other caller shares."""
+
+    @abstractmethod
+    def survey(self, budget: Budget) -> list[bytes]:
+        """Before each heartbeat, blocking: follow a failover or a resharding.
+
+        Returns the node ids and replication ids of a Cluster's reachable primaries, else nothing.
+        """
+
+    @abstractmethod
+    def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
+        """Blocks until the server has confirmed the subscription."""
 
     def send(self, budget: Budget, commands: Sequence[Command]) -> Coroutine[Any, Any, list[Any]]:
+        """Return the commands' raw replies in order. The tasks of a loop turn share one pipeline.
+
+        Never suspends if `budget.runtime.blocking`. A command that Redis refuses has a
+        `redis.ResponseError` for its reply (NOSCRIPT, OOM, WRONGTYPE), and one for a dead shard
+        has a `NoReply`. Commands may be sent twice, so they must be safe to repeat.
+        Raises `Unavailable` or `NoReply`.
+        """
         if budget.runtime.blocking and commands:
             return self.deliver(budget, commands)
         return self._gather(budget, commands)
 
     def group(self, keys: Sequence[bytes]) -> list[list[int]]:
+        """The keys' indexes, in groups that one command may name together."""
         return [list(range(len(keys)))] if keys else []
 
     def after_fork(self) -> None:
+        """In the child, at any time: let go of the parent's sockets without disturbing them."""
         self._gatherer.after_fork()
-        self.shared.after_fork()
+        self.parts.after_fork()
+
+    def close(self) -> None:
+        self.parts.close()
 
     async def _gather(self, budget: Budget, commands: Sequence[Command]) -> list[Any]:
         replies: list[Any] = []
