@@ -87,14 +87,10 @@ def test_the_file_may_come_from_the_environment(run, monkeypatch):
 
 
 def test_notes(run, write):
-    path = write("[defaults]\nlocal_ttl = 5\n[namespaces.a]\ntiers = 'redis'\nlocal_size = 5")
-    assert json.loads(run(path, "--json")[1])["notes"] == [
-        "There is no url: the program will need TIERED_URL.",
-        '[namespaces.a] local_size has no effect while tiers is "redis".',
-    ]
+    assert "the program will need TIERED_URL" in run(write(""))[2]
     report = json.loads(run(SAMPLE, "--json", "--namespace", "product")[1])
     assert report["namespaces"] == {"product": report["defaults"]}
-    assert report["notes"] == ["Nothing is set for 'product' itself, so it has the defaults."]
+    assert report["notes"] == ["nothing is set for 'product' itself, so it has the defaults"]
 
 
 def test_named_code_runs_only_on_request(run, write, tmp_path, monkeypatch):

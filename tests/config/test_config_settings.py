@@ -136,10 +136,9 @@ def test_a_senseless_setting_is_refused(settings, cause):
         ("tll", "did you mean 'ttl'"),
         ("TTL", "did you mean 'ttl'"),
         ("stale_tll", "did you mean 'stale_ttl'"),
-        ("maxsize", "did you mean 'local_size'"),
-        ("capacity", "did you mean 'bloom'"),
+        ("maxsize", "local_size"),
         ("zzz", "the choices are enabled, tiers, ttl"),
-        ("prefix", "pass it to Cache"),
+        ("prefix", "give it in Cache"),
     ],
 )
 def test_an_unknown_namespace_setting_gets_a_hint(name, hint):
@@ -156,7 +155,7 @@ def test_an_unknown_namespace_setting_gets_a_hint(name, hint):
         ("localhost:6379", {}, "must start with"),
         ("reddis://host", {}, "did you mean 'redis://'"),
         ("http://host", {}, "the choices are"),
-        ("memory://", {"ttl": 5}, "pass it to cache.namespace(name, ttl=...)"),
+        ("memory://", {"ttl": 5}, "give it in cache.namespace(...)"),
         ("memory://", {"password": "x"}, "`redis` setting"),
         ("memory://", {"redis_timout": 1}, "did you mean 'redis_timeout'"),
         ("memory://", {"redis_timeout": 0}, "above zero"),

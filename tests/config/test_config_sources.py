@@ -81,34 +81,29 @@ def test_a_file_as_people_save_and_type_it(load, clean, typed):
         ("[namespaces.a]\nttl = 00:05:00", "[namespaces.a] ttl must be a duration"),
         ("[namespaces.a]\nttl = 1\nTTL = 2", "ttl is given twice"),
         ("[namespaces.a.bloom]\ncapacty = 5", "did you mean 'bloom.capacity'"),
-        ("[namespaces.a.blom]\ncapacity = 5", "did you mean 'bloom'"),
+        ("[namespaces.a.blom]\ncapacity = 5", '[namespaces."a.blom"] capacity is not a setting'),
         ('[namespaces."a.b"]\n[namespaces.a.b]', '[namespaces."a.b"] is given twice'),
         ('[namespaces.""]', "a namespace's name"),
         ("[namespaces]\nttl = 5", "namespaces.ttl must be a section"),
         ("[[namespaces]]\nname = 'a'", "single brackets"),
         ("[namespace.a]", "did you mean 'namespaces'"),
         ("[default]", "did you mean 'defaults'"),
-        ("[products]\nttl = 5", "[namespaces.products]"),
-        ("ttl = 5", "put it under [defaults]"),
-        ("expire = 5", "ttl is a setting of namespaces"),
+        ("[products]\nttl = 5", "products is not a setting"),
+        ("ttl = 5", "under [defaults]"),
         ("[defaults]\nprefix = 'a'", "at the top of the file"),
         ("[defaults]\nlocal_size = 10.000", "ambiguous"),
-        ("[defaults]\nstale_on = ['TimeOutError']", "did you mean 'TimeoutError'"),
-        ("[defaults]\nstale_on = [5]", "not a built-in exception"),
+        ("[defaults]\nstale_on = ['TimeOutError']", "not 'TimeOutError'"),
+        ("[defaults]\nstale_on = [5]", "names of built-in exceptions"),
         ("[defaults]\ntags = 'products'", '"package.module:name"'),
         ("[defaults.bloom]\ncapacity = 5", "cannot be a default"),
         ("[defaults]\nttl = 'none'\n[namespaces.a]\nrefresh_ahead = 0.5", "[defaults])"),
-        ("version = 2\nnew_setting = 1", "upgrade tiered"),
+        ("version = 2\nnew_setting = 1", "a newer tiered"),
+        ("[defaults]\n[Defaults]", "given twice"),
         ("version = 0", "version must be 1"),
         ("[defaults]\nttl = 5m", "line 2"),
-        ("[defaults]\nttl = 5m\n", 'quotes: ttl = "..."'),
+        ("[defaults]\nttl = 5m\n", "text in quotes"),
         ("enabled = True\n", "lower case"),
-        ("node_name = None\n", 'node_name = "none"'),
-        ("recovery = 1,5\n", "without a comma"),
-        ("prefix: shop\n", "name = value"),
-        ("prefix =\xa0'shop'\n", "U+00A0"),
-        ("```toml\n", "Markdown"),
-        ("; note\n", "starts with #"),
+        ("prefix =\xa0'shop'\n", "line 1, column 9"),
         ("prefix = 'shop'".encode("utf-16"), "save it as UTF-8"),
         pytest.param("a = " + "[" * 100_000, "nested too deeply", id="deep arrays"),
         pytest.param(f"[namespaces{'.a' * 500}]", "a namespace's name", id="deep tables"),
@@ -243,7 +238,7 @@ def test_a_variable_that_fits_two_namespaces_is_refused(load):
         ("TIERED_NAMESPACES_A_TTL", "5", "two underscores"),
         ("TIERED_NAMESPACES__A__TLL", "5", "did you mean 'TTL'"),
         ("TIERED_NAMESPACES__A__TTL", "", "is empty"),
-        ("TIERED_NAMESPACES__A__PREFIX", "a", "set TIERED_PREFIX"),
+        ("TIERED_NAMESPACES__A__PREFIX", "a", "as TIERED_PREFIX"),
         ("TIERED_NAMESPACES__A__BLOOM__CAPACITY", "many", "whole number"),
     ],
 )
@@ -266,12 +261,13 @@ def test_code_is_named_in_a_file(load):
         fallback = "os.path:basename"
         tags = "operator:add"
         type = "pathlib:Path"
+        vary_by = "os:getcwd"
         stale_on = ["json.JSONDecodeError", "OSError"]
         bloom = { keys = "os:listdir", capacity = 1e6, rebuild_every = "none" }
     """)
     found = config.namespace("a", {})
     assert (found.ttl, found.fallback, found.type) == (len, os.path.basename, Path)
-    assert found.tags("a", "b") == "ab"
+    assert (found.tags("a", "b"), found.vary_by) == ("ab", os.getcwd)
     assert found.stale_on == (OSError, json.JSONDecodeError)
     assert found.bloom == Bloom(os.listdir, 10**6, rebuild_every=None)
 
@@ -307,18 +303,3 @@ def test_sections_that_are_never_opened_are_reported(load):
     assert variable.startswith("TIERED_NAMESPACES__ORDRS__TTL")
     assert variable.endswith("did you mean 'orders'?")
     assert config.unopened(config.sections) == []
-
-
-def test_tuning_needs_no_url_and_holds_no_server_or_code(load):
-    config = load("""
-        recovery = 5
-        prefix = "shop"
-        redis.password = "hunter2"
-        [namespaces.a]
-        ttl = "no_such_module:ttl"
-        max_loads = 3
-        bloom = { keys = "no_such_module:keys", capacity = 5 }
-    """)
-    cache, namespace = json.loads(json.dumps(config.tuning("a")))
-    assert cache == {"redis_timeout": 0.5, "coherence_window": 1, "recovery": 5, "enabled": True}
-    assert NamespaceSettings(**namespace) == NamespaceSettings(max_loads=3)

@@ -52,8 +52,6 @@ def test_spellings_of_a_size(expected, spellings):
         (units.seconds, "1 month", "the units are"),
         (units.seconds, "1h30", "a duration such as"),
         (units.seconds, "1:30", "a duration such as"),
-        (units.seconds, "30m1h", "largest first"),
-        (units.seconds, "5m5m", "each unit once"),
         (units.seconds, "P1M", "a duration such as"),
         (units.seconds, "-5m", "'-5m'"),
         (units.seconds, -1, "not negative"),

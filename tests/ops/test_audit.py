@@ -237,7 +237,7 @@ def test_a_share_of_the_hits(cache):
         prices.get_or_load(7, str)
     assert (100 < prices.stats().audits < 300, prices.stats().local_hits) == (True, 2000)
     for wrong in (-0.1, 1.5, "often", True):
-        with pytest.raises(ConfigError, match="audit must be a share from 0 to 1"):
+        with pytest.raises(ConfigError, match="audit must be a share from 0 and up to 1"):
             cache.namespace("other", audit=wrong)
 
 

@@ -76,7 +76,7 @@ class Cache(CacheDecorator):
 
     def _open(self, config: Config, store: Store | None = None, host: Host | None = None) -> None:
         settings = config.cache
-        with config.blaming_server():
+        with config.naming_sources():
             store = store or open_store(settings.url, settings.prefix, settings.redis)
         self._config = config
         self._node = Node(settings, store, host or Host())

@@ -1,7 +1,6 @@
 """Checks for the settings that are not quantities. Like the readers in `units`, each takes a value
-and the name to blame, and returns the plain form, which passes the same check again."""
+and its name for errors, and returns the plain form, which passes the same check again."""
 
-import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -155,18 +154,6 @@ def rate(value: object, name: str, *, zero: bool = False) -> float:
     if not (result or zero):
         raise refusal(name, wanted, value)
     return result
-
-
-def audit(value: object, name: str, *, zero: bool = True) -> float:
-    """A share that may be the whole."""
-    with contextlib.suppress(ConfigError):
-        if value == "100%" or units.number(value, name) == 1:
-            return 1.0
-    try:
-        return units.share(value, name, zero=zero)
-    except ConfigError:
-        wanted = f'a share {"from 0" if zero else "above 0 and up"} to 1, such as 0.01 or "1%"'
-        raise refusal(name, wanted, value) from None
 
 
 def exceptions(value: object, name: str) -> tuple[type[Exception], ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tiered._base.errors import ConfigError
 from tiered._base.text import printable
 from tiered._config.files import Document
-from tiered._config.layers import Layer, Place, Scope
+from tiered._config.layers import Layer, Scope, Section
 
 _PREFIX = "TIERED_"
 # The command's and the test rig's own variables, and those that Kubernetes and Docker set in every
@@ -30,7 +30,7 @@ def read_environment(environ: Mapping[str, str]) -> Document:
         if re.fullmatch(_NOT_SETTINGS, rest):
             continue
         layer, scope, key = _destination(document, rest)
-        place = Place(scope, "", _PREFIX + rest.removesuffix(key), "environment")
+        place = Section(scope, "", _PREFIX + rest.removesuffix(key), "environment")
         name = key.lower().replace("__", ".")
         if name.startswith("redis."):
             layer |= place.read({name: value})  # a password may be empty, or end in a space

@@ -10,8 +10,8 @@ from typing import Any
 from tiered._base.errors import ConfigError
 from tiered._base.text import printable
 from tiered._config.checks import label
-from tiered._config.layers import Layer, Place
-from tiered._config.units import THOUSANDS, refusal, shown
+from tiered._config.layers import Layer, Section
+from tiered._config.units import THOUSANDS, refusal
 
 VERSION = 1
 MAX_CHARACTERS = 10_000_000
@@ -19,7 +19,7 @@ MAX_CHARACTERS = 10_000_000
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """All that a file, or the environment, has to say."""
+    """The settings of a file, or of the environment."""
 
     cache: Layer = field(default_factory=dict)
     defaults: Layer = field(default_factory=dict)
@@ -38,20 +38,23 @@ def read_file(path: str | os.PathLike[str]) -> Document:
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         raise refusal("the configuration", "the path of a TOML file", path)
     file = printable(os.fspath(path))
-    top = _parse(Path(path), file)
-    _check_version(_take(top, "version", file, VERSION), file)
-    defaults = _table(_take(top, "defaults", file, {}), f"{file}: defaults")
-    tables = _table(_take(top, "namespaces", file, {}), f"{file}: namespaces")
+    written = _parse(Path(path), file)
+    if len(top := {key.lower(): value for key, value in written.items()}) < len(written):
+        raise ConfigError(f"{file}: a name is given twice, in different letter case")
+    if (version := top.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise refusal(f"{file}: version", str(VERSION), version, "a later one needs a newer tiered")
+    defaults = _table(top.pop("defaults", {}), f"{file}: defaults")
+    tables = _table(top.pop("namespaces", {}), f"{file}: namespaces")
     document = Document(
-        Place("cache", file, f"{file}: ", "file").read(top),
-        Place("defaults", f"{file} [defaults]", f"{file}: [defaults] ", "file").read(defaults),
+        Section("cache", file, f"{file}: ", "file").read(top),
+        Section("defaults", f"{file} [defaults]", f"{file}: [defaults] ", "file").read(defaults),
     )
     for key, table in tables.items():
         for name, values in _sections(key, table, file):
             heading = section(name)
             if name in document.namespaces:
                 raise ConfigError(f"{file}: {heading} is given twice")
-            place = Place("namespace", f"{file} {heading}", f"{file}: {heading} ", "file")
+            place = Section("namespace", f"{file} {heading}", f"{file}: {heading} ", "file")
             document.namespaces[name] = place.read(values)
     return document
 
@@ -71,7 +74,9 @@ def _parse(path: Path, file: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text, parse_float=_float)
     except ValueError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}{_advice(text, error)}") from None
+        # The line is not quoted, since it may hold a password.
+        advice = 'write text in quotes, as in ttl = "5m", and true and false in lower case'
+        raise ConfigError(f"{file} is not valid TOML: {error}; {advice}") from None
     except RecursionError:
         raise ConfigError(f"{file} is nested too deeply") from None
 
@@ -81,54 +86,10 @@ def _float(text: str) -> float | str:
     return text if re.fullmatch(THOUSANDS, text) else float(text)
 
 
-def _advice(text: str, error: ValueError) -> str:
-    """What is usually wrong with such a line. The line itself may hold a password."""
-    at = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(at[1]) - 1 if at else -1]
-    if odd := next((char for char in line if char != "\t" and not char.isprintable()), None):
-        return f"; that line holds the invisible character U+{ord(odd):04X}: type it again"
-    if line.startswith("```"):
-        return "; remove the ``` lines, which are Markdown"
-    if re.match(r"\s*(;|//)", line):
-        return "; a comment starts with #"
-    setting = re.match(r"\s*([\w.-]{1,40})\s*([=:])\s*(.*)", line)
-    if not setting or "overwrite" in str(error):
-        return ""
-    key, sign, value = setting.groups()
-    if sign == ":":
-        return "; write a setting as name = value"
-    if re.match(r"(?i)(true|false)\b", value):
-        return f"; write {key} = true or false, in lower case"
-    if re.match(r"(?i)(none|null)\b", value):
-        return f'; write {key} = "none"'
-    if re.match(r"\d+,\d", value):
-        return f"; write the number for {key} without a comma"
-    if not value.startswith(('"', "'", "[", "{")):
-        return f'; text needs straight quotes: {key} = "..."'
-    return ""
-
-
-def _take(top: dict[str, Any], name: str, file: str, default: object) -> object:
-    found = [top.pop(key) for key in list(top) if key.lower() == name]
-    if len(found) > 1:
-        raise ConfigError(f"{file}: {name} is given twice, in different letter case")
-    return found[0] if found else default
-
-
-def _check_version(version: object, file: str) -> None:
-    if type(version) is int and version > VERSION:
-        raise ConfigError(
-            f"{file} is of version {shown(version)}, and this release of tiered reads "
-            f"version {VERSION}: upgrade tiered"
-        )
-    if isinstance(version, bool) or version not in (VERSION, str(VERSION)):
-        raise refusal(f"{file}: version", str(VERSION), version)
-
-
-def _table(value: object, blame: str) -> dict[str, Any]:
+def _table(value: object, error_name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(
-            f"{blame} must be a section in single brackets, such as [defaults] or "
+            f"{error_name} must be a section in single brackets, such as [defaults] or "
             "[namespaces.products]"
         )
     return value

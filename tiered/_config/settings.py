@@ -1,31 +1,13 @@
 """Every setting, with its default and its check. An instance is always valid and normalised:
 durations are seconds, sizes are bytes and words are in lower case."""
 
-# ruff: noqa: RUF009  (`_setting` returns a dataclass field)
-
 import dataclasses
-import functools
-from collections.abc import (
-    AsyncIterable,
-    Awaitable,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+import typing
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    Literal,
-    NamedTuple,
-    Self,
-    TypedDict,
-    TypeVar,
-    get_type_hints,
-)
+from functools import partial
+from types import NoneType
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypedDict, TypeVar
 
 from tiered._base.errors import ConfigError
 from tiered._bloom import sizing
@@ -45,36 +27,29 @@ S = TypeVar("S", bound="_Settings")
 REQUIRED: Any = dataclasses.MISSING
 
 
-def _setting(default: object, check: Check, unit: str = "") -> Any:
-    metadata = {"default": default, "check": check, "unit": unit}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=dict, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
-
-
 class Setting(NamedTuple):
-    """What is known of one setting. The unit is "seconds", "bytes" or nothing."""
-
     default: Any
     check: Check
-    unit: str
+    # "seconds", "bytes" or nothing.
+    unit: str = ""
 
 
-def settings_of(kind: type[Any]) -> dict[str, Setting]:
+def settings_of(kind: type["_Settings"]) -> dict[str, Setting]:
     """The settings of one of the classes below, by name."""
-    return {field.name: Setting(**field.metadata) for field in dataclasses.fields(kind)}
+    return kind._declared
 
 
 class _Settings:
     __slots__ = ()
+    _declared: ClassVar[dict[str, Setting]]
 
     def _normalise(self, owner: str = "") -> None:
-        for name, setting in settings_of(type(self)).items():
+        for name, setting in self._declared.items():
             object.__setattr__(self, name, setting.check(getattr(self, name), owner + name))
 
     def differences(self, other: Self) -> list[str]:
         """The settings that differ. A lambda that is evaluated again is still the same."""
-        pairs = [(at, getattr(self, at), getattr(other, at)) for at in settings_of(type(self))]
+        pairs = [(at, getattr(self, at), getattr(other, at)) for at in self._declared]
         return [at for at, old, new in pairs if old != new and not same(old, new, retyped=True)]
 
     def __eq__(self, other: object) -> bool:
@@ -88,7 +63,7 @@ class _Settings:
         return f"{type(self).__name__}({listed})"
 
 
-@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Bloom(_Settings):
     """Guards a namespace with a Bloom filter, so that keys which do not exist cost no load.
 
@@ -114,21 +89,19 @@ class Bloom(_Settings):
 
     __module__ = "tiered"
 
-    keys: KeySource = _setting(REQUIRED, function(may_be_async=True))
-    capacity: int = _setting(REQUIRED, count)
-    error_rate: float = _setting(0.001, units.share)
-    rebuild_every: float | None = _setting("1h", optional(positive_seconds), "seconds")
+    keys: KeySource
+    capacity: int
+    error_rate: float = 0.001
+    rebuild_every: Duration | None = "1h"
 
-    def __init__(
-        self,
-        keys: KeySource,
-        capacity: int,
-        error_rate: float = 0.001,
-        rebuild_every: Duration | None = "1h",
-    ) -> None:
-        given = (keys, capacity, error_rate, rebuild_every)
-        for name, value in zip(settings_of(Bloom), given, strict=True):
-            object.__setattr__(self, name, value)
+    _declared: ClassVar = {
+        "keys": Setting(REQUIRED, function(may_be_async=True)),
+        "capacity": Setting(REQUIRED, count),
+        "error_rate": Setting(error_rate, units.share),
+        "rebuild_every": Setting(rebuild_every, optional(positive_seconds), "seconds"),
+    }
+
+    def __post_init__(self) -> None:
         self._normalise("Bloom: ")
         sizing.check(self.capacity, self.error_rate)
         sizing.shape_for(self.capacity, self.error_rate)  # refuses a filter that is too large
@@ -149,29 +122,27 @@ def _bloom(value: object, name: str) -> Bloom:
     return value
 
 
-# Each setting is declared once, below: what a caller may give, its default, and its check.
+# Each setting is declared once, below: its type, its default, and its check of what is not None.
 
 
 class _Address(TypedDict, total=False):
-    url: Annotated[str, _setting(REQUIRED, urls.url)]
-    prefix: Annotated[str, _setting("tiered", checks.prefix)]
+    url: Annotated[str, REQUIRED, urls.url]
+    prefix: Annotated[str, "tiered", checks.prefix]
 
 
 class CacheOptions(TypedDict, total=False):
     """What `Cache` takes beside the URL and the prefix."""
 
-    redis_timeout: Annotated[Duration, _setting(0.5, positive_seconds, "seconds")]
-    coherence_window: Annotated[Duration, _setting(1.0, positive_seconds, "seconds")]
-    recovery: Annotated[Duration, _setting("30s", seconds, "seconds")]
-    enabled: Annotated[bool, _setting(True, flag)]
-    redis: Annotated[Mapping[str, Any], _setting({}, checks.redis_options)]
-    secret: Annotated[
-        str | bytes | Sequence[str | bytes] | None, _setting(None, optional(checks.secrets))
-    ]
-    total_local_bytes: Annotated[int | str, _setting("1GiB", units.size, "bytes")]
-    allow_drills: Annotated[bool, _setting(False, flag)]
-    node_name: Annotated[str | None, _setting(None, optional(checks.label))]
-    on_event: Annotated[Callable[[Any], object] | None, _setting(None, optional(function("event")))]
+    redis_timeout: Annotated[Duration, 0.5, positive_seconds]
+    coherence_window: Annotated[Duration, 1.0, positive_seconds]
+    recovery: Annotated[Duration, "30s", seconds]
+    enabled: Annotated[bool, True, flag]
+    redis: Annotated[Mapping[str, Any], {}, checks.redis_options]
+    secret: Annotated[str | bytes | Sequence[str | bytes] | None, None, checks.secrets]
+    total_local_bytes: Annotated[int | str, "1GiB", units.size]
+    allow_drills: Annotated[bool, False, flag]
+    node_name: Annotated[str | None, None, checks.label]
+    on_event: Annotated[Callable[[Any], object] | None, None, function("event")]
 
 
 class ConfigOptions(_Address, CacheOptions, total=False):
@@ -179,62 +150,50 @@ class ConfigOptions(_Address, CacheOptions, total=False):
 
 
 class _CommonOptions(TypedDict, total=False):
-    enabled: Annotated[bool, _setting(True, flag)]
-    tiers: Annotated[Tiers, _setting("both", choice("both", "local", "redis"))]
-    ttl: Annotated[
-        Duration | Callable[[Any], Duration | None] | None,
-        _setting("5m", optional(checks.ttl), "seconds"),
-    ]
-    jitter: Annotated[float, _setting(0.1, functools.partial(units.share, zero=True))]
-    absent_ttl: Annotated[Duration, _setting("30s", seconds, "seconds")]
-    local_size: Annotated[int, _setting(10000, count)]
-    local_bytes: Annotated[int | str, _setting("64MiB", units.size, "bytes")]
-    local_ttl: Annotated[Duration | None, _setting(None, optional(positive_seconds), "seconds")]
-    stale_ttl: Annotated[Duration | None, _setting("1h", optional(seconds), "seconds")]
-    rebuild: Annotated[Rebuild, _setting("wait", choice("wait", "background"))]
-    refresh_ahead: Annotated[float | None, _setting(None, optional(units.share))]
-    soft_timeout: Annotated[Duration | None, _setting(None, optional(seconds), "seconds")]
-    error_ttl: Annotated[Duration, _setting(0, seconds, "seconds")]
-    stale_on: Annotated[Error | Sequence[Error], _setting((), checks.exceptions)]
-    invalidate_again_after: Annotated[
-        Duration | None, _setting(None, optional(positive_seconds), "seconds")
-    ]
-    max_load_time: Annotated[Duration, _setting("1m", positive_seconds, "seconds")]
-    max_loads: Annotated[int | None, _setting(None, optional(count))]
-    load_rate: Annotated[float | None, _setting(None, optional(checks.rate))]
-    outage_max_loads: Annotated[
-        int | Literal["auto"] | None, _setting("auto", optional(_count_or_auto))
-    ]
-    outage_refresh_rate: Annotated[float, _setting(20, functools.partial(checks.rate, zero=True))]
-    queue_timeout: Annotated[Duration, _setting("10s", seconds, "seconds")]
-    fallback: Annotated[
-        Callable[[Any], Any] | None, _setting(None, optional(function("key", may_be_async=True)))
-    ]
-    audit: Annotated[float | str, _setting(0, checks.audit)]
-    show_values: Annotated[bool, _setting(False, flag)]
-    follow_reads: Annotated[bool, _setting(True, flag)]
-    survive_restarts: Annotated[bool, _setting(False, flag)]
-    vary_by: Annotated[Callable[[], Any] | None, _setting(None, optional(function()))]
-    version: Annotated[str | int | None, _setting(None, optional(checks.version))]
-    codec: Annotated[Any, _setting(None, optional(checks.codec))]
-    copy: Annotated[bool, _setting(True, flag)]
-    compress: Annotated[bool, _setting(False, flag)]
-    bloom: Annotated[Bloom | None, _setting(None, optional(_bloom))]
+    enabled: Annotated[bool, True, flag]
+    tiers: Annotated[Tiers, "both", choice("both", "local", "redis")]
+    ttl: Annotated[Duration | Callable[[Any], Duration | None] | None, "5m", checks.ttl]
+    jitter: Annotated[float, 0.1, partial(units.share, zero=True)]
+    absent_ttl: Annotated[Duration, "30s", seconds]
+    local_size: Annotated[int, 10000, count]
+    local_bytes: Annotated[int | str, "64MiB", units.size]
+    local_ttl: Annotated[Duration | None, None, positive_seconds]
+    stale_ttl: Annotated[Duration | None, "1h", seconds]
+    rebuild: Annotated[Rebuild, "wait", choice("wait", "background")]
+    refresh_ahead: Annotated[float | None, None, units.share]
+    soft_timeout: Annotated[Duration | None, None, seconds]
+    error_ttl: Annotated[Duration, 0, seconds]
+    stale_on: Annotated[Error | Sequence[Error], (), checks.exceptions]
+    invalidate_again_after: Annotated[Duration | None, None, positive_seconds]
+    max_load_time: Annotated[Duration, "1m", positive_seconds]
+    max_loads: Annotated[int | None, None, count]
+    load_rate: Annotated[float | None, None, checks.rate]
+    outage_max_loads: Annotated[int | Literal["auto"] | None, "auto", _count_or_auto]
+    outage_refresh_rate: Annotated[float, 20, partial(checks.rate, zero=True)]
+    queue_timeout: Annotated[Duration, "10s", seconds]
+    fallback: Annotated[Callable[[Any], Any] | None, None, function("key", may_be_async=True)]
+    audit: Annotated[float | str, 0, partial(units.share, zero=True, whole=True)]
+    show_values: Annotated[bool, False, flag]
+    follow_reads: Annotated[bool, True, flag]
+    survive_restarts: Annotated[bool, False, flag]
+    vary_by: Annotated[Callable[[], Any] | None, None, function()]
+    version: Annotated[str | int | None, None, checks.version]
+    codec: Annotated[Any, None, checks.codec]
+    copy: Annotated[bool, True, flag]
+    compress: Annotated[bool, False, flag]
+    bloom: Annotated[Bloom | None, None, _bloom]
 
 
 class MemoOptions(_CommonOptions, total=False):
     """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
 
-    type: Annotated[Any, _setting(None, optional(checks.annotation))]
+    type: Annotated[Any, None, checks.annotation]
 
 
 class UntypedOptions(_CommonOptions, total=False):
     """A namespace's settings but `type`."""
 
-    tags: Annotated[
-        Callable[[Any, Any], Iterable[Any]] | None,
-        _setting(None, optional(function("key", "value"))),
-    ]
+    tags: Annotated[Callable[[Any, Any], Iterable[Any]] | None, None, function("key", "value")]
 
 
 class NamespaceOptions(MemoOptions, UntypedOptions, total=False):
@@ -242,11 +201,18 @@ class NamespaceOptions(MemoOptions, UntypedOptions, total=False):
 
 
 def _with_fields_of(options: object) -> Callable[[type[S]], type[S]]:
+    """Makes a frozen dataclass with a field for each of the options."""
+    times = dict.fromkeys((seconds, positive_seconds, checks.ttl), "seconds")
+
     def make(kind: type[S]) -> type[S]:
-        hints = get_type_hints(options, include_extras=True)
-        kind.__annotations__ = hints
-        for name, hint in hints.items():
-            setattr(kind, name, hint.__metadata__[0])
+        kind.__annotations__, kind._declared = typing.get_type_hints(options), {}
+        for name, hint in typing.get_type_hints(options, include_extras=True).items():
+            given, default, check = typing.get_args(hint)
+            unit = "bytes" if check is units.size else times.get(check, "")
+            takes_none = default is None or NoneType in typing.get_args(given)
+            kind._declared[name] = Setting(default, optional(check) if takes_none else check, unit)
+            how: Any = {"default_factory": dict} if default == {} else {"default": default}
+            setattr(kind, name, dataclasses.field(**how))
         return dataclass(frozen=True, slots=True, repr=False, eq=False)(kind)
 
     return make
@@ -255,7 +221,7 @@ def _with_fields_of(options: object) -> Callable[[type[S]], type[S]]:
 class _Declared(_Settings):
     __slots__ = ()
 
-    if TYPE_CHECKING:
+    if typing.TYPE_CHECKING:
 
         def __init__(self, *settings: Any, **named: Any) -> None: ...
 
@@ -276,8 +242,8 @@ class NamespaceSettings(_Declared):
 
     def __post_init__(self) -> None:
         self._normalise()
-        for conflict in conflicts({name: getattr(self, name) for name in settings_of(type(self))}):
-            raise ConfigError(f"{conflict.feature} {conflict.reason}")
+        for feature, _, reason in conflicts(partial(getattr, self)):
+            raise ConfigError(f"{feature} {reason}")
         if isinstance(self.ttl, float) and self.ttl < self.absent_ttl:
             object.__setattr__(self, "absent_ttl", self.ttl)
 
@@ -293,31 +259,20 @@ class NamespaceSettings(_Declared):
         return self.rebuild == "background" or self.soft_timeout is not None or bool(self.stale_on)
 
 
-class Conflict(NamedTuple):
-    """A feature that was asked for, and the setting that keeps it from ever working."""
-
-    feature: str
-    obstacle: str
-    reason: str
-
-
-def conflicts(values: Mapping[str, Any]) -> Iterator[Conflict]:
-    """The senseless combinations among a namespace's normalised settings."""
-    if values["ttl"] is None and values["refresh_ahead"] is not None:
-        yield Conflict("refresh_ahead", "ttl", "is a share of the ttl, but ttl is None")
-    if values["stale_ttl"] == 0:
-        reason = "serves stale values, but stale_ttl is 0, which forbids them"
-        if values["rebuild"] == "background":
-            yield Conflict("rebuild", "stale_ttl", f'= "background" {reason}')
-        if values["soft_timeout"] is not None:
-            yield Conflict("soft_timeout", "stale_ttl", reason)
-        if values["stale_on"]:
-            yield Conflict("stale_on", "stale_ttl", reason)
+def conflicts(value_of: Callable[[str], Any]) -> list[tuple[str, str, str]]:
+    """Each feature that is on but can never work, with the setting in its way, and the reason."""
+    found = []
+    if value_of("ttl") is None and value_of("refresh_ahead") is not None:
+        found.append(("refresh_ahead", "ttl", "is a share of the ttl, but ttl is None"))
+    for name, off in ("rebuild", "wait"), ("soft_timeout", None), ("stale_on", ()):
+        if value_of("stale_ttl") == 0 and value_of(name) != off:
+            found.append((name, "stale_ttl", "would serve stale values, but stale_ttl is 0"))
+    return found
 
 
 def describe(settings: _Settings) -> dict[str, Any]:
     """The settings as JSON values without secrets, the same in every process. Code goes by name."""
-    return {name: public(name, getattr(settings, name)) for name in settings_of(type(settings))}
+    return {name: public(name, getattr(settings, name)) for name in settings._declared}
 
 
 def public(name: str, value: object) -> Any:

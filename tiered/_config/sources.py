@@ -8,19 +8,12 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from tiered._base.errors import ConfigError
+from tiered._config import settings as declared
 from tiered._config.checks import label
 from tiered._config.environment import read_environment, variable_name
 from tiered._config.files import Document, read_file, section
-from tiered._config.layers import BLOOM, CACHE, CODE, NAMESPACE, SETTINGS, Given, Layer, Place
-from tiered._config.settings import (
-    REQUIRED,
-    Bloom,
-    CacheSettings,
-    NamespaceSettings,
-    Setting,
-    conflicts,
-    public,
-)
+from tiered._config.layers import BLOOM, CACHE, NAMESPACE, SETTINGS, Given, Layer, Section
+from tiered._config.settings import REQUIRED, Bloom, CacheSettings, NamespaceSettings, Setting
 from tiered._config.spelling import nearest
 
 DEFAULT = "default"
@@ -41,7 +34,7 @@ class Config:
     def __init__(
         self, code: Mapping[str, object], file: Document, environment: Document, path: str = ""
     ) -> None:
-        self._code = Place("cache", "code", "", "code").read(code)
+        self._code = Section("cache", "code", "", "code").read(code)
         self._file = file
         self._environment = environment
         self._path = path
@@ -89,7 +82,7 @@ class Config:
         return layer["url"].resolved(CACHE["url"]), options
 
     @contextmanager
-    def blaming_server(self) -> Iterator[None]:
+    def naming_sources(self) -> Iterator[None]:
         """Goes around the connection layer's checks, to add the file or variable to its errors."""
         try:
             yield
@@ -97,7 +90,7 @@ class Config:
             if not self._path:
                 raise
             layer = self._cache_layer()
-            raise _blamed(error, [layer["url"], *_inside("redis", layer).values()]) from None
+            raise _with_sources(error, [layer["url"], *_inside("redis", layer).values()]) from None
 
     def namespace(self, name: str, settings: Mapping[str, object]) -> NamespaceSettings:
         """The settings of a namespace that the program opens with these arguments."""
@@ -109,14 +102,14 @@ class Config:
             for needed in ("keys", "capacity"):
                 if needed not in parts:
                     raise ConfigError(
-                        f"{next(iter(parts.values())).blame} is set, but bloom.{needed} is not: "
-                        "give that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
+                        f"{next(iter(parts.values())).error_name} is set, but bloom.{needed} is "
+                        "not: give that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
                     )
             found = {key: given.resolved(BLOOM[f"bloom.{key}"]) for key, given in parts.items()}
             try:
                 values["bloom"] = Bloom(**found)
             except ConfigError as error:
-                raise _blamed(error, parts.values()) from None
+                raise _with_sources(error, parts.values()) from None
         return NamespaceSettings(**values)
 
     @cached_property
@@ -165,21 +158,6 @@ class Config:
         """The same for a namespace, or with None for one that no section names."""
         return _explained(self._namespace_layer(name, settings))
 
-    def tuning(self, name: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """JSON arguments for a cache and a namespace that act like these on a server of their own.
-
-        They leave out the user's server and code: URL, prefix, credentials, functions and filter.
-        """
-        cache = self.explain_cache()
-        timing = ("redis_timeout", "coherence_window", "recovery", "enabled")
-        return {key: cache[key].value for key in timing}, {
-            key: given.value
-            for key, given in self._namespace_layer(name, {}).items()
-            if key in NAMESPACE
-            and key not in (*CODE, "bloom")
-            and isinstance(given.value, str | int | float | None)
-        }
-
     def _cache_layer(self) -> Layer:
         return _CACHE_DEFAULTS | self._file.cache | self._code | self._environment.cache
 
@@ -187,7 +165,7 @@ class Config:
         layers = [_NAMESPACE_DEFAULTS, self._file.defaults, self._environment.defaults]
         if name is not None:
             layers += [
-                Place("namespace", "code", f"namespace {name!r}: ", "code").read(settings),
+                Section("namespace", "code", f"namespace {name!r}: ", "code").read(settings),
                 self._file.namespaces.get(name, {}),
                 self._environment.namespaces.get(variable_name(name), {}),
             ]
@@ -229,17 +207,17 @@ def _settle(merged: Layer, layers: list[Layer]) -> None:
     def rank(name: str) -> int:
         return max(index for index, layer in enumerate(layers) if name in layer)
 
-    for feature, obstacle, reason in conflicts({key: each.value for key, each in merged.items()}):
+    for feature, obstacle, reason in declared.conflicts(lambda name: merged[name].value):
         cause = merged[obstacle].source
         if rank(obstacle) <= rank(feature):
-            raise ConfigError(f"{merged[feature].blame} {reason} (from {cause})")
+            raise ConfigError(f"{merged[feature].error_name} {reason} (from {cause})")
         merged[feature] = Given(layers[0][feature].value, f"{obstacle} in {cause}", feature)
     ttl = merged["ttl"]
     if isinstance(ttl.value, float) and ttl.value < merged["absent_ttl"].value:
         merged["absent_ttl"] = Given(ttl.value, f"ttl in {ttl.source}", "absent_ttl")
 
 
-def _blamed(error: ConfigError, parts: Iterable[Given]) -> ConfigError:
+def _with_sources(error: ConfigError, parts: Iterable[Given]) -> ConfigError:
     return ConfigError(f"{', '.join(dict.fromkeys(given.source for given in parts))}: {error}")
 
 
@@ -259,7 +237,7 @@ def _explained(layer: Layer) -> dict[str, Effective]:
         layer = _BLOOM_DEFAULTS | layer
     order = [*(NAMESPACE | BLOOM if "ttl" in layer else CACHE), *layer]
     return {
-        name: Effective(public(name, layer[name].value), layer[name].source)
+        name: Effective(declared.public(name, layer[name].value), layer[name].source)
         for name in order
         if name in layer
     }

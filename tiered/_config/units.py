@@ -1,7 +1,7 @@
 """Durations, sizes, numbers and switches, as people write them.
 
-Each reader takes a value and the name to blame, and returns the plain form or raises ConfigError.
-All of them take text too, since the environment has nothing else.
+Each reader takes a value and its name for errors, and returns the plain form or raises
+ConfigError. All of them take text too, since the environment has nothing else.
 
     Duration  seconds, a timedelta, "500ms", "30 min", "1h30m" or "PT5M", up to 100 years; the units
               are us, ms, s, m, h, d, w and their English names
@@ -121,14 +121,15 @@ def count(value: object, name: str) -> int:
     return int(result)
 
 
-def share(value: object, name: str, *, zero: bool = False) -> float:
-    """A part of a whole, as 0.1 or "10%"."""
-    wanted = f'a share {"from 0 to" if zero else "above 0 and"} below 1, such as 0.1 or "10%"'
+def share(value: object, name: str, *, zero: bool = False, whole: bool = False) -> float:
+    """A part of a whole, as 0.1 or "10%". `zero` and `whole` allow 0 and 1."""
+    limits = f"{'from' if zero else 'above'} 0 and {'up to' if whole else 'below'} 1"
+    wanted = f'a share {limits}, such as 0.1 or "10%"'
     if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}(\.\d{1,30})?\s*%\s*", value):
         result = float(Decimal(value.replace("%", "").strip()) / 100)
     else:
         result = number(value, name, wanted)
-    if result >= 1 or not (result or zero):
+    if result > 1 or (result == 1 and not whole) or not (result or zero):
         raise refusal(name, wanted, value)
     return result
 
@@ -176,15 +177,9 @@ def _spelled_seconds(text: str, name: str, wanted: str) -> float:
     parts = re.findall(_AMOUNT, text)
     if [unit for _, unit in parts] == ["M"]:
         raise refusal(name, wanted, text, "M could be minutes or months: write min, or d for days")
-    total, previous = Decimal(0), math.inf
-    for amount, unit in parts:
-        length = _MICROSECONDS.get(unit.casefold())
-        if length is None:
-            raise refusal(name, wanted, text, "the units are ms, s, m, h, d and w")
-        if length >= previous:
-            raise refusal(name, wanted, text, "write each unit once, the largest first")
-        total, previous = total + Decimal(amount) * length, length
-    return float(total / 10**6)
+    if any(unit.casefold() not in _MICROSECONDS for _, unit in parts):
+        raise refusal(name, wanted, text, "the units are ms, s, m, h, d and w")
+    return float(sum(Decimal(n) * _MICROSECONDS[unit.casefold()] for n, unit in parts) / 10**6)
 
 
 def size(value: object, name: str) -> int:

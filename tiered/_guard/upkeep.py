@@ -44,7 +44,8 @@ class Upkeep:
         self._settings = settings
         self._replicas = replicas
         self._source = source
-        keep = min(max(settings.rebuild_every or math.inf, _SHORTEST_KEEP), _LONGEST_KEEP)
+        self._lifetime = float(settings.rebuild_every or math.inf)  # type: ignore[arg-type]
+        keep = min(max(self._lifetime, _SHORTEST_KEEP), _LONGEST_KEEP)
         self._snapshots = Snapshots(namespace, keep, node.remote, node.log, node.spaces.lock)
         self.lease = BuildLease(namespace, node.remote, node.clock, node.health)
         self.orders: list[Order] = []
@@ -96,7 +97,7 @@ class Upkeep:
         return replica is None or self._overdue(replica.build) or self._saturated(replica)
 
     def _overdue(self, build: Build) -> bool:
-        return self.age(build) >= (self._settings.rebuild_every or math.inf)
+        return self.age(build) >= self._lifetime
 
     def age(self, build: Build) -> float:
         return max(self._node.clock.log_time() - build.ended, 0.0)

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from tiered._base.errors import ConfigError
 from tiered._config import checks, units, urls
@@ -13,9 +12,7 @@ from tiered._config.environment import read_environment
 from tiered._config.files import Document
 from tiered._config.sources import Config
 from tiered._core.alerts import logger
-
-if TYPE_CHECKING:
-    from tiered._tools.operator.operator import Operator
+from tiered._tools.operator.operator import Operator
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
@@ -28,10 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, config: bool = True) -> No
 
 
 @contextmanager
-def connect(options: argparse.Namespace) -> Iterator["Operator"]:
+def connect(options: argparse.Namespace) -> Iterator[Operator]:
     """Imports none of the code that the settings name."""
-    from tiered._tools.operator.operator import Operator
-
     config = _config(options)
     server = config.server()
     if server is None:
@@ -39,7 +34,7 @@ def connect(options: argparse.Namespace) -> Iterator["Operator"]:
     url, redis = server
     prefix = config.explain_cache()["prefix"].value
     timeout = units.positive_seconds(options.timeout or 5, "--timeout")
-    with config.blaming_server():
+    with config.naming_sources():
         operator = Operator(url, prefix, redis, timeout)
     # A command says what went wrong in its own words. With no handler, logging would too.
     silence = logging.NullHandler()

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from tiered._base.errors import ConfigError, TieredError
-from tiered._config import checks
+from tiered._config import checks, units
 from tiered._tools.console import charts
 from tiered._tools.console.watch import Watch
 from tiered._tools.operator import (
@@ -130,7 +130,7 @@ class Pages:
         seconds = 0 if "lift" in kind else actions.length(query.get("for", ""), "the length", kind)
         if "bypass" in kind:
             return actions.bypass(operator, name, seconds)
-        share = seconds and checks.audit(query.get("share", ""), "the share", zero=False)
+        share = seconds and units.share(query.get("share", ""), "the share", whole=True)
         return actions.audit(operator, name, seconds, share)
 
     def _chart(self, layers: charts.Layers, namespace: str | None) -> charts.Chart:

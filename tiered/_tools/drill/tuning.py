@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tiered._base.errors import ConfigError
 from tiered._config import units
-from tiered._config.layers import CODE, NAMESPACE, Place
+from tiered._config.layers import CODE, NAMESPACE, Section
 from tiered._config.settings import CacheSettings, NamespaceSettings
 from tiered._config.sources import DEFAULT, Config
 from tiered._config.spelling import suggestion
@@ -34,26 +34,24 @@ class Tuning:
     def from_file(cls, path: str, namespace: str | None) -> Self:
         config = Config.from_file(path)
         name = _choose(config.sections, namespace, path)
-        cache, own = config.tuning(name)
-        given = config.explain_cache() | config.explain(name)
-        settings = {
-            key: value for key, value in (cache | own).items() if given[key].source != DEFAULT
+        cache = config.explain_cache()
+        given = {
+            key: each.value
+            for key, each in ({key: cache[key] for key in _CACHE} | config.explain(name)).items()
+            if each.source != DEFAULT
         }
-        if not cache["enabled"]:
+        named = (*CODE, "ttl") if isinstance(given.get("ttl"), str) else CODE
+        settings = {k: v for k, v in given.items() if k not in named and not k.startswith("bloom")}
+        if not cache["enabled"].value:
             settings["enabled"] = False
-        if given["stale_on"].value:
+        if given.get("stale_on"):
             settings["stale_on"] = True
-        if "bloom.error_rate" in given:
+        if any(key.startswith("bloom.") for key in given):
             settings["bloom"] = True
-        if given["codec"].value == "json":
+        if given.get("codec") == "json":
             settings["codec"] = "json"
         notes = [f"Settings of {f'the namespace {name!r}' if name else '[defaults]'} in {path}."]
-        if code := [
-            key
-            for key in ("ttl", *CODE)
-            if key in given and key not in settings and given[key].source != DEFAULT
-            if given[key].value and key != "bloom.keys"
-        ]:
+        if code := [k for k in named if given.get(k) and k not in (*settings, "bloom.keys")]:
             notes.append(f"Left out, since they name your own code: {', '.join(code)}.")
         return cls(settings, tuple(notes))
 
@@ -149,5 +147,5 @@ def _read(name: str, value: str) -> object:
         raise ConfigError(
             f"--set {name} is not a setting that drills take; {suggestion(name, known)}"
         )
-    place = Place("cache" if name in _CACHE else "namespace", "--set", "--set ", "code")
+    place = Section("cache" if name in _CACHE else "namespace", "--set", "--set ", "code")
     return place.read({name: value})[name].value

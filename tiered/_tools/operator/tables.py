@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tiered._base.text import counted, some
+from tiered._config.layers import as_text
 from tiered._tools.operator import key_names, words
 from tiered._tools.operator.entries import MEANINGS
 
@@ -125,7 +126,7 @@ def settings(found: Iterable[Document]) -> dict[str, str]:
     """By setting, its value, with the nodes that have each if there are several."""
     return {
         " ".join(filter(None, (each["namespace"], each["setting"]))): "; ".join(
-            words.setting(each["setting"], one["value"])
+            as_text(each["setting"], one["value"]).strip('"')
             + (f" on {some(one['nodes'])}" if len(each["values"]) > 1 else "")
             for one in each["values"]
         )

@@ -1,13 +1,11 @@
 """Figures and findings in the words that the commands and the console share."""
 
-import json
 from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
 from tiered._base.text import counted
 from tiered._config import units
-from tiered._config.layers import SETTINGS
 from tiered._tools.operator.key_names import written
 
 NOT_STORED = {
@@ -109,13 +107,6 @@ def value(holder: dict[str, Any], most: int | None) -> str:
     withheld = holder.get("withheld")
     text = f"(not shown: {withheld})" if withheld else holder.get("value", "")
     return f"{text[:most]}... (see --full)" if most and len(text) > most else str(text)
-
-
-def setting(name: str, value: object) -> str:
-    in_seconds = name in SETTINGS and SETTINGS[name].unit == "seconds"
-    if in_seconds and isinstance(value, float) and 0 <= value <= units.MAX_SECONDS:
-        return units.duration_text(value)
-    return json.dumps(value, ensure_ascii=False)
 
 
 def an_input(each: dict[str, Any]) -> str:

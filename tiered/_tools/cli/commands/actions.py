@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tiered._base.errors import ConfigError, TieredError
-from tiered._config import checks
+from tiered._config import units
 from tiered._tools.cli.on_call import Subparsers, add_command, did_you_mean
 from tiered._tools.cli.output import Output
 from tiered._tools.operator import actions, filters, hints, words
@@ -78,10 +78,11 @@ def invalidate(options: argparse.Namespace, operator: Operator, output: Output) 
     if namespace is not None and not keys:
         hint = "--tag takes no namespace" if tags else "`tiered clear` drops them all"
         raise ConfigError(f"say which keys of {namespace!r} to invalidate; {hint}")
-    plans = [partial(actions.invalidate_keys, operator, namespace, keys, string=string)] * bool(
-        keys
-    )
-    plans += [partial(actions.invalidate_tags, operator, tags, string=string)] * bool(tags)
+    plans: list[Callable[[], Action]] = []
+    if keys:
+        plans.append(partial(actions.invalidate_keys, operator, namespace, keys, string=string))
+    if tags:
+        plans.append(partial(actions.invalidate_tags, operator, tags, string=string))
     return _carry_out(operator, output, {"namespace": namespace, "keys": [], "tags": []}, *plans)
 
 
@@ -103,7 +104,7 @@ def audit(options: argparse.Namespace, operator: Operator, output: Output) -> in
     if options.lift and options.share is not None:
         raise ConfigError("--lift takes no --share")
     seconds = 0.0 if options.lift else actions.length(options.length, "--for", "audit")
-    share = checks.audit(options.share or "1%", "--share", zero=False) if seconds else 0.0
+    share = units.share(options.share or "1%", "--share", whole=True) if seconds else 0.0
     given = {"namespace": options.namespace, "seconds": seconds, "share": share}
     return _carry_out(operator, output, given, partial(actions.audit, operator, **given))
 

@@ -8,6 +8,7 @@ from tiered._base.errors import ConfigError, TieredError
 from tiered._tools.cli import connection
 from tiered._tools.cli.on_call import Subparsers
 from tiered._tools.cli.output import Output
+from tiered._tools.operator.operator import Operator
 
 _DESCRIPTION = (
     "Show the fleet in a browser: nodes, charts of each namespace, keys and the log. It listens "
@@ -42,7 +43,6 @@ def run(options: argparse.Namespace) -> int:
         from tiered._tools.console import app, demo, serve
     except ImportError:
         raise TieredError("the console needs an extra: pip install 'tiered[console]'") from None
-    from tiered._tools.operator.operator import Operator
 
     output, handler = Output(options.json), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
