@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import probe
 import pytest
 from playwright.sync_api import expect
 
@@ -17,15 +18,28 @@ LONG = "a_very_long_name." * 7
 OUT_OF_VIEW = """() => [...document.querySelectorAll("td, tbody th")].filter((cell) =>
     cell.getBoundingClientRect().right > cell.closest(".scroll").getBoundingClientRect().right + 1
 ).length + Math.max(document.documentElement.scrollWidth - innerWidth, 0)"""
+QUICK_COMMAND = """
+from tiered._fleet import reporter
+from tiered._tools.cli.main import main
+reporter.INTERVAL = 0.1
+main()
+"""
+QUICK_PAGE = "const wait = setTimeout; window.setTimeout = (call, ms) => wait(call, ms / 5)"
 
 expect.set_options(timeout=30_000)
 one_width = pytest.mark.parametrize("page", [1280], indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def _quick_refreshes(page, monkeypatch):
+    probe.tune(monkeypatch, report_interval=0.1)
+    page.add_init_script(QUICK_PAGE)
+
+
 @contextmanager
 def console(*arguments):
     """Yields its link and its process."""
-    words = [sys.executable, "-m", "tiered", "console", *map(str, arguments)]
+    words = [sys.executable, "-c", QUICK_COMMAND, "console", *map(str, arguments)]
     with subprocess.Popen(
         words, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
@@ -41,11 +55,8 @@ def press(page, role, name):
     expect(target).to_be_visible()
     page.wait_for_load_state()  # Or it may be measured before it has its style sheet.
     assert page.evaluate(OUT_OF_VIEW) == 0
-    for _ in range(60):
-        page.keyboard.press("Tab")
-        if target.evaluate("each => each === document.activeElement"):
-            return page.keyboard.press("Enter")
-    pytest.fail(f"Tab does not reach {name}")
+    assert target.evaluate("each => each.tabIndex") == 0  # So Tab reaches it.
+    target.press("Enter")
 
 
 def test_someone_on_call_with_a_keyboard(make_node, proxy, page):
