@@ -571,7 +571,7 @@ def is_bypassed(namespace):
 
 
 def ignore_bypasses(monkeypatch):
-    monkeypatch.setattr("tiered._fleet.orders.Bypasses.obey", lambda self, orders: None)
+    monkeypatch.setattr("tiered._fleet.orders.TimedOrders.obey", lambda self, orders: None)
 
 
 def send_orders(operator, data):

@@ -29,12 +29,13 @@ from tiered._core.local.entry import Entry
 from tiered._core.node import Node
 from tiered._core.reading.request import Request
 from tiered._core.space import Space
+from tiered._fleet.messages import Audit
 from tiered._store.events import Cause, Kind
 from tiered._values.coder import Raised
 from tiered._values.fingerprint import fingerprint
 
 GRACE = 3.0
-# While so many wait, no more hits are audited.
+# With this many suspects, no more hits are audited.
 _MOST_SUSPECTS = 10_000
 _FINDINGS_KEPT = 20
 
@@ -58,14 +59,14 @@ class _Suspect(NamedTuple):
     tick: int
     tags: tuple[str, ...]
     due: float
-    # When the hit was served. None if it was the Bloom filter's.
+    # The entry's age when it was served. None if the Bloom filter answered.
     age: float | None
     # Whether the loader gave the same answer again.
     steady: bool
 
 
 class Inquest:
-    """While one is open, every hit in the process is audited. For a test."""
+    """While one is open, as during a test, every hit in the process is audited."""
 
     def __init__(self) -> None:
         self.auditors: set[Auditor] = set()
@@ -77,16 +78,17 @@ class Auditor(Observer):
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        # By namespace: the shares in force, those that were ordered, and the last findings.
+        # By namespace: the shares in force, the operator's orders, and the last findings.
         self.shares: dict[str, float] = {}
-        self._ordered: dict[str, float] = {}
+        self._ordered: dict[str, Audit | None] = {}
         self.findings: dict[str, deque[tuple[str, float]]] = {}
         self.suspects: dict[tuple[str, str], _Suspect] = {}
 
     def opened(self, namespace: str) -> None:
         """Also when its share may have changed."""
         reader = self.node.readers[namespace]
-        least = 1.0 if self.inquest else self._ordered.get(namespace, 0.0)
+        order = self._ordered.get(namespace)
+        least = 1.0 if self.inquest else order.share if order else 0.0
         share = max(reader.space.settings.audit, least)
         if bool(share) != (namespace in self.shares):
             reader.space.local.hold("", 1 if share else -1)
@@ -96,12 +98,10 @@ class Auditor(Observer):
         else:
             self.shares.pop(namespace, None)
 
-    def order(self, namespace: str, share: float) -> None:
+    def obey(self, space: Space, order: Audit | None) -> None:
         """Under the node's lock."""
-        self._ordered[namespace] = share
-        if not share:
-            del self._ordered[namespace]
-        self.opened(namespace)
+        self._ordered[space.name] = order
+        self.opened(space.name)
 
     async def tend(self, budget: Budget) -> None:
         health = self.node.health

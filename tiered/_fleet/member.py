@@ -11,8 +11,8 @@ from tiered._core.node import Node
 from tiered._fleet import messages
 from tiered._fleet.answers import Answers
 from tiered._fleet.audit import Auditor
-from tiered._fleet.messages import Drill, Orders
-from tiered._fleet.orders import Audits, Bypasses
+from tiered._fleet.messages import Audit, Bypass, Drill, Orders
+from tiered._fleet.orders import TimedOrders
 from tiered._fleet.rehearsal import Rehearsal
 from tiered._fleet.reporter import INTERVAL, Reporter
 from tiered._store.events import Change, Kind
@@ -25,7 +25,8 @@ class Member(Observer):
         node.observe(self._auditor)
         self._reporter = Reporter(node, self._auditor)
         self._answers = Answers(node, self._reporter)
-        self._bypasses, self._audits = Bypasses(node), Audits(node, self._auditor)
+        self._bypasses = TimedOrders[Bypass](node, "bypass", lambda s, on: s.bypass(on is not None))
+        self._audits = TimedOrders[Audit](node, "audit", self._auditor.obey)
         self._rehearsal: Rehearsal | None = None
         self._last_drill = ""
         # When to read the orders. The log says when they change, so they are not polled.

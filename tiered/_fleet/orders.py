@@ -1,26 +1,22 @@
 """An operator's timed orders for this node's namespaces: bypasses and audits."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 from tiered._config.units import duration_text
 from tiered._core.node import Node
 from tiered._core.space import Space
-from tiered._fleet.audit import Auditor
 from tiered._fleet.messages import Audit, Bypass
 
 Order = TypeVar("Order", bound=Bypass)
 
 
-class _Timed(ABC, Generic[Order]):
+class TimedOrders(Generic[Order]):
     """An order ends by the node's own clock or by a later one, not when Redis loses it."""
 
-    _kind: str
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, kind: str, apply: Callable[[Space, Order | None], None]) -> None:
+        self._node, self._kind, self._apply = node, kind, apply
         # By namespace, opened or not: the last order's id, and those in force with their ends.
         self._obeyed: dict[str, str] = {}
         self._in_force: dict[str, tuple[Order, float]] = {}
@@ -51,39 +47,15 @@ class _Timed(ABC, Generic[Order]):
                     self.apply_to(space)
             if space and left > 0 and name not in self._announced:
                 self._announced.add(name)
-                message = self._announcement(order, duration_text(round(left)))
+                message = _announcement(order, duration_text(round(left)))
                 node.alerts.emit(self._kind, logging.WARNING, message, name)
             elif left <= 0 and name in self._announced:
                 self._announced.remove(name)
                 message = f"the {self._kind} is over"
                 node.alerts.emit(f"{self._kind}_ended", logging.INFO, message, name)
 
-    @abstractmethod
-    def _apply(self, space: Space, order: Order | None) -> None: ...
 
-    @abstractmethod
-    def _announcement(self, order: Order, left: str) -> str: ...
-
-
-class Bypasses(_Timed[Bypass]):
-    _kind = "bypass"
-
-    def _apply(self, space: Space, order: Bypass | None) -> None:
-        space.bypass(order is not None)
-
-    def _announcement(self, order: Bypass, left: str) -> str:
-        return f"bypassed for {left}: reads go to the loader"
-
-
-class Audits(_Timed[Audit]):
-    _kind = "audit"
-
-    def __init__(self, node: Node, auditor: Auditor) -> None:
-        super().__init__(node)
-        self._auditor = auditor
-
-    def _apply(self, space: Space, order: Audit | None) -> None:
-        self._auditor.order(space.name, order.share if order else 0.0)
-
-    def _announcement(self, order: Audit, left: str) -> str:
+def _announcement(order: Bypass, left: str) -> str:
+    if isinstance(order, Audit):
         return f"audited for {left}: {order.share * 100:g}% of the hits also run the loader"
+    return f"bypassed for {left}: reads go to the loader"

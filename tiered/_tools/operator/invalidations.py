@@ -13,6 +13,7 @@ from tiered._store.protocol import Cursor
 from tiered._tools.operator import browse, key_names, search, words
 from tiered._tools.operator.operator import Operator
 
+_LAST = 2**63
 _POLL = 0.05
 _RETRY = 0.5
 _MOST_NAMES = 10_000
@@ -125,7 +126,7 @@ def past(operator: Operator, position: int, since: float = -math.inf) -> Iterato
 
 def reach(operator: Operator) -> str:
     """How far back the log goes, in words."""
-    oldest = operator.run(browse.events, operator.store, 1, 2**63, 2)
+    oldest = operator.run(browse.events, operator.store, 1, _LAST, 2)
     when = next((when for _, _, when in oldest if when), None)
     since = when and f"{words.clock(words.moment(when))}, {words.span(operator.now() - when)} ago"
     return f"Redis holds the log back to {since}." if since else "The log has no dated event."
@@ -135,15 +136,10 @@ def follow(
     operator: Operator, cursor: Cursor, until: float, tell: Callable[[str], object]
 ) -> Iterator[Invalidation]:
     """Those after the cursor, until that monotonic time. `tell` gets a note on any gap."""
-    down = False
+    epoch, position, down = cursor.epoch, cursor.position, False
     while time.monotonic() < until:
         try:
-            page = operator.page(cursor)
-            head = page.head if page else cursor
-            read = []
-            # The page has no times, and tells where what is left of the log begins.
-            if page and (paged := list(filter(None, map(events.unpack_event, page.messages)))):
-                read = _read(operator, paged[0].position, paged[-1].position)
+            read = operator.run(browse.events, operator.store, position + 1, _LAST)
         except TieredError as error:
             if not down:
                 tell(f"waiting for Redis: {error}")
@@ -153,21 +149,21 @@ def follow(
         if down:
             tell("Redis is back")
         down = False
-        if head.epoch != cursor.epoch:
-            if cursor.epoch:
+        for at, message, when in read:
+            if event := events.unpack_event(message):
+                if epoch and epoch != event.epoch:
+                    tell(words.RESTART)
+                elif epoch and at > position + 1:
+                    tell(f"{at - position - 1:,} events left the log before they could be shown")
+                found, epoch = _invalidations(event, when), event.epoch
+                if found is None:
+                    tell("an event is of a format that this release cannot read")
+                yield from found or ()
+            elif message.startswith(b"S") and epoch:
+                epoch = b""
                 tell(words.RESTART)
-            cursor = Cursor(head.epoch, page.era.start if page else 0, b"")
-        elif not read:
-            cursor = head
-            time.sleep(_POLL)
-        for event, when in read:
-            if missed := event.position - cursor.position - 1:
-                tell(f"{missed:,} events left the log before they could be shown")
-            found = _invalidations(event, when)
-            if found is None:
-                tell("an event is of a format that this release cannot read")
-            yield from found or ()
-            cursor = Cursor(event.epoch, event.position, event.event_id)
+            position = at
+        time.sleep(0 if read else _POLL)
     if down:
         raise TieredError("Redis did not come back")
 
@@ -180,12 +176,6 @@ def _origin(change: Change, time: float | None) -> dict[str, Any]:
         "again": bool(change.again) and change.again == change.first_event,
         "delay": max(time - change.latest, 0.0) if time and change.late and change.latest else None,
     }
-
-
-def _read(operator: Operator, first: int, last: int) -> list[tuple[Event, float | None]]:
-    found = operator.run(browse.events, operator.store, first, last)
-    read = ((events.unpack_event(message), when) for _, message, when in found)
-    return [(event, when) for event, when in read if event]
 
 
 def _invalidations(event: Event, when: float | None) -> list[Invalidation] | None:
