@@ -137,6 +137,7 @@ class WatchedRun(Run):
             assert cached() == self.rows(sql), sql
             return
         assert self.fleet.there.catch_up()
+        self.invalidator._tracker.conflicts.clear()  # Or queries would pass the cache by for long.
         for sql, cached in self.readers:
             self.counts["reads"] += 1
             assert cached() == sorted(self.store.outside(sql), key=repr), (

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import random
+from datetime import UTC, datetime
 
 import alchemy_shop
 import pytest
@@ -9,7 +11,7 @@ from alchemy_shop import Product, Review, async_twin
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
-from django.db.models import Count, Sum
+from django.db.models import CharField, Count, F, Max, Q, Sum
 from django.db.models.functions import Now, Random
 from django.test.utils import CaptureQueriesContext, override_settings
 from sql_fleet import elsewhere
@@ -89,6 +91,117 @@ def test_a_write_drops_only_what_it_can_change(shop, asked):
     assert asked(price, lambda: products.update(price=1))
 
 
+def a_read(chance, shop):
+    """One of many that are much alike, so that a queryset may be taken for another."""
+    pick = chance.choice
+    rows = pick([shop.Product, shop.Bargain, shop.Book]).objects.all()
+    for _ in range(chance.randrange(3)):
+        n, slug = pick([1, 2, 2**70]), pick(["kettle", "Kettle", "1"])
+        one, other = chance.choices(
+            [
+                *(Q(id=n), Q(id__gte=n), Q(category=n), Q(labels=n), Q(category__id__lt=n)),
+                *(Q(slug=slug), Q(slug__iexact=slug), Q(id__in={n, 3}), Q(id__in=[])),
+                *(Q(label__isnull=n == 1), Q(price__range=(n, 10)), Q(price__gt=F("id"))),
+            ],
+            k=2,
+        )
+        rows = pick([rows.filter, rows.exclude])(pick([one, one | other, one & ~other]))
+    rows = rows.order_by(*pick([["id"], ["-id"], ["labels", "id"], [F("id").desc()]]))
+    rows = pick([rows, rows.reverse(), rows.distinct(), rows.defer("slug")])
+    return pick(
+        [
+            lambda: [(type(each), each.id, each.get_deferred_fields()) for each in rows.all()],
+            lambda: [(each.id, each.category) for each in rows.select_related("category")[:1]],
+            lambda: list(rows.values_list("slug", "id")[1:]),
+            lambda: list(rows.values("id", "slug")),
+            lambda: list(rows.values("id").annotate(n=Count("labels"))),
+            lambda: (rows.count(), rows.exists()),
+            lambda: (rows.aggregate(n=Max("id")), rows.aggregate(n=Sum("id", filter=Q(id=2)))),
+        ]
+    )
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_no_queryset_is_taken_for_another(fleet, shop, alias):
+    shop.Book.objects.create(slug="Kettle").labels.add(1, 2)
+    chance = random.Random(1)
+    reads = [a_read(chance, shop) for _ in range(150)]
+
+    def results():
+        for read in reads:
+            with contextlib.suppress(OverflowError):
+                yield read()
+
+    expected = list(results())
+    with django.Invalidator(fleet.here, using=alias) as invalidator:
+        invalidator.cache_queries("django_shop")
+        assert list(results()) == list(results()) == expected
+    assert hits(fleet.here) > 100
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_a_field_that_looks_at_the_caller(shop, asked, monkeypatch):
+    class OfTheTenant(CharField):
+        def get_db_prep_value(self, value, connection, prepared=False):
+            return value.format(tenant)
+
+    monkeypatch.setattr(shop.Product._meta.get_field("slug"), "__class__", OfTheTenant)
+    for tenant, id in [("kettle", 1), ("teapot", 2)] * 2:  # noqa: B007
+        assert shop.Product.objects.get(slug="{}").id == id
+
+
+@on("sqlalchemy-postgres")
+def test_parameters_that_look_alike(store, fleet):
+    class Masked(str):
+        def __repr__(self):
+            return "***"
+
+    store.watch(fleet.here).cache_queries(store.everything)
+    sql = "SELECT id FROM item WHERE sku = :sku"
+    assert [store.sql(sql, {"sku": Masked(s)}) for s in ("kettle", "teapot")] == [[(1,)], [(2,)]]
+    sql = "SELECT CAST(:at AS timestamptz) FROM item WHERE id = 1"
+    for at in ("now", "tomorrow 10:00", datetime(2001, 1, 1, tzinfo=UTC)) * 2:
+        store.sql(sql, {"at": at})
+    assert hits(fleet.here) == 1
+
+
+@on("sqlalchemy-postgres", "django-postgres", "django-mysql")
+@pytest.mark.parametrize(
+    "lock", ["SELECT 1 FROM shelf WHERE id = 1 FOR UPDATE", "UPDATE shelf SET sale = 1"]
+)
+def test_after_a_lock_a_transaction_sees_what_its_last_holder_wrote(store, fleet, lock):
+    store.watch(fleet.here).cache_queries(store.everything)
+    assert store.prices(id=1) == [10]
+    store.outside("UPDATE item SET price = 11")  # Its invalidation is still on its way.
+    with store.transaction():
+        store.sql(lock)
+        assert store.prices(id=1) == [11]
+    assert (store.prices(id=1), hits(fleet.here)) == ([10], 1)
+
+
+@on("django-postgres")
+def test_so_does_the_holder_of_an_advisory_lock(store, fleet):
+    store.watch(fleet.here).cache_queries(store.everything)
+    assert store.prices(id=1) == [10]
+    store.outside("UPDATE item SET price = 11")
+    store.sql("SELECT pg_advisory_lock(1)")
+    try:
+        assert store.prices(id=1) == [11]
+    finally:
+        store.sql("SELECT pg_advisory_unlock(1)")
+        connections["postgres"].close()
+
+
+@on("django-postgres")
+def test_get_or_create_finds_the_row_that_beat_it(store, fleet):
+    store.watch(fleet.here).cache_queries(store.everything)
+    with contextlib.suppress(store.Item.DoesNotExist):
+        store.Item.objects.get(sku="pot")
+    store.outside("INSERT INTO item (id, sku) VALUES (7, 'pot')")
+    item, created = store.Item.objects.get_or_create(sku="pot", defaults={"id": 8})
+    assert (item.id, created) == (7, False)
+
+
 @on("sqlalchemy", "django")
 def test_a_transaction_reads_its_own_writes_and_keeps_them_to_itself(store, fleet):
     store.watch(fleet.here).cache_queries(store.everything)
@@ -114,7 +227,8 @@ def test_a_snapshot_holds(store, fleet, level):
 
     with store.transaction():
         store.sql(f"SET TRANSACTION ISOLATION LEVEL {level}")
-        assert (store.prices(id=1), hits(fleet.here)) == ([10], level != "SERIALIZABLE")
+        is_cached = (store.vendor, level) == ("mysql", "REPEATABLE READ")
+        assert (store.prices(id=1), hits(fleet.here)) == ([10], is_cached)
         if (store.vendor, level) != ("mysql", "SERIALIZABLE"):  # There, its read holds a lock.
             elsewhere(reprice)
             assert store.prices(id=1) == store.prices(id=2) == [10]

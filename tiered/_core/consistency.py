@@ -94,12 +94,12 @@ class Block:
         self.checked: set[LogCheck] = set()
         self.checking: dict[LogCheck, Signal] = {}
         BLOCK.set(self)
-        if (scope := LOADING.get()) is None or scope.passes:
-            LOADING.set(_GATE)
+        _lower_gate()
 
     def begin_anew(self) -> None:
         """A check that is under way notes its end in the old set, and so does not count."""
         self.checked = set()
+        _lower_gate()
 
     def close(self) -> None:
         """From any context. A task that was started inside is outside from now on."""
@@ -131,6 +131,11 @@ def _innermost() -> Block | None:
     while block is not None and not block.open:
         block = block.outer
     return block
+
+
+def _lower_gate() -> None:
+    if (scope := LOADING.get()) is None or scope.passes:
+        LOADING.set(_GATE)
 
 
 def _lift_gate() -> None:

@@ -1,6 +1,8 @@
 """One connection of a watched database: its transaction, and the settings that end with that."""
 
 import contextlib
+import math
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -39,7 +41,9 @@ class ConnectionState(RawConnection):
         # Of the transaction: a statement has run, has failed, or is only assumed to have written.
         self._has_run = self._has_failed = self._is_unsure = False
         self.isolation = isolation.Isolation()
-        self._has_snapshot = False
+        self._has_snapshot = self._holds_locks = False
+        # When it last took a lock that may outlast its transaction, such as an advisory one.
+        self.locked_at = -math.inf
         # The driver's own cursor has written, so the driver's own commit may have followed.
         self._may_commit_unseen = False
         # While the transaction has changed the schema, what it sees is not for others.
@@ -99,14 +103,21 @@ class ConnectionState(RawConnection):
     def has_changed_the_schema(self) -> bool:
         return self._own_catalogs is not None
 
+    def note_a_lock(self, *, may_outlast: bool) -> None:
+        self._holds_locks = self.in_transaction()
+        if may_outlast:
+            self.locked_at = time.monotonic()
+
     def may_skip(self, tracker: Tracker, tags: Sequence[str], table: str) -> bool:
         """Whether a query of these tables would give what is committed now.
 
-        The cache itself looks out for the transaction's own writes.
+        The cache itself looks out for the transaction's own writes. A lock's last holder gives it
+        up at its commit, and sends its invalidations only afterwards, so no hit may follow a lock.
         """
         if (
             self.has_changed_the_schema
             or self._has_locked
+            or self._holds_locks
             or (self._has_failed and self.is_aborted())
         ):
             return False
@@ -118,8 +129,10 @@ class ConnectionState(RawConnection):
         )
         if "COMMITTED" in level:
             return level == "READ COMMITTED"
-        # A serializable transaction has to tell the database what it reads.
-        if level == "SERIALIZABLE" or tracker.node.tags_changed(tags, transaction.tick):
+        # There the database refuses to lose an update, so it has to be the one that answers.
+        if level == "SERIALIZABLE" or self.vendor == "postgresql":
+            return False
+        if tracker.node.tags_changed(tags, transaction.tick):
             return False
         if not self._has_snapshot:  # Its later reads have to agree with this one.
             self.query(isolation.snapshot_sql(self.vendor, table))
@@ -160,7 +173,7 @@ class ConnectionState(RawConnection):
             tracker.forget()
         self._own_catalogs = None
         self._has_begun = self._has_run = self._has_failed = False
-        self._is_unsure = self._may_commit_unseen = self._has_snapshot = False
+        self._is_unsure = self._may_commit_unseen = self._has_snapshot = self._holds_locks = False
         self.isolation.of_transaction = ""
         if self.vendor == "mysql":
             self._row_count = None

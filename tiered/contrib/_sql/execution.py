@@ -1,5 +1,7 @@
 """One statement, for one `Invalidator`: `before`, and then `after` or `failed`."""
 
+import time
+
 from tiered._store.events import Target
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.cursors import Call
@@ -82,7 +84,10 @@ class Execution:
         return targets if self.may_write and not (only_read and not targets) else None
 
     def failed(self) -> None:
-        """The loader may catch the error, or stop a stream early, and make a value of that."""
+        for write in self.plan.writes:
+            if write.table in self.tracker.tracked:
+                self.tracker.conflicts[write.table] = time.monotonic()
+        # The loader may catch the error, or stop a stream early, and make a value of that.
         if self.reads and self.reads.reads_tables:
             self.loads[0].veto("a statement failed")
 

@@ -258,6 +258,8 @@ class Interceptor(ConnectionState):
                 self.transaction(each.tracker).declare(targets, hold=holds)
                 self._is_unsure |= each.is_unsure
                 self._may_commit_unseen |= step.verb == "COPY"
+        if step.locks:
+            self.note_a_lock(may_outlast=step.effect is Effect.READ and bool(step.calls))
         if executions:
             self._note_its_session(step, call, executions[0].plan)
         if step.effect is Effect.DEFINE and step.commits:

@@ -41,8 +41,7 @@ class Isolation:
 
 def snapshot_sql(vendor: str, table: str) -> str:
     """The cheapest statement that makes a transaction take its snapshot."""
-    others = {"sqlite": "PRAGMA schema_version", "postgresql": "SELECT 1"}
-    return others.get(vendor) or f"SELECT 1 FROM {table} LIMIT 1"
+    return "PRAGMA schema_version" if vendor == "sqlite" else f"SELECT 1 FROM {table} LIMIT 1"
 
 
 def _level_in(text: str) -> str:

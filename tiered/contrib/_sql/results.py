@@ -4,10 +4,13 @@ A query runs as a load, so its entry depends on what `reads` finds. What is cach
 rows. The ORM makes its instances from them as it always does, in its session too.
 """
 
-import datetime
 import hashlib
+import re
 from collections.abc import Callable, Iterable
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from time import monotonic
+from types import NoneType
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -24,10 +27,11 @@ from tiered.contrib._sql.tracker import Tracker
 
 MOST_ROWS = 1000
 _MOST_QUERIES = 10_000
-# The parameters whose `repr` tells their value.
-_PLAIN = (int, str, float, bytes, Decimal, UUID, datetime.date, datetime.time, datetime.timedelta)
-# To a database, these texts are times.
-_TIMES = {"now", "today", "tomorrow", "yesterday"}
+# The parameters whose `repr` tells their value. A subclass comes before its base.
+_PLAIN = (bool, int, str, float, bytes, Decimal, UUID, datetime, date, time, timedelta, NoneType)
+_EXACT = frozenset(_PLAIN)
+# To PostgreSQL, a text that starts so may be a time.
+_RELATIVE_TIME = re.compile(r"""['"] *(?:now|today|tomorrow|yesterday)\b[\d :.+-]*['"]""", re.I)
 # A loader uses its caller's connection, so it must never run apart from the caller.
 _IN_THE_CALLER: dict[str, Any] = {
     "rebuild": "wait",
@@ -45,6 +49,7 @@ class Query(NamedTuple):
     namespace: Namespace
     digest: Any
     ttl: dict[str, float]
+    tables: list[str]
     tags: list[str]
     # One of its tables, in SQL.
     table: str
@@ -83,6 +88,7 @@ class Fetch:
 class Results:
     def __init__(self, cache: Cache, tracker: Tracker) -> None:
         self._cache = cache
+        self._window = cache.settings.coherence_window
         self._tracker = tracker
         # By table: the ttl, or None for the cache's own.
         self.tables: dict[str, float | None] = {}
@@ -111,17 +117,24 @@ class Results:
         return known[sql]  # type: ignore[no-any-return]
 
     def key(
-        self, query: Query, parameters: Any, source: DataSource, interceptor: Interceptor | None
+        self, query: Query, parameters: str, source: DataSource, interceptor: Interceptor | None
     ) -> str | None:
-        """None if this run of the query has to go to the database."""
-        values = parameters.values() if type(parameters) is dict else parameters or ()
-        word = self._tracker.sources.word(source)
-        if word is None or not _are_plain(values):
+        """For `spelled` parameters. None if this run of the query has to go to the database."""
+        tracker, lately = self._tracker, monotonic() - self._window
+        # After a conflict or a lock, the caller needs a write that the node may not have heard of.
+        if tracker.conflicts and any(
+            tracker.conflicts.get(t, lately) > lately for t in query.tables
+        ):
             return None
-        if interceptor and not interceptor.may_skip(self._tracker, query.tags, query.table):
+        if (word := tracker.sources.word(source)) is None:
+            return None
+        if interceptor and (
+            interceptor.locked_at > lately
+            or not interceptor.may_skip(tracker, query.tags, query.table)
+        ):
             return None
         digest = query.digest.copy()
-        digest.update(f"{word}{parameters!r}".encode(errors="surrogatepass"))
+        digest.update((word + parameters).encode(errors="surrogatepass"))
         return str(digest.hexdigest())
 
     def get(self, query: Query, key: str, run: Callable[[], Any]) -> Any:
@@ -164,20 +177,29 @@ class Results:
             self._cache.namespace(name, **_IN_THE_CALLER),
             hashlib.blake2b(f"{driver}{sql}".encode(errors="surrogatepass"), digest_size=16),
             {"ttl": min(ttls)} if ttls else {},
+            tables,
             [tracker.tracked[each].tags.any for each in tables],
             interceptor.quote(tracker.tracked[tables[0]].name),
         )
 
 
-def _are_plain(values: Iterable[Any]) -> bool:
-    for value in values:
-        if isinstance(value, str):
-            if len(value) < 12 and value.strip().lower() in _TIMES:
-                return False
-        elif not (
-            isinstance(value, _PLAIN)
-            or value is None
-            or (type(value) is list and _are_plain(value))
-        ):
-            return False
-    return True
+def spelled(parameters: Any) -> str | None:
+    """A text that differs for different parameters, or None if no result may be cached for them."""
+    names, values = "", parameters or ()
+    if type(parameters) is dict:
+        names, values = repr([*parameters]), [*parameters.values()]
+    try:
+        text = repr(values) if _EXACT.issuperset(map(type, values)) else _spelled(list(values))
+    except TypeError:
+        return None
+    return None if _RELATIVE_TIME.search(text) else names + text
+
+
+def _spelled(value: Any) -> str:
+    """Never by a subclass's own `repr`, which may hide the value."""
+    if type(value) is list:
+        return f"[{', '.join(map(_spelled, value))}]"
+    for base in _PLAIN:
+        if isinstance(value, base):
+            return f"{type(value).__qualname__}:{base.__repr__(value)}"  # type: ignore[call-arg]
+    raise TypeError

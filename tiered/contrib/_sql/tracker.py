@@ -30,6 +30,8 @@ class Tracker(Worker):
         self.sources = DataSources(node, self.databases, predict, main)
         # Replaced, never changed: other threads go through it.
         self.tracked: dict[str, Table] = {}
+        # By table: when a write to it last failed, as it does on a row that another has just added.
+        self.conflicts: dict[str, float] = {}
         self.excluded: set[str] = set()
         self.described: dict[str, Body] = {}
         # By a database's `key`.

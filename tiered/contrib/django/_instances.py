@@ -24,7 +24,7 @@ from tiered.contrib.django._interceptor import TRACKERS, known_interceptor
 from tiered.contrib.django._models import table_name
 
 _ANY_TABLE = "*"
-_DEFERRED = b"\0deferred"
+_DEFERRED = repeat(b"\0deferred")
 
 
 class _Reading(NamedTuple):
@@ -88,11 +88,16 @@ def _other(value: Any) -> Any:
 _encode = Encoder(enc_hook=_other).encode
 
 
+@functools.lru_cache(maxsize=4096)
+def _attributes_of(options: Any) -> list[str]:
+    return [field.attname for field in options.concrete_fields]
+
+
 def _digest(instance: Any) -> int | None:
     """Of its fields. Unlike a copy of them, it also shows a change inside a JSON document."""
-    names = [field.attname for field in instance._meta.concrete_fields]
     try:
-        return xxh3_64_intdigest(_encode([*map(vars(instance).get, names, repeat(_DEFERRED))]))
+        values = map(vars(instance).get, _attributes_of(instance._meta), _DEFERRED)
+        return xxh3_64_intdigest(_encode([*values]))
     except Exception:  # Whatever a field's own class raises: the query has to go through.
         return None
 

@@ -9,6 +9,7 @@ from django.db.models.sql.constants import MULTI, SINGLE
 
 from tiered.contrib._sql.results import MOST_ROWS, Results
 from tiered.contrib._sql.sources import DataSource
+from tiered.contrib.django._compiled import Statement, compiled
 from tiered.contrib.django._connections import wrap
 from tiered.contrib.django._interceptor import database_of, interceptor_of, known_interceptor
 from tiered.contrib.django._models import table_name
@@ -31,26 +32,24 @@ def _execute(
     **more: Any,
 ) -> Any:
     connection, model = compiler.connection, compiler.query.model
-    run = functools.partial(execute, compiler, result_type, chunked_fetch, *rest, **more)
     results = RESULTS.get(connection.alias)
+    run = functools.partial(execute, compiler, result_type, chunked_fetch, *rest, **more)
     if not (results and model and _table_of(model) in results.tables) or chunked_fetch:
         return run()
     if result_type not in (MULTI, SINGLE) or connection.needs_rollback:
         return run()
     try:
-        sql, parameters = compiled = compiler.as_sql()
+        statement = compiled(compiler)
     except EmptyResultSet:
         return iter([]) if result_type == MULTI else None
-    compiler.as_sql = lambda: compiled  # Once is enough.
+    compiler.as_sql = lambda: statement[:2]  # Once is enough.
     try:
-        return _answer(results, connection, sql, parameters, result_type, run)
+        return _answer(results, connection, statement, result_type, run)
     finally:
         del compiler.as_sql
 
 
-def _answer(
-    results: Results, connection: Any, sql: str, parameters: Any, kind: Any, run: Any
-) -> Any:
+def _answer(results: Results, connection: Any, statement: Statement, kind: str, run: Any) -> Any:
     def connect() -> Any:
         connection.close_if_health_check_failed()
         connection.ensure_connection()
@@ -64,10 +63,12 @@ def _answer(
         if interceptor
         else DataSource(database_of(connection.alias), scope)
     )
-    query = results.query(sql, source, connect)
+    query = statement.spelling and results.query(statement.sql, source, connect)
     if query and not interceptor and (interceptor := known_interceptor(connection)):
         source = interceptor.source(scope)
-    if not query or not (key := results.key(query, (kind, *parameters), source, interceptor)):
+    if not (
+        key := query and results.key(query, f"{kind}{statement.spelling}", source, interceptor)
+    ):
         return run()
     large = []
 

@@ -10,7 +10,7 @@ from sqlalchemy.util.concurrency import in_greenlet
 from tiered._base.errors import Overloaded
 from tiered.contrib._sql.cursors import Call, Replay
 from tiered.contrib._sql.interceptor import Interceptor
-from tiered.contrib._sql.results import MOST_ROWS, Query, Results
+from tiered.contrib._sql.results import MOST_ROWS, Query, Results, spelled
 from tiered.contrib.sqlalchemy._running import await_
 
 
@@ -24,7 +24,8 @@ def answer(
     if not (query := results.query(call.sql, source, lambda: interceptor)):
         return False
     interceptor.check_the_login()
-    if not (key := results.key(query, (call.runs or ())[0], source, interceptor)):
+    parameters = spelled((call.runs or ())[0])
+    if not (key := parameters and results.key(query, parameters, source, interceptor)):
         return False
     cursor, has_run = call.cursor, []
 

@@ -48,6 +48,8 @@ class Step(NamedTuple):
     looks_back: bool
     # It sets one of MySQL's user variables.
     assigns: bool
+    # It takes a lock, so it may run just after another transaction's commit.
+    locks: bool
 
 
 class Script(NamedTuple):
@@ -100,6 +102,11 @@ _MYSQL_COMMITS = re.compile(
 _LOOKS_BACK = re.compile(
     r"\b(?:(?:ROW_COUNT|FOUND_ROWS|changes)\s*\(|(?:warning|error)_count)", re.I
 )
+_LOCKS = re.compile(
+    r"\b(?:UPDATE|DELETE|MERGE|FOR\s+(?:KEY\s+)?SHARE|SHARE\s+MODE|pg_\w*advisory\w*lock\w*"
+    r"|get_lock)\b|^\s*(?:LOCK|CALL|BEGIN\s+(?:IMMEDIATE|EXCLUSIVE))\b",
+    re.I,
+)
 _NAMED = re.compile(rf"\s*(?:CALL|EXECUTE)\s+({QUALIFIED})", re.I)
 _CREATES_BY_QUERY = re.compile(r"\s*(?:CREATE\b[^(]*?\bTABLE\b.*\bSELECT|REFRESH)\b", re.I | re.S)
 
@@ -113,7 +120,8 @@ def _script(sql: str, vendor: str) -> Script:
         sql = without_comments(sql, vendor)
     steps = tuple(_step(text, vendor) for text in (_split(sql, vendor) if ";" in sql else [sql]))
     idle = all(
-        s.effect is Effect.READ and not (s.calls or s.assigns or s.looks_back) for s in steps
+        s.effect is Effect.READ and not (s.calls or s.assigns or s.looks_back or s.locks)
+        for s in steps
     )
     return Script(steps, idle)
 
@@ -153,4 +161,5 @@ def _step(text: str, vendor: str) -> Step:
     commits = vendor == "mysql" and not block and bool(_MYSQL_COMMITS.match(code))
     looks_back = vendor != "postgresql" and bool(_LOOKS_BACK.search(code))
     assigns = vendor == "mysql" and (":=" in code or "INTO @" in code.upper())
-    return Step(text, code, verb, effect, calls, commits, looks_back, assigns)
+    locks = bool(_LOCKS.search(code))
+    return Step(text, code, verb, effect, calls, commits, looks_back, assigns, locks)
