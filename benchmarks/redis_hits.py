@@ -18,6 +18,7 @@ from benchmarks.workload import COLD_KEYS, TTL, row
 _NOTES = [f"Six-field dicts. {cold.NOTE}", clients.NOTE]
 _DECORATOR = "tiered, decorator"
 _BATCH = 100
+_BEST_ROUND = "Each has its best round: the Rust clients vary with the core that their thread gets."
 
 
 def one_caller(bench: Bench) -> Iterator[Figure]:
@@ -31,7 +32,7 @@ def one_caller(bench: Bench) -> Iterator[Figure]:
         "Redis hit, one blocking caller",
         "s",
         _race(bench, origin, reads, timing.blocking, 100),
-        [Beat(1.25, [REDIS_PY]), Beat(1, ["bare socket"], binding=False)],
+        [Beat(1.5, [REDIS_PY]), Beat(1, ["bare socket"], binding=False)],
         _NOTES,
     )
     again = {name: reads[name] for name in (REDIS_PY, GLIDE, VCACHE) if name in reads}
@@ -72,11 +73,11 @@ def many_tasks(bench: Bench) -> Iterator[Figure]:
     def race(tasks, keys_a_slice):
         reads = _our_reads(source, origin, asynchronous=True) | theirs
         with_loader = "The decorator has a loader; the peers only read."
-        return _race(bench, origin, reads, bench.tasks(tasks), keys_a_slice), [with_loader, *_NOTES]
+        times = _race(bench, origin, reads, bench.tasks(tasks), keys_a_slice, summary=min)
+        return times, [with_loader, _BEST_ROUND, *_NOTES]
 
-    times, notes = race(64, 1600)
-    targets = [Beat(1.25, [GLIDE]), Beat(4, ["cashews", "aiocache"])]
-    targets.append(Beat(1, [VCACHE], binding=False))
+    times, notes = race(64, 4000)
+    targets = [Beat(1.25, [GLIDE, VCACHE]), Beat(4, ["cashews", "aiocache"])]
     yield Figure("Redis hits, 64 tasks", "/s", rates(times), targets, notes)
     times, notes = race(1, 100)
     yield Figure("Redis hit, one task", "s", times, notes=notes)
@@ -144,10 +145,15 @@ def _our_reads(source: Cold, origin: Origin, *, asynchronous: bool) -> dict[str,
 
 
 def _race(
-    bench: Bench, origin: Origin, reads: dict[str, Read], driver: Driver, keys_a_slice: int
+    bench: Bench,
+    origin: Origin,
+    reads: dict[str, Read],
+    driver: Driver,
+    keys_a_slice: int,
+    **how: Any,
 ) -> dict[str, float]:
     contenders = {name: Contender(read, driver) for name, read in reads.items()}
-    return bench.race("redis", origin, contenders, partial(cycle, COLD_KEYS, keys_a_slice))
+    return bench.race("redis", origin, contenders, partial(cycle, COLD_KEYS, keys_a_slice), **how)
 
 
 def _twice(read: Read, key: int) -> Any:

@@ -29,7 +29,7 @@ def sets(bench: Bench) -> Iterator[Figure]:
     reader = bench.cache(prefix=prefix).namespace("n", tiers="redis")
     blocking = {"tiered": Client(reader.get, reader.get_many, ours.set)} | clients.blocking(bench)
     awaited = {"tiered": Client(reader.aget, reader.aget_many, ours.aset)} | clients.awaited(bench)
-    slices = new_keys(256)
+    slices = new_keys(256 if bench.quick else 2000)
 
     def sample(name: str, client: Client, driver: Driver) -> float:
         values = {key: row(key) for key in next(slices)}
@@ -42,10 +42,10 @@ def sets(bench: Bench) -> Iterator[Figure]:
         timing.interleave(1, samplers)  # Connections and scripts.
         return timing.medians(bench.rounds, samplers)
 
-    goal = [Beat(1, [clients.REDIS_PY], binding=False)]
+    goal = [Beat(1, [clients.REDIS_PY])]
     yield Figure("`set`, one blocking caller", "s", race(blocking, timing.blocking), goal, _NOTES)
     yield Figure("`aset`, one task", "s", race(awaited, bench.tasks()))
-    goal = [Beat(1, [clients.GLIDE], binding=False)]
+    goal = [Beat(1, [clients.GLIDE])]
     yield Figure("`aset`, 64 tasks", "/s", rates(race(awaited, bench.tasks(64))), goal)
 
 

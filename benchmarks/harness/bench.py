@@ -4,6 +4,7 @@ import asyncio
 import gc
 import inspect
 import itertools
+import statistics
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -118,8 +119,9 @@ class Bench:
         slices: Callable[[], Iterator[Sequence[Any]]],
         *,
         batch: int = 1,
+        summary: Callable[[list[float]], float] = statistics.median,
     ) -> dict[str, float]:
-        """Median seconds a read. Each contender goes through its own `slices()` of keys.
+        """Seconds a read. Each contender goes through its own `slices()` of keys.
 
         A read covers `batch` entries. Every round must be answered by `tier`, going by the
         origin's and Redis's own counts, and values are checked before and after the rounds.
@@ -148,9 +150,9 @@ class Bench:
         check_all()
         gc.collect()
         samplers = {name: partial(sample, name, c) for name, c in contenders.items()}
-        result = timing.medians(self.rounds, samplers)
+        rounds = timing.interleave(self.rounds, samplers)
         check_all()
-        return result
+        return {name: summary(seconds) for name, seconds in rounds.items()}
 
     def race_locally(
         self, origin: Origin, contenders: Mapping[str, Contender], keys: Sequence[Any]

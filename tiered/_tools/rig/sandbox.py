@@ -27,6 +27,9 @@ _open: weakref.WeakSet["Sandbox"] = weakref.WeakSet()
 class Sandbox:
     """Runs one process at a time in `directory`, with its output in `log()`."""
 
+    # Linux gives each session its own share of the CPU, so busy clients cannot starve the server.
+    own_session = True
+
     def __init__(self, stop_signal: signal.Signals = signal.SIGKILL) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="tiered-"))
         self._stop_signal = stop_signal
@@ -58,7 +61,8 @@ class Sandbox:
                 stdin=self._pipe,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                start_new_session=self.own_session,
+                process_group=None if self.own_session else 0,
                 **popen_options,
             )
 
