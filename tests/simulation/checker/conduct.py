@@ -7,6 +7,7 @@ from tiered._store.events import Kind
 
 from ..plan import OriginError
 from ..scheduler import Cancelled
+from ..workload import READS
 from .loads import stands_in
 
 LIMITS = {"max_loads", "load_rate", "outage_max_loads"}
@@ -27,7 +28,9 @@ def judge_conduct(timeline):
         paused = sum(end - start + plan.timeout for start, end in pauses)
         # A node's first calls are not charged for its joining the log.
         joins = call.start < min(history.lives[call.node].jumps, default=inf)
-        if call.waited > (call.budgets + joins) * plan.timeout + paused + 0.01:
+        # Tasks may share a batch so large that each of its parts has a deadline of its own.
+        renewed = "TARGETS_AN_EVENT" in plan.shrunk and call.kind not in READS
+        if call.waited > (call.budgets + joins + renewed) * plan.timeout + paused + 0.01:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis"
         if outage and call.waited:
             yield "5", f"{call} waited {call.waited:.3f} s for Redis in a known outage"
