@@ -172,10 +172,10 @@ class RedisStage:
                     break
             # With no loader, a miss may mean lost data. Deliver the queued write, which spares
             # newer values.
-            if ticket and may_hurry:
-                may_hurry = False
+            while ticket and may_hurry and request.left > 0:
                 await self._outbox.hurry(request)
-                ticket = self._outbox.blocking(targets)
+                ticket, hurried = self._outbox.blocking(targets), ticket
+                may_hurry = ticket is not hurried
             if ticket or text in request.cut_off or request.touched(text, tags):
                 misses.to_load.append(text)
             else:
