@@ -14,10 +14,10 @@ from tiered._tools.drill.history import (
     Failure,
     History,
     Load,
-    Read,
+    RecordedRead,
+    RecordedWrite,
     Sample,
     Version,
-    Write,
 )
 from tiered._tools.drill.judge.figures import Figures, excused_loads
 from tiered._tools.drill.judge.machine import overload
@@ -42,11 +42,11 @@ class Story:
     def write(self, node, at, key=0, version=2, delivered=True):
         """Commits at `at`. The invalidation returns 0.1 s later."""
         self.history.versions.append(Version(key, version, version, at - 0.01))
-        self.history.writes.append(Write(node, key, version, at, at + 0.1, delivered))
+        self.history.writes.append(RecordedWrite(node, key, version, at, at + 0.1, delivered))
 
     def read(self, node, at, version=1, key=0, took=0.001, **fields):
         fields = {"digest": version, "source": "local"} | fields
-        self.history.reads.append(Read(node, key, at, at, at + took, version, **fields))
+        self.history.reads.append(RecordedRead(node, key, at, at, at + took, version, **fields))
 
     def load(self, node, at, key=0, took=0.2, version=1, ttl=300):
         self.history.loads.append(Load(node, key, at, at, at + took, version, ttl))
@@ -356,7 +356,7 @@ def test_figures_are_counted_by_phase_and_from_when_a_read_fell_due(story):
     for index in range(100):
         story.load(0, 12 + index / 200, key=index, took=0.001)
         story.history.reads.append(
-            Read(0, index, 15, 15 + index / 100, 15 + index / 100, 1, 1, "local")
+            RecordedRead(0, index, 15, 15 + index / 100, 15 + index / 100, 1, 1, "local")
         )
     before, fault, after = story.side().phases
     assert (before.reads, fault.reads, after.reads) == (0, 100, 0)

@@ -7,7 +7,7 @@ from redis.credentials import UsernamePasswordCredentialProvider
 
 from tiered._base.errors import ConfigError
 from tiered._store.link.connect import connect
-from tiered._store.link.target import parse
+from tiered._store.link.deployment import parse
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tiered._config.units import Duration, seconds
 from tiered._core.node import Node
 from tiered._core.space import Space
 from tiered._guard.guard import BloomGuard
-from tiered._guard.upkeep import Order
+from tiered._guard.upkeep import RebuildCall
 from tiered._keys.text import each_key
 from tiered._store.events import Kind, Target
 
@@ -142,7 +142,7 @@ class BloomControl:
         return delivered
 
     async def _rebuild(self, runtime: Runtime) -> bool:
-        guard, order = self._guard(), Order()
+        guard, order = self._guard(), RebuildCall()
         guard.upkeep.order(order)
         await self._until(runtime, lambda: order.outcome is not None, math.inf)
         if isinstance(order.outcome, Exception):

@@ -40,7 +40,7 @@ _MOST_SUSPECTS = 10_000
 _FINDINGS_KEPT = 20
 
 
-class _Trial(Load):
+class _AuditLoad(Load):
     """An audit's load. The hits inside it are not audited, or a recursion would explode."""
 
     __slots__ = ()
@@ -48,7 +48,7 @@ class _Trial(Load):
 
 class _Loaded(NamedTuple):
     # By key, for the results that can be compared.
-    prints: dict[str, bytes]
+    fingerprints: dict[str, bytes]
     read: tuple[str, ...]
     tick: int
 
@@ -65,7 +65,7 @@ class _Suspect(NamedTuple):
     steady: bool
 
 
-class Inquest:
+class FullAudit:
     """While one is open, as during a test, every hit in the process is audited."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Inquest:
 
 
 class Auditor(Observer):
-    inquest: ClassVar[Inquest | None] = None
+    full_audit: ClassVar[FullAudit | None] = None
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -88,7 +88,7 @@ class Auditor(Observer):
         """Also when its share may have changed."""
         reader = self.node.readers[namespace]
         order = self._ordered.get(namespace)
-        least = 1.0 if self.inquest else order.share if order else 0.0
+        least = 1.0 if self.full_audit else order.share if order else 0.0
         share = max(reader.space.settings.audit, least)
         if bool(share) != (namespace in self.shares):
             reader.space.local.hold("", 1 if share else -1)
@@ -151,8 +151,8 @@ class Auditor(Observer):
         else:
             what = f"the entry of key {text}, {suspect.age:.1f} s old, differed from its loader"
         message = f"{what}, and no invalidation followed"
-        if self.inquest:
-            self.inquest.findings.append(f"namespace {space.name!r}: {message}")
+        if self.full_audit:
+            self.full_audit.findings.append(f"namespace {space.name!r}: {message}")
         return message
 
     def _sample(self, request: Request) -> Callable[[], Awaitable[None]] | None:
@@ -167,7 +167,7 @@ class Auditor(Observer):
         ]
         if not texts or len(self.suspects) >= _MOST_SUSPECTS:
             return None
-        if any(type(load) is _Trial for load in loads.running()):
+        if any(type(load) is _AuditLoad for load in loads.running()):
             return None
         return partial(self._check, request, texts, node.spaces.history.tick)
 
@@ -184,19 +184,19 @@ class Auditor(Observer):
         if not served or request.writing():
             return
         asked, first = node.clock.now(), await self._load(request, list(served))
-        space.counters.audits += len(first.prints)
+        space.counters.audits += len(first.fingerprints)
         differing = [
             text
-            for text, loaded in first.prints.items()
+            for text, loaded in first.fingerprints.items()
             if fingerprint(_value(served[text])) not in (loaded, None)
         ]
         if not differing:
             return
         second = await self._load(request, differing)
         due = node.clock.now() + GRACE + (space.settings.invalidate_again_after or 0)
-        if self.inquest:
-            self.inquest.auditors.add(self)
-        for text, loaded in second.prints.items():
+        if self.full_audit:
+            self.full_audit.auditors.add(self)
+        for text, loaded in second.fingerprints.items():
             entry = served[text]
             tags = (*(entry.tags.names if entry and entry.tags else ()), *first.read, *second.read)
             self.suspects.setdefault(
@@ -207,7 +207,7 @@ class Auditor(Observer):
                     (*request.query.tags.get(text, ()), *tags),
                     due,
                     max(asked - entry.born, 0.0) if entry else None,
-                    steady=loaded == first.prints[text],
+                    steady=loaded == first.fingerprints[text],
                 ),
             )
 
@@ -227,7 +227,7 @@ class Auditor(Observer):
             space.counters.loads += 1
             if request.query.batch:
                 loader = partial(loader, [request.query.keys[text] for text in texts])
-            load = _Trial(loader, node.spaces, space, texts, None, False)
+            load = _AuditLoad(loader, node.spaces, space, texts, None, False)
             await (load if request.runtime.blocking else load.run())
         finally:
             permits.leave(request)
@@ -245,10 +245,12 @@ class Auditor(Observer):
             return nothing
         if any(is_outdated() for is_outdated in load.doubts):
             return nothing
-        prints = {text: _print_as_cached(request, value) for text, value in found.items()}
+        fingerprints = {
+            text: _fingerprint_as_cached(request, value) for text, value in found.items()
+        }
         tick = min((each.tick for each in used), default=node.spaces.history.tick)
         tick = tick if load.as_of is None else min(tick, load.as_of)
-        return _Loaded({text: each for text, each in prints.items() if each}, read, tick)
+        return _Loaded({text: each for text, each in fingerprints.items() if each}, read, tick)
 
 
 def _hits(request: Request) -> dict[str, Entry]:
@@ -280,7 +282,7 @@ def _results(request: Request, load: Load, texts: list[str]) -> dict[str, Any]:
     return {text: by_text.get(context.plain(text)) for text in texts}
 
 
-def _print_as_cached(request: Request, value: Any) -> bytes | None:
+def _fingerprint_as_cached(request: Request, value: Any) -> bytes | None:
     """Of the value as a hit would give it. None if it would not be stored."""
     try:
         if request.query.unless and request.query.unless(value):

@@ -27,7 +27,7 @@ def nonzero(stats: Stats) -> Figures:
 
 
 class Listing:
-    """Those that an operator is looking at, then the most read. The rest are added up."""
+    """Lists the namespaces that an operator watches, then the most read, and sums the rest."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces

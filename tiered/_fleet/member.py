@@ -1,4 +1,4 @@
-"""A node as one of a fleet: it reports how it is doing, and obeys an operator's timed orders.
+"""A node's duties in a fleet: it reports its state, and obeys an operator's timed orders.
 
 A command that fails here is tried again later, and never starts an outage.
 """
@@ -11,9 +11,9 @@ from tiered._core.node import Node
 from tiered._fleet import messages
 from tiered._fleet.answers import Answers
 from tiered._fleet.audit import Auditor
+from tiered._fleet.live_drill import LiveDrill
 from tiered._fleet.messages import Audit, Bypass, Drill, Orders
 from tiered._fleet.orders import TimedOrders
-from tiered._fleet.rehearsal import Rehearsal
 from tiered._fleet.reporter import INTERVAL, Reporter
 from tiered._store.events import Change, Kind
 
@@ -27,7 +27,7 @@ class Member(Observer):
         self._answers = Answers(node, self._reporter)
         self._bypasses = TimedOrders[Bypass](node, "bypass", lambda s, on: s.bypass(on is not None))
         self._audits = TimedOrders[Audit](node, "audit", self._auditor.obey)
-        self._rehearsal: Rehearsal | None = None
+        self._live_drill: LiveDrill | None = None
         self._last_drill = ""
         # When to read the orders. The log says when they change, so they are not polled.
         self._read_at = -math.inf
@@ -60,30 +60,30 @@ class Member(Observer):
     async def tend(self, budget: Budget) -> None:
         node = self._node
         self._advance()
-        rehearsal = self._rehearsal
-        cut_by = rehearsal.id if rehearsal and rehearsal.isolated else None
+        live_drill = self._live_drill
+        cut_by = live_drill.id if live_drill and live_drill.isolated else None
         if cut_by:
-            # It hears no notices now, and the drill may be called off.
+            # An isolated node gets no notices, so it polls in case the drill is called off.
             await self._read_orders(budget)
             await self._reporter.post(budget, cut_by)
         elif node.health.isolation is not None or (node.health.down and not node.listener.refusal):
             return
         elif node.clock.now() >= self._read_at:
             await self._read_orders(budget)
-        elif rehearsal and rehearsal.unposted:
-            await rehearsal.post(budget)
+        elif live_drill and live_drill.unposted:
+            await live_drill.post(budget)
         else:
             await self._reporter.post(budget, None)
 
     async def close(self, budget: Budget) -> None:
-        rehearsal = self._rehearsal
-        reachable = not self._node.health.down or (rehearsal and rehearsal.isolated)
-        if rehearsal:
-            rehearsal.advance(last=True)
+        live_drill = self._live_drill
+        reachable = not self._node.health.down or (live_drill and live_drill.isolated)
+        if live_drill:
+            live_drill.advance(last=True)
         if reachable:
             await self._reporter.leave(budget)
-            if rehearsal and rehearsal.unposted:
-                await rehearsal.post(budget)
+            if live_drill and live_drill.unposted:
+                await live_drill.post(budget)
 
     async def exiting(self, budget: Budget) -> None:
         """Or else the node would count as lost."""
@@ -94,17 +94,17 @@ class Member(Observer):
         self._reporter = Reporter(self._node, self._auditor)
         self._answers = Answers(self._node, self._reporter)
         self._read_at = -math.inf
-        if rehearsal := self._rehearsal:
-            self._rehearsal = None
-            rehearsal.abandon()
+        if live_drill := self._live_drill:
+            self._live_drill = None
+            live_drill.abandon()
 
     def _advance(self) -> None:
         self._bypasses.enforce()
         self._audits.enforce()
-        if rehearsal := self._rehearsal:
-            rehearsal.advance()
-            if rehearsal.over:
-                self._rehearsal = None
+        if live_drill := self._live_drill:
+            live_drill.advance()
+            if live_drill.over:
+                self._live_drill = None
 
     async def _read_orders(self, budget: Budget) -> None:
         node = self._node
@@ -125,13 +125,13 @@ class Member(Observer):
                 self._reporter.hurry()
 
     def _join_drill(self, drill: Drill) -> None:
-        node, rehearsal = self._node, self._rehearsal
-        if rehearsal and (drill.called_off or drill.id != rehearsal.id):
-            rehearsal.call_off()
+        node, live_drill = self._node, self._live_drill
+        if live_drill and (drill.called_off or drill.id != live_drill.id):
+            live_drill.call_off()
         if drill.id == self._last_drill:
             return
         self._last_drill = drill.id
         if node.settings.allow_drills and self._reporter.id in drill.nodes and not drill.called_off:
-            if rehearsal:
-                rehearsal.advance(last=True)
-            self._rehearsal = Rehearsal(node, drill, self._reporter.name)
+            if live_drill:
+                live_drill.advance(last=True)
+            self._live_drill = LiveDrill(node, drill, self._reporter.name)

@@ -15,7 +15,7 @@ from tiered._fleet.messages import Report
 from tiered._fleet.profiles import Profiler
 from tiered._guard.guard import BloomGuard
 
-# Between reports that bring news, and between those that only show that the node is alive.
+# Seconds between reports: while the figures change, and while they do not.
 INTERVAL = 1.0
 IDLE_INTERVAL = 3.0
 # A node whose report is older than this counts as lost.

@@ -1,6 +1,6 @@
 """The lease that lets one node at a time build or upload a namespace's filter.
 
-It only saves work. Two nodes that both go ahead end up with a right answer all the same.
+It only saves work. If two nodes build at once, both filters are still complete.
 """
 
 from tiered._base.budget import Budget

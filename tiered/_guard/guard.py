@@ -30,7 +30,7 @@ class BloomGuard(Guard):
         self.upkeep = Upkeep(
             self._node, self._space.name, self.settings, self.replicas, self._source
         )
-        # No caller has come by since the last heartbeat.
+        # Whether no caller has used the filter since the last heartbeat.
         self._unvisited = True
 
     def excludes(self, text: str) -> bool:
@@ -42,7 +42,7 @@ class BloomGuard(Guard):
     def visit(self, *, blocks: bool = False) -> None:
         """On a caller's thread: note its loop, and start what work is due.
 
-        Reads come by once a heartbeat at most. `blocks`: the caller will wait without awaiting.
+        Reads call this once a heartbeat at most. `blocks` says that the caller blocks its loop.
         """
         self._node.pulse.start()
         self._unvisited, self._used = False, True
@@ -59,7 +59,7 @@ class BloomGuard(Guard):
         if change.namespace != self._space.name:
             return
         if self.replicas.current and change.kind in CLEARS:
-            self.upkeep.forgive()
+            self.upkeep.reset_backoff()
         elif (
             self.replicas.current
             and position

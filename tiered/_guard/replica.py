@@ -1,4 +1,4 @@
-"""One node's copy of one build, and the rule that says when it can no longer be believed."""
+"""A replica is one node's copy of a Bloom filter. It is void once it may lack a key."""
 
 import msgspec
 
@@ -28,12 +28,12 @@ class Build(msgspec.Struct, frozen=True):
 
 
 class Replica:
-    """Changed only under the node's lock, but for the bulk of its keys."""
+    """Changed only under the node's lock, except while `keys()` or a snapshot fills it."""
 
     def __init__(self, build: Build) -> None:
         self.build = build
         self.filter: BloomFilter | None = None
-        # Keys may exist that it does not have.
+        # Whether keys may exist that it does not have.
         self.void = False
         self.added = 0
         self._early: list[str] = []

@@ -39,7 +39,7 @@ class Replicas:
         # Fires, and is replaced, whenever a waiter should look again.
         self.news = Signal()
 
-    def tell(self) -> None:
+    def wake_waiters(self) -> None:
         """Have the waiters look again."""
         with self._lock:
             news, self.news = self.news, Signal()
@@ -71,7 +71,7 @@ class Replicas:
             if draft.void:
                 return False
             self.current, self.filter, self.draft = draft, draft.filter, None
-            self.tell()
+            self.wake_waiters()
             return True
 
     def absorb(self, change: Change, position: int | None) -> None:
@@ -92,4 +92,4 @@ class Replicas:
     def _review(self) -> None:
         if self.current and self.current.void:
             self.current = self.filter = None
-        self.tell()
+        self.wake_waiters()

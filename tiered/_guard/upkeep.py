@@ -1,4 +1,4 @@
-"""Gets the node a replica and keeps it young, in a flow that runs only while there is work.
+"""Loads, builds and rebuilds the node's filter, on a thread that runs only while there is work.
 
 A node prefers, in this order: the snapshot in Redis, a fresh one from a node that has a replica,
 another node's build, its own.
@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 60.0
 _SHORTEST_KEEP, _LONGEST_KEEP = 60.0, 86_400.0
 
 
-class Order:
+class RebuildCall:
     """A call of `rebuild()`. The outcome says whether the fleet was told."""
 
     outcome: bool | Exception | None = None
@@ -48,7 +48,7 @@ class Upkeep:
         keep = min(max(self._lifetime, _SHORTEST_KEEP), _LONGEST_KEEP)
         self._snapshots = Snapshots(namespace, keep, node.remote, node.log, node.spaces.lock)
         self.lease = BuildLease(namespace, node.remote, node.clock, node.health)
-        self.orders: list[Order] = []
+        self.orders: list[RebuildCall] = []
         # The log position at which a snapshot was asked for, or 0.
         self.wanted_at = 0
         self.builds = 0
@@ -61,17 +61,17 @@ class Upkeep:
         self._tried_at = -math.inf
         self._capacity = self._settings.capacity
         # The last check for saturation: of which build, after how many adds, and its verdict.
-        self._surveyed = ("", 0, False)
+        self._saturation = ("", 0, False)
 
-    def forgive(self) -> None:
+    def reset_backoff(self) -> None:
         """Let the next build begin without a pause."""
         self._pause = 0.0
 
-    def order(self, order: Order) -> None:
+    def order(self, order: RebuildCall) -> None:
         self._node.pulse.start()
         with self._node.spaces.lock:
             self.orders.append(order)
-        self._replicas.tell()
+        self._replicas.wake_waiters()
 
     def start(self) -> None:
         node = self._node
@@ -105,10 +105,10 @@ class Upkeep:
     def _saturated(self, replica: Replica) -> bool:
         bloom = replica.filter
         assert bloom is not None
-        build, added, verdict = self._surveyed
+        build, added, verdict = self._saturation
         if build != replica.build.id or abs(replica.added - added) > bloom.capacity // 500:
             verdict = bloom.estimated_error_rate > self._settings.error_rate
-            self._surveyed = replica.build.id, replica.added, verdict
+            self._saturation = replica.build.id, replica.added, verdict
         return verdict
 
     async def _run(self, runtime: Runtime) -> None:
@@ -124,7 +124,7 @@ class Upkeep:
         finally:
             self.running = False
 
-    async def _step_safely(self, runtime: Runtime, orders: list[Order]) -> float:
+    async def _step_safely(self, runtime: Runtime, orders: list[RebuildCall]) -> float:
         replicas, node = self._replicas, self._node
         try:
             try:
@@ -143,7 +143,7 @@ class Upkeep:
             self._settle(orders, error)
         return _POLL
 
-    async def _step(self, runtime: Runtime, orders: list[Order]) -> float:
+    async def _step(self, runtime: Runtime, orders: list[RebuildCall]) -> float:
         """Returns the pause before the next step."""
         replicas, node = self._replicas, self._node
         if not await node.pulse.catch_up(node.remote.budget(runtime)):
@@ -160,10 +160,10 @@ class Upkeep:
             return 0
         self.wanted_at = 0
         manifest = await self._snapshots.manifest(runtime)
-        if manifest and self._promising(manifest):
+        if manifest and self._is_worth_loading(manifest):
             await self._load(runtime, manifest)
             return 0
-        if pause := await self._hold_back(runtime, manifest):
+        if pause := await self._delay_before_build(runtime, manifest):
             return pause
         if not await self.lease.take(node.remote.budget(runtime)):
             return _POLL
@@ -172,7 +172,7 @@ class Upkeep:
             await self._build(runtime, [])
         return 0
 
-    def _promising(self, manifest: Manifest) -> bool:
+    def _is_worth_loading(self, manifest: Manifest) -> bool:
         current = self._replicas.current
         return (
             manifest != self._unusable
@@ -181,7 +181,7 @@ class Upkeep:
             and (current is None or manifest.build.began > current.build.began)
         )
 
-    async def _hold_back(self, runtime: Runtime, manifest: Manifest | None) -> float:
+    async def _delay_before_build(self, runtime: Runtime, manifest: Manifest | None) -> float:
         """How long to wait before this node builds."""
         replicas, node = self._replicas, self._node
         # A node with a replica has announced it in the log, and a clear voids all replicas alike.
@@ -220,10 +220,10 @@ class Upkeep:
         if self.wanted_at == wanted_at:
             self.wanted_at = 0
 
-    async def _build(self, runtime: Runtime, orders: list[Order]) -> None:
+    async def _build(self, runtime: Runtime, orders: list[RebuildCall]) -> None:
         node, outdated = self._node, self._replicas.current
         if orders or node.clock.now() - self._tried_at > 2 * _LONGEST_PAUSE:
-            self.forgive()
+            self.reset_backoff()
         self._pause = min(self._pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
         try:
             draft = await self._fill(runtime, self._next_capacity(outdated))
@@ -232,7 +232,7 @@ class Upkeep:
         if draft.void:
             return
         if outdated and self._overdue(outdated.build):
-            self.forgive()
+            self.reset_backoff()
         try:
             saved = await self._snapshots.save(runtime, draft)
         except NoReply:
@@ -241,7 +241,7 @@ class Upkeep:
             return
         self.builds += 1
         try:
-            # Without a snapshot, an announcement has every other node build and announce in turn.
+            # Announcing with no snapshot would make every other node build and announce in turn.
             if saved or orders:
                 await self._announce(runtime, draft)
         except NoReply:
@@ -269,7 +269,7 @@ class Upkeep:
             capacity = self._capacity = keys * 3 // 2
 
     def _next_capacity(self, outdated: Replica | None) -> int:
-        """Twice the room after saturation, but not without end for keys that come and go."""
+        """Doubles after saturation, up to four times the keys that the last build found."""
         least = self._settings.capacity
         if outdated is None:
             return max(least, self._capacity)
@@ -285,10 +285,10 @@ class Upkeep:
         node = self._node
         await node.writer.notify(node.remote.budget(runtime), self._namespace, replica.build.notice)
 
-    def _settle(self, orders: list[Order], outcome: bool | Exception) -> None:
+    def _settle(self, orders: list[RebuildCall], outcome: bool | Exception) -> None:
         if orders:
             with self._node.spaces.lock:
                 for order in orders:
                     order.outcome = outcome
                 self.orders = [order for order in self.orders if order.outcome is None]
-            self._replicas.tell()
+            self._replicas.wake_waiters()

@@ -1,4 +1,4 @@
-"""Cheap stand-ins for keys, under which a local hit needs no text.
+"""An alias is a hashable form of a key, by which a local hit finds its entry with no text.
 
 Equal aliases mean equal texts, for a namespace's keys and for the exact keys of `@cache.cached`
 alike, because aliases go by exact type. An `int`, a `str` and a tuple of those stand for
@@ -25,7 +25,7 @@ _BITS = 128  # Of an int among those items.
 _NO_KEYWORDS = ()
 _NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
-# None is taken, and True == 1.
+# None means no alias, and True == 1, so these need aliases of their own.
 NONE, TRUE, FALSE, DEFAULT = object(), object(), object(), object()
 _CALLED = object()
 

@@ -43,7 +43,7 @@ from tiered._keys.spelling import (
 )
 
 _USUAL = frozenset({str, int, tuple, bool, type(None), UUID, date})
-# Given to a namespace, these are more often a slip: an id from JSON, or a name from redis-py.
+# As a namespace's key, these are usually a mistake: an id from JSON, or a name from redis-py.
 _SLIPS = (float, bytes, bytearray, memoryview)
 _INNERMOST = re.compile(r"\([^()]*\)")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tiered._core.lifetime import live_nodes
 from tiered._fleet import audit
-from tiered._fleet.audit import Auditor, Inquest
+from tiered._fleet.audit import Auditor, FullAudit
 
 _POLL = 0.02
 
@@ -15,24 +15,24 @@ _POLL = 0.02
 @contextlib.contextmanager
 def everywhere() -> Iterator[list[str]]:
     """After the block, the list has a line for each entry that was found stale."""
-    inquest = Inquest()
-    _open(inquest)
+    full_audit = FullAudit()
+    _open(full_audit)
     try:
-        yield inquest.findings
+        yield full_audit.findings
         # Polls are counted, since the test may have frozen the clocks.
         for _ in range(math.ceil(audit.GRACE / _POLL)):
-            if not _judge(inquest, -math.inf):
+            if not _judge(full_audit, -math.inf):
                 break
             time.sleep(_POLL)
-        _judge(inquest, math.inf)
+        _judge(full_audit, math.inf)
     finally:
-        for auditor in list(inquest.auditors):
+        for auditor in list(full_audit.auditors):
             auditor.suspects.clear()
         _open(None)
 
 
-def _open(inquest: Inquest | None) -> None:
-    Auditor.inquest = inquest
+def _open(full_audit: FullAudit | None) -> None:
+    Auditor.full_audit = full_audit
     for node in live_nodes():
         with node.spaces.lock:
             for auditor in node.observers.all:
@@ -40,9 +40,9 @@ def _open(inquest: Inquest | None) -> None:
                     auditor.opened(namespace)
 
 
-def _judge(inquest: Inquest, heard_until: float) -> bool:
+def _judge(full_audit: FullAudit, heard_until: float) -> bool:
     """Returns whether suspects are left."""
-    auditors = list(inquest.auditors)
+    auditors = list(full_audit.auditors)
     for auditor in auditors:
         auditor.judge(heard_until)
     return any(auditor.suspects for auditor in auditors)

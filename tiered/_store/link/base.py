@@ -7,10 +7,10 @@ from typing import Any
 from tiered._base.budget import Budget, NoReply
 from tiered._base.gatherer import Gatherer
 from tiered._base.runtime import spawn_task
+from tiered._store.link.deployment import Deployment
 from tiered._store.link.parts import Parts
 from tiered._store.link.protocol import Command, Subscription, Words
 from tiered._store.link.server import Shared
-from tiered._store.link.target import Target
 
 # One caller's commands, and the list that gets their replies.
 _Send = tuple[Sequence[Command], list[Any]]
@@ -21,10 +21,10 @@ class Link(ABC):
 
     sharded = False
 
-    def __init__(self, target: Target) -> None:
-        self.database: int = target.options["db"]
+    def __init__(self, deployment: Deployment) -> None:
+        self.database: int = deployment.options["db"]
         self.parts = Parts()
-        self.shared = Shared(target, self.parts)
+        self.shared = Shared(deployment, self.parts)
         self.counters = self.shared.counters
         self._gatherer = Gatherer(spawn_task, self._deliver_all)
         # Gives the words to send again while a command's keys are split between two shards.

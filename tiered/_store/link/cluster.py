@@ -11,13 +11,13 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import Signal, drive
 from tiered._store.link.background import run_all
 from tiered._store.link.base import Link
+from tiered._store.link.deployment import Deployment
 from tiered._store.link.pool import Closed
 from tiered._store.link.protocol import Command, Subscription
 from tiered._store.link.resp import pack
 from tiered._store.link.server import Begun
 from tiered._store.link.shard import Shard
 from tiered._store.link.slots import NAMELESS, SlotMap
-from tiered._store.link.target import Target
 from tiered._store.link.waiting import again, wait_for
 
 ASKING = pack(("ASKING",))
@@ -40,8 +40,8 @@ class ShardBatch:
 class ClusterLink(Link):
     sharded = True
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
         self.slots = SlotMap(self.shared)
 
     def group(self, keys: Sequence[bytes]) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Who a link logs in as, and the news that a provider's token has changed.
+"""Who a link logs in as, and the renewal of a provider's token.
 
 A streaming provider is polled like any other. It keeps a single callback, which may be that of the
 application's own client, and the thread that would call it does not survive a fork.
@@ -42,5 +42,5 @@ class Credentials:
             self.last, self.renewal = login, pack(("AUTH", *login))
 
     def refused(self) -> None:
-        """Redis keeps a connection's earlier login then, so it serves on until the next poll."""
+        """Redis refused the renewal. Connections keep their earlier login until the next poll."""
         self.last = ()

@@ -16,12 +16,12 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store.link import resp
 from tiered._store.link.credentials import Credentials
+from tiered._store.link.deployment import SOCKET, TLS, Address, Deployment, verification
 from tiered._store.link.protocol import Argument
-from tiered._store.link.refusals import quote, verdict
-from tiered._store.link.target import SOCKET, TLS, Address, Target, verification
+from tiered._store.link.refusals import outage_in, quote
 from tiered._store.link.wire import Garbled, Wire
 
-# The share of the timeout that one step may take, so the verdict is in before the caller gives up.
+# The share of the timeout that one step may take, so that it fails before the caller gives up.
 PATIENCE = 0.75
 KEEPALIVE = {
     getattr(socket, name): value
@@ -37,7 +37,7 @@ MODES = {
 EXPECTED_MODE = {"sentinels": b"sentinel", "cluster": b"cluster"}
 
 
-class Crowded(Unavailable):
+class NoRoom(Unavailable):
     """There is no room for another connection. Those that are open still work."""
 
 
@@ -51,10 +51,10 @@ _import_ahead()
 
 
 class Dialer:
-    def __init__(self, target: Target, address: Address, credentials: Credentials) -> None:
+    def __init__(self, deployment: Deployment, address: Address, credentials: Credentials) -> None:
         self.credentials = credentials
-        self.kind = target.kind
-        self.options = target.options
+        self.kind = deployment.kind
+        self.options = deployment.options
         self.address = host, port = address
         place = host if not port else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.name = f"{'Sentinel' if self.kind == 'sentinels' else 'Redis'} at {quote(place)}"
@@ -99,7 +99,7 @@ class Dialer:
                 raise
             self.check_hello(replies[0])
             if self.options["db"] and isinstance(replies[1], Exception):
-                raise verdict(self.name, replies[1:2]) or self.misconfigured(
+                raise outage_in(self.name, replies[1:2]) or self.misconfigured(
                     f"refused database {self.options['db']}: {quote(replies[1])}"
                 )
         except BaseException:
@@ -145,14 +145,14 @@ class Dialer:
         text = str(reply)
         setting = "sentinel_password" if self.kind == "sentinels" else "password"
         if text.startswith("ERR max number of clients"):
-            return Crowded(f"{self.name} has reached its maxclients")
+            return NoRoom(f"{self.name} has reached its maxclients")
         if text.startswith("ERR unknown command"):  # The rest of it quotes the password.
             return self.misconfigured("is too old: it has no HELLO command, and tiered needs 6.2")
         if text.startswith("WRONGPASS"):
             return self.misconfigured(f"refused the user name or {setting} (WRONGPASS)")
         if text.startswith("NOAUTH"):
             return self.misconfigured(f"wants a {setting}, and none was given (NOAUTH)")
-        return verdict(self.name, [reply]) or self.misconfigured(f"refused us: {quote(text)}")
+        return outage_in(self.name, [reply]) or self.misconfigured(f"refused us: {quote(text)}")
 
     def explain(self, error: Exception) -> Unavailable:
         tls = self.options["ssl"]
@@ -169,7 +169,7 @@ class Dialer:
             return self.misconfigured(f"needs a TLS file that cannot be read: {quote(error)}")
         if not isinstance(error, OSError):
             return self.misconfigured(f"cannot be reached with these settings: {quote(error)}")
-        kind = Crowded if error.errno in (errno.EMFILE, errno.ENFILE) else Unavailable
+        kind = NoRoom if error.errno in (errno.EMFILE, errno.ENFILE) else Unavailable
         return kind(f"cannot connect to {self.name}: {quote(error.strerror or error)}")
 
     def misconfigured(self, cause: str) -> Unavailable:

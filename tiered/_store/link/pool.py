@@ -16,7 +16,7 @@ from time import monotonic
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import Signal, close_lost_tasks
-from tiered._store.link.dial import Crowded
+from tiered._store.link.dial import NoRoom
 from tiered._store.link.waiting import again, out_of_time, wait_for
 from tiered._store.link.wire import Wire
 
@@ -41,12 +41,12 @@ class Pool:
         self.dial = dial
         self.size = size
         self.closed = False
-        # Weak, so that one which an interrupt kept from being returned does not hold its place.
+        # Weak, so that a connection which an interrupt kept from being returned frees its place.
         self.wires = weakref.WeakSet[Wire]()
         self.after_fork()
 
     def after_fork(self) -> None:
-        # One that this process has opened may be in use, so its descriptor must not be freed.
+        # Only the parent's connections: one that this process has opened may be in use.
         for wire in list(self.wires):
             if wire.inherited:
                 wire.close()
@@ -130,7 +130,7 @@ class Pool:
             raise
         outcome = self.withdraw(waiter)
         if isinstance(outcome, Wire):
-            if is_first:  # Its steps had timeouts of their own, which later calls do not pay for.
+            if is_first:  # Connecting had its own timeouts, and is not charged to the call.
                 budget.left = left
             return outcome
         raise again(outcome) if outcome else self.overdue(budget, lost)
@@ -145,8 +145,8 @@ class Pool:
     def overdue(self, budget: Budget, lost: float) -> NoReply:
         if self.wires:
             return NoReply(f"all {len(self.wires)} connections to {self.name} are in use")
-        # A socket's timeout gives its own verdict. This is for the steps that have none, and
-        # only if we were woken on time: else the dialling thread is starved like us.
+        # A name look-up and a credential provider have no timeout, so they are judged here. But
+        # if this thread was woken late, the dialling thread may only be short of CPU too.
         age = monotonic() - min(self.dials[:], default=monotonic())
         if age > 1.5 * budget.timeout and lost < budget.timeout / 20:
             return Unavailable(
@@ -202,7 +202,7 @@ class Pool:
                 else:
                     outcome.close()
                 self.grow(len(self.waiters))
-            elif not (isinstance(outcome, Crowded) and (self.wires or self.dials)):
+            elif not (isinstance(outcome, NoRoom) and (self.wires or self.dials)):
                 self.fail(outcome)
 
     def sever(self, wire: Wire) -> None:

@@ -27,7 +27,8 @@ def quote(error: object) -> str:
     return printable(str(error)[:300])
 
 
-def verdict(name: str, replies: Iterable[object]) -> NoReply | None:
+def outage_in(name: str, replies: Iterable[object]) -> NoReply | None:
+    """The error to raise if a reply says that the server cannot be used."""
     for reply in replies:
         if isinstance(reply, ResponseError):
             text = str(reply)

@@ -15,21 +15,21 @@ from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
 from tiered._store.link.background import BackgroundQuery, find, run_all
 from tiered._store.link.base import Link
+from tiered._store.link.deployment import Address, Deployment
 from tiered._store.link.pool import Closed
 from tiered._store.link.protocol import Command, Subscription
 from tiered._store.link.refusals import quote
 from tiered._store.link.resp import fields, pack_all
 from tiered._store.link.server import Server, Shared
-from tiered._store.link.target import Address, Target
 from tiered._store.link.wire import DOUBT
 
 
 class SentinelLink(Link):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.target = target
-        self.for_sentinels = Shared(target.for_sentinels(), self.parts)
-        self.sentinels = [Server(self.for_sentinels, address) for address in target.addresses]
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self.deployment = deployment
+        self.for_sentinels = Shared(deployment.for_sentinels(), self.parts)
+        self.sentinels = [Server(self.for_sentinels, address) for address in deployment.addresses]
         self.queries = [BackgroundQuery(self.parts, partial(self.ask, s)) for s in self.sentinels]
         # The configuration epoch and the primary, according to each Sentinel that answers.
         self.views: dict[Server, tuple[int, Address]] = {}
@@ -77,7 +77,7 @@ class SentinelLink(Link):
         return await find(budget, "the primary", self.queries, lambda: self.primary)
 
     def ask(self, sentinel: Server, budget: Budget) -> None:
-        service = self.target.service
+        service = self.deployment.service
         # In mid-failover, MASTER has the new epoch beside the old address.
         words = [("SENTINEL", verb, service) for verb in ("MASTER", "GET-MASTER-ADDR-BY-NAME")]
         try:
@@ -88,7 +88,7 @@ class SentinelLink(Link):
             with self.parts.lock:
                 self.views.pop(sentinel, None)
             raise
-        address = self.target.remap(place[0].decode(), int(place[1]))
+        address = self.deployment.remap(place[0].decode(), int(place[1]))
         with self.parts.lock:
             self.views[sentinel] = int(fields(state)[b"config-epoch"]), address
             self.follow()

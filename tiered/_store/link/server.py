@@ -7,7 +7,7 @@ BUSY, MISCONF or NOREPLICAS. These are none:
     Old connections died silently  after an eighth of the timeout a new one is tried
     All connections are in use     that call does without Redis, as when a reply trickles
     The process or loop stalls     each stall costs the call a quarter of the timeout at most
-    A request is over the limit    its value is uncacheable, and that size rests for a minute
+    A request is over the limit    its value is uncacheable, and none so large is sent for a minute
     A large value is moving        at 4 MiB/s or faster, the time is not counted
 """
 
@@ -23,15 +23,15 @@ from tiered._base.runtime import BLOCKING, drive
 from tiered._store.link import resp
 from tiered._store.link.background import BackgroundQuery
 from tiered._store.link.credentials import POLL_SECONDS, Credentials
+from tiered._store.link.deployment import Address, Deployment
 from tiered._store.link.dial import HUNG_UP, Dialer
 from tiered._store.link.parts import Parts
 from tiered._store.link.pool import Closed, Pool
 from tiered._store.link.protocol import Counters
-from tiered._store.link.refusals import LARGE, quote, verdict
+from tiered._store.link.refusals import LARGE, outage_in, quote
 from tiered._store.link.subscription import WireSubscription
-from tiered._store.link.target import Address, Target
 from tiered._store.link.waiting import out_of_time
-from tiered._store.link.wire import BROKEN, Forgotten, TryAnother, Unfit, Wire, is_broken
+from tiered._store.link.wire import BROKEN, SilentlyDropped, TryAnother, Unusable, Wire, is_broken
 
 # A connection whose request is written and whose replies are not yet read.
 Begun = tuple[Pool, Wire]
@@ -40,12 +40,12 @@ Begun = tuple[Pool, Wire]
 class Shared:
     """What servers with the same login have in common."""
 
-    def __init__(self, target: Target, parts: Parts) -> None:
-        self.target = target
+    def __init__(self, deployment: Deployment, parts: Parts) -> None:
+        self.deployment = deployment
         self.parts = parts
         self.counters = Counters()
         self.counters.connecting = True
-        self.credentials = Credentials(target.options)
+        self.credentials = Credentials(deployment.options)
         self.heartbeat_thread = 0
         self.renewer = BackgroundQuery(parts, self.renew)
         self.renewed = monotonic()
@@ -76,9 +76,9 @@ class Server:
         self.shared = shared
         self.address = address
         self.credentials = shared.credentials
-        self.dialer = Dialer(shared.target, address, self.credentials)
+        self.dialer = Dialer(shared.deployment, address, self.credentials)
         self.name = self.dialer.name
-        size = shared.target.options["max_connections"]
+        size = shared.deployment.options["max_connections"]
         self.pool = Pool(self.name, self.dial, size)
         # For the heartbeat, when callers hold all the others.
         self.reserve = Pool(self.name, self.dial, 1)
@@ -87,7 +87,7 @@ class Server:
         shared.parts.add(self)
 
     def dial(self, timeout: float) -> Wire:
-        """It counts as opened, unless it leads to the primary that the heartbeat knows."""
+        """Counts in `opened`, unless it leads to the primary that the last heartbeat checked."""
         counters = self.shared.counters
         known = counters.server
         wire, replies = self.dialer.dial(timeout, [("INFO", "replication")] if known else ())
@@ -144,7 +144,7 @@ class Server:
                     self.shared.counters.resent += 1
                     if pool.closed:
                         raise Closed(f"{self.name} is no longer in use") from None
-                    hung_up = isinstance(error, HUNG_UP) and not isinstance(error, Forgotten)
+                    hung_up = isinstance(error, HUNG_UP) and not isinstance(error, SilentlyDropped)
                     if len(payload) > LARGE and hung_up and not wire.severed:
                         # Redis hangs up on a request over its limit, often before it is all sent.
                         if evidence:
@@ -154,12 +154,12 @@ class Server:
                         if evidence:
                             raise Unavailable(f"lost {self.name}: {quote(error)}") from None
                         self.drop_quiet_wires(wire, error)
-                    noticed = wire.asked if isinstance(error, Forgotten) else monotonic()
-                    alive = isinstance(error, Forgotten) or wire.severed
+                    noticed = wire.asked if isinstance(error, SilentlyDropped) else monotonic()
+                    alive = isinstance(error, SilentlyDropped) or wire.severed
                     broke, begun = min(broke, noticed), None
             if wire.refusals:
                 wire.refusals.clear()
-                if failure := verdict(self.name, replies):
+                if failure := outage_in(self.name, replies):
                     pool.discard(wire)
                     raise failure
             (keep or pool.release)(wire)
@@ -167,7 +167,7 @@ class Server:
         except NoReply as error:
             if alive and budget.left <= 0:
                 raise Held(f"{self.name} holds the command") from None
-            # Were they half open, each would cost some caller a timeout.
+            # Idle connections may be dead too, and each would cost a caller a timeout.
             if isinstance(error, Unavailable) and not keep:
                 self.drop_idle()
             raise
@@ -230,11 +230,11 @@ class Server:
         self.reserve.drop_idle()
 
     def drop_quiet_wires(self, lost: Wire, error: BaseException) -> None:
-        """What the network has done to one connection, it may have done to all the quiet ones."""
-        if isinstance(error, Unfit):  # The server hung up, as it will have on any others.
+        """If the network dropped one connection, it may have dropped all that were quiet."""
+        if isinstance(error, Unusable):  # The server hung up, as it will have on any others.
             return
         for pool in (self.pool, self.reserve):
-            pool.drop_unheard(lost.asked, in_use=isinstance(error, Forgotten))
+            pool.drop_unheard(lost.asked, in_use=isinstance(error, SilentlyDropped))
         # A subscription never writes, so it would not find out by itself.
         self.listeners.drop_unheard(lost.asked, in_use=True)
 

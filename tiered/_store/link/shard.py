@@ -6,10 +6,10 @@ from typing import Any
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
 from tiered._store.link.background import BackgroundQuery
+from tiered._store.link.deployment import Address
 from tiered._store.link.protocol import Argument
 from tiered._store.link.resp import fields, pack
 from tiered._store.link.server import Server, Shared
-from tiered._store.link.target import Address
 from tiered._store.link.waiting import again
 from tiered._store.link.wire import Wire
 

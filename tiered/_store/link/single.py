@@ -5,16 +5,16 @@ from typing import Any
 
 from tiered._base.budget import Budget
 from tiered._store.link.base import Link
+from tiered._store.link.deployment import Deployment
 from tiered._store.link.protocol import Command, Subscription
 from tiered._store.link.resp import pack, pack_all
 from tiered._store.link.server import Server
-from tiered._store.link.target import Target
 
 
 class SingleLink(Link):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.server = Server(self.shared, target.addresses[0])
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self.server = Server(self.shared, deployment.addresses[0])
 
     def deliver(
         self, budget: Budget, commands: Sequence[Command]

@@ -9,11 +9,11 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
 from tiered._store.link.background import BackgroundQuery, find
+from tiered._store.link.deployment import Address
 from tiered._store.link.refusals import quote
 from tiered._store.link.resp import pack
 from tiered._store.link.server import Server, Shared
 from tiered._store.link.shard import Shard
-from tiered._store.link.target import Address
 
 REFRESH_SECONDS = 1.0
 NAMELESS = "is announced as '?': set its cluster-announce-hostname"
@@ -23,7 +23,7 @@ class MapSource(Server):
     """A seed or a replica, asked for the map only when no known primary answers."""
 
     def __init__(self, slots: "SlotMap", address: Address) -> None:
-        super().__init__(Shared(slots.shared.target, slots.parts), address)
+        super().__init__(Shared(slots.shared.deployment, slots.parts), address)
         self.slots = slots
         self.query = BackgroundQuery(slots.parts, self.ask)
 
@@ -37,7 +37,9 @@ class SlotMap:
         self.shared, self.parts = shared, shared.parts
         self.owners: list[Shard | None] = []
         self.shards: dict[Address, Shard] = {}
-        self.sources = {address: MapSource(self, address) for address in shared.target.addresses}
+        self.sources = {
+            address: MapSource(self, address) for address in shared.deployment.addresses
+        }
         self.refresher = BackgroundQuery(self.parts, self.refresh)
         self.last_reply: Any = None
         self.nameless: list[range] = []  # The slots of primaries whose endpoint is unknown.
@@ -79,7 +81,7 @@ class SlotMap:
     def adopt(self, source: Server, ranges: list[Any]) -> None:
         owners: list[Shard | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         primaries, nameless = set(), []
-        others = set(self.shared.target.addresses)
+        others = set(self.shared.deployment.addresses)
         for first, last, *nodes in ranges:
             primary, *replicas = (
                 self.locate(source, (host or b"").decode(), port) for host, port, *_ in nodes
@@ -112,7 +114,9 @@ class SlotMap:
 
     def locate(self, source: Server, host: str, port: int) -> Address | None:
         # No host means the one at which the source was reached. A "?" may be any other.
-        return None if host == "?" else self.shared.target.remap(host or source.address[0], port)
+        return (
+            None if host == "?" else self.shared.deployment.remap(host or source.address[0], port)
+        )
 
     def shard_at(self, address: Address) -> Shard:
         with self.parts.lock:

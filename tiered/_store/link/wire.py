@@ -1,10 +1,10 @@
 """One connection. Its socket never blocks and belongs to no loop, so any caller can drive it.
 
-Only their order ties replies to commands. So a wire serves only the process that opened it, starts
-a round trip only with nothing to read, and ends it only with nothing left over.
+Replies are matched to commands by their order alone. So a wire serves only the process that opened
+it, and must have no unread bytes when a round trip starts or ends.
 
-A NAT forgets the connections of a paused process without a word, which looks like a slow server.
-So a request that goes unanswered for a while waits on, while a new connection is tried beside it.
+A NAT silently drops the connections of a paused process, which looks like a slow server. So while
+a request goes unanswered, a new connection is tried beside it.
 A slow server answers the old one first. If only the new one is answered, the old one is dead.
 """
 
@@ -28,9 +28,9 @@ from tiered._store.link.waiting import SLICES, out_of_time, poller, socket_ready
 CHUNK = 64 * 1024
 # Bytes a second. Time in which data moves at least this fast is not taken from the budget.
 FLOWING = 4 * 1024 * 1024
-# Shares of the timeout: the least silence that casts doubt, and each wait after that.
+# Shares of the timeout: the silence after which a new connection is tried, and each later wait.
 DOUBT = 1 / 8
-GLANCE = 1 / 32
+RECHECK = 1 / 32
 NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # What the reader gives until a whole reply has arrived.
 INCOMPLETE = object()
@@ -42,11 +42,11 @@ class Garbled(Exception):
     """The peer does not keep to Redis's protocol."""
 
 
-class Unfit(ConnectionError):
+class Unusable(ConnectionError):
     """The wire turned a request away without touching the network."""
 
 
-class Forgotten(ConnectionError):
+class SilentlyDropped(ConnectionError):
     """The wire stays silent although the server answers a new one."""
 
 
@@ -73,7 +73,7 @@ class Wire:
         self.asked = self.heard = self.born
         self.lag = 0.0  # How long the round trip before that one took.
         self.severed = False
-        self.renewal = b""  # The last of `Credentials.renewal` that its login is as new as.
+        self.renewal = b""  # The `Credentials.renewal` that it has logged in with.
         self.buffer = bytearray(CHUNK)
         self.poll = poller(sock, writing=False)
         self.written = 0  # The size of the last request.
@@ -118,16 +118,16 @@ class Wire:
         unsent: bytes | memoryview = request
         reader, most, silence = self.reader, budget.left, 0.0
         ready = prompt = bool(request)
-        overtaken = False
+        new_one_answered = False
         if request:
             if self.pid != getpid() or (self.written and not self.listens and self.poll(0)):
-                raise Unfit("the connection is another process's, closed, or out of step")
+                raise Unusable("the connection is another process's, closed, or out of step")
             self.written, self.lag, self.asked = len(request), self.heard - self.asked, monotonic()
         while True:
             if not ready:
                 # No wait costs more than a slice, as in `waiting`.
                 started, longest = monotonic(), budget.timeout / SLICES
-                if (seconds := budget.timeout * (DOUBT if prompt else GLANCE)) > budget.left:
+                if (seconds := budget.timeout * (DOUBT if prompt else RECHECK)) > budget.left:
                     seconds = max(budget.left, 0)
                 poll = poller(self.sock, writing=True) if unsent else self.poll
                 if budget.runtime.blocking:
@@ -139,17 +139,17 @@ class Wire:
                 budget.left -= spent
                 silence += spent
                 if self.pid != getpid():
-                    raise Unfit("the connection is another process's")
-            # The socket has the last word, however late this thread or task was woken.
+                    raise Unusable("the connection is another process's")
+            # Try the socket before giving up, however late this thread or task was woken.
             try:
                 moved = self.sock.send(unsent) if unsent else self.sock.recv_into(self.buffer)
             except NOT_READY:
                 if budget.left <= 0:
                     raise self.overdue(budget, silence) from None
-                if overtaken:
-                    raise Forgotten("a new connection was answered before it") from None
+                if new_one_answered:
+                    raise SilentlyDropped("a new connection was answered before it") from None
                 if try_another and (since := self.doubtful_from(budget)) < monotonic():
-                    overtaken = try_another(budget, since)
+                    new_one_answered = try_another(budget, since)
                 ready = prompt = False
                 continue
             if not unsent:
@@ -163,7 +163,7 @@ class Wire:
                     if type(reply) is not PushNotification:
                         replies.append(reply)
                     if len(replies) >= count and not reader.has_data():
-                        if len(replies) > count:  # Any of them may be the stranger.
+                        if len(replies) > count:  # Any of them may be the extra one.
                             raise Garbled("it sent a reply that nobody asked for")
                         return replies
             elif moved < len(unsent):
@@ -178,13 +178,13 @@ class Wire:
             else:
                 return replies
             budget.left = min(most, budget.left + moved / FLOWING)
-            ready, overtaken, silence = True, False, 0.0
+            ready, new_one_answered, silence = True, False, 0.0
 
     def listen(self, seconds: float) -> Any:
         """Block for a subscriber's next message. None if the time passes, which does no harm."""
         if (reply := self.reader.gets()) is not INCOMPLETE:
             return reply
-        budget = Budget(BLOCKING, seconds / GLANCE)  # So that it waits in one piece.
+        budget = Budget(BLOCKING, seconds / RECHECK)  # So that it waits in one piece.
         budget.left = seconds
         try:
             return drive(self.exchange(budget, b"", 1))[0]

@@ -32,7 +32,7 @@ _ASSETS = {
 }
 
 
-class Deed(NamedTuple):
+class Performed(NamedTuple):
     time: float
     who: str
     text: str
@@ -48,7 +48,7 @@ class Console:
         # If set, only requests that bring it are let in.
         self.token = ""
         self.watch = Watch(operator)
-        self._deeds: deque[Deed] = deque(maxlen=pages.ROWS)
+        self._action_log: deque[Performed] = deque(maxlen=pages.ROWS)
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,
@@ -100,13 +100,13 @@ class Console:
         )
 
     def _page(
-        self, request: Request, path: str, query: pages.Query, deed: Deed | None = None
+        self, request: Request, path: str, query: pages.Query, performed: Performed | None = None
     ) -> Response:
         view, code = (
             self._views[path],
-            503 if deed and deed.result in ("failed", "unknown") else 200,
+            503 if performed and performed.result in ("failed", "unknown") else 200,
         )
-        render = partial(self._render, request, path, query, deed=deed)
+        render = partial(self._render, request, path, query, performed=performed)
         try:
             return render(view.__name__, code, **view(query))
         except ConfigError as error:
@@ -146,10 +146,12 @@ class Console:
                 return render("waiting", 200, failure=str(error))
             outcome = failure(error)
             outcome = outcome._replace(text=_sentence(f"{title}: {outcome.text}"))
-        deed = Deed(time.time(), _who(request), outcome.text.replace("\n", " "), outcome.result)
-        self._deeds.appendleft(deed)
-        logger.warning("%s", printable(f"{deed.who}: {deed.result}: {deed.text}"))
-        return self._page(request, path, back, deed)
+        performed = Performed(
+            time.time(), _who(request), outcome.text.replace("\n", " "), outcome.result
+        )
+        self._action_log.appendleft(performed)
+        logger.warning("%s", printable(f"{performed.who}: {performed.result}: {performed.text}"))
+        return self._page(request, path, back, performed)
 
     def _render(
         self,
@@ -170,8 +172,8 @@ class Console:
                 "status": self.watch.status,
                 "failure": self.watch.overview.failure,
                 "age": round(time.time() - self.watch.answered_at),
-                "deed": None,
-                "deeds": list(self._deeds),
+                "performed": None,
+                "action_log": list(self._action_log),
                 **given,
             }
         )

@@ -64,7 +64,7 @@ class Pages:
         if state and state not in STATES:
             raise ConfigError(f"an entry's state is one of {', '.join(STATES)}")
         tags = set(key_names.tags([query["tag"]])) if query.get("tag") else None
-        place = search.Place.read(query["from"]) if "from" in query else search.START
+        place = search.ScanPosition.read(query["from"]) if "from" in query else search.START
 
         def wanted(each: Finding) -> bool:
             tagged = tags is None or bool(each.record and tags.intersection(each.record.tags))

@@ -22,7 +22,7 @@ class Failure(Struct, frozen=True, array_like=True):
     """The database failed, or the origin limits refused the call. Anything else is the cache's."""
 
 
-class Read(Struct, array_like=True, gc=False):
+class RecordedRead(Struct, array_like=True, gc=False):
     node: int
     key: int
     due: float
@@ -36,7 +36,7 @@ class Read(Struct, array_like=True, gc=False):
     failure: Failure | None = None
 
 
-class Write(Struct, array_like=True, gc=False):
+class RecordedWrite(Struct, array_like=True, gc=False):
     """A commit, then the invalidation that announces it."""
 
     node: int
@@ -101,8 +101,8 @@ class History(Struct):
     """Loads before `start` warmed the cache, and count for no figure."""
 
     start: float = 0.0
-    reads: list[Read] = []
-    writes: list[Write] = []
+    reads: list[RecordedRead] = []
+    writes: list[RecordedWrite] = []
     loads: list[Load] = []
     samples: list[Sample] = []
     versions: list[Version] = []

@@ -42,7 +42,7 @@ class Action(NamedTuple):
 def invalidate_keys(
     operator: Operator, namespace: str, arguments: Sequence[str], *, string: bool = False
 ) -> Action:
-    """A variant stands for its key. Of an argument's readings, those that something holds go."""
+    """A variant stands for its key. An ambiguous argument names each key that something holds."""
     examiner = Examiner(operator, namespace, nodes := operator.nodes(namespace))
     keys = [list(map(plain, texts)) for texts in search.readings(examiner, arguments, string)]
     holders = Holders(examiner, keys)

@@ -100,7 +100,7 @@ class Examiner:
     def __init__(self, operator: Operator, namespace: str, nodes: Sequence[Report]) -> None:
         self.operator = operator
         self.namespace = namespace
-        # Any reader may serve an entry, so one whose settings are unknown leaves it as it is.
+        # An entry counts as served if any node may serve it, such as one with unknown settings.
         readers = list(operator.settings_of(nodes, namespace).values())
         self.nodes = nodes
         # Whether its function may have secret arguments. None if no node can tell.
@@ -128,7 +128,7 @@ class Examiner:
             found = operator.run(self._read, some)
             sizes += (None if raw is None else len(raw) for raw in found)
             records += map(record.unpack, found)
-            if len(texts) > _ENTRIES_A_READ:  # A listing: keep no more than tells the version.
+            if len(texts) > _ENTRIES_A_READ:  # In a listing, keep only the payloads' versions.
                 for each in filter(None, records[-len(found) :]):
                     each.payload = each.payload[:16]
         floors, now = self._floors(list(filter(None, records)))

@@ -12,7 +12,7 @@ from tiered._tools.operator.entries import Examiner, Finding
 
 MOST_VARIANTS = 50
 _MOST_ALIKE = 5
-# Of the keys that nothing holds, so many are compared with every key in Redis.
+# How many of the keys that nothing holds are compared with every key in Redis.
 _MOST_COMPARED = 5
 
 

@@ -18,7 +18,7 @@ _SECONDS = 1.0
 _SECRET = "secret(#"
 
 
-class Place(NamedTuple):
+class ScanPosition(NamedTuple):
     """A step of SCAN on one primary, and the last text of that step that has been seen."""
 
     primary: int = 0
@@ -29,7 +29,7 @@ class Place(NamedTuple):
         return f"{self.primary}-{self.cursor}-{self.after.encode(errors='surrogateescape').hex()}"
 
     @classmethod
-    def read(cls, text: str) -> "Place":
+    def read(cls, text: str) -> "ScanPosition":
         match = re.fullmatch(r"(\d{1,5})-(\d{1,20})-((?:[0-9a-f]{2})*)", text)
         if not match or int(match[2]) >= 2**64:
             raise ConfigError("that is no place in a list of keys: start from its first page")
@@ -37,7 +37,7 @@ class Place(NamedTuple):
         return cls(int(match[1]), int(match[2]), after)
 
 
-START = Place()
+START = ScanPosition()
 
 
 def walk(examiner: Examiner) -> Iterator[Finding]:
@@ -50,8 +50,12 @@ def walk(examiner: Examiner) -> Iterator[Finding]:
 
 
 def page(
-    examiner: Examiner, place: Place, size: float, query: str, wanted: Callable[[Finding], bool]
-) -> tuple[list[Finding], Place | None]:
+    examiner: Examiner,
+    place: ScanPosition,
+    size: float,
+    query: str,
+    wanted: Callable[[Finding], bool],
+) -> tuple[list[Finding], ScanPosition | None]:
     """About `size` entries whose keys have the query's words, and where to go on, if anywhere.
 
     The keys that the query spells exactly come first, with no need to scan for them.
@@ -135,7 +139,9 @@ def _in_ends(examiner: Examiner, terms: list[str]) -> dict[str, str]:
     return {digest: words for each in answers.values() for digest, words in each.words.items()}
 
 
-def _steps(examiner: Examiner, place: Place) -> Iterator[tuple[Place, list[str], Place | None]]:
+def _steps(
+    examiner: Examiner, place: ScanPosition
+) -> Iterator[tuple[ScanPosition, list[str], ScanPosition | None]]:
     """Each step's place, its texts, and the next step's place."""
     operator, prefix = examiner.operator, examiner.prefix
     link = operator.store.link
@@ -146,6 +152,6 @@ def _steps(examiner: Examiner, place: Place) -> Iterator[tuple[Place, list[str],
         cursor, found = operator.run(scanning.scan, link, primary, prefix, step.cursor)
         texts = (name[len(prefix) :].decode(errors="surrogateescape") for name in found)
         at = step.primary + (not cursor)
-        following = Place(at, cursor) if at < len(primaries) else None
+        following = ScanPosition(at, cursor) if at < len(primaries) else None
         yield step, [text for text in texts if text > step.after], following
         step = following

@@ -12,7 +12,7 @@ from tiered._base.errors import ConfigError
 from tiered._config import urls
 from tiered._config.settings import CacheSettings, settings_of
 from tiered._config.spelling import nearest
-from tiered._store.link import target
+from tiered._store.link import deployment
 
 _CACHE = settings_of(CacheSettings).keys() - {"url", "secret", "redis"}
 # The other namespace settings are about loaders, types and ttls, which the framework sees to.
@@ -20,7 +20,7 @@ _NAMESPACE = {"local_size", "local_bytes", "local_ttl", "stale_ttl", "compress"}
 _ADDRESS = {"url", "host", "port", "sentinels", "service_name", "cluster"}
 # Each holds more of redis-py's options.
 _TABLES = {"redis", "connection_kwargs", "connection_pool_kwargs", "redis_client_kwargs"}
-NAMES = _CACHE | _NAMESPACE | _ADDRESS | _TABLES | target.KNOWN | {"connection_class"}
+NAMES = _CACHE | _NAMESPACE | _ADDRESS | _TABLES | deployment.KNOWN | {"connection_class"}
 # Settings files often have these beside a URL, as the values that nobody has changed.
 _DEFAULTS = {"host": ("localhost", "127.0.0.1"), "port": ("6379",), "db": ("0",)}
 
@@ -43,7 +43,7 @@ class BackendOptions:
                 + "It takes the settings of a Cache but `secret`, redis-py's options, and "
                 + ", ".join(sorted(_NAMESPACE))
             )
-        if value in (None, "") and name in _ADDRESS | _TABLES | target.LOGIN | {"db"}:
+        if value in (None, "") and name in _ADDRESS | _TABLES | deployment.LOGIN | {"db"}:
             return
         if name in _TABLES:
             self.add_all(written, value)
@@ -90,7 +90,7 @@ class BackendOptions:
         values = dict(self._values)
         url = _url_of(values)
         cache = {name: value for name, value in values.items() if name in _CACHE}
-        cache["redis"] = {name: value for name, value in values.items() if name in target.KNOWN}
+        cache["redis"] = {name: value for name, value in values.items() if name in deployment.KNOWN}
         return url, cache, {name: value for name, value in values.items() if name in _NAMESPACE}
 
 
@@ -114,7 +114,7 @@ def _url_of(values: dict[str, Any]) -> str:
         if str(values.get(name)).strip() in defaults:
             del values[name]
     if values.keys() & {"host", "port"} and not url.startswith("memory://"):
-        host, port = target.parse(url, {}).addresses[0]
+        host, port = deployment.parse(url, {}).addresses[0]
         if (str(values.get("host", host)).strip().lower(), str(values.get("port", port))) != (
             host,
             str(port),

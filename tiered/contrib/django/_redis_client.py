@@ -9,7 +9,7 @@ import redis
 from redis.cluster import ClusterNode
 
 from tiered._api.cache import Cache
-from tiered._store.link import target
+from tiered._store.link import deployment
 
 # Each has a pool of its own, which all threads share.
 _CLIENTS: weakref.WeakKeyDictionary[Cache, Any] = weakref.WeakKeyDictionary()
@@ -24,13 +24,13 @@ def client_of(cache: Cache) -> Any:
 def _connect(url: str, given: dict[str, Any]) -> Any:
     if url.startswith("memory://"):
         raise NotImplementedError("memory:// has no Redis to connect to")
-    server = target.parse(url, given)
+    server = deployment.parse(url, given)
     # Timeouts, retries and decoding mean nothing to tiered's connections, but do to this client.
-    options = {name: given[name] for name in target.OVERRULED & given.keys()} | server.options
+    options = {name: given[name] for name in deployment.OVERRULED & given.keys()} | server.options
     if "max_connections" not in given and "max_connections=" not in url:
         del options["max_connections"]
     if options["ssl"]:
-        options = target.verification(options) | options
+        options = deployment.verification(options) | options
     waits = {"timeout": options.pop("timeout")} if "timeout" in options else {}
     if server.kind == "cluster":
         del options["db"]
@@ -47,13 +47,13 @@ def _connect(url: str, given: dict[str, Any]) -> Any:
     return redis.Redis.from_url(address, **options)
 
 
-def _through_sentinels(server: target.Target, options: dict[str, Any]) -> Any:
+def _through_sentinels(server: deployment.Deployment, options: dict[str, Any]) -> Any:
     accepted = inspect.signature(redis.Redis).parameters
     own = {k: v for k, v in server.for_sentinels().options.items() if k in accepted}
     own |= {k: v for k, v in options.items() if k.startswith("socket_") and k in accepted}
     own["protocol"] = 2  # redis-py 5 cannot read a Sentinel's replies in RESP3.
     if own["ssl"]:
-        own = target.verification(own) | own
+        own = deployment.verification(own) | own
     # This goes to the Sentinel object, and the other options of Sentinels are in `own` by now.
     forced = {name: options[name] for name in {"force_master_ip"} & options.keys()}
     sentinel = redis.Sentinel(server.addresses, sentinel_kwargs=own, **forced)

@@ -23,8 +23,17 @@ from tiered._tools.drill.fleet.lifetimes import Expiry, Lifetimes
 from tiered._tools.drill.fleet.shop import DatabaseError, Product, Shop
 from tiered._tools.drill.fleet.stored_calls import StoredCalls
 from tiered._tools.drill.fleet.subjects import SUBJECTS
-from tiered._tools.drill.fleet.workload import Request, Surge, schedule
-from tiered._tools.drill.history import ABSENT, Failure, History, Load, Read, Sample, Write, digest
+from tiered._tools.drill.fleet.workload import PlannedCall, Surge, schedule
+from tiered._tools.drill.history import (
+    ABSENT,
+    Failure,
+    History,
+    Load,
+    RecordedRead,
+    RecordedWrite,
+    Sample,
+    digest,
+)
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.tuning import Tuning
 
@@ -49,7 +58,7 @@ class Brief:
     """How long after the workload to wait for the node to recover."""
 
 
-class Node:
+class Worker:
     def __init__(self, brief: Brief) -> None:
         self.history = History()
         self._brief, self._number = brief, brief.number
@@ -98,7 +107,7 @@ class Node:
         done.set()
         monitor.join()
 
-    def _handle(self, request: Request, due: float) -> None:
+    def _handle(self, request: PlannedCall, due: float) -> None:
         try:
             if request.write:
                 self._write(request.key)
@@ -110,7 +119,7 @@ class Node:
 
     def _read(self, key: int, due: float) -> None:
         began = time.monotonic()
-        read = Read(self._number, key, due, began, began)
+        read = RecordedRead(self._number, key, due, began, began)
         self.history.reads.append(read)
         if began - due > _BACKLOG:
             read.failure = Failure("Backlog", f"no thread was free for {_BACKLOG:g} s", True)
@@ -140,7 +149,9 @@ class Node:
             delivered = self._subject.invalidate(key)
         except Exception as error:
             failure = _failure(error)
-        write = Write(self._number, key, version, committed, time.monotonic(), delivered, failure)
+        write = RecordedWrite(
+            self._number, key, version, committed, time.monotonic(), delivered, failure
+        )
         self.history.writes.append(write)
 
     def _load(self, key: int) -> Product | None:
@@ -184,7 +195,7 @@ def _failure(error: Exception) -> Failure:
 
 
 def _run(conductor: Connection) -> None:
-    node = Node(conductor.recv())
+    node = Worker(conductor.recv())
     conductor.send(None)
     node.warm(conductor.recv())
     gc.freeze()  # A full collection of what the drill itself holds would count as latency.

@@ -17,13 +17,13 @@ _NEW_KEYS = 50
 """Keys just past the last product, which are asked for and inserted during a flood."""
 
 
-class Request(NamedTuple):
+class PlannedCall(NamedTuple):
     due: float
     key: int
     write: bool
 
 
-def schedule(plan: Plan, node: int, surge: Surge | None) -> Iterator[Request]:
+def schedule(plan: Plan, node: int, surge: Surge | None) -> Iterator[PlannedCall]:
     """Poisson arrivals for Zipf keys. The same plan and node always give the same requests."""
     dice = random.Random(f"{plan.seed}/{node}")
     weights = list(itertools.accumulate(rank**-plan.skew for rank in range(1, plan.keys + 1)))
@@ -40,4 +40,4 @@ def schedule(plan: Plan, node: int, surge: Surge | None) -> Iterator[Request]:
                 key = plan.keys + _NEW_KEYS + dice.getrandbits(48)
             case "writes":
                 write = write or dice.random() < SURGE_WRITES
-        yield Request(due, key, write)
+        yield PlannedCall(due, key, write)

@@ -12,21 +12,21 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tiered._tools.drill.history import ABSENT, History, Read, Write
-from tiered._tools.drill.judge.nodes import Node
+from tiered._tools.drill.history import ABSENT, History, RecordedRead, RecordedWrite
+from tiered._tools.drill.judge.nodes import NodeConditions
 from tiered._tools.drill.judge.promises import SLACK, Bounds, Breach
 from tiered._tools.drill.spans import grouped
 
 
 class Answer(NamedTuple):
-    read: Read
+    read: RecordedRead
     outdated_for: float | None
     """How long before the read a newer row had been committed. None: it was current."""
     breach: Breach | None
 
 
 class Answers:
-    def __init__(self, history: History, nodes: dict[int, Node], bounds: Bounds) -> None:
+    def __init__(self, history: History, nodes: dict[int, NodeConditions], bounds: Bounds) -> None:
         self._history, self._nodes, self._bounds = history, nodes, bounds
         self._rows = {(row.key, row.version): row for row in history.versions}
         by_version = sorted(history.writes, key=lambda write: write.version)
@@ -37,7 +37,7 @@ class Answers:
     def __iter__(self) -> Iterator[Answer]:
         return (self._judge(read) for read in self._history.reads if not read.failure)
 
-    def _judge(self, read: Read) -> Answer:
+    def _judge(self, read: RecordedRead) -> Answer:
         missed = list(self._missed(read))
         found = self._never_true(read) or self._superseded(read, missed) or self._too_old(read)
         return Answer(
@@ -46,7 +46,7 @@ class Answers:
             Breach(found[0], read.began, read.node, read.key, found[1]) if found else None,
         )
 
-    def _missed(self, read: Read) -> Iterator[Write]:
+    def _missed(self, read: RecordedRead) -> Iterator[RecordedWrite]:
         """The newer rows that were committed before the read began."""
         writes = self._writes[read.key]
         first = bisect_right(writes, read.version, key=lambda write: write.version)
@@ -57,7 +57,7 @@ class Answers:
             if write.committed <= read.began:
                 yield write
 
-    def _never_true(self, read: Read) -> tuple[int, str] | None:
+    def _never_true(self, read: RecordedRead) -> tuple[int, str] | None:
         if read.version == ABSENT:
             if (read.key, 1) in self._rows and read.key not in self._inserted:
                 return 7, f'"absent" from {read.source}, for a row that always existed'
@@ -67,7 +67,9 @@ class Answers:
             return 8, f"a value from {read.source} that the database never held"
         return None
 
-    def _superseded(self, read: Read, missed: list[Write]) -> tuple[int, str] | None:
+    def _superseded(
+        self, read: RecordedRead, missed: list[RecordedWrite]
+    ) -> tuple[int, str] | None:
         got = f"version {read.version}" if read.version else '"absent"'
         got += f" from {read.source}{', marked stale,' if read.stale else ', as fresh,'}"
         node, window = self._nodes[read.node], self._bounds.coherence_window
@@ -85,7 +87,7 @@ class Answers:
             return self._blame(read, write, promise), f"{got} {late}"
         return None
 
-    def _is_candid(self, read: Read) -> bool:
+    def _is_candid(self, read: RecordedRead) -> bool:
         """A cut-off node must mark an old value as stale, unless it has only just loaded it."""
         node, window = self._nodes[read.node], self._bounds.coherence_window
         return read.stale or any(
@@ -94,7 +96,7 @@ class Answers:
             if load.node == read.node and load.began <= read.ended
         )
 
-    def _stands_in(self, read: Read, write: Write) -> bool:
+    def _stands_in(self, read: RecordedRead, write: RecordedWrite) -> bool:
         """The one exception: a stale value, in the recovery from a loss that had no witness."""
         window, recovery = self._bounds.coherence_window, self._bounds.recovery
         return read.stale and any(
@@ -105,7 +107,7 @@ class Answers:
             for loss in self._nodes[read.node].unwitnessed
         )
 
-    def _blame(self, read: Read, write: Write, otherwise: int) -> int:
+    def _blame(self, read: RecordedRead, write: RecordedWrite, otherwise: int) -> int:
         """The promise that best describes how an old value outlived its invalidation."""
         if read.source == "bloom":
             return 7
@@ -118,7 +120,7 @@ class Answers:
         )
         return 6 if forgotten or (not write.delivered and otherwise == 2) else otherwise
 
-    def _too_old(self, read: Read) -> tuple[int, str] | None:
+    def _too_old(self, read: RecordedRead) -> tuple[int, str] | None:
         """A value lives for its ttl, and for `stale_ttl` more if it is marked stale."""
         if read.source in ("origin", "bloom"):
             return None

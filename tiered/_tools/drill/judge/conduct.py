@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
 from tiered._tools.drill.history import ABSENT, History, Load
-from tiered._tools.drill.judge.nodes import Node
+from tiered._tools.drill.judge.nodes import NodeConditions
 from tiered._tools.drill.judge.promises import SLACK, Bounds, Breach
 from tiered._tools.drill.spans import Span, grouped, merged
 
@@ -15,7 +15,7 @@ _LEASE = 1.0
 
 
 class Conduct:
-    def __init__(self, history: History, nodes: dict[int, Node], bounds: Bounds) -> None:
+    def __init__(self, history: History, nodes: dict[int, NodeConditions], bounds: Bounds) -> None:
         self._history, self._nodes, self._bounds = history, nodes, bounds
         loads = (load for load in history.loads if load.began >= history.start)
         self._loads = sorted(loads, key=lambda load: load.began)
@@ -170,7 +170,9 @@ def _too_many(loads: list[Load], limit: float, setting: str) -> Iterator[Breach]
             return
 
 
-def _too_fast(loads: list[Load], node: Node, rate: float, setting: str) -> Iterator[Breach]:
+def _too_fast(
+    loads: list[Load], node: NodeConditions, rate: float, setting: str
+) -> Iterator[Breach]:
     """A rate allows a burst of one second's worth, and a stall may bunch up some more."""
     starts = [load.began for load in loads]
     for index, began in enumerate(starts):

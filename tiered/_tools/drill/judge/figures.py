@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from tiered._tools.drill.history import History, Read
+from tiered._tools.drill.history import History, RecordedRead
 from tiered._tools.drill.judge.answers import Answer, Answers
 from tiered._tools.drill.judge.conduct import Conduct
 from tiered._tools.drill.judge.nodes import nodes_of
@@ -152,11 +152,11 @@ def _is_stale(answer: Answer) -> bool:
     return answer.read.stale or answer.outdated_for is not None
 
 
-def _source(read: Read) -> str:
+def _source(read: RecordedRead) -> str:
     return "error" if read.failure else "stale" if read.stale else read.source
 
 
-def _latencies(reads: Sequence[Read]) -> list[float]:
+def _latencies(reads: Sequence[RecordedRead]) -> list[float]:
     return sorted(read.ended - read.due for read in reads)
 
 

@@ -4,14 +4,14 @@ import math
 from bisect import bisect_left
 from itertools import groupby, pairwise
 
-from tiered._tools.drill.history import Cut, History, Sample, Write
+from tiered._tools.drill.history import Cut, History, RecordedWrite, Sample
 from tiered._tools.drill.spans import Span, grouped, merged
 
 _STALL = 0.1
 """Nodes sample their health far more often than this, unless the machine keeps them from it."""
 
 
-class Node:
+class NodeConditions:
     """One node's circumstances. Where samples leave doubt, the doubt counts for the cache."""
 
     def __init__(self, samples: list[Sample], cuts: list[Cut]) -> None:
@@ -51,7 +51,7 @@ class Node:
         shards = (cut for cut in self._shard_cuts if key in (cut.keys or ()))
         return [*self.cut_off, *(Span(cut.began, cut.ended) for cut in shards)]
 
-    def delivery(self, write: Write) -> float:
+    def delivery(self, write: RecordedWrite) -> float:
         """By when Redis had this node's invalidation."""
         return write.invalidated if write.delivered else self.drained(write.invalidated)
 
@@ -72,8 +72,8 @@ class Node:
         return sum(stall.overlap(began, ended) for stall in self.stalls)
 
 
-def nodes_of(history: History) -> dict[int, Node]:
+def nodes_of(history: History) -> dict[int, NodeConditions]:
     return {
-        number: Node(samples, [cut for cut in history.cuts if number in cut.nodes])
+        number: NodeConditions(samples, [cut for cut in history.cuts if number in cut.nodes])
         for number, samples in grouped(history.samples, lambda sample: sample.node).items()
     }

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tiered._tools.drill.history import History
-from tiered._tools.drill.judge.nodes import Node
+from tiered._tools.drill.judge.nodes import NodeConditions
 from tiered._tools.drill.judge.promises import Bounds, Breach
 from tiered._tools.drill.linearizability import Call, violations
 from tiered._tools.drill.spans import Span
@@ -14,7 +14,7 @@ class StoredValues:
     """`queues`: the cache sends a delete again if it got no answer."""
 
     def __init__(
-        self, history: History, nodes: dict[int, Node], bounds: Bounds, *, queues: bool
+        self, history: History, nodes: dict[int, NodeConditions], bounds: Bounds, *, queues: bool
     ) -> None:
         self._nodes, self._bounds, self._queues = nodes, bounds, queues
         self._faults = [Span(cut.began, cut.ended) for cut in history.cuts]

@@ -1,4 +1,7 @@
-"""A URL and the `redis` setting, checked and merged. No error here repeats a value."""
+"""Where Redis is and how to log in, from a URL and the `redis` setting.
+
+No error here repeats a value, which may be a password.
+"""
 
 import inspect
 import re
@@ -38,7 +41,7 @@ ESCAPE = "write / ? # and @ in a user name or password as %2F %3F %23 and %40"
 
 
 @dataclass(frozen=True)
-class Target:
+class Deployment:
     kind: str
     addresses: list[Address]
     service: str
@@ -52,7 +55,7 @@ class Target:
             host, port = remap((host, port))
         return host, int(port)
 
-    def for_sentinels(self) -> "Target":
+    def for_sentinels(self) -> "Deployment":
         """Sentinels share the servers' TLS settings, but have their own credentials."""
         options = {k: v for k, v in self.options.items() if k not in LOGIN | SENTINEL}
         for name in ("username", "password"):
@@ -65,12 +68,12 @@ class Target:
         merge(own, given)
         if not own.get("ssl", True):
             options = {k: v for k, v in options.items() if k not in TLS}
-        return Target(
+        return Deployment(
             "sentinels", self.addresses, self.service, checked(options | {**own, "db": 0})
         )
 
 
-def parse(url: str, options: Mapping[str, Any]) -> Target:
+def parse(url: str, options: Mapping[str, Any]) -> Deployment:
     parts = URL.fullmatch(urls.url(url, "url"))
     if not parts or parts[1] == "memory":
         raise ConfigError("url: memory:// names no server")
@@ -105,9 +108,9 @@ def parse(url: str, options: Mapping[str, Any]) -> Target:
             merge(found, {"db": number("the database in the URL", path, 0)})
 
     merge(found, options)
-    target = Target(kind, addresses, unquote(service), checked(found))
-    check_kind(target)
-    return target
+    deployment = Deployment(kind, addresses, unquote(service), checked(found))
+    check_kind(deployment)
+    return deployment
 
 
 def from_query(query: str) -> dict[str, Any]:
@@ -195,9 +198,9 @@ def verification(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"ssl_cert_reqs": required, "ssl_check_hostname": verifies}
 
 
-def check_kind(target: Target) -> None:
-    kind, options = target.kind, target.options
-    if kind == "single" and len(target.addresses) > 1:
+def check_kind(deployment: Deployment) -> None:
+    kind, options = deployment.kind, deployment.options
+    if kind == "single" and len(deployment.addresses) > 1:
         raise ConfigError("url: several servers need redis+sentinel:// or redis+cluster://")
     if kind == "cluster" and options["db"]:
         raise ConfigError("url: a Cluster has only database 0")

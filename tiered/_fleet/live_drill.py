@@ -18,7 +18,7 @@ _LEVELS = ("local_entries", "local_bytes")
 _TIMINGS_A_SAMPLE = 20_000
 
 
-class Rehearsal:
+class LiveDrill:
     """After the order has arrived, only the node's own clock times it."""
 
     def __init__(self, node: Node, order: Drill, name: str) -> None:
