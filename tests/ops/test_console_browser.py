@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import probe
@@ -18,10 +19,12 @@ LONG = "a_very_long_name." * 7
 OUT_OF_VIEW = """() => [...document.querySelectorAll("td, tbody th")].filter((cell) =>
     cell.getBoundingClientRect().right > cell.closest(".scroll").getBoundingClientRect().right + 1
 ).length + Math.max(document.documentElement.scrollWidth - innerWidth, 0)"""
-QUICK_COMMAND = """
-from tiered._fleet import reporter
+QUICK_COMMAND = f"""
+import sys
+sys.path.append({str(Path(probe.__file__).parent)!r})
+import probe, pytest
 from tiered._tools.cli.main import main
-reporter.INTERVAL = 0.1
+probe.tune(pytest.MonkeyPatch(), report_interval=0.1)
 main()
 """
 QUICK_PAGE = "const wait = setTimeout; window.setTimeout = (call, ms) => wait(call, ms / 5)"
