@@ -81,9 +81,18 @@ def test_another_bind_and_an_async_twin(invalidator, fleet, engine, tmp_path):
 
     sessions = [Session(engine), Session(other), Session(engine, binds={Product: other})]
     assert list(map(price, sessions)) == [10, 20, 20]
-    twins = [AsyncSession(async_twin(each)) for each in (engine, other)]
-    hits = [asyncio.run(fleet.products.aget_or_load(1, lambda _: twin)) for twin in twins]  # noqa: B023
-    assert hits == [10, 20]
+
+    async def async_price(twin):
+        async with AsyncSession(twin) as session:
+            found = await fleet.products.aget_or_load(1, lambda id: session.run_sync(price_in, id))
+        await twin.dispose()
+        return found
+
+    twins = [async_twin(each) for each in (engine, other)]
+    invalidator.watch(twins[0])
+    assert [asyncio.run(async_price(twin)) for twin in twins * 2] == [10, 20] * 2
+    loads = fleet.products.stats().loads
+    assert (asyncio.run(async_price(twins[0])), fleet.products.stats().loads) == (10, loads)
     other.dispose()
 
 

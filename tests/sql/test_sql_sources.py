@@ -7,16 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from sqlalchemy import Column, Integer, MetaData, Table, create_engine, event, text
-from sqlalchemy.orm import Session
+from sqlalchemy import Column, Integer, MetaData, Table, create_engine, event, make_url, text
+from sqlalchemy.orm import Session, sessionmaker
 from sqlalchemy.pool import NullPool
-from stores import on
+from stores import AlchemyStore, on
 from support import eventually
 
 from tiered.contrib.sqlalchemy import Invalidator
 
 NOTE = Table("note", MetaData(), Column("id", Integer, primary_key=True), Column("n", Integer))
 READ = text("SELECT n FROM note")
+IN_ACME = {"options": "-c search_path=acme"}
 TENANT = contextvars.ContextVar("tenant")
 
 
@@ -194,6 +195,86 @@ def test_a_setting_that_a_listener_makes_for_each_transaction(store, fleet, tena
 
     read, _ = counting(fleet.products, lambda: store.sale(1))
     assert [TENANT.set(schema) and read() for schema in ("acme", "public") * 2] == [7, 1] * 2
+
+
+@on("sqlalchemy-postgres")
+@pytest.mark.parametrize("given", [True, False])
+def test_a_listener_that_makes_a_setting_for_some_sessions(store, fleet, tenants, given, caplog):
+    store.watch(fleet.here).track(store.everything)
+    sessions = sessionmaker(store.engine)
+
+    @event.listens_for(sessions, "after_begin")
+    def choose(session, transaction, connection):
+        if TENANT.get() != "public":
+            connection.exec_driver_sql(f"SET LOCAL search_path = {TENANT.get()}")
+
+    def read(schema, *, begun=False, sessions=sessions):
+        TENANT.set(schema)
+        with sessions() as session:
+            if begun:
+                session.connection()
+            unseen = [[session]]
+            return cached(session if given else unseen)
+
+    sale = text("SELECT sale FROM shelf WHERE id = 1")
+    cached, loads = counting(fleet.products, lambda s: (s if given else s[0][0]).scalar(sale))
+    if given:
+        assert read("public", sessions=sessionmaker(store.engine)) == 1
+    assert [read(schema) for schema in ("public", "acme") * 2] == [1, 7] * 2
+    assert "a listener that may choose a tenant" in caplog.text
+    loads.clear()
+    assert [read(schema, begun=True) for schema in ("public", "acme") * 2] == [1, 7] * 2
+    assert (len(loads), read("acme")) == (2, 7)
+
+
+@on("sqlalchemy-postgres")
+def test_an_unwatched_engine_with_the_same_url(store, fleet, tenants):
+    store.watch(fleet.here).track(store.everything)
+    other = create_engine(store.url, connect_args=IN_ACME, poolclass=NullPool)
+    read, _ = counting(fleet.products, lambda session: session.get(store.Shelf, 1).sale)
+    for engine, sale in [(store.engine, 1), (other, 7)] * 2:
+        with Session(engine) as session:
+            assert read(session) == sale
+
+
+@pytest.fixture
+def sale_on_a_node(node, lasting_server):
+    """Gives a new node's cached function and loads, with an engine of these arguments."""
+
+    def start(*url, **options):
+        cache, engine = node(lasting_server.url), create_engine(*url, poolclass=NullPool, **options)
+        stack.enter_context(Invalidator(cache, engine)).track(AlchemyStore.everything)
+
+        def load():
+            with engine.connect() as connection:
+                return connection.scalar(text("SELECT sale FROM shelf WHERE id = 1"))
+
+        inner, loads = counting(cache.namespace("inner"), load)
+        return counting(cache.namespace("outer"), inner)[0], loads
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@on("sqlalchemy", "sqlalchemy-mariadb")
+def test_nodes_with_one_prefix_and_different_databases(store, fleet, sale_on_a_node, request):
+    url = make_url(store.url)
+    if store.vendor == "sqlite":
+        elsewhere = url.set(database=str(request.getfixturevalue("tmp_path") / "other.db"))
+    else:
+        elsewhere = url.set(database=request.getfixturevalue(store.server).create_database())
+    with create_engine(elsewhere, poolclass=NullPool).begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE shelf AS SELECT 1 AS id, 7 AS sale")
+    by_another_route = url.set(host=url.host and "localhost")
+    (first, _), (same, loads), (other, _) = map(sale_on_a_node, (url, by_another_route, elsewhere))
+    assert (first(), same(), loads, other(), first()) == (1, 1, [], 7, 1)
+    assert sale_on_a_node(url)[0]() == 1
+
+
+@on("sqlalchemy-postgres")
+def test_nodes_with_one_prefix_and_different_search_paths(store, fleet, tenants, sale_on_a_node):
+    nodes = [sale_on_a_node(store.url, connect_args=each) for each in ({}, IN_ACME, {})]
+    assert [read() for read, _ in nodes] == [1, 7, 1]
 
 
 def test_djangos_test_database(server, tmp_path):

@@ -14,6 +14,7 @@ from stores import each_database, each_orm, on
 from support import eventually
 
 from tiered import ConfigError
+from tiered._store.redis import scripts
 from tiered.contrib.django.operations import InstallTriggers
 from tiered.contrib.sqlalchemy import Invalidator
 
@@ -96,7 +97,8 @@ def test_a_write_while_sqlites_wide_row_is_on_its_way(store, node, server, proxy
     rules = watch(store, node(proxy.url))
     rules.install_triggers()
     store.outside("INSERT INTO tiered_outbox VALUES ('x', 2, 'tiered item', x'00', 0, '', -1)")
-    with proxy.hold_request(b"slugs") as hold:
+    # The node's report on itself names the namespace too.
+    with proxy.hold_request(lambda sent: b"slugs" in sent and scripts.WRITE in sent) as hold:
         sending = in_background(lambda: (rules.relay(), connections.close_all()))
         hold.wait()
         store.outside("UPDATE item SET price = 1 WHERE id = 1")

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable
 
 from tiered._core.space import Space
 from tiered._core.spaces import Spaces
-from tiered._core.targets import ANY_TAG, VERSION_MARK, version_tag
+from tiered._core.targets import ANY_TAG, ORIGIN, VERSION_MARK, version_tag
 
 # Past so many of one group, an entry goes with the whole group.
 MOST_OF_A_GROUP = 256
@@ -50,7 +50,10 @@ def tags_of(groups: Groups, keys: int) -> tuple[str, ...]:
 
 
 def is_of_another_version(spaces: Spaces, own: Space, tags: Collection[str]) -> bool:
-    """Whether an input came from a version of its namespace other than this node's."""
+    """Whether an input came from a database, or a version of its namespace, not this node's."""
+    for tag in tags if spaces.origins else ():
+        if tag.startswith(ORIGIN) and not any(is_own(tag) for is_own in spaces.origins):
+            return True
     for name in {tag[1 : tag.rfind("}")] for tag in tags if tag[:1] == "{"}:
         if (space := spaces.get(name)) and space is not own:
             begins = version_tag(name, b"")

@@ -38,6 +38,8 @@ class Spaces:
         self.variers: tuple[Callable[[str, list[object] | None], str | None], ...] = ()
         # The `vary_by` functions that it knows, by their labels.
         self.contexts: dict[str, Callable[[], Any]] = {}
+        # Each says whether an `ORIGIN` tag names a database of this node. Replaced, never changed.
+        self.origins: tuple[Callable[[str], bool], ...] = ()
         # What `set` adds to a value's own tags, since no loader tells what that was made from.
         self.tags_of_sets: tuple[str, ...] = ()
         # Each gets a `Load` before its loader runs. Replaced, never changed.

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 ANY_TAG = "{}"
 VERSION_MARK = "}%@"
+# Begins the tag that names the database which a value was read from. Nothing invalidates it.
+ORIGIN = f"sql:origin{VERSION_MARK}"
 
 
 def input_tag(namespace: str, text: str) -> str:

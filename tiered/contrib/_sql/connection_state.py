@@ -48,6 +48,8 @@ class ConnectionState(RawConnection):
         self._may_commit_unseen = False
         # While the transaction has changed the schema, what it sees is not for others.
         self._own_catalogs: dict[Tracker, Catalog] | None = None
+        # Set once it has made a temporary trigger or view, which other connections do not see.
+        self._catalog_suffix = ""
         # What ROW_COUNT() or changes() would give, had tiered not run statements of its own since.
         self._row_count: int | None = None
 
@@ -97,7 +99,7 @@ class ConnectionState(RawConnection):
     def catalog(self, tracker: Tracker) -> Catalog:
         if self._own_catalogs is not None:
             return self._own_catalogs.setdefault(tracker, Catalog())
-        return tracker.catalog(self.database, self.settings.role)
+        return tracker.catalog(self.database, self.settings.role + self._catalog_suffix)
 
     @property
     def has_changed_the_schema(self) -> bool:

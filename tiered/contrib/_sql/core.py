@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
@@ -13,15 +13,22 @@ from tiered._core import loads, transactions
 from tiered._core.coherence import backlog
 from tiered._core.hooks import Observer
 from tiered._core.space import Update, tag_texts
+from tiered._core.targets import ORIGIN
 from tiered._store import events
 from tiered._store.events import Change, Kind, Target
 
-__all__ = ["Load", "Node", "Transaction", "Update", "Worker"]
+__all__ = ["ORIGIN", "Load", "Node", "Transaction", "Update", "Worker"]
 
-# Gets a namespace's name and the objects that the loader holds, or None for a call without one.
-# Returns what the call's entry varies by: "" for the usual context, or None if the namespace has
-# nothing to vary by.
-Context = Callable[[str, list[object] | None], str | None]
+
+class Sources(Protocol):
+    """Keeps entries apart by the data that they are made from."""
+
+    def context(self, namespace: str, held: list[object] | None) -> str | None:
+        """As a function in `Spaces.variers`."""
+
+    def origin(self, load: "Load") -> list[str]: ...
+
+    def is_origin(self, tag: str) -> bool: ...
 
 
 class Node:
@@ -31,6 +38,7 @@ class Node:
         self._node = cache._node
         self._spaces = cache._node.spaces
         self.prefix = cache.settings.prefix
+        self.sources: Sources | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and other._node is self._node
@@ -87,10 +95,11 @@ class Node:
         return [Load(self, each) for each in loads.running() if each.spaces is self._spaces]
 
     def watch_reads(
-        self, context: Context, before_load: Callable[["Load"], None]
+        self, sources: Sources, before_load: Callable[["Load"], None]
     ) -> Callable[[], None]:
         """Returns the function that undoes it."""
-        spaces = self._spaces
+        spaces, context, is_origin = self._spaces, sources.context, sources.is_origin
+        self.sources = sources
 
         def look_at(load: loads.Load) -> None:
             before_load(Load(self, load))
@@ -98,10 +107,12 @@ class Node:
         def undo() -> None:
             with spaces.lock:
                 spaces.variers = tuple(each for each in spaces.variers if each is not context)
+                spaces.origins = tuple(each for each in spaces.origins if each is not is_origin)
                 spaces.before_load = tuple(e for e in spaces.before_load if e is not look_at)
 
         with spaces.lock:
             spaces.variers += (context,)
+            spaces.origins += (is_origin,)
             spaces.before_load += (look_at,)
         return undo
 
@@ -247,12 +258,14 @@ class Load:
         return transactions.held_by(self._load.function)
 
     def varies_by(self, word: str) -> bool:
-        """Whether the `Context` gave this word of letters and digits when the call began."""
+        """Whether `Sources.context` gave this word of letters and digits when the call began."""
         return word in next(iter(self._load.texts), "").partition("%@")[2]
 
     def depends_on(self, tags: Iterable[str], group: str | None = None) -> None:
         """`group` is invalidated whenever one of the tags is, and stands for too many of them."""
         self._load.depends_on(tags, group)
+        if sources := self._node.sources:
+            self._load.depends_on(sources.origin(self))
 
     def read_as_of(self, tick: int) -> None:
         """What it read may be as old as this tick, so it is not stored if that has changed."""

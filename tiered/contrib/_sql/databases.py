@@ -1,11 +1,14 @@
 """Which data each watched database holds, and how far a replica has got.
 
 Two databases count as one only if their servers say so, or the application has declared one to be a
-replica of the other. With a single database there is nothing to tell apart, and nothing is asked.
+replica of the other. That holds between nodes too: each value is tagged with its node's main
+database, its *origin*, and a node with another main database takes the value for a miss.
 """
 
 import contextlib
+import functools
 import os
+import socket
 import threading
 import time
 import uuid
@@ -13,22 +16,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
+from tiered._base import threads
+from tiered._base.runtime import BLOCKING
 from tiered._store.events import Target
-from tiered.contrib._sql.raw_connection import RawConnection, SideConnection, is_mariadb
+from tiered.contrib._sql.core import ORIGIN
+from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
 from tiered.contrib._sql.schema.catalog import LIFETIME, Catalog
 from tiered.contrib._sql.text.parameters import MARK
 
 # Whatever a `creator` or a connection's options say, these tell where it has arrived.
 LOGIN = {
-    "postgresql": "SELECT current_database(), session_user",
+    "postgresql": "SELECT current_database(), session_user, current_setting('search_path')",
     "mysql": "SELECT database(), current_user()",
     "sqlite": "SELECT file, '' FROM pragma_database_list WHERE name = 'main'",
 }
+# An `Identity`'s `server`, `is_replica`, `schemas` and `instance`, and whether it tells its id.
 _SERVER = {
     "postgresql": "SELECT concat_ws(' ', inet_server_addr(), current_setting('port'), "
-    "current_setting('search_path'), current_user), pg_is_in_recovery()",
-    "mysql": "SELECT concat(@@hostname, @@port, @@datadir), @@read_only",
-    "sqlite": "SELECT '', 0",
+    "current_setting('search_path'), current_user), pg_is_in_recovery(), "
+    "current_schemas(false)::text, extract(epoch FROM pg_postmaster_start_time())::text, "
+    "has_function_privilege('pg_control_system()', 'EXECUTE')",
+    "mysql": "SELECT concat(@@hostname, @@port, @@datadir), @@read_only, '', '', "
+    "version() NOT LIKE '%MariaDB%'",
 }
 # A server's own id, and a text that holds the ids of those that it has replicated from.
 _LINEAGE = {
@@ -56,10 +67,15 @@ class Identity(NamedTuple):
     server: str
     database: str
     user: str
+    # Its replicas and its copies from a backup may have the same one.
     id: str = ""
     is_replica: bool = False
-    sources: str = ""
+    # Holds the ids of the servers that it has replicated from.
+    lineage: str = ""
     product: str = ""
+    schemas: str = ""
+    # The same by any route to the server, and for no other server.
+    instance: str = ""
 
 
 class Database(ABC):
@@ -98,30 +114,81 @@ class Database(ABC):
         """The same in every process, and for no database with other data."""
         return repr((self.address, self.identity[:4] if self.identity else self._token))
 
-    @property
-    def was_asked(self) -> bool:
-        return bool(self._asked_again_at)
+    def identify(self, db: RawConnection | None = None) -> Identity | None:
+        """Asks once in a while, since a replica may be promoted. None until it has answered.
 
-    def identify(self) -> Identity | None:
-        """Asks once in a while, since a replica may be promoted. None until it has answered."""
-        if (now := time.monotonic()) > self._asked_again_at and self.vendor in LOGIN:
-            self._asked_again_at = now + LIFETIME
-            if not self.is_open_to_threads():
-                self.identity = self.identity or Identity(self._token, "", "")
-                return self.identity
-            with contextlib.suppress(Exception), contextlib.closing(self.connect()) as db:
-                self.identity = _identity(db)
+        `db` is a connection that has changed no setting. Without it, this opens one.
+        """
+        is_due = time.monotonic() > self._asked_again_at or (db and not self.identity)
+        if is_due and self.vendor in LOGIN:
+            self._asked_again_at = time.monotonic() + LIFETIME
+            if db:
+                self.identity = self._ask(db)
+            elif self.is_open_to_threads():
+                with contextlib.suppress(Exception), contextlib.closing(self.connect()) as side:
+                    self.identity = self._ask(side)
         return self.identity
 
+    def origin_tag(self, *, with_schemas: bool) -> str:
+        self.identify_once()
+        data, schemas, *route = self._origin()
+        return ORIGIN + ".".join([data, schemas * with_schemas, *route])
 
-def _identity(db: RawConnection) -> Identity:
-    ((server, is_replica),), ((database, user),) = map(
-        db.query, (_SERVER[db.vendor], LOGIN[db.vendor])
-    )
-    product, lineage = "mariadb" if is_mariadb(db) else db.vendor, ("", "")
-    with contextlib.suppress(Exception):  # Not every server tells, or tells every user.
-        (lineage,) = db.query(_LINEAGE[product])
-    return Identity(server, database, user, lineage[0], bool(is_replica), lineage[1], product)
+    def is_origin(self, tag: str) -> bool:
+        """Whether the tag names this database. A failover changes the instance but no address."""
+        if self._has_tag(tag):
+            return True
+        self._identify_off_the_loop()
+        return self._has_tag(tag)
+
+    def _has_tag(self, tag: str) -> bool:
+        data, schemas, instance, address = self._origin()
+        theirs = tag.removeprefix(ORIGIN).split(".")
+        is_same_data = theirs[:2] in ([data, schemas], [data, ""])
+        return is_same_data and (instance in theirs[2:] or address in theirs[2:])
+
+    def _origin(self) -> list[str]:
+        # Another vendor cannot be asked.
+        unasked = Identity("", "", "", self._token if self.vendor in LOGIN else self.address)
+        return _digests(self.identity or unasked, self.address)
+
+    def identify_once(self) -> None:
+        """For a hit, which waits for an answer only once."""
+        if not self.identity:
+            self._identify_off_the_loop()
+
+    def _identify_off_the_loop(self) -> None:
+        if not BLOCKING.stalls_a_loop():
+            self.identify()
+        elif time.monotonic() > self._asked_again_at:
+            threads.start("identify", self.identify)
+
+    def _ask(self, db: RawConnection) -> Identity:
+        database, user, *_ = db.query(LOGIN[db.vendor])[0]
+        if db.vendor == "sqlite":  # One with no file is in this process's memory.
+            host = socket.gethostname() if database else self._token
+            return Identity(host, database, user, instance=host)
+        ((server, is_replica, schemas, instance, has_id),) = db.query(_SERVER[db.vendor])
+        id, lineage = db.query(_LINEAGE[db.vendor])[0] if has_id else ("", "")
+        product = "mariadb" if db.vendor == "mysql" and not has_id else db.vendor
+        return Identity(
+            server,
+            database,
+            user,
+            id,
+            bool(is_replica),
+            lineage,
+            product,
+            schemas,
+            instance or server,
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _digests(identity: Identity, address: str) -> list[str]:
+    data = identity.id or identity.instance, identity.database
+    parts = data, identity.schemas, identity.instance, address
+    return [xxh3_64_hexdigest(repr(each).encode())[:10] for each in parts]
 
 
 class Databases:
@@ -139,12 +206,14 @@ class Databases:
         own = database.identity
         if not (own and own.is_replica):
             return database
-        others = [(each, each.identify() if ask else each.identity) for each in self.watched()]
+        for each in self.watched():
+            each.identify() if ask else each.identify_once()
+        others = [(each, each.identity) for each in self.watched()]
         primaries = {
             other.server: each
             for each, other in reversed(others)
             if other and other.id and not other.is_replica
-            if other.id in own.sources and other.database == own.database
+            if other.id in own.lineage and other.database == own.database
         }
         return primaries.popitem()[1] if len(primaries) == 1 else database
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from tiered.contrib._sql.databases import LOGIN, Database
 from tiered.contrib._sql.execution import Execution
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.schema.locks import role_and_path
-from tiered.contrib._sql.sources import DataSource
+from tiered.contrib._sql.sources import LISTENED, DataSource
 from tiered.contrib._sql.tags import ANY_CODE
 from tiered.contrib._sql.targets import as_targets, of_any_rows
 from tiered.contrib._sql.text.parameters import Arguments
@@ -36,6 +37,8 @@ _ENDINGS = (Effect.COMMIT, Effect.PREPARE)
 class Interceptor(ConnectionState):
     # Whether the connections of one `Database` may lead to different data sources.
     needs_login_check = False
+    # The application runs code as its transactions begin, which may choose a tenant.
+    has_listeners = False
 
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
         super().__init__(database, driver, adapter)
@@ -48,18 +51,21 @@ class Interceptor(ConnectionState):
 
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
         """`run` has the driver execute the text that it is given."""
-        script, trackers = script_of(call.sql, self.vendor), self.trackers
-        if script.is_idle and self._row_count is None:
-            for tracker in trackers:
-                if tracker.node.loads():
-                    break
-            else:
-                self._note_a_statement(self.in_transaction())
-                try:
+        script = script_of(call.sql, self.vendor)
+        if script.only_reads and self._row_count is None:
+            try:
+                for tracker in self.trackers:
+                    step = script.steps[0]
+                    if tracker.node.loads() or tracker.hidden_calls(
+                        self.catalog(tracker), self, step
+                    ):
+                        break
+                else:
+                    self._note_a_statement(self.in_transaction())
                     return run(call.sql)
-                except BaseException:
-                    self._has_failed = True
-                    raise
+            except BaseException:
+                self._has_failed = True
+                raise
         with self.follow(call):
             return run(call.sql)
 
@@ -137,7 +143,7 @@ class Interceptor(ConnectionState):
             self._settle_committed()
 
     def source(self, scope: str = "") -> DataSource:
-        return DataSource(self.database, scope, self.settings)
+        return DataSource(self.database, scope + LISTENED * self.has_listeners, self.settings)
 
     def plan(self, tracker: Tracker, step: Step, call: Call) -> Plan:
         catalog, style = self.catalog(tracker), None if call.runs is None else self.style
@@ -161,7 +167,7 @@ class Interceptor(ConnectionState):
         for tracker in {*self.trackers, *self.transactions}:
             loads = tracker.node.loads()
             if loads and step.effect is Effect.READ and not step.looks_back:
-                self._check_the_server(tracker, loads[0])
+                self._check_the_server(tracker, loads[0], call.scope)
             found.append(
                 Execution(self, tracker, self.plan(tracker, step, call), call, loads, alone)
             )
@@ -170,21 +176,21 @@ class Interceptor(ConnectionState):
     def check_the_login(self) -> None:
         """Once: whether it has reached the database that its engine usually does."""
         if self.needs_login_check and self.vendor in LOGIN and not any(self.settings):
-            self.needs_login_check, login, database = (
-                False,
-                self.query(LOGIN[self.vendor]),
-                self.database,
-            )
+            self.needs_login_check = False
+            login, database = self.query(LOGIN[self.vendor]), self.database
             database.login = database.login or login
             database.has_mixed_logins |= login != database.login
             for tracker in self.trackers if database.has_mixed_logins else ():
                 tracker.sources.switch()
 
-    def _check_the_server(self, tracker: Tracker, load: Load) -> None:
+    def _check_the_server(self, tracker: Tracker, load: Load, scope: str) -> None:
         """Whether it is the usual one, and whether it lags."""
         database, databases = self.database, tracker.databases
         self.check_the_login()
-        if len(databases.watched()) == 1:
+        is_alone = len(databases.watched()) == 1
+        if not (scope or any(self.settings)):
+            database.identify(self)
+        if is_alone:
             return
         database.identify()
         if not databases.lags(database):
@@ -311,12 +317,17 @@ class Interceptor(ConnectionState):
 
     def _note_its_session(self, step: Step, call: Call, plan: Plan) -> None:
         settings = self.settings
-        if (definition := plan.definition) and definition.temporary:
-            self.temporary = self.temporary.union(definition.names or ())
-            if any(name in each.tracked for each in self.trackers for name in self.temporary):
-                settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
-        elif definition:
-            if step.verb != "TRUNCATE" and not plan.is_about(self.temporary):
+        if definition := plan.definition:
+            if definition.temporary:
+                self.temporary = self.temporary.union(definition.names or ())
+                if any(name in each.tracked for each in self.trackers for name in self.temporary):
+                    settings = settings.put("any", UNKNOWN)  # It hides a table that others see.
+            is_code = definition.of_code or definition.kind in ("TRIGGER", "RULE")
+            if is_code and (definition.temporary or self.temporary):
+                self._catalog_suffix = uuid.uuid4().hex
+            if is_code or not (
+                step.verb == "TRUNCATE" or plan.is_about(self.temporary) or definition.temporary
+            ):
                 self._own_catalogs = {}
         elif "set_config" in step.calls:
             arguments = Arguments(plan.slots, call.runs or [()])

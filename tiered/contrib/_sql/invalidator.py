@@ -156,7 +156,7 @@ class BaseInvalidator(ABC):
     def _start(self) -> None:
         node, tracker = self._node, self._tracker
         self._closing.callback(node.add_worker(tracker))
-        self._closing.callback(node.watch_reads(tracker.sources.context, self._look_at))
+        self._closing.callback(node.watch_reads(tracker.sources, self._look_at))
         self._closing.callback(tracker.databases.close)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:

@@ -25,7 +25,7 @@ class Plan:
     def __init__(
         self, tracker: Tracker, catalog: Catalog, step: Step, db: RawConnection, style: str | None
     ) -> None:
-        self.step = step
+        self.step = step = step._replace(calls=step.calls | tracker.hidden_calls(catalog, db, step))
         self._tracker = tracker
         self._catalog = catalog
         self._vendor = db.vendor
@@ -36,7 +36,7 @@ class Plan:
         self.writes: list[Write] = []
         self.writing = Writing()
         if step.effect is Effect.DEFINE:
-            self.definition = definition_of(step.code, step.verb)
+            self.definition = definition_of(step.code, step.verb, db.vendor)
         if tracker.tracked or step.calls:
             self._plan_writes(db)
 
@@ -62,7 +62,9 @@ class Plan:
         """Its WHERE, if running that once more has no effect and picks the same rows."""
         where = self.marked.condition(self._vendor)
         code = code_of(where.text, self._vendor)
-        return None if calls_in(code) or ":=" in code or CLOCK.search(where.text) else where
+        calls, maybe_calls = calls_in(code, self._vendor)
+        unsteady = calls or maybe_calls & self.step.calls or ":=" in code
+        return None if unsteady or CLOCK.search(where.text) else where
 
     def is_about(self, tables: Collection[str]) -> bool:
         """Whether it writes or defines these tables alone."""
@@ -70,7 +72,8 @@ class Plan:
             return False
         if self.definition:
             return bool(self.definition.names and self.definition.names - _DROP <= {*tables})
-        return bool(self.writes) and all(each.table in tables for each in self.writes)
+        spreads = self.writing.tables or self.writing.triggered
+        return bool(self.writes) and not spreads and all(w.table in tables for w in self.writes)
 
     def about(self, db: RawConnection, names: Collection[str]) -> Mapping[str, Facts]:
         if self.step.looks_back and self._vendor == "mysql":  # A look-up would change its answer.

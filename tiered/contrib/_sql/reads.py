@@ -68,7 +68,7 @@ class StatementReads:
             load.veto("it takes a lock, or reads what only its connection can see")
         elif reading.missing:
             tracker.refuse(load, f"the catalog has no table {min(reading.missing)}")
-        if reading.definitions or reading.opaque:
+        if facts or reading.definitions or reading.opaque:  # With no tags, it gets its origin.
             load.depends_on(
                 [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
             )
@@ -95,6 +95,8 @@ class StatementReads:
 
     def _tags(self, table: Table, read: Read, facts: Facts) -> Iterable[str]:
         tags, call = table.tags, self._call
+        if not read.qualified <= facts.columns.keys():
+            read = Read(read.table, read.pins)
         arguments = Arguments(self._plan.slots, call.runs or [()])
         pins = read.pins if self._alone else {}
         columns = None if read.columns is None else read.columns & facts.columns.keys()

@@ -11,7 +11,6 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from tiered._base.runtime import BLOCKING
 from tiered.contrib._sql.core import Load, Node
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
@@ -20,12 +19,13 @@ _WORD = "sql"
 _MAIN = f"{_WORD}main"
 # Among what a namespace is known to read: something that depends on the application's settings.
 _PERSONAL = "personal"
+# In a scope: the application's listeners have run for the transaction, or are yet to run.
+LISTENED, TO_LISTEN = " listened", " to listen"
 _ADVICE = "pass the loader its session, make the choice before the call, or give it a vary_by"
 
 
 class DataSource(NamedTuple):
-    # Or the address of one that is not watched.
-    database: Database | str
+    database: Database
     # The tenant's schema, where the ORM chooses one.
     scope: str = ""
     settings: Settings = Settings()
@@ -127,10 +127,9 @@ class DataSources:
             return ""
         if personal and (reason := self._check_personal(load, source)):
             return reason
-        assert isinstance(source.database, Database)
         if source.database.has_mixed_logins:
             return _veto(load, "its engine's connections lead to different databases")
-        if UNKNOWN in dict(source.settings.current(own=False)).values():
+        if _is_unknown(source):
             return _veto(load, "its connection has a setting whose value is not known")
         if self._is_predicted(load, word := self._word(source, ask=True)):
             several = len(self._databases.watched()) > 1
@@ -138,12 +137,19 @@ class DataSources:
                 return ""
         return self._check_unpredicted(load, source, tables)
 
+    def origin(self, load: Load) -> list[str]:
+        """The tag that names this node's main database, for a value that is made from rows."""
+        if not (main := self.main()):
+            return []
+        # Under a `vary_by`, each tenant's connection may have another search path.
+        return [main.origin_tag(with_schemas=not load.settings.vary_by)]
+
+    def is_origin(self, tag: str) -> bool:
+        return not (main := self.main()) or main.is_origin(tag)
+
     def word(self, source: DataSource) -> str | None:
         """For a key that is to hold its source. None if that is not known."""
-        unknown = isinstance(source.database, Database) and source.database.has_mixed_logins
-        if unknown or (
-            any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values()
-        ):
+        if source.database.has_mixed_logins or (any(source.settings) and _is_unknown(source)):
             return None
         return self._word(source, ask=False)
 
@@ -158,9 +164,11 @@ class DataSources:
 
     def _check_unpredicted(self, load: Load, source: DataSource, tables: Collection[str]) -> str:
         database = source.database
+        if source.scope.endswith(LISTENED):
+            return _veto(load, "a listener that may choose a tenant ran inside the loader")
         if source.scope or source.settings.current(own=False):
             return _veto(load, "its schema, role or settings were chosen inside the loader")
-        if isinstance(database, str) or not tables:
+        if not tables:
             return _veto(load, "its database was chosen inside the loader")
         named = any(type(each) is str and each == database.alias for each in load.held())
         if not named and self._databases.is_elsewhere_too(database, tables):
@@ -175,24 +183,21 @@ class DataSources:
         parts = self._name(source.database, ask), source.scope, settings
         return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
 
-    def _name(self, database: Database | str, ask: bool) -> str:
+    def _name(self, database: Database, ask: bool) -> str:
+        """Empty for the main database. `ask`: for a load, which may ask a server again."""
         main, databases = self.main(), self._databases
-        if database is main and not (ask or main.has_mixed_logins):
-            return ""
-        if isinstance(database, str):
-            return "" if main and main.address == database else database
         if database.has_mixed_logins:
             return UNKNOWN
-        if len(databases.watched()) > 1:
-            # A hit waits for an answer only once, and never on an event loop.
-            if not (ask or database.was_asked or BLOCKING.stalls_a_loop()):
-                ask = True
-            if ask:
-                database.identify()
-                if main and main.address == database.address:
-                    main.identify()
-            database = databases.primary_of(database, ask=ask)
+        if database is main and not (ask and len(databases.watched()) > 1):
+            return ""
+        for each in (database, main) if main and main.address == database.address else [database]:
+            each.identify() if ask else each.identify_once()
+        database = databases.primary_of(database, ask=ask)
         return "" if main and databases.are_one(database, main) else database.name
+
+
+def _is_unknown(source: DataSource) -> bool:
+    return UNKNOWN in dict(source.settings.current(own=False)).values()
 
 
 def _veto(load: Load, reason: str) -> str:

@@ -8,11 +8,13 @@ from contextvars import ContextVar
 from tiered._store.events import Kind
 from tiered.contrib._sql.core import Load, Node, Worker
 from tiered.contrib._sql.databases import Database, Databases
+from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
 from tiered.contrib._sql.tags import SCHEMA
+from tiered.contrib._sql.text.steps import Step
 
 UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
@@ -59,6 +61,12 @@ class Tracker(Worker):
         if catalog is None or catalog.expires < time.monotonic():
             catalog = self._catalogs[database, role] = Catalog(catalog)
         return catalog
+
+    def hidden_calls(self, catalog: Catalog, db: RawConnection, step: Step) -> frozenset[str]:
+        """Those of its `maybe_calls` that are routines."""
+        if not step.maybe_calls or (step.looks_back and db.vendor == "mysql"):
+            return step.maybe_calls.intersection(self.described)
+        return step.maybe_calls & catalog.lookalikes(db).union(self.described)
 
     def connected(self) -> None:
         if self.sources.main() is None:  # A test run has put another in its source.

@@ -164,7 +164,7 @@ class Invalidator(BaseInvalidator):
 
     def _selectors_of(self, tables: Iterable[str], source: DataSource) -> list[str]:
         routed = [name for name in tables if name in self._models] if _sources.has_routes() else []
-        own = isinstance(source.database, Database) and source.scope and source.database.alias
+        own = source.scope and source.database.alias
         return routed + ([_sources.TENANT + own] if own else [])
 
 

@@ -33,27 +33,37 @@ T = TypeVar("T")
 WATCHED: weakref.WeakValueDictionary[Any, "WatchedEngine"] = weakref.WeakValueDictionary()
 
 
-def address_of(engine: Engine) -> str:
-    """The same for its async twin. It holds no password."""
-    url = engine.url
-    query = sorted(pair for pair in url.query.items() if "pass" not in pair[0])
-    return repr((engine.name, url.username, url.host, url.port, url.database, query))
-
-
 def scope_of(schemas: Any) -> str:
     """Of a `schema_translate_map`, to which SQLAlchemy adds "_none" when it first uses it."""
     pairs = schemas and sorted((a or "", b or "") for a, b in schemas.items() if a != "_none")
     return repr(pairs) if pairs else ""
 
 
-class WatchedEngine(Database):
+class EngineDatabase(Database):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine, self.key, url = engine, self, engine.url
+        self.vendor = "mysql" if engine.name == "mariadb" else engine.name
+        query = sorted(pair for pair in url.query.items() if "pass" not in pair[0])
+        self.address = repr((engine.name, url.username, url.host, url.port, url.database, query))
+
+    def connect(self) -> SideConnection:
+        return _SideConnection(self)
+
+    def is_open_to_threads(self) -> bool:
+        """An in-memory SQLite is another connection's, and so is the one of a static pool."""
+        url, pool = self.engine.url, self.engine.pool
+        in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
+        is_shared = isinstance(pool, StaticPool | SingletonThreadPool)
+        return self.vendor != "sqlite" or not (in_memory or is_shared)
+
+
+class WatchedEngine(EngineDatabase):
     """Its wrappers stay for good: it is not safe to remove one that another thread may call."""
 
     def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        self.engine, dialect = engine, engine.dialect
-        self.key, self.address = self, address_of(engine)
-        self.vendor = "mysql" if dialect.name == "mariadb" else dialect.name
+        super().__init__(engine)
+        dialect = engine.dialect
         # Replaced, never changed.
         self.trackers: tuple[Tracker, ...] = ()
         self.results: tuple[Results, ...] = ()
@@ -78,18 +88,6 @@ class WatchedEngine(Database):
         for name, wrapper in wrappers.items():
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
 
-    def connect(self) -> SideConnection:
-        return _SideConnection(self)
-
-    def is_open_to_threads(self) -> bool:
-        """An in-memory SQLite is another connection's, and so is the one of a static pool."""
-        url, shared = (
-            self.engine.url,
-            isinstance(self.engine.pool, StaticPool | SingletonThreadPool),
-        )
-        in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
-        return self.vendor != "sqlite" or not (in_memory or shared)
-
     def interceptor(self, pooled: Any) -> "_Interceptor":
         """Of a connection that the pool has handed out."""
         adapter = pooled.dbapi_connection
@@ -105,7 +103,7 @@ class WatchedEngine(Database):
 
     def _checked_out(self, adapter: Any, record: Any, pooled: Any) -> None:
         if self.trackers:
-            self.interceptor(pooled)
+            self.interceptor(pooled).has_listeners = False
 
     def _returned(self, adapter: Any, record: object, state: Any) -> None:
         if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
@@ -148,15 +146,21 @@ class WatchedEngine(Database):
         ):
             execute()
         if context.execute_style is ExecuteStyle.INSERTMANYVALUES:
-            context.fetchall_for_returning = lambda _: call.cursor.fetchall()
+            context.fetchall_for_returning = lambda given: (
+                given if call.cursor is cursor else call.cursor
+            ).fetchall()
         elif call.cursor is not cursor and context.cursor is cursor:
             context.cursor = call.cursor
         return None
 
     def _begin(self, begin: Any, pooled: Any) -> None:
         begin(pooled)
-        if self.trackers and (interceptor := self.interceptor(pooled)).in_transaction():
-            interceptor.begin()
+        if self.trackers:
+            interceptor, events = self.interceptor(pooled), self.engine.dispatch
+            if events.begin or events.engine_connect:
+                interceptor.note_listeners()
+            if interceptor.in_transaction():
+                interceptor.begin()
 
     def _commit(self, commit: Any, pooled: Any) -> None:
         if (interceptor := self.known(pooled)) is None:
@@ -218,6 +222,12 @@ class _Interceptor(Interceptor):
     def run(self, flow: Any) -> None:
         run(flow)
 
+    def note_listeners(self) -> None:
+        if self.vendor != "sqlite":  # It has no schemas, roles or settings to choose.
+            self.has_listeners = True
+            for tracker in self.trackers:
+                tracker.sources.switch()
+
     def starves_a_load(self) -> bool:
         pool = self.database.engine.pool
         limited = isinstance(pool, QueuePool) and pool._max_overflow >= 0
@@ -230,7 +240,7 @@ class _SideConnection(SideConnection):
     It connects at its first query.
     """
 
-    def __init__(self, database: WatchedEngine) -> None:
+    def __init__(self, database: EngineDatabase) -> None:
         self._engine = engine = database.engine
         self.vendor, self.style = database.vendor, engine.dialect.paramstyle
         self._loop: asyncio.AbstractEventLoop | None = None

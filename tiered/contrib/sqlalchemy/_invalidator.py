@@ -123,14 +123,9 @@ class Invalidator(BaseInvalidator):
         if not (self._engines and (selectors or self._tracker.sources.has_switched)):
             return Prediction(is_told=False)
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.
-        interceptors = [
-            getattr(each, "interceptor", None) for each in self._node.open_transactions()
-        ]
-        sources = [
-            each.source()
-            for each in interceptors
-            if isinstance(each, Interceptor) and any(each.settings)
-        ]
+        held_open = (getattr(each, "interceptor", None) for each in self._node.open_transactions())
+        in_use = [each.source() for each in held_open if isinstance(each, Interceptor)]
+        sources = [each for each in in_use if each.scope or any(each.settings)]
         return Prediction(sources or [DataSource(self._engines[0])], is_told=False)
 
     def _look_at(self, load: Load) -> None:

@@ -191,6 +191,11 @@ def connections_of(session: Session) -> list[Connection]:
     return list(state.connections) if (state := _STATES.get(session)) else []
 
 
+def has_listeners(session: Session) -> bool:
+    """Whether any code but `_connected` runs as it takes a connection."""
+    return len(session.dispatch.after_begin) > 1
+
+
 def give(load: Load, session: Session | None) -> None:
     """The load, which has not begun, gets objects of this session."""
     _use(session)
@@ -265,11 +270,12 @@ def _transaction_ended(session: Session, scope: SessionTransaction) -> None:
 def _connected(session: Session, scope: SessionTransaction, connection: Connection) -> None:
     if scope.parent is None and (state := _STATES.get(session)):
         state.connections.add(connection)
-        database = WATCHED.get(connection.dialect)
-        if (
-            database
-            and (interceptor := database.interceptor(connection.connection)).in_transaction()
-        ):
+        if not (database := WATCHED.get(connection.dialect)):
+            return
+        interceptor = database.interceptor(connection.connection)
+        if has_listeners(session):
+            interceptor.note_listeners()
+        if interceptor.in_transaction():
             for tracker in interceptor.trackers:
                 state.members.append(transaction := interceptor.transaction(tracker))
                 transaction.companions = state.members

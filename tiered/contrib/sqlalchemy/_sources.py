@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import uuid
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,9 +9,9 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from tiered.contrib._sql.sources import DataSource
-from tiered.contrib.sqlalchemy._connections import WATCHED, address_of, scope_of
-from tiered.contrib.sqlalchemy._sessions import connections_of
+from tiered.contrib._sql.sources import TO_LISTEN, DataSource
+from tiered.contrib.sqlalchemy._connections import WATCHED, EngineDatabase, scope_of
+from tiered.contrib.sqlalchemy._sessions import connections_of, has_listeners
 
 # An object with more attributes is no repository or service that keeps a session.
 _MOST_ATTRIBUTES = 32
@@ -24,7 +22,6 @@ _SYNC = {
     AsyncConnection: "sync_connection",
 }
 _KNOWN = (Session, Engine, Connection, *_SYNC, scoped_session, async_scoped_session, sessionmaker)
-_UNWATCHED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def sources_of(held: Iterable[Any], *, nested: bool = False) -> Iterator[DataSource]:
@@ -53,17 +50,19 @@ def _inside(held: Any, kind: type) -> Iterable[Any]:
     return list(attributes.values()) if len(attributes) <= _MOST_ATTRIBUTES else ()
 
 
-def _source(bind: Any, options: Any) -> DataSource:
+def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSource:
     scope = scope_of(options[_MAP] if _MAP in options else bind.get_execution_options().get(_MAP))
-    if database := WATCHED.get(bind.dialect):
-        live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
-        interceptor = database.known(bind.connection) if live else None
-        return interceptor.source(scope) if interceptor else DataSource(database, scope)
-    if (address := _UNWATCHED.get(bind.dialect)) is None:
-        # A URL with no database leaves it to a `creator`.
-        address = address_of(bind.engine) if bind.engine.url.database else uuid.uuid4().hex
-        _UNWATCHED[bind.dialect] = address
-    return DataSource(address, scope)
+    if not (database := WATCHED.get(bind.dialect)):
+        # On the dialect, so that it lives as long as the engine and no longer.
+        if not (unwatched := vars(bind.dialect).get("tiered_database")):
+            unwatched = bind.dialect.tiered_database = EngineDatabase(bind.engine)
+        return DataSource(unwatched, scope)
+    live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
+    interceptor = database.known(bind.connection) if live else None
+    has_run_them = interceptor and interceptor.has_listeners
+    if has_listeners and database.vendor != "sqlite" and not has_run_them:
+        scope += TO_LISTEN
+    return interceptor.source(scope) if interceptor else DataSource(database, scope)
 
 
 def _of_session(session: Session) -> Iterator[DataSource]:
@@ -77,7 +76,9 @@ def _of_session(session: Session) -> Iterator[DataSource]:
     # Settings, and `session.connection(execution_options=...)`, show only on the connection.
     taken = {connection.engine: connection for connection in connections_of(session)}
     for bind in {**dict(zip(binds, binds, strict=True)), **taken}.values():
-        yield _source(bind, state.get("execution_options") or {})
+        yield _source(
+            bind, state.get("execution_options") or {}, has_listeners=has_listeners(session)
+        )
 
 
 @functools.lru_cache(maxsize=1024)

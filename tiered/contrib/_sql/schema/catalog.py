@@ -2,13 +2,14 @@
 
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from tiered._base.batches import batches
 from tiered.contrib._sql.raw_connection import RawConnection, marks
-from tiered.contrib._sql.schema.queries import QUERIES
+from tiered.contrib._sql.schema.queries import LOOKALIKES, QUERIES
 from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.text.steps import script_of
@@ -56,7 +57,7 @@ class Body(NamedTuple):
     is_timed: bool = False
 
 
-def body_of(text: str, vendor: str) -> Body | None:
+def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
     """None unless it is a list of plain statements."""
     steps = script_of(_WRAPPING.sub("", text), vendor).steps if text else ()
     parsed = [parse(_EXPRESSION.sub("SELECT ", step.text), vendor) for step in steps]
@@ -66,7 +67,7 @@ def body_of(text: str, vendor: str) -> Body | None:
     return Body(
         frozenset(read.table for each in statements for read in each.reads),
         tuple(write for each in statements for write in each.writes),
-        frozenset(call for step in steps for call in step.calls),
+        frozenset(call for step in steps for call in step.calls | step.maybe_calls & lookalikes),
         any(PERSONAL.search(step.code) for step in steps),
         any(UNSHAREABLE.search(step.code) for step in steps),
         any(CLOCK.search(step.text) for step in steps),
@@ -114,7 +115,9 @@ class Facts:
     parents: list[str] = field(default_factory=list)
     children: list[str] = field(default_factory=list)
 
-    def learn(self, vendor: str, kind: str, first: str, second: str) -> None:
+    def learn(
+        self, parse_body: Callable[[str], Body | None], kind: str, first: str, second: str
+    ) -> None:
         name = first.lower()
         self.exists |= kind not in ("routine", "key")
         match kind:
@@ -129,15 +132,15 @@ class Facts:
                 self.indexed.add(name.split(",")[0])
                 self.unique |= {frozenset(name.split(","))} if second else set()
             case "view":
-                self.views.append(body_of(first, vendor))
+                self.views.append(parse_body(first))
             case "policy":
-                self.policies.append(body_of(first, vendor))
+                self.policies.append(parse_body(first))
             case "routine":
-                self.routines.append(body_of(first, vendor))
+                self.routines.append(parse_body(first))
                 self.traits.update(second.split(), () if "stable" in second else ["volatile"])
             case "trigger":
                 events = [verb for verb in Verb.ANY if str(verb.name) in second.upper()]
-                self.triggers += [(verb, body_of(first, vendor)) for verb in events]
+                self.triggers += [(verb, parse_body(first)) for verb in events]
                 self.traits.update(["deferred"] if second.endswith("deferred") else [])
             case "key":
                 on_delete, on_update, own, referred, near = second.split(";")
@@ -159,6 +162,7 @@ class Catalog:
         )
         self.expires = time.monotonic() + LIFETIME
         self._facts: dict[str, Facts] = {}
+        self._lookalikes: frozenset[str] | None = None
         # What has been worked out from the facts, by a key that holds the statement's text.
         self.plans: dict[object, Any] = {}
         self.queries: dict[str, Any] = {}
@@ -173,14 +177,22 @@ class Catalog:
             missing, self._expected = missing | self._expected, set()
         for some in batches(list(missing), _NAMES_A_QUERY):
             fresh = {name: Facts(exists=not queries) for name in some}
+            parse_body = partial(body_of, vendor=db.vendor, lookalikes=self.lookalikes(db))
             for sql in queries:
                 values = list(some) * sql.count("{names}")
                 for row in db.query(sql.replace("{names}", marks(len(some))), values):
                     name, *fact = map(_text, row)
                     if name in fresh:
-                        fresh[name].learn(db.vendor, *fact)
+                        fresh[name].learn(parse_body, *fact)
             known.update(fresh)
         return {name: known[name] for name in names}
+
+    def lookalikes(self, db: RawConnection) -> frozenset[str]:
+        """The routines whose calls look like those of built-in functions, or like columns."""
+        if self._lookalikes is None:
+            rows = db.query(LOOKALIKES[db.vendor]) if db.vendor in LOOKALIKES else ()
+            self._lookalikes = frozenset(_text(name) for (name,) in rows)
+        return self._lookalikes
 
     def known(self, name: str) -> Facts:
         return self._facts.get(name) or Facts()

@@ -4,6 +4,8 @@ Every row is a name, a kind of fact and two texts. Schemas are not told apart: a
 every table of that name has it, and any other fact if one does.
 """
 
+from tiered.contrib._sql.text.words import STEADY
+
 # Whether a routine outside an extension may ask about the session, or change it. Routines call each
 # other, so one such routine counts for all.
 _ANY_ROUTINE = """EXISTS (
@@ -149,3 +151,14 @@ UNION SELECT lower(k."table"), 'key', t.name, {_RULE.format("on_delete")} || ';'
 """
 
 QUERIES = {"postgresql": [_POSTGRESQL], "mysql": _MYSQL, "sqlite": [_SQLITE]}
+
+# The routines that have a built-in function's name, or that take a row and so look like its column.
+_STEADY = ", ".join(map(repr, sorted(STEADY)))
+LOOKALIKES = {
+    "postgresql": f"""SELECT lower(proname) FROM pg_catalog.pg_proc p
+    LEFT JOIN pg_catalog.pg_type t ON t.oid = proargtypes[0]
+    WHERE p.oid >= 16384 AND (provolatile <> 'i' OR prolang > 13) AND (lower(proname) IN ({_STEADY})
+      OR pronargs - pronargdefaults <= 1 AND typtype IN ('c', 'p'))""",
+    "mysql": f"""SELECT lower(routine_name) FROM information_schema.routines
+    WHERE lower(routine_name) IN ({_STEADY}) AND routine_schema {_OWN}""",
+}

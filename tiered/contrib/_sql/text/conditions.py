@@ -5,18 +5,29 @@ from typing import Any
 
 from sqlglot import exp
 
-from tiered.contrib._sql.text.parameters import SLOT
+from tiered.contrib._sql.text.parameters import SLOT, cast
 from tiered.contrib._sql.text.statement import COMPUTED, Pins, Slot, Term
+
+_TYPE = exp.DataType.Type
+_KINDS = {
+    **dict.fromkeys([_TYPE.TEXT, _TYPE.VARCHAR, _TYPE.UUID], str),
+    **dict.fromkeys([_TYPE.SMALLINT, _TYPE.INT, _TYPE.BIGINT], int),
+}
 
 
 def term_of(node: Any) -> Term:
-    # A cast with a length may cut the value short.
-    while isinstance(node, exp.Paren) or (type(node) is exp.Cast and not node.to.expressions):
+    casts: tuple[type | None, ...] = ()
+    while isinstance(node, exp.Paren) or type(node) is exp.Cast:
+        if to := node.args.get("to"):
+            to = to.expressions[0] if to.this is _TYPE.ARRAY else to
+            if to.expressions:  # A length may cut any value short.
+                return COMPUTED
+            casts = (_KINDS.get(to.this), *casts)
         node = node.this
     if isinstance(node, exp.Column) and (found := SLOT.fullmatch(node.name)):
-        return Slot(int(found[1]))
+        return Slot(int(found[1]), casts=casts)
     if isinstance(node, exp.Literal) and (node.is_string or node.is_int):
-        return COMPUTED if SLOT.search(node.name) else node.to_py()
+        return COMPUTED if SLOT.search(node.name) else cast(node.to_py(), casts)
     if isinstance(node, exp.Boolean):
         return node.this
     return None if isinstance(node, exp.Null) else COMPUTED

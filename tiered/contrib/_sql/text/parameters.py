@@ -113,5 +113,14 @@ class Arguments:
         except (LookupError, TypeError):  # The driver is about to say what is wrong with them.
             return (COMPUTED,)
         if term.spread:
-            return values[0] if isinstance(values[0], list | tuple) else (COMPUTED,)
-        return values
+            values = list(values[0]) if isinstance(values[0], list | tuple) else [COMPUTED]
+        return [cast(each, term.casts) for each in values] if term.casts else values
+
+
+def cast(value: Any, kinds: Iterable[type | None]) -> Any:
+    """What SQL's casts make of a text or an integer. Other values keep their spelling in tags."""
+    for kind in kinds:
+        if isinstance(value, str | int) and not isinstance(value, (kind or bool, bool)):
+            is_number = kind is int and re.fullmatch("[0-9]{1,18}", str(value))
+            value = int(value) if is_number else COMPUTED
+    return value

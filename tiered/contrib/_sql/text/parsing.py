@@ -188,7 +188,7 @@ def _unnested(query: Any) -> list[Term]:
     source = query.args["from_"].this if clauses == {"expressions", "from_"} else None
     if not (isinstance(source, exp.Unnest) and query.is_star and len(query.expressions) == 1):
         return []
-    terms = [term_of(each.this if type(each) is exp.Cast else each) for each in source.expressions]
+    terms = map(term_of, source.expressions)
     return [each._replace(spread=True) if type(each) is Slot else COMPUTED for each in terms]
 
 

@@ -27,7 +27,8 @@ def reads_in(root: Any) -> Iterator[Read]:
             continue
         read, alias = Read(table.name.lower(), pinned.get(id(table), {})), _alias(table)
         if not (implicit or table.alias_column_names or not isinstance(root, exp.Query)):
-            read = read._replace(columns=_columns(mentions, alias))
+            own = frozenset(each.name.lower() for each in mentions if _table(each) == alias)
+            read = read._replace(columns=_columns(mentions, alias), qualified=own - {"*"})
             if any(table is each for each in listed):
                 read = _with_outputs(read, root, table, alone=len(listed) == 1)
         yield read

@@ -22,6 +22,8 @@ class Slot(NamedTuple):
 
     number: int
     spread: bool = False
+    # The types that it is cast to, innermost first: int, str, or None for any other.
+    casts: tuple[type | None, ...] = ()
 
 
 # A constant, a `Slot` or `COMPUTED`.
@@ -43,6 +45,8 @@ class Read(NamedTuple):
     # The columns' positions in the result, if a row that is not in it can go with no effect on it.
     # The name "*" stands for all of them, in a result that has no others.
     outputs: Mapping[str, int] = _NONE
+    # The names that follow its alias. One that is no column is a function of the whole row.
+    qualified: frozenset[str] = frozenset()
 
 
 class Conflict(NamedTuple):

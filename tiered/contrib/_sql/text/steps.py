@@ -40,8 +40,9 @@ class Step(NamedTuple):
     code: str
     verb: str
     effect: Effect
-    # The functions that it may call, other than `words.STEADY`.
+    # As `words.calls_in` gives them.
     calls: frozenset[str]
+    maybe_calls: frozenset[str]
     # MySQL commits the open transaction ahead of some statements.
     commits: bool
     # It asks what the statement before it did.
@@ -54,8 +55,8 @@ class Step(NamedTuple):
 
 class Script(NamedTuple):
     steps: tuple[Step, ...]
-    # Outside a load there is nothing to do for it.
-    is_idle: bool
+    # It is one query that writes nothing, unless one of its `maybe_calls` is a routine.
+    only_reads: bool
 
 
 _WRITES = r"\b(?:INSERT|DELETE|MERGE|(?<!FOR\s)(?<!KEY\s)UPDATE|REPLACE(?=\s+INTO))\b"
@@ -119,11 +120,9 @@ def _script(sql: str, vendor: str) -> Script:
     if "--" in sql or "/*" in sql or "#" in sql:
         sql = without_comments(sql, vendor)
     steps = tuple(_step(text, vendor) for text in (_split(sql, vendor) if ";" in sql else [sql]))
-    idle = all(
-        s.effect is Effect.READ and not (s.calls or s.assigns or s.looks_back or s.locks)
-        for s in steps
-    )
-    return Script(steps, idle)
+    first = steps[0] if len(steps) == 1 else None
+    is_odd = not first or first.calls or first.assigns or first.looks_back or first.locks
+    return Script(steps, not is_odd and steps[0].effect is Effect.READ)
 
 
 _remembered = functools.lru_cache(maxsize=2048)(_script)
@@ -157,9 +156,9 @@ def _step(text: str, vendor: str) -> Step:
     elif not code.strip():
         effect = Effect.NONE
     runs = effect in (Effect.READ, Effect.WRITE, Effect.SET) or _CREATES_BY_QUERY.match(code)
-    calls = calls_in(_NAMED.sub(r"\1(", code, count=1)) if runs else frozenset()
+    calls = calls_in(_NAMED.sub(r"\1(", code, count=1) if runs else "", vendor)
     commits = vendor == "mysql" and not block and bool(_MYSQL_COMMITS.match(code))
     looks_back = vendor != "postgresql" and bool(_LOOKS_BACK.search(code))
     assigns = vendor == "mysql" and (":=" in code or "INTO @" in code.upper())
     locks = bool(_LOCKS.search(code))
-    return Step(text, code, verb, effect, calls, commits, looks_back, assigns, locks)
+    return Step(text, code, verb, effect, *calls, commits, looks_back, assigns, locks)

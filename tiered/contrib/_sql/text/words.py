@@ -23,7 +23,7 @@ QUOTED = defaultdict(
 )
 
 _NAMES = re.compile(NAME)
-_CALLS = re.compile(rf"(\.\s*)?({NAME})(\s*\()?|%\(\w+\)s")
+_CALLS = re.compile(rf"(\)\s*\.\s*|\.\s*)?({NAME})(\s*\()?|%\(\w+\)s")
 # Keywords, types and built-in functions whose result follows from their arguments.
 _STEADY = """
 abs all and any array array_agg as avg between bool_and bool_or by case cast ceil ceiling char
@@ -65,7 +65,15 @@ def names_in(code: str) -> frozenset[str]:
     return frozenset(map(plain, set(_NAMES.findall(code))))
 
 
-def calls_in(code: str) -> frozenset[str]:
-    """Every name before a bracket that is not known to be harmless. One in a schema is not."""
-    calls = {(dot, plain(name)) for dot, name, called in set(_CALLS.findall(code)) if called}
-    return frozenset(name for dot, name in calls if dot or name not in STEADY)
+def calls_in(code: str, vendor: str) -> tuple[frozenset[str], frozenset[str]]:
+    """The functions that it seems to call, and the names that are calls only if a routine has them.
+
+    The second kind are the `STEADY` names, and columns: PostgreSQL reads `t.f` as `f(t)`.
+    """
+    calls, maybe = set(), set()
+    for dot, name, bracket in set(_CALLS.findall(code)):
+        if dot.startswith(")") or (bracket and (dot or plain(name) not in STEADY)):
+            calls.add(plain(name))
+        elif bracket or (dot and vendor == "postgresql"):
+            maybe.add(plain(name))
+    return frozenset(calls), frozenset(maybe)
