@@ -13,15 +13,7 @@ from sys import getsizeof
 from types import NoneType
 from typing import Any
 
-from tiered._values.exact.copying import (
-    EACH_ITEM,
-    EACH_VALUE,
-    FLAT_DICT,
-    FLAT_LIST,
-    SHARE,
-    Plan,
-    container_plan,
-)
+from tiered._values.exact.copying import FLAT_LIST, SHARE, Plan, container_plan, each_plan
 from tiered._values.exact.walk import Trail, Walk, enter, kind_plan, own_size
 from tiered._values.kind import Kind, extensions
 from tiered._values.limits import MAX_MEMORY, too_large
@@ -52,7 +44,7 @@ class ColumnWalk(Walk):
             return Walk._list(self, items, owner, trail, kind)
         self._weigh(LIST + POINTER * len(items))
         wires, plan = self._column(items, enter(owner, trail), types)
-        return wires, _each(plan, is_dict=False)
+        return wires, each_plan(plan, is_dict=False)
 
     def _dict(
         self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
@@ -66,7 +58,7 @@ class ColumnWalk(Walk):
         wires, plan = self._column(values, enter(owner, trail), types)
         if wires is not values:
             mapping = dict(zip(mapping, wires, strict=True))
-        return self._with_other_keys(mapping, _each(plan, is_dict=True), owner, trail)
+        return self._with_other_keys(mapping, each_plan(plan, is_dict=True), owner, trail)
 
     def _column(self, cells: list[Any], trail: Trail, types: set[type]) -> Column:
         if types <= _SCALARS or (types == {datetime} and _in_utc(cells)):
@@ -166,7 +158,7 @@ class ColumnWalk(Walk):
                 dict(zip(row, rest, strict=False)) if is_dict else list(islice(rest, len(row)))
                 for row in rows
             ]
-        return rows, _each(plan, is_dict=is_dict)
+        return rows, each_plan(plan, is_dict=is_dict)
 
     def _weigh(self, size: int) -> None:
         self.size += size
@@ -233,10 +225,3 @@ def _fixed_size(cell: Any) -> int:
     if cls is int:
         return 0 if -5 <= cell <= 256 else INT
     return 0 if cell is None or cls is bool else FLOAT if cls is float else STR
-
-
-def _each(plan: Plan, *, is_dict: bool) -> Plan:
-    """The plan for a container whose members all follow this one."""
-    if plan == SHARE:
-        return FLAT_DICT if is_dict else FLAT_LIST
-    return plan and (EACH_VALUE if is_dict else EACH_ITEM, plan)

@@ -59,19 +59,22 @@ def container_plan(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan
     """The plan for a dict or list, from those of its mutable members by key or index."""
     if not mutable:
         return FLAT_DICT if is_dict else FLAT_LIST
-    plans = list(mutable.values())
-    if None in plans:
-        return None
-    if length == len(plans) and plans.count(plans[0]) == length:
-        return (EACH_VALUE if is_dict else EACH_ITEM, plans[0])
-    if len(plans) > _MOST_PLACES:
-        return None
-    if is_dict and not all(type(key) is str and key.isascii() for key in mutable):
-        return None
+    if length == len(mutable) and len(plans := set(mutable.values())) == 1:
+        return each_plan(plans.pop(), is_dict)
     plan: Plan = (AT_KEYS if is_dict else AT_INDEXES,)
-    for place in mutable.items():
-        plan += place
+    for place, inner in mutable.items():
+        is_named = not is_dict or (type(place) is str and place.isascii())
+        if inner is None or not is_named or len(plan) > 2 * _MOST_PLACES:
+            return None
+        plan += place, inner
     return plan
+
+
+def each_plan(plan: Plan, is_dict: bool) -> Plan:
+    """The plan for a container whose members all follow this one."""
+    if plan == SHARE:
+        return FLAT_DICT if is_dict else FLAT_LIST
+    return plan and (EACH_VALUE if is_dict else EACH_ITEM, plan)
 
 
 def compile_plan(plan: Plan, kinds: Mapping[int, Kind]) -> Copy:
