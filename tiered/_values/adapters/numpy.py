@@ -39,7 +39,9 @@ def _build(parts: list[Any]) -> Any:
     descr, shape, turned, cells = parts
     dtype = descr_to_dtype(descr)
     if type(cells) is not list:
-        flat = np.frombuffer(cells, dtype).copy()  # which refuses to take bytes for pointers
+        # numpy refuses to take bytes for pointers. Its own copy would ask for huge pages, which
+        # are slow to clear.
+        flat = np.frombuffer(bytearray(memoryview(cells)), dtype)
     elif dtype.kind == "O":
         flat = np.fromiter(cells, object, len(cells))
     else:
