@@ -36,6 +36,8 @@ class Signal:
         self._left, self.raised = point, False
 
     def __call__(self, frame, event, argument):
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # There CPython 3.14 leaks any lock: python/cpython#148874.
         if event == "c_return" or (event == "call" and _checks_for_signals(frame)):
             self._left -= 1
             if self._left < 0:
