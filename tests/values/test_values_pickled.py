@@ -22,6 +22,7 @@ from google.protobuf.struct_pb2 import Struct
 from value_samples import Line, Order, Route, coder_for
 
 from tiered import Cache, EncodeError, register_type
+from tiered._values import registry
 from tiered._values.coder import Unreadable
 from tiered.contrib import dogpile
 
@@ -249,6 +250,15 @@ def test_other_libraries_values(things):
         assert back[0] == message and back[1].equals(table)
         back[0]["a"] = 2
         back[1].columns = ["changed"]
+
+
+def test_an_adapter_that_does_not_fit_its_library_leaves_its_values_to_pickle(monkeypatch, caplog):
+    monkeypatch.setitem(registry._ADAPTERS, "of_another_release", ("decimal", "Decimal"))
+    registry._found.cache_clear()
+    with Cache("memory://unfit", secret="s") as cache:
+        routes = cache.namespace("routes", tiers="redis")
+        assert routes.set(1, [Route([1]), Decimal(1)]) and routes.get(1)[0].stops == [1]
+    assert caplog.text.count("values of decimal will be pickled") == 1
 
 
 def test_each_caller_reads_a_file_in_memory_from_its_start(things):

@@ -1,5 +1,6 @@
-"""The kinds of classes that the default codec does not know by itself: libraries' and users'."""
+"""The `Kind`s of libraries' and users' classes, which the default codec has not built in."""
 
+import logging
 from collections.abc import Callable
 from functools import lru_cache
 from importlib import import_module
@@ -24,6 +25,7 @@ _ADAPTERS = {
     "sqlalchemy_models": ("sqlalchemy.orm", "Session"),
     "sqlalchemy_rows": ("sqlalchemy.engine", "Row"),
 }
+_unfit: set[str] = set()
 _exact: dict[type, Kind] = {}
 _families: dict[type, Family] = {}
 
@@ -34,15 +36,21 @@ def add(*kinds: Kind) -> None:
 
 
 def add_family(base: type, family: Family) -> None:
-    """`family` gives the kind of the base or a subclass, or None if that is none of its own."""
+    """`family` gives the kind of the base or a subclass, or None for one that it does not handle."""
     _families[base] = family
     _found.cache_clear()
 
 
 def load_adapters() -> None:
+    """An adapter that does not fit its library's release is left out, and pickle serves."""
     for adapter, sign in _ADAPTERS.items():
-        if loaded(*sign) is not None:
-            import_module(f"tiered._values.adapters.{adapter}")
+        if adapter not in _unfit and loaded(*sign) is not None:
+            try:
+                import_module(f"tiered._values.adapters.{adapter}")
+            except (ImportError, AttributeError) as error:
+                _unfit.add(adapter)
+                message = "values of %s will be pickled, as tiered does not know its release: %s"
+                logging.getLogger("tiered").warning(message, sign[0], error)
 
 
 def _find(cls: type) -> Kind | None:

@@ -50,9 +50,8 @@ def _convert(text: Any) -> Any:
     function, args, keywords = _call(text)
     if function in _FUNCTIONS:
         return text
-    if vars(text).keys() > {"_args", "_kw"} or any(
-        isinstance(arg, Promise) for arg in (*args, *keywords.values())
-    ):
+    awaits_number = "__reduce__" in vars(text)  # As ngettext_lazy makes one.
+    if awaits_number or any(isinstance(arg, Promise) for arg in (*args, *keywords.values())):
         raise Refusal(
             "is a lazy string that would be fixed in one language", "Convert it with str()"
         )
