@@ -78,7 +78,7 @@ class Listing:
             matching = self._unseen(pattern.among(texts))
             doubted = self._unseen([t for t in texts if "#" in t and pattern.may_match(t)])
             live = await self.live(matching + doubted)
-            # In doubt a cached value goes, but a lock or a counter stays.
+            # A shortened key that may match is deleted, unless it is a lock or a counter.
             matching += [t for t in doubted if t not in live or not live[t].marks & DURABLE]
             count += len(live.keys() & matching)
             await self._send([(Kind.KEY, space.name, text) for text in matching])

@@ -35,7 +35,7 @@ _ORDINARY = frozenset({dict, list, tuple, str, int, float, bytes, bool})
 
 
 class Coder:
-    """One namespace's way with values. Safe to use from many threads.
+    """Packs and unpacks one namespace's values. Safe to use from many threads.
 
     `on_local_only` is told why a value stays in the node. Without it, such a value is refused.
     """
@@ -63,7 +63,7 @@ class Coder:
         self._ordinary = _ORDINARY.union(declared.models)  # spared the slower checks
         self._files = (BytesIO, StringIO) if copy else ()  # iterators, but each copy is whole
         self._openers: dict[Data, Opener] = {}
-        # By header: what makes a small payload's value and no more, from which of its bytes on.
+        # By header, for small hits that need no local entry: a decoder, and the bytes to skip.
         self.readers: dict[bytes, tuple[abc.Callable[[bytes], Any], int]] = {}
         for cls in declared.outermost:
             if issubclass(cls, _USED_UP) and cls not in self._files:
@@ -101,7 +101,7 @@ class Coder:
         The payload is empty for a value that must stay in the node.
         """
         cls = type(value)
-        if self._never_encoded:  # and the commonest values need no walk either
+        if self._never_encoded:  # Scalars and flat dicts then need no walk.
             if cls in _SCALARS:
                 if (size := value.__sizeof__()) < MAX_BYTES:
                     return b"", value, None, size
@@ -147,7 +147,7 @@ class Coder:
         """The first caller's own value, then as for `pack`. It fails only with Unreadable."""
         try:
             end = payload[1]
-            # A view's hash would read all that it is a view of.
+            # As bytes, since hashing a memoryview hashes the whole underlying buffer.
             header = payload[:end] if type(payload) is bytes else bytes(payload[:end])
             opener = self._openers.get(header) or self._admit(header)
             if len(payload) > MAX_BYTES + end:

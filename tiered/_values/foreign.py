@@ -1,4 +1,4 @@
-"""The format over a codec that knows nothing of tiered: SignedPickle or the user's own."""
+"""The format that wraps a plain `Codec`: SignedPickle, or the user's own."""
 
 from collections.abc import Callable
 from sys import getsizeof

@@ -1,4 +1,4 @@
-"""What the coder asks of each way to spell a value, and the header that they share.
+"""The interface of the formats (exact, pickle, JSON, a user's codec), and their common header.
 
 A payload is a header and a body:
 
@@ -7,7 +7,7 @@ A payload is a header and a body:
     byte 2       the format's code
     byte 3       1 if the body is compressed
     bytes 4-11   the fingerprint of the declared type
-    the rest     the format's recipe: a note that many values share, on how to open the body
+    the rest     the format's recipe: how to open the body, the same for many values
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def header(code: int, fingerprint: bytes, recipe: bytes = b"") -> bytes:
 
 
 class Converted(partial[Any]):
-    """A thaw whose result differs from what the loader returned, so its caller gets that too."""
+    """Marks a thaw whose copies differ from the loader's result. Its own caller gets a copy too."""
 
 
 def same(held: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The running scopes around a local definition, which alone know what its annotations name."""
+"""Finds the frames around a local definition, whose variables its annotations may name."""
 
 import sys
 from types import FrameType

@@ -83,7 +83,7 @@ class Kind:
     frozen: bool = False
     """With immutable contents, callers may share an instance."""
     atom: bool = False
-    """The parts are a mere spelling of the value, of any plain type, and not its contents."""
+    """The parts only encode the value, as a date's ordinal does, and are not members of it."""
     fields: tuple[str, ...] | None = None
     """For a model, whose parts are attributes."""
     copier: Callable[[Copy], Copy | None] | None = None

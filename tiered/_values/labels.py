@@ -48,6 +48,7 @@ def find(label: Label, admits: Callable[[type], bool] = lambda _: True) -> Any:
 
 
 def leads_back(cls: type) -> bool:
+    """Whether a reader finds this very class by its label."""
     try:
         return find(label_of(cls)) is cls
     except Unreadable:

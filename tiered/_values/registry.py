@@ -36,7 +36,7 @@ def add(*kinds: Kind) -> None:
 
 
 def add_family(base: type, family: Family) -> None:
-    """`family` gives the kind of the base or a subclass, or None for one that it does not handle."""
+    """`family` gives the kind of the base or a subclass, or None if it does not handle that."""
     _families[base] = family
     _found.cache_clear()
 

@@ -10,7 +10,7 @@ from tiered._values.refusal import Refusal
 
 @by_class
 def is_response(cls: type) -> bool:
-    """By name, as every web framework and HTTP client has it."""
+    """By the class's name, which all web frameworks and HTTP clients agree on."""
     return any(base.__name__.endswith(("Response", "ResponseBase")) for base in cls.__mro__)
 
 

@@ -15,7 +15,7 @@ class Metric(NamedTuple):
     # As OpenTelemetry writes them: "s", "By", or in braces what is counted.
     unit: str
     labels: tuple[str, ...] = ("namespace",)
-    # A level is how things stand now. The others only grow.
+    # True for a gauge, and False for a counter.
     level: bool = False
 
 

@@ -98,7 +98,7 @@ def _load(loads: Callable[[bytes], Any], data: bytes) -> Any:
 
 
 class _Mutex(CacheMutex):
-    """For the fleet, and in an outage for this process."""
+    """A lock for the whole fleet. In an outage it only excludes this process's threads."""
 
     def __init__(self, values: KeyValues, key: str, timeout: float, pause: float) -> None:
         self._values, self._key, self._timeout, self._pause = values, key, timeout, pause
@@ -129,7 +129,7 @@ class _Mutex(CacheMutex):
     def _try(self) -> bool:
         try:
             return drive(
-                self._values.add(BLOCKING, self._key, self._token, self._timeout, loud=True)
+                self._values.add(BLOCKING, self._key, self._token, self._timeout, raises=True)
             )
         except Unreachable:
             return True

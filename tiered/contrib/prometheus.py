@@ -168,11 +168,11 @@ class _Feeder(Observer):
 
 
 class _GaugeFile:
-    """This process's gauges. If they outlived it, a worker killed in an outage would stay in one.
+    """This process's gauges, which must end with it, or a killed worker's outage would stay.
 
-    The client names its files by any id that the application chooses, which tells nothing of who
-    is alive, and a successor takes them over. So ours have a file of their own, and beside it a
-    lock that ends with the process. A scrape would end a lock on the file itself, by closing it.
+    The client's own files do not tell which process is alive. So these gauges have a file of their
+    own, and a lock file that the process holds while it lives. The lock is on a separate file
+    because a scrape closes the gauges' file, which would release it.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -195,7 +195,7 @@ class _GaugeFile:
     def _lock(self) -> None:
         import fcntl
 
-        # Under another name first, or a sibling might find it free.
+        # Under another name first, or another worker might find it unlocked and remove it.
         draft = self._directory / f"{self._name}.new"
         # Unlike flock's, this lock is not passed on to a forked child.
         fcntl.lockf(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX)

@@ -1,7 +1,7 @@
-"""Keeps a hit from standing in for a call that changes a response which it is given.
+"""Prevents caching a call that changes a response among its arguments, since a hit would not.
 
 A route sets a status or a cookie on FastAPI's `Response`, or queues `BackgroundTasks`, and returns
-only the body. Other arguments that stay out of a key, such as sessions, change with every call.
+only the body. Other ignored arguments, such as sessions, always change, and are not watched.
 """
 
 import functools
@@ -44,7 +44,7 @@ def responses_in(call: partial[Any]) -> list[Any]:
 def _state(responses: list[Any]) -> str:
     state = []
     for each, name in product(responses, _STATE):
-        with suppress_failure():  # Each library has some, and its own way to lack one.
+        with suppress_failure():  # Each library lacks some, and may raise anything for those.
             state.append(getattr(each, name, None))
     return repr(state)
 
@@ -82,5 +82,5 @@ class ResponseWatch:
             return True
 
         value = await start(loader, unless=unless)
-        # What `unless` keeps out is still handed to those who waited for the load.
+        # A caller that only waited for such a load makes the call itself, for its own response.
         return value if loader.ran or changes == self._changes else await self._runtime.run(call)

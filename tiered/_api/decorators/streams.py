@@ -162,7 +162,7 @@ class Stream:
         return None
 
     def _begin_replay(self, items: object) -> None:
-        """None is an absent. What `set` or a fallback gave may be no list of items at all."""
+        """An absent replays as empty. If `set` or a fallback gave no list, the generator runs."""
         self._stop_recording()
         if items is None or isinstance(items, list | tuple):
             self._replay = iter(items or ())

@@ -24,8 +24,8 @@ from tiered._values.pickling import PROTOCOL
 from tiered._values.refusal import Refusal
 
 _PREFETCHED = "_prefetched_objects_cache"
-# `_state.tiered_read` holds it, and the invalidator's digest of the fields as they were read. Only
-# our own copies keep this very object: a pickle may be older than the process.
+# `_state.tiered_read` is this marker and the invalidator's digest of the fields as they were read.
+# Another library's pickle replaces the marker, so its digest, which may be old, is not trusted.
 HERE = object()
 _new = object.__new__
 # From Django 6.1 on.
@@ -34,7 +34,7 @@ _FETCH_ONE = getattr(models, "FETCH_ONE", None)
 
 
 class _Prefetched(dict[str, Any]):
-    """Rows by relation. Django wants querysets here, which are slow to make: so on first use."""
+    """Rows by relation. Django wants querysets here, and each is made on first use."""
 
     instance: Any
     narrowed: tuple[str, ...]  # those that a Prefetch filtered or ordered

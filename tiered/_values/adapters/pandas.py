@@ -26,7 +26,7 @@ def _cells(column: Any) -> Any:
 
 
 def _array(cells: Any) -> Any:
-    """pandas would unfold a planted range, however long."""
+    """Only an array: pandas would expand a `range` in a forged entry, however long."""
     if not isinstance(cells, np.ndarray | pd.api.extensions.ExtensionArray):
         raise TypeError
     return cells
@@ -54,25 +54,25 @@ def _in_zone(times: Any, zone: Any) -> Any:
     return times.tz_localize("UTC").tz_convert(zone)
 
 
-def _dressed(table: Any, attrs: Any, unique: bool) -> Any:
+def _with_metadata(table: Any, attrs: Any, unique: bool) -> Any:
     if attrs:
         table.attrs = dict.copy(attrs)
     table.flags.allows_duplicate_labels = unique
     return table
 
 
-def _dress(table: Any) -> list[Any]:
+def _metadata(table: Any) -> list[Any]:
     return [table.index, table.attrs, table.flags.allows_duplicate_labels]
 
 
 def _split_frame(frame: Any) -> list[Any]:
     dtypes = set(frame.dtypes.tolist())
     if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
-        return [frame.to_numpy(), frame.columns, *_dress(frame)]
-    return [[_cells(column) for _, column in frame.items()], frame.columns, *_dress(frame)]
+        return [frame.to_numpy(), frame.columns, *_metadata(frame)]
+    return [[_cells(column) for _, column in frame.items()], frame.columns, *_metadata(frame)]
 
 
-def _build_frame(cells: Any, columns: Any, index: Any, *dress: Any) -> Any:
+def _build_frame(cells: Any, columns: Any, index: Any, *metadata: Any) -> Any:
     if not (isinstance(columns, pd.Index) and isinstance(index, pd.Index)):
         raise TypeError
     if type(cells) is not list:
@@ -85,7 +85,7 @@ def _build_frame(cells: Any, columns: Any, index: Any, *dress: Any) -> Any:
     else:
         frame = pd.DataFrame(dict(enumerate(map(_series, cells))), range(len(index)))
         frame.index, frame.columns = index, columns
-    return _dressed(frame, *dress)
+    return _with_metadata(frame, *metadata)
 
 
 def _block(cells: Any) -> Any:
@@ -93,17 +93,17 @@ def _block(cells: Any) -> Any:
     return cells.reshape(1, -1) if is_2d else cells
 
 
-def _build_series(cells: Any, name: Any, index: Any, *dress: Any) -> Any:
+def _build_series(cells: Any, name: Any, index: Any, *metadata: Any) -> Any:
     if not isinstance(index, pd.Index):
         raise TypeError
-    return _dressed(pd.Series(_array(cells), index, cells.dtype, name, copy=False), *dress)
+    return _with_metadata(pd.Series(_array(cells), index, cells.dtype, name, copy=False), *metadata)
 
 
 def _index(cells: Any, name: Any) -> Any:
     return pd.Index(_array(cells), dtype=cells.dtype, name=name, tupleize_cols=False)
 
 
-def _paced(cls: Any) -> Kind:
+def _index_with_frequency(cls: Any) -> Kind:
     return _kind(
         cls,
         lambda index: [_cells(index), index.name, _frequency(index.freq)],
@@ -177,20 +177,15 @@ def _scalar(cls: Any, split: Copy, build: Callable[..., Any]) -> Kind:
 
 _PLAIN_INDEXES = pd.Index, pd.CategoricalIndex, pd.PeriodIndex, pd.IntervalIndex
 registry.add(
-    _kind(
-        pd.DataFrame,
-        _split_frame,
-        _build_frame,
-        _is_flat_frame,
-    ),
+    _kind(pd.DataFrame, _split_frame, _build_frame, _is_flat_frame),
     _kind(
         pd.Series,
-        lambda series: [_cells(series), series.name, *_dress(series)],
+        lambda series: [_cells(series), series.name, *_metadata(series)],
         _build_series,
         lambda series: is_flat(_cells(series)),
     ),
     *(_kind(cls, lambda index: [_cells(index), index.name], _index) for cls in _PLAIN_INDEXES),
-    *map(_paced, (pd.DatetimeIndex, pd.TimedeltaIndex)),
+    *map(_index_with_frequency, (pd.DatetimeIndex, pd.TimedeltaIndex)),
     _kind(
         pd.RangeIndex,
         lambda index: [range(index.start, index.stop, index.step), index.name],

@@ -15,7 +15,7 @@ from tiered._values.kind import Kind
 from tiered._values.refusal import Refusal
 
 _HOUSEKEEPING = ("_sa_", "_AssociationProxy_")
-_COPY = "from_cache"  # In a copy's state, where the invalidator looks too. A pickle leaves it out.
+_COPY = "from_cache"  # Marks a copy's state, for the invalidator too. A pickle leaves it out.
 
 
 def _model(cls: Any) -> Kind | None:
@@ -51,7 +51,7 @@ def _model(cls: Any) -> Kind | None:
     def fill(instance: Any, parts: dict[str, Any], _: object) -> Callable[[], None] | None:
         state = attributes.instance_state(instance)
         vars(state)[_COPY] = True
-        for name in dynamic:  # Only a note that it was once changed.
+        for name in dynamic:  # Such an entry holds no rows, only a change marker.
             parts.pop(name, None)
         for name, slot in slots.items():
             slot.__set__(instance, parts.pop(name))

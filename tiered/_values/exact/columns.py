@@ -29,7 +29,7 @@ _SMALLEST = getsizeof(())
 _TEXT = frozenset({str, bytes})
 _SCALARS = frozenset({str, int, float, bool, bytes, NoneType})
 
-# The cells' spellings, which are the same list if none differs, and one plan for them all.
+# The cells' wire forms, which are the same list if none differs, and one plan for them all.
 Column = tuple[list[Any], Plan]
 Place = tuple[Any, list[Any], set[type]]  # a key or an index, its cells, and their types
 
@@ -136,13 +136,13 @@ class ColumnWalk(Walk):
         wires, mutable = rows, {}
         for place, cells, types in places:
             try:
-                respelled, plan = self._column(cells, trail, types)
+                changed, plan = self._column(cells, trail, types)
             except Refusal as refusal:
                 refusal.steps.append(key_step(place))
                 raise
-            if respelled is not cells:
+            if changed is not cells:
                 wires = list(map(type(rows[0]).copy, rows)) if wires is rows else wires
-                deque(map(setitem, wires, repeat(place), respelled), 0)
+                deque(map(setitem, wires, repeat(place), changed), 0)
             if plan != SHARE:
                 mutable[place] = plan
         return wires, container_plan(type(rows[0]) is dict, len(places), mutable)
@@ -173,7 +173,7 @@ def _types(cells: list[Any]) -> set[type]:
 
 
 def _has_few_mutable(cells: list[Any], types: set[type]) -> bool:
-    """Among scalars. A walk item by item gives each its own plan, so hits are quicker."""
+    """Whether most are scalars. A walk item by item then gives a plan with quicker copies."""
     if len(types) == 1 or types <= _SCALARS:
         return False
     return countOf(map(_SCALARS.__contains__, map(type, cells)), False) <= _LONG
@@ -181,7 +181,7 @@ def _has_few_mutable(cells: list[Any], types: set[type]) -> bool:
 
 def _values(rows: list[dict[Any, Any]], count: int) -> list[Any] | None:
     """Those of all the dicts, row by row. None unless each key is exactly a str."""
-    # The collector is shown a dict's keys too, unless CPython knows them all for plain strings.
+    # gc lists a dict's keys beside its values, unless every key is exactly a str.
     if len(values := get_referents(*rows)) == count:
         return values
     if _types(list(chain.from_iterable(rows))) == {str}:

@@ -52,7 +52,7 @@ class ExactFormat:
     def write(self, value: Any) -> Packed:
         try:
             return self._write(value, ColumnWalk(self._by_class, self._declared))
-        except (OverflowError, UnicodeEncodeError):  # What it does not look for.
+        except (OverflowError, UnicodeEncodeError):  # A huge int or a lone surrogate.
             return self._write(value, Walk(self._by_class, self._declared))
 
     def _write(self, value: Any, walk: Walk) -> Packed:
@@ -92,7 +92,7 @@ class ExactFormat:
         return self._decode if plan is None else compile_plan(plan, self._kinds)
 
     def decoder(self, recipe: bytes) -> tuple[Callable[[bytes], Any], int] | None:
-        """For a small body: what makes the value alone, from which of its bytes on."""
+        """For `Coder.readers`: what decodes a small body, and how many of its bytes to skip."""
         return None if recipe in legend.RECIPES else (self._decode, SIZE.size)
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
@@ -128,7 +128,7 @@ class ExactFormat:
         _check(data, sum(map(len, chunks)))
         start, reader = self._header(recipe), self._legend(text)
         payload = b"".join((start, SIZE.pack(walk.size), *chunks))
-        # Reading it back proves that others can. For a large value, that takes too long.
+        # A value is decoded once to prove that it can be, but a large one is only copied.
         if reader.copies_alone and len(payload) > LARGE and not walk.converted:
             return payload, reader.copy(value), reader.copy, walk.size
         _, body = legend.split(recipe, memoryview(payload)[len(start) + SIZE.size :])

@@ -1,4 +1,4 @@
-"""A look at a large body before it is decoded: one byte can stand for a whole dict."""
+"""Checks a large body's size and depth before it is decoded, as one byte can make a dict."""
 
 from tiered._values.limits import (
     CONTAINER,

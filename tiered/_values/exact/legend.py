@@ -95,7 +95,7 @@ class NamedClasses:
 def write(
     named: NamedClasses, wire: Any, plan: Plan, states: list[tuple[int, Any, Plan]]
 ) -> tuple[bytes, bytes]:
-    """The legend and the MessagePack. `states` has each entity's kind, spelling and plan."""
+    """The legend and the MessagePack. `states` has each entity's kind, wire form and plan."""
     names = [labels.label_of(cls) for cls in named.kinds]
     for planned in True, False:
         sorts: dict[tuple[int, Plan], int] = {}

@@ -1,4 +1,4 @@
-"""One pass over a value: check its types, spell it for msgspec, plan its copies and weigh it."""
+"""One pass over a value: check its types, convert it for msgspec, plan its copies and size it."""
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -40,14 +40,17 @@ Trail = tuple[int, ...]  # the ids of the enclosing objects
 
 
 class Walk:
-    """`visit` gives what to hand to msgspec, and the plan. Plain containers are not rebuilt."""
+    """`visit` gives a part's *wire* form, which msgspec can encode, and its copy plan.
+
+    A plain container is its own wire form, and is not rebuilt.
+    """
 
     size = 0  # of the value in memory, a shared part counted each time it appears
-    # Most values need none of these, and are spared the time to set them.
+    # Class-level defaults, since most values change none of them.
     ascii = True
     converted = False  # whether the stored form differs from the loader's
     named: NamedClasses | None = None
-    _in_atom = False  # There, plans are not used, and not worked out with care.
+    _in_atom = False  # Inside an atom's parts, whose plans are not used and may be wrong.
     _links = 0  # rises whenever an entity may have been met
 
     def __init__(self, kinds: Mapping[type, tuple[int, Kind]], declared: list[type]) -> None:
@@ -57,7 +60,7 @@ class Walk:
         self.buffers: list[memoryview] = []
 
     def states(self) -> list[tuple[int, Any, Plan]]:
-        """The number, spelling and plan of each entity that was met or is held by one."""
+        """For each ORM instance that can be reached: its kind's number, wire form and plan."""
         states = []
         for entity, number, kind in self._entities:  # which grows meanwhile
             try:
@@ -97,10 +100,10 @@ class Walk:
     def _members(
         self, pairs: Iterable[tuple[Any, Any]], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[dict[Any, Any], dict[Any, Plan]]:
-        """By place: the members that need another spelling, and the plans of the mutable ones."""
+        """By place: the wire forms that differ from their members, and the mutable ones' plans."""
         if len(trail) >= MAX_DEPTH:
             raise too_deep()
-        respelled, mutable = {}, {}
+        changed, mutable = {}, {}
         size = 0
         inner: Trail = ()
         for place, item in pairs:
@@ -108,7 +111,7 @@ class Walk:
             if cls is str and item.isascii():
                 size += STR + len(item)
             elif cls is int and _LEAST_INT <= item <= _MOST_INT:
-                if not -5 <= item <= 256:  # Those exist once.
+                if not -5 <= item <= 256:  # CPython shares small ints.
                     size += INT
             elif cls is float:
                 size += FLOAT
@@ -120,20 +123,20 @@ class Walk:
                     refusal.steps.append(_step(owner, kind, place))
                     raise
                 if wire is not item:
-                    respelled[place] = wire
+                    changed[place] = wire
                 if plan != SHARE:
                     mutable[place] = plan
         self.size += size
-        return respelled, mutable
+        return changed, mutable
 
     def _list(
         self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[Any, Plan]:
         self.size += LIST + POINTER * len(items)
-        respelled, mutable = self._members(enumerate(items), owner, trail, kind)
-        if respelled:
+        changed, mutable = self._members(enumerate(items), owner, trail, kind)
+        if changed:
             items = items.copy()
-            for index, wire in respelled.items():
+            for index, wire in changed.items():
                 items[index] = wire
         return items, container_plan(False, len(items), mutable) if mutable else FLAT_LIST
 
@@ -141,10 +144,10 @@ class Walk:
         self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
     ) -> tuple[Any, Plan]:
         self.size += DICT + mapping.__sizeof__()
-        respelled, mutable = self._members(mapping.items(), owner, trail, kind)
+        changed, mutable = self._members(mapping.items(), owner, trail, kind)
         plan = container_plan(True, len(mapping), mutable) if mutable else FLAT_DICT
-        if respelled:
-            mapping = mapping | respelled
+        if changed:
+            mapping = mapping | changed
         if len(mapping) <= MOST_NAMES:
             for key in mapping:
                 if type(key) is not str or len(key) > LONGEST_NAME or not key.isascii():

@@ -12,7 +12,7 @@ _OPEN: list[tuple[object, Cache, Sealed]] = []
 
 
 def check(options: BackendOptions) -> None:
-    """Raises what `open_values` would, for a framework whose secret may come later. No I/O."""
+    """Validates the options with no I/O, for a framework whose secret is not known yet."""
     with options.blaming():
         url, settings, own = options.split()
         Cache(url, **settings).namespace("check", **own)

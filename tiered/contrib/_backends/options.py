@@ -21,12 +21,12 @@ _ADDRESS = {"url", "host", "port", "sentinels", "service_name", "cluster"}
 # Each holds more of redis-py's options.
 _TABLES = {"redis", "connection_kwargs", "connection_pool_kwargs", "redis_client_kwargs"}
 NAMES = _CACHE | _NAMESPACE | _ADDRESS | _TABLES | deployment.KNOWN | {"connection_class"}
-# Settings files often have these beside a URL, as the values that nobody has changed.
+# Settings files often leave these defaults beside a URL, so the URL overrides them.
 _DEFAULTS = {"host": ("localhost", "127.0.0.1"), "port": ("6379",), "db": ("0",)}
 
 
 class BackendOptions:
-    """Remembers how each was written, for errors."""
+    """Collects options, and remembers how the user wrote each, for error messages."""
 
     def __init__(self, url_setting: str) -> None:
         self._values: dict[str, Any] = {}
@@ -72,7 +72,7 @@ class BackendOptions:
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
-        """Starts an error of tiered's own checks with the settings that the user wrote."""
+        """Prefixes a `ConfigError` with the setting's name as the user wrote it."""
         try:
             yield
         except ConfigError as error:

@@ -1,11 +1,11 @@
-"""A namespace with the manners of plain Redis: a read sees every write that came before it.
+"""A namespace that behaves like plain Redis: a read sees every write that came before it.
 
-A read is *vouched for* once the node has checked the log: at the first read of a request or of a
-`consistent()` block, and outside those at each. Only in an outage does a value stand in without
-that, and a session's never. No call takes part in a transaction.
+A read is *vouched for* once the node has checked the log. That happens at the first read of a
+request or a `consistent()` block, and at every read outside those. In an outage a local value is
+served without the check, unless it is a session. No call takes part in a transaction.
 
-A session that is only in the cache is ended for good by one miss: the framework drops its cookie.
-So its calls wait out a Redis that stalls, as a plain client's do.
+One miss on a session logs its user out, since the framework then drops the cookie. So calls on
+sessions wait through a stall of Redis, as a plain client's do.
 """
 
 import math
@@ -54,7 +54,7 @@ def is_session(key: object) -> bool:
 
 
 def _seconds(ttl: float | None) -> float:
-    """One that Redis takes: if it refused the command, the node would be in an outage."""
+    """Within Redis's range. A command that it refused would put the node into an outage."""
     if ttl is None or ttl > _FOREVER:
         return _FOREVER
     if math.isnan(ttl):
@@ -63,11 +63,11 @@ def _seconds(ttl: float | None) -> float:
 
 
 class KeyValues:
-    """Values are frozen, and None is a miss. A ttl is seconds or None; up to zero, it is over."""
+    """Values are `Frozen`, and None is a miss. A ttl is seconds or None, and 0 or less deletes."""
 
     def __init__(self, cache: Cache, namespace: Namespace) -> None:
         self.cache = cache
-        # Unless the framework has another copy of them.
+        # False if the framework also keeps sessions in its database.
         self.waits_for_sessions = True
         self.namespace = namespace
         self._node = node = cache._node
@@ -78,7 +78,7 @@ class KeyValues:
         self._hit = self._space.local.hit
 
     def at_hand(self, key: str) -> Frozen | None:
-        """A local hit that needs no flow."""
+        """A local hit, if this request has checked the log already."""
         block = BLOCK.get()
         if block is not None and self._check in block.checked:
             frozen = self._hit(key)
@@ -98,7 +98,7 @@ class KeyValues:
         return found
 
     async def _read(self, runtime: Runtime, keys: Iterable[str], found: dict[str, Frozen]) -> bool:
-        """Returns whether those that it does not find are surely missing."""
+        """Adds to `found`. Returns whether the other keys are surely missing."""
         budget, space = Budget(runtime, self._timeout), self._space
         vouched, texts, aliases = await self._vouch(budget), {}, {}
         for key in keys:
@@ -158,7 +158,7 @@ class KeyValues:
     async def add_or_get(
         self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None
     ) -> Frozen:
-        """Unlike a lock, the value ends with the clear that an overflowing queue becomes."""
+        """The value may be a copy of a row, so unlike a lock it is dropped if a queue overflows."""
         if (ttl := _seconds(ttl)) > 0:
             put = self._node.edits.put
             with suppress(Unreachable):
@@ -170,7 +170,7 @@ class KeyValues:
     async def set_many(
         self, runtime: Runtime, values: Mapping[str, Frozen], ttl: float | None
     ) -> bool:
-        """False: only this node has them, sessions apart, and the others lose theirs later."""
+        """False in an outage: only this node has them, and others' copies are dropped later."""
         if not values:
             return True
         if (ttl := _seconds(ttl)) <= 0:
@@ -187,15 +187,15 @@ class KeyValues:
         return stored
 
     async def add(
-        self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None, *, loud: bool = False
+        self, runtime: Runtime, key: str, frozen: Frozen, ttl: float | None, *, raises: bool = False
     ) -> bool:
-        """In an outage False, or if `loud`, `Unreachable`."""
+        """In an outage False, or `Unreachable` if it `raises`."""
         if (ttl := _seconds(ttl)) <= 0:
             return await self.get(runtime, key) is None and not self._node.health.down
         try:
             return await self._put(runtime, key, frozen, ttl, if_live=False)
         except Unreachable:
-            if loud:
+            if raises:
                 raise
             return False
         finally:
@@ -265,14 +265,14 @@ class KeyValues:
         return filterfalse(is_session, self._listing(BLOCKING).each_key(Pattern(pattern)))
 
     async def delete_pattern(self, runtime: Runtime, pattern: str, sessions: Iterable[str]) -> int:
-        """A session's key is not kept, so they go only if all that start like `sessions` match."""
+        """Sessions' keys are hashed, so they go only if every key with their prefix matches."""
         parsed, count = Pattern(pattern), 0
         if any(map(parsed.matches_all_after, sessions)):
             count = await self._listing(runtime).delete(Pattern(_SESSION + "*"))
         return count + await self._listing(runtime).delete(parsed)
 
     def outage(self) -> str | None:
-        """Its cause, if there is one."""
+        """The cause of the present outage, or None."""
         health = self._node.health
         return str(health.cause) if health.down else None
 
@@ -308,7 +308,7 @@ class KeyValues:
         return await put(self._key(runtime, key), frozen, ttl, if_live=if_live)
 
     async def _save_session(self, runtime: Runtime, key: str, frozen: Frozen, ttl: float) -> bool:
-        """One that fails leaves the old session, unless the framework has the true copy."""
+        """If it fails the old session stays, unless the database has the new one."""
         try:
             if await self._put(runtime, key, frozen, ttl, if_live=None):
                 return True
@@ -318,7 +318,7 @@ class KeyValues:
         return False
 
     async def _wait_out_stall(self, runtime: Runtime, keys: Iterable[str]) -> bool:
-        """If there is a session among the keys. Returns whether Redis is in use after it."""
+        """Waits only if one of the keys is a session. Returns whether Redis is back."""
         node, space, session = self._node, self._space, next(filter(is_session, keys), None)
         health, now = node.health, node.clock.now
         until = (health.down_since if health.down else now()) + self._timeout * _PATIENCE

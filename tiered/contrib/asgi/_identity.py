@@ -28,8 +28,8 @@ _is_standard = re.compile(
 _is_credential = re.compile(
     rb"cookie|auth|key|token|jwt|secret|passw|session|account|tenant|user"
 ).search
-# Applications take their URL and their CORS headers from the first line, and often leave those out
-# of Vary. The rest is what proxies are known to call the user.
+# Applications build URLs and CORS headers from Host, Origin and X-Forwarded-*, and often leave
+# those out of Vary. The rest are the names under which proxies are known to pass the user.
 _always_separates = re.compile(
     rb"^(host|origin)$|^x-forwarded-"
     rb"|^remote-|^x-auth-request-|authenticated|user|mail|login|principal|identity|subject|claim"

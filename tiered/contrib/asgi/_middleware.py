@@ -27,7 +27,7 @@ from tiered.contrib.asgi._request import HttpRequest
 from tiered.contrib.asgi._rules import Page, answer, suits
 
 _OTHER_SAFE_METHODS = frozenset({"OPTIONS", "TRACE", "QUERY"})
-# For one request. Each finds another variant's page, or waits for a render that leaves none.
+# For one request, which reads again if it finds another variant, or a render stored nothing.
 _MOST_READS = 4
 _MOST_UNSTORABLE = 65_536
 
@@ -55,8 +55,8 @@ class HttpCache:
         self._pages = Pages(namespace)
         self._namespace = namespace
         self._max_body = size(max_body, "max_body")
-        # The requests whose last response could not be reused. Until one can, they ask no Redis
-        # and wait for nobody. By hash: a collision costs one render.
+        # Hashes of the requests whose last response could not be stored. They go straight to the
+        # application until one can be. A collision costs one render.
         self._unstorable: set[int] = set()
         # The keys whose stale pages are being rendered again.
         self._refreshing: set[Any] = set()
@@ -103,7 +103,7 @@ class HttpCache:
     async def _miss(
         self, request: HttpRequest, key: Any, scope: Scope, receive: Receive, send: Send
     ) -> Page | bool | None:
-        """A page for `_answer` to judge, its verdict, or None to try again."""
+        """A page to check, True if it has responded, False to bypass, or None to read again."""
         pages, may_render = self._pages, request.may_fill()
         if pages.are_rendering():
             return False
@@ -147,7 +147,7 @@ class HttpCache:
         if settings.max_loads or settings.load_rate:
             await respond(send, 503, [(b"retry-after", b"1")])
             return True
-        return False  # Nobody asked for a limit on requests, so none is refused.
+        return False  # The user has set no limit, so the request is let through.
 
     async def _refresh(
         self, request: HttpRequest, key: Any, scope: Scope, answered: Message
@@ -196,7 +196,7 @@ class HttpCache:
         return Render(self.app, self._max_body, self._pages, request, scope, expired, read, report)
 
     def _explain(self, scope: Scope, reason: str, detail: str = "") -> None:
-        """Each reason once. It is a warning only while the cache has been of no use."""
+        """Logs each reason once: as a warning until the first hit, and then as INFO."""
         if reason not in self._explained:
             self._explained.add(reason)
             level = logging.INFO if self._has_hit else logging.WARNING

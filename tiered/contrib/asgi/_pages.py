@@ -1,9 +1,8 @@
 """Stored pages: all that the middleware needs of the engine beyond the public calls.
 
-A render is a load. A load ends when its loader returns, but an application goes on after its
-response, with a stream or with background tasks. Nor may it move to another task, or outer
-middleware would lose its context variables. So the caller runs the application inside a
-`PausedRead`, and finishes that with the page when the page is complete.
+A render is a load, but it cannot be passed to the engine as a loader. An application goes on after
+its response, with background tasks, and must stay in its caller's task for the sake of outer
+middleware's context variables. So it runs inside a `PausedRead`, which the complete page finishes.
 """
 
 import math
@@ -25,7 +24,7 @@ from tiered._core.targets import input_tag
 from tiered._keys.alias import alias_of
 from tiered.contrib.asgi._rules import Page
 
-# The others call a loader with no request at hand, look into values, or replace them.
+# The other settings run a loader without a request, inspect values, or replace them.
 _USABLE_SETTINGS = frozenset(
     {"enabled", "tiers", "ttl", "jitter", "absent_ttl", "stale_ttl", "version", "vary_by", "copy"}
     | {"local_size", "local_bytes", "local_ttl", "invalidate_again_after", "max_load_time"}

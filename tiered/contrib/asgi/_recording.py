@@ -12,14 +12,14 @@ from tiered.contrib.asgi._protocol import Message, Receive, Scope, Send, headers
 from tiered.contrib.asgi._request import HttpRequest
 from tiered.contrib.asgi._rules import Page, Terms, page_of, terms_of, validators_of, without_body
 
-# A server takes so many bytes without waiting for its client, who gets so long to take more.
+# The bytes that a server buffers, and the seconds that a client may take to read a larger body.
 _BUFFERED = 32 << 10
 _SLOW_CLIENT = 0.5
 
 
 class Recording:
-    """Calls `decided` once: with the page, or with the reason as soon as there will be none, and
-    with whether the next response is likely to be the same in that.
+    """Calls `decided` once, with the page or with the reason why none is stored. Its second
+    argument says whether the URL's next response is likely to fare the same.
 
     A page is decided on after its last byte has been passed on. Only by then has outer middleware
     added its cookies and its Vary, which it does to the very message that it was given.
@@ -45,7 +45,7 @@ class Recording:
         self._clock = clock
         self._decided = decided
         self._open = True
-        # Whether its client behaves as the next one will.
+        # False if this client left, sent a body or was slow, which says nothing about the URL.
         self._is_ordinary = True
         self._start: Message = {}
         self._holds_start = self._sent_304 = False
@@ -54,7 +54,7 @@ class Recording:
         self._terms: Terms | None = None
         self._length: int | None = None
         self._body = bytearray()
-        # From the page's last byte on.
+        # Made at the page's last byte, and set once the page is stored.
         self._stored: anyio.Event | None = None
 
     def has_responded(self) -> bool:
@@ -65,7 +65,7 @@ class Recording:
         left = message["type"] == "http.disconnect"
         if left and self._stored:  # Frameworks cancel the sender at this, in the middle of a store.
             await self._stored.wait()
-        # Under HTTP/2 no header need announce a body. And who has left may get half an answer.
+        # HTTP/2 need not announce a body. And the response to a client that left may be cut short.
         elif left or message.get("body"):
             self._is_ordinary = False
         return message

@@ -27,7 +27,7 @@ _ERRORS = frozenset({500, 502, 503, 504})
 
 
 class NoClient:
-    """The channels of a render whose client has been answered already, with a stale page."""
+    """The ASGI calls of a render whose client has been answered already, with a stale page."""
 
     def __init__(self, answered: Message) -> None:
         self._answered = answered
@@ -83,7 +83,7 @@ class Render:
         request, scope, expired, self._client = self._request, self._scope, self._expired, send
         conditions = expired.page.conditions if expired else ()
         if not self._read and request.is_conditional():
-            conditions = ()  # Nothing will be stored, so the client's own question is the better.
+            conditions = ()  # Nothing will be stored, so the client's own conditions are kept.
         if conditions or self._in_background:
             headers = [h for h in scope["headers"] if h[0].lower() not in CONDITIONS]
             scope, self._asks = {**scope, "headers": [*headers, *conditions]}, bool(conditions)

@@ -70,7 +70,7 @@ class Page(Struct, array_like=True, gc=False, tag=1):
 
 
 class Terms(NamedTuple):
-    """On which a response may be stored. The fields are those of `Page`."""
+    """The terms on which a response may be stored. The fields are those of `Page`."""
 
     vary: Names
     is_public: bool

@@ -261,9 +261,9 @@ class CacheBackend(RedisCalls):
     ) -> Coroutine[Any, Any, bool]:
         made, values = self._key(key, version), self._values
         # Django takes False for a session key that is in use, and would try ten thousand others.
-        loud = is_session(made)
+        raises = is_session(made)
         return values.add(
-            runtime, made, freeze(value), self.get_backend_timeout(timeout), loud=loud
+            runtime, made, freeze(value), self.get_backend_timeout(timeout), raises=raises
         )
 
     async def _incr(
@@ -281,7 +281,7 @@ class CacheBackend(RedisCalls):
             except KeyError:
                 if not creates:
                     raise ValueError(f"Key '{made}' not found.") from None
-            if await values.add(runtime, made, freeze(delta), None, loud=True):
+            if await values.add(runtime, made, freeze(delta), None, raises=True):
                 return delta
 
 

@@ -31,7 +31,7 @@ _ON_THE_CONNECTION = """
 
 
 class ListedKey(str):
-    """A key from `keys` that was too long to keep whole. It knows its entry."""
+    """A shortened key from `keys`. `made` names its entry, so that other calls find it."""
 
     made: str
 

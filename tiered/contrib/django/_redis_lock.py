@@ -36,7 +36,7 @@ class Lock(redis.lock.Lock):
 
     def do_acquire(self, token: Any) -> bool:
         ttl = self.timeout or None
-        return self._ask(self._values.add(BLOCKING, self.name, _text(token), ttl, loud=True))
+        return self._ask(self._values.add(BLOCKING, self.name, _text(token), ttl, raises=True))
 
     def locked(self) -> bool:
         return self._ask(self._values.ttl(BLOCKING, self.name)) != 0
