@@ -37,6 +37,15 @@ def test_replies_and_messages_are_raw_and_alike(server, link_to, protocol):
         subscription.receive()
 
 
+@pytest.mark.parametrize("size", [999_999, 1_000_000, 3 << 20])
+def test_a_long_string_comes_whole_though_it_looks_like_replies(server, link_to, size):
+    link, value = link_to(server.url), (b"*1\r\n$1000000\r\n\0\0" * (size // 16 + 1))[:size]
+    send(link, ("SET", "k", value))
+    assert send(link, ("GET", "k")) + send(link, ("MGET", "k")) == [value, [value]]
+    assert send(link, ("GET", "k"), ("ECHO", "next")) == [value, b"next"]
+    assert link.counters.opened == 1
+
+
 @pytest.mark.parametrize("stray", [b"+stray\r\n", b"*2\r\n+half\r\n", b"$", PUSH])
 def test_what_reaches_an_idle_connection_is_nobodys_reply(proxy, link_to, stray):
     link = link_to(proxy.url)

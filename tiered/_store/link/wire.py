@@ -22,10 +22,13 @@ from redis.exceptions import ResponseError
 
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, drive
+from tiered._store.link.resp import LongString, starts_long_string
 from tiered._store.link.waiting import SLICES, out_of_time, poller, socket_ready
 
 # More than a TLS record, so that OpenSSL keeps back nothing that a poll would miss.
 CHUNK = 64 * 1024
+# A first read of this many bytes may be the start of a long string.
+_LONG_READ = 1024
 # Bytes a second. Time in which data moves at least this fast is not taken from the budget.
 FLOWING = 4 * 1024 * 1024
 # Shares of the timeout: the silence after which a new connection is tried, and each later wait.
@@ -118,7 +121,8 @@ class Wire:
         unsent: bytes | memoryview = request
         reader, most, silence = self.reader, budget.left, 0.0
         ready = prompt = bool(request)
-        new_one_answered = False
+        new_one_answered, is_first_read = False, ready
+        long: LongString | None = None
         if request:
             if self.pid != getpid() or (self.written and not self.listens and self.poll(0)):
                 raise Unusable("the connection is another process's, closed, or out of step")
@@ -155,8 +159,12 @@ class Wire:
             if not unsent:
                 if not moved:
                     raise ConnectionResetError("the server closed the connection")
-                self.heard = monotonic()
-                reader.feed(self.buffer, 0, moved)  # type: ignore[arg-type]
+                if moved > _LONG_READ and is_first_read and count == 1 and not self.listens:
+                    start = starts_long_string(self.buffer, 0, moved)
+                    long = start and LongString(start, reader)
+                self.heard, is_first_read = monotonic(), False
+                taken = long.take(self.buffer, moved) if long else 0
+                reader.feed(self.buffer, taken, moved - taken)  # type: ignore[arg-type]
                 while (reply := reader.gets()) is not INCOMPLETE:
                     if self.listens:
                         return [reply]
@@ -165,7 +173,7 @@ class Wire:
                     if len(replies) >= count and not reader.has_data():
                         if len(replies) > count:  # Any of them may be the extra one.
                             raise Garbled("it sent a reply that nobody asked for")
-                        return replies
+                        return [long.put_into(replies[0])] if long else replies
             elif moved < len(unsent):
                 if unsent is not request:  # The first bytes only reach the kernel.
                     self.heard = monotonic()

@@ -123,8 +123,9 @@ class ColumnWalk(Walk):
                 self._weigh(sum(len(key) for key in first if len(key) > LONGEST_NAME) * len(rows))
             places = _by_place(rows, cells) if regular else None
             types = _types(cells) if places is None else set().union(*(t for *_, t in places))
-            # Rows that appear twice may lead to a cycle, or multiply at each level.
-            if types <= _SCALARS or len(set(map(id, owners))) == len(owners):
+            # Rows that appear twice may lead to a cycle, or multiply at each level. At the top,
+            # where the check costs most, it is left to the level below.
+            if types <= _SCALARS or len(trail) == 1 or len(set(map(id, owners))) == len(owners):
                 inner = (*trail, 0)
                 if places is None:
                     return self._ragged(rows, cells, inner, types)
