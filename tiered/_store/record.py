@@ -29,7 +29,7 @@ namespace was read. An entry that is right in one context only has that as its f
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from random import Random
 from typing import Any
 
@@ -212,12 +212,15 @@ def plain_values(
     oldest: float,
     version: bytes,
     readers: Mapping[bytes, tuple[Callable[[bytes], Any], int]],
+    tagged: Container[str],
+    admits: Callable[[str, bytes, int], bool],
 ) -> dict[str, Any]:
-    """By text, the values of entries that are small, fresh, of that version and without tags.
+    """By text, the values of entries that are small, fresh and of that version.
 
     This is a fast form of `unpack`, and skips every other entry. `readers` is `Coder.readers`.
+    `admits(text, tags, position)` decides on an entry that has tags, or is among the `tagged`.
     """
-    values, start = {}, HEADER_BYTES + len(version)
+    values, untagged = {}, HEADER_BYTES + len(version)
     for text, raw in zip(texts, found):  # noqa: B905 - a keyword makes it slower.
         if raw is None:
             continue
@@ -232,11 +235,16 @@ def plain_values(
                 and born > oldest
                 and (kind == ORDINARY_VALUE or kind == VALUE)  # noqa: SIM109 - it is quicker.
                 and form == VERSION
-                and not (tags or (sign < 0 and marks & TOUCHED))
+                and not (sign < 0 and marks & TOUCHED)
                 and len(raw) <= HARMLESS
                 and checksum == xxh3_64_intdigest(raw[_CHECKED_FROM:])
-                and (not version or raw.startswith(version, HEADER_BYTES))
+                and (not version or raw.startswith(version, HEADER_BYTES + tags))
+                and (
+                    not (tags or text in tagged)
+                    or admits(text, raw[HEADER_BYTES : HEADER_BYTES + tags], position)
+                )
             ):
+                start = untagged + tags
                 read, skipped = readers[raw[start : start + raw[start + 1]]]
                 values[text] = read(raw[start + skipped :])
         except Exception as error:  # No reply, a new header, or bytes that do not read.

@@ -20,11 +20,9 @@ class _Unknown:
 
 
 def texts_of(tags: Any) -> tuple[str, ...]:
-    return (
-        ()
-        if tags is None
-        else tag_texts(tags if isinstance(tags, tuple) else several(tags, MAX_TAGS + 1))
-    )
+    if not (tags is None or isinstance(tags, tuple | list)):
+        tags = [*several(tags, MAX_TAGS + 1)]
+    return tag_texts(tags)
 
 
 def by_key(parameters: Parameters, options: Options) -> Callable[[Any], tuple[str, ...]]:

@@ -5,7 +5,8 @@ namespace and its tags. It is a *hit* if it is fresh too, and right for every ca
 """
 
 import math
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -124,8 +125,7 @@ class Judge:
                 await self._check_server(budget)
             if self._log.floors is not floors:
                 return
-            if not query.tags:
-                hits = fetched.hits = self.plain_hits(floors, texts, found, wanted)
+            hits = fetched.hits = self.plain_hits(floors, texts, found, wanted, query.tags)
             closer = {}
             if len(hits) < len(texts):
                 pairs = zip(texts, found, strict=True)
@@ -152,8 +152,12 @@ class Judge:
         texts: Collection[str],
         found: Sequence[Found],
         wanted: Collection[str],
+        known: Mapping[str, tuple[str, ...]] = {},
     ) -> dict[str, Any]:
-        """The values of those that are hits by their header alone, and need no local entry."""
+        """The values of those that are hits by their header alone, and need no local entry.
+
+        `known`: by key, the tags that the reader gives it.
+        """
         if wanted is texts or not self._trusts_headers:
             return {}
         if wanted:
@@ -161,7 +165,10 @@ class Judge:
         space, now = self._space, self._clock.now() + self._clock.offset
         floor = floors.groups.get(space.cleared, 0) if floors.groups else 0
         oldest, readers = now - space.longest_ttl, space.coder.readers
-        return plain_values(texts, found, floors.epoch, floor, now, oldest, space.version, readers)
+        admits = partial(self._admits, floors, known)
+        return plain_values(
+            texts, found, floors.epoch, floor, now, oldest, space.version, readers, known, admits
+        )
 
     def failure(self, error: NoReply) -> NoReply:
         """What stands for each key's reply when there was none."""
@@ -198,8 +205,6 @@ class Judge:
     ) -> list[str] | None:
         """As `Floors.judge`, once the record has the tags that its reader would give it."""
         space, tags = self._space, query.tags.get(text, ())
-        if inputs.is_of_another_version(self._spaces, space, record.tags):
-            return None
         try:
             if record.kind and space.settings.tags:
                 tags += space.tags_of(query.keys[text], self._open(record)[0])
@@ -212,14 +217,30 @@ class Judge:
             record.tags = tuple(dict.fromkeys((*record.tags, *known)))
         if touched and touched(text, record.tags):
             return None
-        return self._judge_floors(floors, record)
+        return self._judge_floors(floors, record.tags, record.position)
 
-    def _judge_floors(self, floors: Floors, record: Record) -> list[str] | None:
+    def _admits(
+        self,
+        floors: Floors,
+        known: Mapping[str, tuple[str, ...]],
+        text: str,
+        names: bytes,
+        position: int,
+    ) -> bool:
+        """Whether the entry has all its reader's tags, and is known to be above their floors."""
+        tags = names.decode().split("\n")
+        return {*tags}.issuperset(known.get(text, ())) and (
+            self._judge_floors(floors, tags, position) == []
+        )
+
+    def _judge_floors(self, floors: Floors, tags: Sequence[str], position: int) -> list[str] | None:
+        if inputs.is_of_another_version(self._spaces, self._space, tags):
+            return None
         # In this order: an invalidation gets its floor before it stops being pending.
-        if self._outbox.pending and self._outbox.blocking(covering_tags(record.tags)):
+        if self._outbox.pending and self._outbox.blocking(covering_tags(tags)):
             return None
         with self._spaces.lock:
-            return floors.judge(record.tags, record.position)
+            return floors.judge(tags, position)
 
     async def _ask_floors(
         self,
@@ -241,7 +262,7 @@ class Judge:
         told = dict(zip(unknown, positions, strict=True))
         for reply in replies.values():
             if (record := reply.record) and record.tags:
-                left = self._judge_floors(floors, record)
+                left = self._judge_floors(floors, record.tags, record.position)
                 if left is None or any(record.position < told.get(tag, math.inf) for tag in left):
                     reply.record = None
         with self._spaces.lock:
