@@ -219,7 +219,7 @@ class Network:
         def land(answer=True):
             if server.boot != boot or scheduler.now < server.down_until:
                 reply = Unavailable("the connection was reset")
-                world.history.troubles.append(Span(began, scheduler.now + down))
+                world.history.troubles.append(Span(began, scheduler.now + min(down, budget)))
             else:
                 reply = drive(work(server))
             if world.tracing and (what != "follow" or not answer):
