@@ -61,7 +61,7 @@ class Recheck(Observer):
 
     def _at(self, second: int) -> int:
         earlier = (position for at, position in reversed(self._positions) if at <= second)
-        return next(earlier, self._positions[0][1])
+        return next(earlier, 0)
 
     async def _look(self, budget: Budget) -> None:
         due = dict(islice(self._due.items(), _A_HEARTBEAT))
