@@ -81,12 +81,12 @@ class Dialer:
         self, patience: float, extra: Sequence[tuple[Argument, ...]]
     ) -> tuple[Wire, list[Any]]:
         renewal, login = self.credentials.renewal, self.credentials.fetch()
-        hello: tuple[Argument, ...] = ("HELLO", self.options["protocol"])
+        hello: tuple[Argument, ...] = ("HELLO", str(self.options["protocol"]))
         if login:
             hello += ("AUTH", *login)
         if name := self.options.get("client_name"):
             hello += ("SETNAME", name)
-        greeting = [hello, ("SELECT", self.options["db"])] if self.options["db"] else [hello]
+        greeting = [hello, ("SELECT", str(self.options["db"]))] if self.options["db"] else [hello]
         wire = Wire(self.open_socket(patience), self.name)
         try:
             commands = [*greeting, *extra]

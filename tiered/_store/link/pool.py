@@ -178,9 +178,13 @@ class Pool:
 
     def start_dial(self) -> None:
         began = monotonic()
-        self.dials.append(began)
-        if not threads.start("connect", lambda: self.open(began)):
-            self.open(began)
+        try:
+            self.dials.append(began)
+            if not threads.start("connect", lambda: self.open(began)):
+                self.open(began)
+        except BaseException:  # An interrupt. If the entry stayed, no other dial might begin.
+            self.dials = [each for each in self.dials if each != began]
+            raise
 
     def open(self, began: float) -> None:
         outcome: Wire | NoReply
@@ -191,7 +195,7 @@ class Pool:
         except Exception as error:
             outcome = Unavailable(f"cannot connect to {self.name}: {type(error).__name__}")
         with self.lock:
-            with contextlib.suppress(ValueError):  # `after_fork` came in between.
+            with contextlib.suppress(ValueError):  # A fork or an interrupt has removed it.
                 self.dials.remove(began)
             self.last_dial_ended = monotonic()
             if isinstance(outcome, Wire):

@@ -3,7 +3,8 @@
 from time import monotonic
 from typing import Protocol
 
-Argument = bytes | str | int
+# No numbers: hiredis crashes if a signal's handler raises while it formats one.
+Argument = bytes | str
 Words = tuple[Argument, ...]
 # The key that decides the shard, and the command's words.
 Command = tuple[bytes, Words]

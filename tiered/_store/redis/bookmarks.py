@@ -51,7 +51,7 @@ class Bookmarks:
 
     def writes(self, head: Cursor, lineage: bytes) -> list[Command]:
         """A shard that hides INFO from scripts gets none."""
-        arguments = (b"", lineage, msgspec.msgpack.encode(head), _KEPT_MILLISECONDS)
+        arguments = (b"", lineage, msgspec.msgpack.encode(head), str(_KEPT_MILLISECONDS))
         return [scripts.call(scripts.BOOKMARK, (key,), *arguments) for key in self._keys]
 
     async def read(self, budget: Budget, lineage: bytes) -> list[Bookmark] | None:

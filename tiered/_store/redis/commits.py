@@ -25,8 +25,8 @@ _NO_ANSWER = Reply(Outcome.UNKNOWN, True)
 # By a receipt's last byte: logged, stale, expired. Its next bit tells that the event is held back.
 _FACTS = [(bool(bits & 1), bool(bits & 2), bool(bits & 4)) for bits in range(16)]
 _HELD = 8
-# The shards' share of a call's time. Declaring a silent shard dead takes half.
-_SHARDS_SHARE = 2 / 3
+# The shards' share of a call's time, and of a late write's. Finding a shard dead takes half.
+_SHARDS_SHARE = 7 / 8, 2 / 3
 # A shard keeps a receipt so many seconds longer, as its clock may be behind. That of a `delete`
 # also tells the heartbeat's retry that it has run.
 _SKEW, _RETRY_COMES = 1.0, 5.0
@@ -86,7 +86,7 @@ class Commits(Entries):
         commands = [self._on_its_shard(commit, edit) for edit in commit.edits]
         part, sent = Budget(budget.runtime, budget.timeout), monotonic()
         # A Cluster's shard that holds its writes must leave time for the event.
-        part.left = share = budget.left * (_SHARDS_SHARE if self.link.sharded else 1)
+        part.left = share = budget.left * (_SHARDS_SHARE[commit.late] if self.link.sharded else 1)
         try:
             if len(commands) == 1 and (size := len(commit.edits[0].data)) > LARGE:
                 answers = [await self._one(part, commands[0], size)]
@@ -138,7 +138,7 @@ def _header(
 def _without_receipt(words: Words) -> Words:
     """While a slot is being moved, a Cluster refuses a missing key beside another."""
     is_edit = words[1] in (scripts.EDIT_ON_SHARD, scripts.SOURCES[scripts.EDIT_ON_SHARD])
-    return (*words[:2], 1, words[3], *words[5:]) if is_edit and words[2] == 2 else words
+    return (*words[:2], b"1", words[3], *words[5:]) if is_edit and words[2] == b"2" else words
 
 
 def _arguments(edit: Edit) -> tuple[bytes, ...]:

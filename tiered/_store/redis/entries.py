@@ -72,7 +72,7 @@ class Entries:
             found = await self._by_groups(
                 budget,
                 names,
-                lambda keys: scripts.call(scripts.CLAIM, keys, lease, LEASE_MILLISECONDS),
+                lambda keys: scripts.call(scripts.CLAIM, keys, lease, _LEASE_MILLISECONDS),
             )
             return [Full() if isinstance(raw, int) else raw for raw in found]
         # For one key Redis has the script's work as a command, at the price of a GET.
@@ -95,7 +95,16 @@ class Entries:
         # A batch keeps to one round trip as far as it can.
         channel, most = self._channel, _WORTH_STAGING if len(swaps) == 1 else LARGE
         commands = [
-            scripts.call(scripts.SWAP, (name,), stamp, int(action), data, ms, at, channel * wake)
+            scripts.call(
+                scripts.SWAP,
+                (name,),
+                stamp,
+                b"%d" % action,
+                data,
+                b"%d" % ms,
+                b"%d" % at,
+                channel * wake,
+            )
             for name, stamp, action, data, ms, at, wake in swaps
             if len(data) <= most
         ]
@@ -111,7 +120,7 @@ class Entries:
     async def _swap_large(self, budget: Budget, swap: Swap) -> Any:
         """A value that the server will not take is like one that it has no memory for."""
         name, stamp, action, data, ms, at, wake = swap
-        arguments = (stamp, int(action), data, ms, at, self._channel * wake)
+        arguments = (stamp, b"%d" % action, data, b"%d" % ms, b"%d" % at, self._channel * wake)
         try:
             may_stage = action is Action.PUT and not self.sharded and monotonic() > self._stage_from
             if may_stage and (reply := await self._swap_staged(budget, swap)) is not None:
@@ -135,7 +144,7 @@ class Entries:
         name, stamp, action, data, ms, at, wake = swap
         staged = b"%b::{%b}%b" % (self.prefix, name, stamp.hex().encode())
         put = (name, Bulky((b"SET", staged, data, b"PX", _LEASE_MILLISECONDS)))
-        arguments = (stamp, int(action), b"", ms, at, self._channel * wake)
+        arguments = (stamp, b"%d" % action, b"", b"%d" % ms, b"%d" % at, self._channel * wake)
         rename = scripts.call(scripts.SWAP, (name, staged), *arguments)
         with contextlib.suppress(Refused):
             if (reply := await self._one(budget, rename, len(data), alone=True, after=[put])) >= 0:

@@ -34,7 +34,7 @@ async def scan(
 ) -> tuple[int, list[bytes]]:
     """One step through the names that have the prefix. A name may come more than once."""
     pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
-    words = (b"SCAN", cursor, b"MATCH", pattern, b"COUNT", _KEYS_A_SCAN)
+    words = (b"SCAN", str(cursor), b"MATCH", pattern, b"COUNT", str(_KEYS_A_SCAN))
     following, names = await ask(budget, link, primary, words)
     return int(following), names
 

@@ -31,7 +31,7 @@ _CONSTANTS = {
 
 
 def call(digest: bytes, keys: Sequence[bytes], *arguments: Argument) -> Command:
-    return keys[0], (b"EVALSHA", digest, len(keys), *keys, *arguments)
+    return keys[0], (b"EVALSHA", digest, b"%d" % len(keys), *keys, *arguments)
 
 
 def _text(name: str) -> str:

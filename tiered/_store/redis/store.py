@@ -108,9 +108,10 @@ class RedisStore(Commits):
 
     async def news(self, budget: Budget, cursor: Cursor) -> tuple[Cursor, list[bytes]]:
         meta, log, *_ = self.log_keys
+        start = str(cursor.position + 1)
         commands = (
             (meta, (b"HMGET", meta, b"epoch", b"head", b"mark")),
-            (log, (b"XRANGE", log, cursor.position + 1, b"+", b"COUNT", protocol.NEWS_EVENTS)),
+            (log, (b"XRANGE", log, start, b"+", b"COUNT", str(protocol.NEWS_EVENTS))),
         )
         head, found = await self.link.send(budget, commands)
         if isinstance(head, Held):
@@ -128,15 +129,10 @@ class RedisStore(Commits):
 
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
         epoch, base, root, groups, horizon, tags = testimony
-        arguments: list[Argument] = [
-            epoch,
-            base,
-            root,
-            b"" if horizon is None else horizon,
-            len(groups),
-        ]
+        arguments: list[Argument] = [epoch, str(base), root]
+        arguments += "" if horizon is None else str(horizon), str(len(groups))
         for name, floor in (*groups.items(), *tags.items()):
-            arguments += floor, name
+            arguments += str(floor), name
         await self._one(budget, scripts.call(scripts.VOUCH, self.log_keys[::2], *arguments))
 
     async def has_log(self, budget: Budget) -> bool:
@@ -165,7 +161,12 @@ class RedisStore(Commits):
     async def put_blob(
         self, budget: Budget, name: str, data: bytes, seconds: float, *, expect: bytes | None = None
     ) -> bool:
-        arguments = (data, math.ceil(seconds * 1000), int(expect is not None), expect or b"")
+        arguments = (
+            data,
+            str(math.ceil(seconds * 1000)),
+            b"%d" % (expect is not None),
+            expect or b"",
+        )
         try:
             command = scripts.call(scripts.PUT_BLOB, (self._blob(name),), *arguments)
             return bool(await self._one(budget, command, len(data)))
@@ -179,7 +180,7 @@ class RedisStore(Commits):
         return blob
 
     async def put_report(self, budget: Budget, node: str, data: bytes, seconds: float) -> None:
-        arguments = (node, data, math.ceil(seconds * 1000))
+        arguments = (node, data, str(math.ceil(seconds * 1000)))
         await self._calls.informed(budget, scripts.REPORTS, self._report_keys, arguments)
 
     async def reports(self, budget: Budget) -> dict[str, bytes]:
@@ -209,9 +210,9 @@ class RedisStore(Commits):
         ages: Sequence[int] = (),
     ) -> Page:
         beats = role == b"beat"
-        arguments: list[Argument] = [self._channel, os.urandom(EPOCH_BYTES), int(self.link.sharded)]
-        arguments += cursor.epoch, cursor.position, retire, self._shard_ids * beats, base, role
-        arguments += ages
+        arguments: list[Argument] = [self._channel, os.urandom(EPOCH_BYTES)]
+        arguments += b"%d" % self.link.sharded, cursor.epoch, str(cursor.position), retire
+        arguments += self._shard_ids * beats, str(base), role, *map(str, ages)
         # A key of another slot finds a proxy out, which a node that only deletes never would.
         keys = self.log_keys if self.sharded else (*self.log_keys, self.prefix + b"::elsewhere")
         try:

@@ -24,8 +24,8 @@ async def events(
     Each comes with its position and, unless 0.1.0 wrote it, its time.
     """
     log = store.log_keys[1]
-    words = (b"XRANGE", log, first, last) if first <= last else (b"XREVRANGE", log, first, last)
-    [reply] = await store.link.send(budget, [(log, (*words, b"COUNT", count))])
+    words = (b"XRANGE" if first <= last else b"XREVRANGE", log, str(first), str(last))
+    [reply] = await store.link.send(budget, [(log, (*words, b"COUNT", str(count)))])
     found = ((id, dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in checked(reply))
     return [(int(id.split(b"-")[0]), f.get(b"e", b""), _time(f.get(b"t", b""))) for id, f in found]
 

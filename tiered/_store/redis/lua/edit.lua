@@ -1,5 +1,6 @@
 -- Makes one edit of one entry. `writes.py` says what each does, and `record.py` gives the bytes.
 -- ARGV[at..]: the edit's numbers, its data, and four terms if it has any.
+-- `number` is a COUNT's step, a TOUCH's new expiry, or when a DROP's call began.
 -- Returns the outcome, whether the nodes' copies must end, and an entry for the client.
 local function edit(name, at, verb, flags, milliseconds, number, floor)
   local data, judged, if_absent, if_live = ARGV[at + 1], flags % 2 == 1, flags % 4 >= 2, flags % 8 >= 4
@@ -14,12 +15,13 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
   if if_absent and live or if_live and not live then return UNMET end
 
   if verb == DROP then
-    -- `number` is when its call began, and `floor` of a late one dates its own value.
-    if stored_at and late and (stored_at > number or stored_at == floor or applied
+    -- A DROP has no floor. In its place is the time of the value that its own call stored, if any.
+    local call_began, own_value_at = number, floor
+    if stored_at and late and (stored_at > call_began or stored_at == own_value_at or has_run
       or flags >= 16 and bit.band(marks, DURABLE) > 0) then
       return UNMET, true
     end
-    if stored_at and overdue and stored_at > number then return AGAIN end
+    if stored_at and overdue and stored_at > call_began then return AGAIN end
     if data == '' or redis.pcall('SET', name, data, 'PX', string.format('%d', milliseconds)).err then
       redis.call('UNLINK', name)
     end

@@ -3,10 +3,11 @@
 local id, epoch, known, node_time, prompt, deadline, late, touches, sharded, changes, kept =
   struct.unpack('<c16c8ddddBBBHs', header)
 late = late == 1
-local full, applied
-local first = receipt and not late and redis.pcall('SET', receipt, '', 'NX', 'PX', kept)
-if not first or first.err then
-  if first and not string.find(first.err, 'OOM') then return first end
+local full, has_run
+-- The receipt can be claimed only by the request's first copy, and only while Redis has room.
+local claimed = receipt and not late and redis.pcall('SET', receipt, '', 'NX', 'PX', kept)
+if not claimed or claimed.err then
+  if claimed and not string.find(claimed.err, 'OOM') then return claimed end
   -- Redis lets a script that has begun to write go on when memory is full, so begin with a write
   -- that needs none. A replica refuses it.
   local begun = hash and redis.pcall('HDEL', hash, '')
@@ -14,7 +15,7 @@ if not first or first.err then
   local earlier = receipt and redis.call('MGET', receipt)[1] or ''
   if earlier ~= '' and not late then return earlier end
   -- A late write is given the receipt of its first attempt, which may have ended the entry.
-  full, applied = first, (string.byte(earlier, 26) or 0) % 4 >= 2
+  full, has_run = claimed, (string.byte(earlier, 26) or 0) % 4 >= 2
 end
 if late then receipt = nil end
 if receipt and not time then
