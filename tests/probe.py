@@ -49,6 +49,7 @@ _CONSTANTS = {
     "lease_poll": "_core.leases:_POLL",
     "lease_seconds": "_core.leases:LEASE_SECONDS",
     "max_pending": "_core.coherence.backlog:MAX_TARGETS",
+    "overdue_timeouts": "_core.writing.retries:_OVERDUE",
     "reload_backlog": "_core.reading.background:MAX_WAITING",
     "reloads_at_once": "_core.reading.background:MAX_RELOADS",
     "report_interval": "_fleet.reporter:INTERVAL",

@@ -197,3 +197,60 @@ def test_calls_on_one_key_stay_in_line_on_a_busy_loop(server, node):
     assert asyncio.run(main()) == [True] * 50 + [None]
     attempts = server.info("INFO", "commandstats")["cmdstat_getrange"]  # One for each stamp.
     assert int(attempts.partition(",")[0].removeprefix("calls=")) < 75
+
+
+def test_a_cancelled_set_is_no_delete(node, proxy, direct):
+    cache = node(proxy.url)
+    items = cache.namespace("items")
+    assert items.set_many({"other": 0, "session": "old"})
+
+    async def main():
+        with proxy.hold_request(b"renewed") as hold:
+            # The first goes alone, so the second is sent by a batch's task.
+            first = asyncio.ensure_future(items.aset("other", 1))
+            second = asyncio.ensure_future(items.aset("session", "renewed"))
+            await asyncio.to_thread(hold.wait)
+            second.cancel()
+            await asyncio.wait([first, second])
+            assert await cache.acatch_up() and await cache.acatch_up()
+            assert direct.get("session") == "old"
+        await asyncio.to_thread(eventually, lambda: not cache.health().pending)
+
+    asyncio.run(main())
+    eventually(lambda: direct.get("session") == "renewed")
+
+
+def test_a_set_that_waits_for_a_stalled_loop_is_no_delete(node, server, direct, monkeypatch):
+    cache = node(server.url)
+    items = cache.namespace("items")
+    probe.tune(monkeypatch, overdue_timeouts=0)
+
+    async def stall():
+        assert cache.catch_up() and cache.catch_up()  # The heartbeat has seen them waiting.
+
+    async def main():
+        return await asyncio.gather(*(items.aset(key, "new") for key in range(5)), stall())
+
+    assert asyncio.run(main()) == [True] * 5 + [None]
+    assert direct.get_many(range(5)) == dict.fromkeys(range(5), "new")
+
+
+def test_two_adds_that_answered_false_leave_no_lock(node, direct, proxy, caller):
+    cache = node(proxy.url, redis_timeout=0.5)
+    ns = cache.namespace("items")
+    ns.incr("warm")
+    with proxy.hold_reply(to=scripts.WRITE) as hold:  # So that the node opens a second connection.
+        call = caller.start(ns.incr, "warm")
+        hold.wait()
+        ns.incr("other")
+    call.result(20)
+    with no_new_connections(proxy):
+        calls = []
+        for value in "first", "second":
+            hold = proxy.hold_reply(to=value.encode())
+            calls.append(caller.start(ns.add, "lock", value))
+            hold.wait()
+        assert [call.result(20) for call in calls] == [False, False]
+        assert direct.get("lock") == "first"
+    eventually(lambda: cache.catch_up() and cache.health().pending == 0)
+    assert direct.add("lock", "theirs")

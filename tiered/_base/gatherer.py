@@ -51,6 +51,7 @@ class Gatherer(Generic[T]):
 
     def after_fork(self) -> None:
         self._forming: dict[object, _Batch[T]] = {}
+        self._unfinished: dict[_Batch[T], None] = {}
         self._under_way = 0
         self._was_shared = False
 
@@ -61,10 +62,12 @@ class Gatherer(Generic[T]):
         loop, timeout = _get_running_loop(), budget.timeout
         place = loop or threading.get_ident(), timeout, -budget.left * _GROUPS // timeout
         if (batch := self._forming.get(place)) is None:
-            batch = self._forming[place] = _Batch(budget)
+            batch = _Batch(budget)
             self._spawn(
                 partial(self._run, place, batch), Context(), partial(self._end, place, batch)
             )
+            self._unfinished[batch] = None
+            self._forming[place] = batch  # Last, so that no one joins a batch that has no task.
         batch.items.append(item)
         batch.budgets.append(budget)
         if not loop:
@@ -72,6 +75,11 @@ class Gatherer(Generic[T]):
         future: Future[None] = Future(loop=loop)
         batch.futures.append(future)
         return future
+
+    async def wait_for_batches(self, budget: Budget) -> None:
+        """Those that are forming or under way. They go on serving a cancelled caller's item."""
+        for batch in [*self._unfinished]:
+            await budget.runtime.wait(batch.done, budget.timeout)
 
     async def _serve_now(self, budget: Budget, items: list[T]) -> None:
         self._under_way += 1
@@ -81,9 +89,10 @@ class Gatherer(Generic[T]):
             self._under_way -= 1
 
     async def _run(self, place: object, batch: _Batch[T]) -> None:
-        del self._forming[place]
+        if self._forming.get(place) is batch:
+            del self._forming[place]
         self._was_shared = len(batch.items) > 1
-        batch.left = given = min([budget.left for budget in batch.budgets])
+        batch.left = given = min([budget.left for budget in batch.budgets], default=0.0)
         try:
             await self._serve_now(batch, batch.items)
         except Exception as error:
@@ -96,14 +105,15 @@ class Gatherer(Generic[T]):
     def _end(self, place: object, batch: _Batch[T]) -> None:
         if self._forming.get(place) is batch:
             del self._forming[place]
-        futures, batch.futures = batch.futures, []
-        for future in futures:
+        for future in batch.futures:
             if future.done():
                 continue
             if batch.error:
                 future.set_exception(_for_one_caller(batch.error))
             else:
                 future.set_result(None)
+        batch.futures.clear()
+        self._unfinished.pop(batch, None)
         batch.done.fire()
 
 

@@ -59,7 +59,7 @@ class Node:
         self.check = check = LogCheck(spaces, remote, log, health, pulse)
         self.sender = sender = Sender(outbox, log, spaces, remote, health, pulse, check, host)
         self.retries = Retries(outbox, sender, remote, clock, health, alerts, pulse.interval)
-        self.writer = Writer(spaces, outbox, sender, self.retries, remote, health, pulse, log)
+        self.writer = Writer(spaces, outbox, sender, self.retries, remote, health, pulse, log, host)
         self.edits = Edits(spaces, remote, health, pulse, log, outbox, sender, self.writer)
         self.heartbeat = Heartbeat(
             remote,

@@ -166,7 +166,7 @@ class Outbox:
 
     def settle(self, ticket: Ticket) -> None:
         """Hand what is left of the ticket to the heartbeat."""
-        ticket.abandoned = True
+        ticket.attended = False
         with self._lock:
             if ticket.owed and not ticket.queued:
                 self._queue_unfinished(ticket)
@@ -198,27 +198,24 @@ class Outbox:
             return items
 
     def adopt(self, began_before: float) -> None:
-        """Settle the tickets of callers that an exception interrupted before they could."""
+        """Settle the tickets of callers that have stopped, or were interrupted, before they did."""
         with self._lock:
             oldest = next(iter(self.pending.values()), None)
             if oldest is None or not (oldest.began < began_before or self.stuck_since):
                 return
-            for ticket in set(self.pending.values()):
-                if ticket.began < began_before and not ticket.settled.fired:
-                    if not ticket.queued:
-                        self.queue(ticket)
-                    self.apply_queued()
-                    ticket.settled.fire()
-                    self._note_stuck()
+            for ticket in dict.fromkeys(self.pending.values()):
+                overdue = ticket.began < began_before and not ticket.settled.fired
+                if overdue and not ticket.needs_its_caller:
+                    ticket.refused |= bool(ticket.updates)
+                    self.settle(ticket)
 
     def collapse(self, keep: int) -> None:
-        """Replace all but about `keep` pending writes with clears. Deletes of stored values go
-        last."""
+        """Replace all but about `keep` queued writes with clears. Deletes go last."""
         with self._lock:
             for rank in range(3):
-                lesser = [t for t, ticket in self.pending.items() if self._rank(t, ticket) <= rank]
-                narrow, wide = backlog.collapse(lesser, len(self.pending) - keep)
-                self._widen(narrow, wide)
+                queued = self._unattended()
+                lesser = [target for target, ticket in queued if self._rank(target, ticket) <= rank]
+                self._widen(*backlog.collapse(lesser, len(queued) - keep))
 
     def take_collapsed(self) -> int:
         with self._lock:
@@ -268,7 +265,9 @@ class Outbox:
         """The child keeps what is pending, since it must not read the old values either."""
         self.apply_queued()
         self.storing, self.on_the_wire = {}, set()
-        for ticket in self.pending.values():
+        for target, ticket in [*self.pending.items()]:
+            if ticket.needs_its_caller:  # That is a thread of the parent.
+                del self.pending[target]
             ticket.settled.wakers.clear()
             ticket.settled.fire()
         if self.pending:
@@ -317,7 +316,7 @@ class Outbox:
         merged.earliest, merged.latest = further.earliest, further.latest
         # A node that has applied only the earlier one must not take this for a repeat.
         merged.again = ticket.again and other.again and max(ticket, other, key=self.latest).again
-        merged.attempt = further.attempt
+        merged.attempt, merged.undo = further.attempt, other.undo + ticket.undo
         merged.queued = merged.settled.fired = True
         # A clear and an overflow spare different values, so both are sent.
         parts = ticket, other, ticket.overflow, other.overflow
@@ -347,10 +346,16 @@ class Outbox:
                 del self.pending[target]
         self._collapsed += len(narrow)
 
+    def _unattended(self) -> list[Item]:
+        return [item for item in self.pending.items() if not item[1].needs_its_caller]
+
     def _note_stuck(self) -> None:
         if self.stuck_since is None:
             self.stuck_since = self._clock.now()
-        if len(self.pending) > backlog.MAX_TARGETS:
+        if (
+            len(self.pending) > backlog.MAX_TARGETS
+            and len(self._unattended()) > backlog.MAX_TARGETS
+        ):
             self.collapse(backlog.MAX_TARGETS // 2)
 
 

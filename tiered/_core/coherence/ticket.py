@@ -50,10 +50,10 @@ class Ticket(msgspec.Struct, eq=False):
     eager: bool = True
     condition: Condition | None = None
 
-    # Its progress: it is pending, it was sent, and its call has returned.
+    # Its progress: it is pending, its caller is delivering it, and it was sent.
     queued: bool = False
+    attended: bool = False
     tried: bool = False
-    abandoned: bool = False
     # How many of its targets were sent and not answered, and which are left to a late write.
     unanswered: int = 0
     deferred: frozenset[Target] | set[Target] = frozenset()
@@ -71,9 +71,10 @@ class Ticket(msgspec.Struct, eq=False):
 
     # If it is sent again in a new epoch: the id of the event that first carried it.
     again: bytes = b""
-    # Identifies the first attempt: a retried `delete` checks if that ran, and a failed `add` undoes
-    # it.
+    # The id of a `delete`'s first attempt, so that its retry can check whether that ran.
     attempt: bytes = b""
+    # The stamps of values to remove: an `add` got no reply, and told its caller False.
+    undo: tuple[bytes, ...] = ()
     # For a clear: an overflow of the same namespace, which is sent along with it.
     overflow: "Ticket | None" = None
 
@@ -84,6 +85,11 @@ class Ticket(msgspec.Struct, eq=False):
     @property
     def ends_entries(self) -> bool:
         return self.cause <= Cause.SET
+
+    @property
+    def needs_its_caller(self) -> bool:
+        """Whether a late write in its place would lose a value, or falsify the call's answer."""
+        return self.attended and self.cause in (Cause.SET, Cause.DELETE)
 
     def defer(self, target: Target) -> None:
         """It is to be sent as a late write."""

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from tiered._base.budget import Budget
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
@@ -86,6 +88,13 @@ class Composer:
             if kind is KEY and (edit := self._late_edit(budget, commit, item, index)):
                 commit.edits.append(edit)
                 edited.append(item)
+            for stamp in ticket.undo:
+                commit.groups.add(group_of(Kind.CLEAR, namespace))
+                terms = Terms(0, b"", b"", seen=stamp, seen_live=True)
+                entry = self._name_of(namespace, name)
+                commit.edits.append(Edit(entry, REWRITE, len(changes), terms=terms))
+                changes.append(replace(changes[index], names=[name]))
+                edited.append(item)
         return commit, edited
 
     def _begin(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, float, float]:
@@ -141,10 +150,6 @@ class Composer:
     def _late_edit(self, budget: Budget, commit: Commit, item: Item, index: int) -> Edit | None:
         (_, namespace, text), ticket = item
         name, change = self._name_of(namespace, text), commit.changes[index]
-        if ticket.cause == Cause.ADD and ticket.attempt:  # Its caller was told False.
-            commit.groups.add(group_of(Kind.CLEAR, namespace))
-            terms = Terms(0, b"", b"", seen=ticket.attempt, seen_live=True)
-            return Edit(name, REWRITE, index, terms=terms)
         if not ticket.ends_entries or self._has_run(ticket):
             return None
         edit = Edit(name, DROP, index, attempt=ticket.attempt, spares_durable=change.spares_durable)

@@ -50,13 +50,16 @@ from tiered._store.writes import (
 )
 from tiered._values.coder import Unreadable
 
+# No entry is above this floor, so the store returns the entry for the node to judge.
+_RETURN_ENTRY = math.inf
+
 
 class _Changed(Exception):
     """The entry was replaced after the node had read it."""
 
 
 class Key(Budget):
-    """One call's key, and the entry that the node has judged for it, if any."""
+    """One call's key and remaining time, and the entry that the node has judged for it."""
 
     __slots__ = ("is_live", "key", "name", "old", "space", "tags", "text")
 
@@ -177,7 +180,7 @@ class Edits:
             # Release 0.2 reads only the expiry under the checksum, which a script cannot compute.
             rewrites = self._log.has_old_nodes or (ttl is OWN_TTL and space.asks_ttl)
             if rewrites and not old:
-                terms.floor = math.inf
+                terms.floor = _RETURN_ENTRY
                 return Edit(key.name, REWRITE, 0, terms=replace(terms, seen_live=False))
             left = (
                 space.lifetime(old and space.asks_ttl and self._value(key, old))
@@ -205,7 +208,7 @@ class Edits:
         def edit() -> Edit:
             terms = self._terms(key, if_live=only is not None, only=payload)
             if self._remote.store.sharded and only is None:
-                terms.floor = math.inf  # The node judges it once it has the log's answer too.
+                terms.floor = _RETURN_ENTRY  # The node judges it once it has the log's answer too.
             return Edit(key.name, DROP, 0, terms=terms)
 
         ended_here = only is None and self._drop_local_only(key)
@@ -238,7 +241,7 @@ class Edits:
                 raise _Changed
             if key.old is None:
                 terms = self._terms(key, if_live=True)
-                return Edit(key.name, REWRITE, 0, terms=replace(terms, floor=math.inf))
+                return Edit(key.name, REWRITE, 0, terms=replace(terms, floor=_RETURN_ENTRY))
             if not key.is_live or (value := self._value(key, old := key.old)) is None:
                 raise KeyError(key.key)
             made.append(change(value + old.added if old.added else value))
@@ -301,6 +304,7 @@ class Edits:
         """Send the edit until it has a final reply. None if it gave way to a later write."""
         outbox, sender, health = self._outbox, self._sender, self._health
         try:
+            ticket.attended = True
             if ticket.eager:
                 outbox.queue(ticket)
             elif ticket.updates:
@@ -326,7 +330,7 @@ class Edits:
                     key.space.counters.invalidations += reply.ends_copies and not ticket.eager
                     return reply
                 if ticket.unanswered and ticket.cause == Cause.ADD:
-                    ticket.attempt = condition.edit.data[: record.STAMP_BYTES]
+                    ticket.undo = (condition.edit.data[: record.STAMP_BYTES],)
                 if not sender.may_go_on(key, ticket):
                     break
             raise NoReply
@@ -337,8 +341,10 @@ class Edits:
             doubt = ", so it is unknown whether the call took effect" if ticket.unanswered else ""
             raise Unreachable(f"Redis is needed for this call: {cause}{doubt}") from None
         finally:
+            ticket.attended = False
             if ticket.cause == Cause.DELETE and not ticket.eager and ticket.unanswered:
-                ticket.cause, ticket.attempt = Cause.SAVE, b""  # A retry would have no condition.
+                # A late write cannot check `only`, so it drops the nodes' copies and no entry.
+                ticket.cause, ticket.attempt = Cause.SAVE, b""
             outbox.settle(ticket)
 
     async def _is_final(self, key: Key, reply: Reply, edit: Edit) -> bool:

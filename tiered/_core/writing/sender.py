@@ -162,7 +162,7 @@ class Sender:
                 target, ticket = item
                 if ticket.rivals:
                     self._outbox.give_way(ticket)
-                if target in ticket.owed and not (ticket.abandoned or target in ticket.deferred):
+                if ticket.attended and target in ticket.owed and target not in ticket.deferred:
                     ticket.tried = True
                     ticket.unanswered += 1
                     current.append(item)
@@ -210,9 +210,9 @@ class Sender:
             if refused or receipt.epoch != self._log.floors.epoch:
                 doubled = resent != store.counters.resent
                 await self._catch_up(budget, commit, receipt, items, sent)
-                replies = await self._standing(budget, commit, receipt, doubled=doubled)
+                replies = await self._valid_replies(budget, commit, receipt, doubled=doubled)
             answers: Iterable[tuple[Item, Reply]] = zip(edited, replies)  # noqa: B905
-            if len(edited) < len(items):
+            if commit.late or len(edited) < len(items):
                 unedited = _DONE if receipt.logged else _AGAIN
                 answers = (dict.fromkeys(items, unedited) | dict(answers)).items()
             with self._lock:
@@ -246,7 +246,7 @@ class Sender:
         elif behind and not await self._check.now(budget):
             budget.left = 0
 
-    async def _standing(
+    async def _valid_replies(
         self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
     ) -> list[Reply]:
         """The replies that are still valid now that the node has caught up. `doubled`: it was sent
@@ -258,11 +258,11 @@ class Sender:
                 # The receipt of a first copy lasts only until the deadline.
                 if doubled and clock.on_server(clock.now(), latest=True) > commit.deadline:
                     replies[index] = _UNKNOWN
-            elif unchecked and not await self._stands(budget, commit, edit, reply):
+            elif unchecked and not await self._is_valid(budget, commit, edit, reply):
                 replies[index] = _AGAIN if budget.left > 0 else _UNKNOWN
         return replies
 
-    async def _stands(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
+    async def _is_valid(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
         """Whether an edit is valid, although a shard made it while the node's floors were out of
         date."""
         if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):

@@ -1,16 +1,20 @@
 """Invalidations, sets and the ends of transactions, as callers make them."""
 
 from collections.abc import Coroutine, Sequence
+from contextvars import Context
+from functools import partial
 from typing import Any
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
+from tiered._base.errors import TieredError
 from tiered._base.runtime import Signal, at_once
 from tiered._core import transactions
 from tiered._core.coherence.log import Log
 from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Ticket
 from tiered._core.health import NodeHealth
+from tiered._core.host import Host
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
 from tiered._core.space import Update
@@ -36,7 +40,9 @@ class Writer:
         health: NodeHealth,
         pulse: Pulse,
         log: Log,
+        host: Host,
     ) -> None:
+        self._host = host
         self._spaces = spaces
         self._outbox = outbox
         self._sender = sender
@@ -61,7 +67,7 @@ class Writer:
     async def send_or_drop(self, budget: Budget, targets: Sequence[Target]) -> bool | None:
         """An operator's `send`, never later than the call. None if Redis may or may not have it."""
         ticket = self.ticket(targets, cause=Cause.OPERATOR, repeat=False)
-        ticket.eager = False
+        ticket.eager, ticket.attended = False, True
         if await self._pulse.regain_trust(budget):
             await self._sender.attempt(budget, ticket)
             if await self._sender.finish(budget, ticket):
@@ -132,9 +138,10 @@ class Writer:
         self._outbox.add(ticket)
         return ticket
 
-    async def deliver(self, budget: Budget, ticket: Ticket) -> bool:
-        trusted = self._clock.now() < self._health.trusted_until
+    async def deliver(self, budget: Budget, ticket: Ticket, *, handed_over: bool = False) -> bool:
+        trusted, is_mine = self._clock.now() < self._health.trusted_until, True
         try:
+            ticket.attended = True
             for update in ticket.updates:
                 if update.suffix or not (trusted and ticket.owed.get(update.entry)):
                     await self._prepare(budget, ticket)
@@ -146,8 +153,18 @@ class Writer:
             await self._sender.attempt(budget, ticket)
             done = not (ticket.owed or ticket.rivals) or await self._sender.finish(budget, ticket)
             return done and not ticket.refused
+        except BaseException as error:
+            is_cancelled = not (
+                budget.runtime.blocking or isinstance(error, Exception | GeneratorExit)
+            )
+            if is_cancelled and ticket.updates and not handed_over:
+                self._hand_over(budget, ticket)
+                is_mine = False
+            raise
         finally:
-            self._outbox.settle(ticket)
+            if is_mine:
+                ticket.attended = False
+                self._outbox.settle(ticket)
 
     async def notify(self, budget: Budget, namespace: str, name: str) -> None:
         """Tell every node's observers to look at a blob. One attempt: raises `NoReply`."""
@@ -155,6 +172,21 @@ class Writer:
             raise NoReply
         commit = Commit(self._remote.new_event_id(), [Change(Kind.NOTICE, namespace, [name])], [])
         await self._remote.store.write(budget, commit)
+
+    def _hand_over(self, budget: Budget, ticket: Ticket) -> None:
+        """Have another task send a cancelled `set`. The heartbeat would send a delete instead."""
+
+        async def send() -> None:
+            try:
+                await self._sender.gatherer.wait_for_batches(budget)  # One of them may have it.
+                if ticket.owed and not ticket.unanswered:
+                    await self.deliver(budget, ticket, handed_over=True)
+            except TieredError:
+                pass  # The cache has been closed, which sends what is pending.
+            finally:
+                self._outbox.settle(ticket)
+
+        self._host.spawn(send, Context(), partial(self._outbox.settle, ticket))
 
     async def _set_or_stage(self, budget: Budget, updates: Sequence[Update]) -> bool:
         forks.check()
