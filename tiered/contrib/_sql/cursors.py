@@ -67,6 +67,16 @@ class Call:
     def is_many(self) -> bool:
         return len(self.runs or ()) > 1
 
+    def count(self, vendor: str, *, may_fetch: bool = True) -> int | None:
+        """Of the rows that it has changed. None if the driver does not tell."""
+        if vendor == "sqlite" and self.cursor.description:
+            if not (may_fetch or self._has_all):
+                return None
+            self.rows()  # SQLite counts a RETURNING's rows as they are fetched.
+        count = self.cursor.rowcount
+        # After an `executemany`, some drivers count only its last run.
+        return count if count >= self.is_many and self.is_plain else None
+
     def rows(self, most: int | None = None) -> list[tuple[Any, ...]] | None:
         """None if it has no result, or more rows than that."""
         if self.is_many or not (self.is_plain and self.cursor.description):
@@ -82,7 +92,7 @@ class Call:
         return list(map(as_tuple, self._rows)) if self._has_all and fits else None
 
     def positions(self, outputs: Any, names: Sequence[str]) -> list[int] | None:
-        """Of these columns in its rows. `outputs` is a `Read`'s or a `Write`'s."""
+        """The indexes of these columns in its rows. `outputs` is a `Read`'s or a `Write`'s."""
         if "*" in outputs and self.cursor.description:
             outputs = {each[0].lower(): at for at, each in enumerate(self.cursor.description)}
         return [outputs[name] for name in names] if all(n in outputs for n in names) else None

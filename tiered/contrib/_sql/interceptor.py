@@ -20,7 +20,7 @@ from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
 from tiered.contrib._sql.text.steps import Effect, Step, script_of
 from tiered.contrib._sql.text.words import plain
-from tiered.contrib._sql.tracker import Tracker
+from tiered.contrib._sql.tracker import UNTRACKED, Tracker
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 _ATOMIC = {"SELECT", "INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "WITH", "COPY", "EXECUTE"}
 # Python's sqlite3 begins a transaction ahead of these, and of no others.
 _SQLITE_BEGINS = {"INSERT", "UPDATE", "DELETE", "REPLACE"}
-# These errors are the database's answer. After any other, a lone write may have gone through.
+# These errors are the database's answer. After any other, a write in autocommit may have landed.
 _REFUSALS = ("IntegrityError", "DataError", "ProgrammingError")
 _ROW_COUNT = re.compile(r"('[^']*')|\b(?:ROW_COUNT|changes)\s*\(\s*\)", re.I)
 _ENDINGS = (Effect.COMMIT, Effect.PREPARE)
@@ -50,24 +50,56 @@ class Interceptor(ConnectionState):
             follow_copies(driver, self.follow)
 
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
-        """`run` has the driver execute the text that it is given."""
-        script = script_of(call.sql, self.vendor)
-        if script.only_reads and self._row_count is None:
+        """`run` has the driver execute the text that it is given.
+
+        Most statements need nothing before they run, and skip `follow`: outside a load, a query
+        that calls no routine, and a simple write.
+        """
+        script, trackers = script_of(call.sql, self.vendor), self.trackers
+        if len(trackers) == len(script.steps) == 1 and self._row_count is None:
+            (tracker,), (step,) = trackers, script.steps
             try:
-                for tracker in self.trackers:
-                    step = script.steps[0]
-                    if tracker.node.loads() or tracker.hidden_calls(
-                        self.catalog(tracker), self, step
-                    ):
-                        break
-                else:
-                    self._note_a_statement(self.in_transaction())
-                    return run(call.sql)
+                if tracker.node.loads():
+                    pass
+                elif script.only_reads:
+                    if not tracker.hidden_calls(self.catalog(tracker), self, step):
+                        self._note_a_statement(self.in_transaction())
+                        return run(call.sql)
+                elif step.effect is Effect.WRITE:
+                    plan = self.plan(tracker, step, call)
+                    if plan.is_simple and self._is_as_usual(tracker):
+                        return self._write_simply(tracker, plan, call, run)
             except BaseException:
                 self._has_failed = True
                 raise
         with self.follow(call):
             return run(call.sql)
+
+    def _is_as_usual(self, tracker: Tracker) -> bool:
+        self.is_autocommit = not self.in_transaction()
+        if self.is_autocommit and (self.transactions or self.database.key in tracker.relays):
+            return False
+        return not (self.temporary or UNTRACKED.get() or self.transactions.keys() - {tracker})
+
+    def _write_simply(self, tracker: Tracker, plan: Plan, call: Call, run: Callable[[str], T]) -> T:
+        self._note_a_statement(not self.is_autocommit)
+        try:
+            result = run(call.sql)
+            count, targets = call.count(self.vendor, may_fetch=self.is_autocommit), []
+            for each in plan.table_writes:
+                targets = each.targets(call, Arguments(plan.slots, call.runs or [()]), count)
+        except BaseException as error:
+            execution = Execution(self, tracker, plan, call, [], True)
+            execution.before(in_transaction=False, has_written=False)
+            self._failed([plan.step], call, [[execution]], error)
+            self._settle(failed=True)
+            raise
+        self.transaction(tracker).declare(targets, hold=not self.is_autocommit)
+        if self.is_autocommit:
+            self.end(committed=True)
+        elif plan.step.locks:
+            self.note_a_lock(may_outlast=False)
+        return result
 
     @contextlib.contextmanager
     def follow(self, call: Call) -> Iterator[None]:
@@ -76,30 +108,26 @@ class Interceptor(ConnectionState):
         if not steps or not (self.trackers or self.transactions):
             yield
             return
-        first, vendor = steps[0], self.vendor
+        first, vendor, alone = steps[0], self.vendor, len(steps) == 1
         executions: list[list[Execution]] = []
         wraps = sent = done = False
         try:
-            executions = [self._executions(step, call, len(steps) == 1) for step in steps]
-            self.is_autocommit = self._runs_alone(first)
-            if (
-                self.is_autocommit
-                and len(steps) == 1
-                and self._needs_one(first, call, executions[0])
-            ):
+            executions = [self._executions(step, call, alone) for step in steps]
+            self.is_autocommit = self._commits_itself(first)
+            if self.is_autocommit and alone and self._needs_wrapping(first, call, executions[0]):
                 self.query("BEGIN IMMEDIATE" if vendor == "sqlite" else "BEGIN")
                 wraps, self.is_autocommit, self._has_begun = True, False, True
             aborted = first.effect in _ENDINGS and self.is_aborted()
             session = self._before(first, call, executions, aborted=aborted)
             sent = True
             yield
-            done = True
+            done, holds = True, not (wraps or self.is_autocommit)
             self._forget_the_count(first)
+            if vendor == "sqlite" and first.effect is Effect.WRITE and not holds:
+                call.rows()  # It cannot commit until its RETURNING is fetched.
             queries, count = self.queries, call.cursor.rowcount
             for step, some in zip(steps, executions, strict=True):
-                self._after(
-                    step, call, some, holds=not (wraps or self.is_autocommit), aborted=aborted
-                )
+                self._after(step, call, some, holds=holds, aborted=aborted)
             if session and session != role_and_path(self):
                 self._set(self.settings.put("any", UNKNOWN))
             if wraps:
@@ -131,9 +159,8 @@ class Interceptor(ConnectionState):
             cause = "a prepared transaction was committed"
             targets = [t for each in tracker.tracked.values() for t in of_any_rows(each, cause)]
             owed = self.database.prepared.get(id, {}).get(tracker, ())
-            self.transaction(tracker).declare(
-                [*targets, *as_targets([ANY_CODE]), *owed], hold=False
-            )
+            targets += [*as_targets([ANY_CODE]), *owed]
+            self.transaction(tracker).declare(targets, hold=False)
         self.database.prepared.pop(id, None)
         self.end(committed=True)
 
@@ -168,9 +195,8 @@ class Interceptor(ConnectionState):
             loads = tracker.node.loads()
             if loads and step.effect is Effect.READ and not step.looks_back:
                 self._check_the_server(tracker, loads[0], call.scope)
-            found.append(
-                Execution(self, tracker, self.plan(tracker, step, call), call, loads, alone)
-            )
+            plan = self.plan(tracker, step, call)
+            found.append(Execution(self, tracker, plan, call, loads, alone))
         return found
 
     def check_the_login(self) -> None:
@@ -184,13 +210,12 @@ class Interceptor(ConnectionState):
                 tracker.sources.switch()
 
     def _check_the_server(self, tracker: Tracker, load: Load, scope: str) -> None:
-        """Whether it is the usual one, and whether it lags."""
+        """Before a load's query: learn which database this is, and how far a replica has got."""
         database, databases = self.database, tracker.databases
         self.check_the_login()
-        is_alone = len(databases.watched()) == 1
         if not (scope or any(self.settings)):
             database.identify(self)
-        if is_alone:
+        if len(databases.watched()) == 1:
             return
         database.identify()
         if not databases.lags(database):
@@ -206,14 +231,14 @@ class Interceptor(ConnectionState):
             reason = "it reads a replica whose lag cannot be asked: set invalidate_again_after"
             tracker.refuse(load, reason)
 
-    def _runs_alone(self, step: Step) -> bool:
+    def _commits_itself(self, step: Step) -> bool:
         """Whether it will be in no transaction."""
         if self.vendor == "sqlite" and step.verb not in _SQLITE_BEGINS:
             return not self.driver.in_transaction
         return not self.in_transaction()
 
-    def _needs_one(self, step: Step, call: Call, executions: list[Execution]) -> bool:
-        """Whether a lone statement needs a transaction, and does the same in one."""
+    def _needs_wrapping(self, step: Step, call: Call, executions: list[Execution]) -> bool:
+        """Whether a statement in autocommit needs a transaction, and does the same in one."""
         if step.verb not in _ATOMIC or not (call.is_plain or step.verb == "COPY"):
             return False
         # psycopg2 commits each run of an `executemany`, and an error would now undo them all.
@@ -242,18 +267,15 @@ class Interceptor(ConnectionState):
                 has_written=bool(transaction and transaction.has_written),
             )
             sets |= each.plan.writing.sets
-        if (
-            not aborted
-            and not self._in_two_phases
-            and (first.effect in _ENDINGS or self._commits(first))
-        ):
+        commits = first.effect in _ENDINGS or self._commits_first(first)
+        if commits and not (aborted or self._in_two_phases):
             self.write_outbox()
         return sets and role_and_path(self)
 
     def _after(
         self, step: Step, call: Call, executions: list[Execution], *, holds: bool, aborted: bool
     ) -> None:
-        if self._commits(step):
+        if self._commits_first(step):
             self.end(committed=True)
             self._has_locked = step.verb == "LOCK" or (
                 self._has_locked and step.effect is Effect.DEFINE
@@ -277,7 +299,7 @@ class Interceptor(ConnectionState):
         if step.effect in (Effect.SET, Effect.BEGIN):
             self.isolation.note(step.text)
 
-    def _commits(self, step: Step) -> bool:
+    def _commits_first(self, step: Step) -> bool:
         """Whether MySQL commits the open transaction ahead of it."""
         return step.commits or (step.verb == "UNLOCK" and self._has_locked)
 
@@ -293,19 +315,15 @@ class Interceptor(ConnectionState):
             elif self._saved_settings:
                 self._saved_settings[name] = self.settings
             self._note_a_statement(self.in_transaction())
-            for transaction in self.transactions.values():
-                transaction.savepoint(
-                    name
-                ) if effect is Effect.SAVEPOINT else transaction.roll_back_to(name)
+            for each in self.transactions.values():
+                each.savepoint(name) if effect is Effect.SAVEPOINT else each.roll_back_to(name)
         elif effect is Effect.BEGIN:
             self._has_begun = True
             self.begin()
         elif effect is Effect.COMMIT_PREPARED:
             self.commit_prepared(_id_in(step, call))
         elif effect is Effect.PREPARE:
-            owed = {
-                tracker: transaction.owed() for tracker, transaction in self.transactions.items()
-            }
+            owed = {tracker: each.owed() for tracker, each in self.transactions.items()}
             self.database.prepared[_id_in(step, call)] = dict(owed)
             self.end(committed=False)
         elif effect in (Effect.COMMIT, Effect.ROLLBACK):
@@ -325,9 +343,8 @@ class Interceptor(ConnectionState):
             is_code = definition.of_code or definition.kind in ("TRIGGER", "RULE")
             if is_code and (definition.temporary or self.temporary):
                 self._catalog_suffix = uuid.uuid4().hex
-            if is_code or not (
-                step.verb == "TRUNCATE" or plan.is_about(self.temporary) or definition.temporary
-            ):
+            is_its_own = definition.temporary or plan.is_about(self.temporary)
+            if is_code or not (is_its_own or step.verb == "TRUNCATE"):
                 self._own_catalogs = {}
         elif "set_config" in step.calls:
             arguments = Arguments(plan.slots, call.runs or [()])
@@ -398,9 +415,8 @@ class Interceptor(ConnectionState):
         with contextlib.suppress(*[Exception] * failed):
             # SQLite also commits at the RELEASE of a savepoint that no transaction is around.
             idle = self.vendor == "sqlite" and not self.driver.in_transaction
-            if not self.in_transaction() or (
-                idle and any(u.has_written for u in self.transactions.values())
-            ):
+            has_written = any(each.has_written for each in self.transactions.values())
+            if not self.in_transaction() or (idle and has_written):
                 self.end(committed=None) if failed else self._settle_committed(aside=aside)
 
     def _settle_committed(self, *, aside: bool = False) -> None:

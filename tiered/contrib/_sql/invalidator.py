@@ -172,6 +172,7 @@ class BaseInvalidator(ABC):
     def _add_rule(self, given: Any, model: Model, rule: Rule) -> None:
         for layout in model.layouts:
             self._tracker.table(layout).add_rule(rule, model)
+        self._tracker.forget()
 
     def _announce(
         self, interceptor: Interceptor, model: Model, rows: Sequence[Mapping[str, Any]]

@@ -14,6 +14,7 @@ from tiered.contrib._sql.text.statement import Statement, Verb, Write
 from tiered.contrib._sql.text.steps import Effect, Step
 from tiered.contrib._sql.text.words import calls_in, code_of
 from tiered.contrib._sql.tracker import Tracker
+from tiered.contrib._sql.writes.table import TableWrite
 
 _DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
@@ -34,11 +35,26 @@ class Plan:
         self.is_migration = step.effect is Effect.DEFINE or bool(_MIGRATIONS.search(step.code))
         self.definition: Definition | None = None
         self.writes: list[Write] = []
+        self.table_writes: list[TableWrite] = []
         self.writing = Writing()
         if step.effect is Effect.DEFINE:
             self.definition = definition_of(step.code, step.verb, db.vendor)
         if tracker.tracked or step.calls:
             self._plan_writes(db)
+        writing, tracked = self.writing, tracker.tracked
+        beyond = [tracked[name] for name in writing.tables if name in tracked]
+        tables = [*(each.table for each in self.table_writes), *beyond]
+        # A rule names columns of a table that it writes.
+        self.needs_rows = any(each.needs_rows for each in tables)
+        runs_code = (
+            writing.opaque or writing.triggered or writing.sets or "set_config" in step.calls
+        )
+        # It writes only what it says, and nothing has to be done before it.
+        self.is_simple = (
+            step.verb in ("INSERT", "UPDATE", "DELETE")
+            and [each.is_main for each in self.writes] == [True]
+            and not (beyond or runs_code or self.needs_rows or step.looks_back or step.assigns)
+        )
 
     @cached_property
     def marked(self) -> Marked:
@@ -113,10 +129,15 @@ class Plan:
             return
         if step.effect is Effect.WRITE and (statement := self.statement):
             self.writes = list(statement.writes)
-        for table in filter(None, (self._tracker.tracked.get(each.table) for each in self.writes)):
-            columns = self.facts(db, table.name.lower()).columns
-            self.is_migration |= bool(columns) and not table.columns.keys() <= columns.keys()
         self.writing = self.reach(db).writing(self.writes, step.calls)
+        for write in self.writes:
+            if table := self._tracker.tracked.get(write.table):
+                facts, triggered = (
+                    self.facts(db, write.table),
+                    write.table in self.writing.triggered,
+                )
+                self.table_writes.append(TableWrite(table, write, facts, triggered=triggered))
+                self.is_migration |= bool(facts.columns and table.columns.keys() - facts.columns)
         if step.effect is Effect.WRITE and not (statement or self._runs_a_routine(db)):
             self.writing.opaque = f"a {step.verb} statement"
 

@@ -17,7 +17,6 @@ from tiered.contrib._sql.tags import ANY_CODE, row_tag, table_tag
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.statement import Read, Verb
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib._sql.writes.table import pinned
 
 # A load that gets more rows from a query depends on columns, and not on rows.
 _MOST_ROWS = 200
@@ -103,7 +102,7 @@ class StatementReads:
         if columns is not None and (not facts.columns or columns >= table.columns.keys()):
             columns = None
         wanted = None if columns is None else columns.difference(table.key)
-        keys = pinned(arguments, pins, table.key)
+        keys = arguments.pinned(pins, table.key)
         if keys is not None and (found := tags.of_rows([[*k.values()] for k in keys], wanted)):
             return found
         if (found := self._by_rule(table, arguments, pins)) is not None:
@@ -127,7 +126,7 @@ class StatementReads:
         in_its_namespace = False
         for rule, columns in table.rules:
             own = [c.name for c in columns or () if c.table == table.name.lower()]
-            rows = pinned(arguments, pins, own) if columns and len(own) == len(columns) else None
+            rows = arguments.pinned(pins, own) if columns and len(own) == len(columns) else None
             if rows is None:
                 in_its_namespace |= rule.namespace == self._loads[0].namespace
                 continue

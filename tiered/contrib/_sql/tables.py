@@ -52,6 +52,11 @@ class Table:
         self.is_followed = False
         self.learn(layout)
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether a rule names columns, so that a write's rows have to be looked up."""
+        return any(each.rule.names for each in self.rules)
+
     def learn(self, layout: Layout) -> None:
         self.schemas += [] if layout.schema in self.schemas else [layout.schema]
         for column in layout.columns:

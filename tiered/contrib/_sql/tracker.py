@@ -64,9 +64,9 @@ class Tracker(Worker):
 
     def hidden_calls(self, catalog: Catalog, db: RawConnection, step: Step) -> frozenset[str]:
         """Those of its `maybe_calls` that are routines."""
-        if not step.maybe_calls or (step.looks_back and db.vendor == "mysql"):
-            return step.maybe_calls.intersection(self.described)
-        return step.maybe_calls & catalog.lookalikes(db).union(self.described)
+        may_ask = step.maybe_calls and not (step.looks_back and db.vendor == "mysql")
+        routines = catalog.lookalikes(db) if may_ask else frozenset()
+        return step.maybe_calls & (routines.union(self.described) if self.described else routines)
 
     def connected(self) -> None:
         if self.sources.main() is None:  # A test run has put another in its source.

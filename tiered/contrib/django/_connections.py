@@ -1,4 +1,4 @@
-"""Leads the statements and transactions of Django's connections through a `Interceptor`.
+"""Leads the statements and transactions of Django's connections through an `Interceptor`.
 
 Signals and `on_commit` would not do: they miss bulk writes, `SET_NULL`, raw SQL, manual
 transactions and a commit that raises. So a few methods of the base backend are wrapped, once.
@@ -54,9 +54,7 @@ def _cursor(make: Any, connection: Any, name: str | None = None) -> Any:
     if interceptor is None or interceptor.driver is not connection.connection:
         if (interceptor := interceptor_of(connection)) is None:
             return cursor
-        if (
-            interceptor.vendor == "postgresql"
-        ):  # Only now does the driver make cursors that report COPY.
+        if interceptor.vendor == "postgresql":  # Only its new cursors report COPY.
             cursor.close()
             cursor = make(connection, name)
     interceptor.hold_the_pool()
@@ -71,7 +69,11 @@ def _watched(base: Any) -> type:
     class Watched(base):  # type: ignore[misc]
         def _execute(self, sql: Any, params: Any, *rest: Any) -> Any:
             runs = None if params is None else [params]
-            return _follow(self, sql, runs, lambda text: base._execute(self, text, params, *rest))
+            try:
+                return _follow(self, sql, runs, lambda sql: base._execute(self, sql, params, *rest))
+            except self.db.Database.Error:  # SQLite raises as tiered fetches the statement's rows.
+                with self.db.wrap_database_errors:
+                    raise
 
         def _executemany(self, sql: Any, param_list: Any, *rest: Any) -> Any:
             runs = param_list if param_list is None else list(param_list)
@@ -139,9 +141,7 @@ def _set_autocommit(
     try:
         change(connection, autocommit, *rest, **more)
     finally:
-        for (
-            transaction
-        ) in left.values():  # SQLite and MySQL commit a transaction that is still open.
+        for transaction in left.values():  # SQLite and MySQL commit one that is still open.
             transaction.in_doubt()
     if not autocommit and (interceptor := interceptor_of(connection)):
         interceptor.begin()

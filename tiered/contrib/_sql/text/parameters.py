@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tiered.contrib._sql.text.statement import COMPUTED, Slot, Term
+from tiered.contrib._sql.text.statement import COMPUTED, Pins, Slot, Term
 from tiered.contrib._sql.text.words import QUOTED
 
 # Stands for a parameter in SQL that is handed on. No database takes it in a statement's text.
@@ -19,13 +19,16 @@ SLOT = re.compile(r"_tiered_(\d+)_")
 _PERCENT = r"%%|(?P<slot>%(?:\((?P<name>[^)]*)\))?[sbt])"
 _OTHERS = r"::|(?P<slot>\?(?!\d)|[?$:](?P<number>\d+)|:(?P<name>[^\W\d]\w*))"
 _RUNS = re.compile(
-    r"(?:(?<=VALUES )|(?<=IN \())(?P<unit>\((?:[^()']|\([^()']*\))*\)|\0(?:::\w+)?)"
-    r"(?:, (?P=unit))+(?![:\w]| [-+*/|%])|\0"
+    r"(?:(?<=VALUES )|(?<=IN \())(?P<item>\((?:[^()']|\([^()']*\))*\)|\0(?:::\w+)?)"
+    r"(?:, (?P=item))+(?![:\w]| [-+*/|%])|\0"
 )
 _CLAUSES = r"[()]|\b(?:WHERE|RETURNING|ORDER\s+BY)\b"
 
 # A parameter's position or name.
 Key = int | str
+# Some of a row's values, by column.
+Values = Mapping[str, Any]
+_MOST_PINNED = 10_000
 
 
 class Marked(NamedTuple):
@@ -40,11 +43,11 @@ class Marked(NamedTuple):
         keys = iter(self.keys)
 
         def collapse(run: re.Match[str]) -> str:
-            unit, taken = run["unit"] or MARK, [*itertools.islice(keys, run[0].count(MARK))]
-            first, width = len(slots), unit.count(MARK)
-            slots.extend(taken[place::width] for place in range(width))
+            item, taken = run["item"] or MARK, [*itertools.islice(keys, run[0].count(MARK))]
+            first, width = len(slots), item.count(MARK)
+            slots.extend(taken[at::width] for at in range(width))
             numbers = itertools.count(first)
-            return re.sub(MARK, lambda _: f" _tiered_{next(numbers)}_ ", unit)
+            return re.sub(MARK, lambda _: f" _tiered_{next(numbers)}_ ", item)
 
         return _RUNS.sub(collapse, self.text), slots
 
@@ -91,14 +94,26 @@ class Arguments:
         # The parameters of each time that it runs.
         self.runs = runs
 
-    def each(self) -> list["Arguments"]:
-        return [self] if len(self.runs) == 1 else [Arguments(self._slots, [r]) for r in self.runs]
+    def pinned(self, pins: Pins, names: Sequence[str]) -> list[Values] | None:
+        """The values in these columns that a row must have for the statement to touch it.
+
+        None if one is not known, or they are many.
+        """
+        found: list[Values] = []
+        for run in self.runs if names else ():
+            terms = [pins.get(name, [COMPUTED]) for name in names]
+            choices = [[value for term in some for value in self._of(term, run)] for some in terms]
+            for row in itertools.product(*choices):
+                if len(found) >= _MOST_PINNED or id(COMPUTED) in map(id, row):
+                    return None
+                found.append(dict(zip(names, row, strict=True)))
+        return found if names else None
 
     def of(self, terms: Iterable[Term]) -> list[Any]:
         return [value for run in self.runs for term in terms for value in self._of(term, run)]
 
-    def rows(self, rows: Sequence[Mapping[str, Term]]) -> list[Mapping[str, Any]]:
-        found: list[Mapping[str, Any]] = []
+    def rows(self, rows: Sequence[Mapping[str, Term]]) -> list[Values]:
+        found: list[Values] = []
         for run, row in itertools.product(self.runs, rows):
             columns = [self._of(term, run) for term in row.values()]
             for at in range(max(map(len, columns)) if all(columns) else 0):

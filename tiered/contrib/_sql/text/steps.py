@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 class Script(NamedTuple):
     steps: tuple[Step, ...]
-    # It is one query that writes nothing, unless one of its `maybe_calls` is a routine.
+    # It changes and locks nothing, unless one of its `maybe_calls` is a routine.
     only_reads: bool
 
 
@@ -120,9 +120,8 @@ def _script(sql: str, vendor: str) -> Script:
     if "--" in sql or "/*" in sql or "#" in sql:
         sql = without_comments(sql, vendor)
     steps = tuple(_step(text, vendor) for text in (_split(sql, vendor) if ";" in sql else [sql]))
-    first = steps[0] if len(steps) == 1 else None
-    is_odd = not first or first.calls or first.assigns or first.looks_back or first.locks
-    return Script(steps, not is_odd and steps[0].effect is Effect.READ)
+    is_odd = any(each.calls or each.assigns or each.looks_back or each.locks for each in steps)
+    return Script(steps, not is_odd and all(each.effect is Effect.READ for each in steps))
 
 
 _remembered = functools.lru_cache(maxsize=2048)(_script)

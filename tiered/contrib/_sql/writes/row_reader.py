@@ -9,7 +9,7 @@ from tiered.contrib._sql.raw_connection import RawConnection, marks, mysql_code
 from tiered.contrib._sql.schema.catalog import Facts
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.text.parameters import MARK
-from tiered.contrib._sql.text.statement import COMPUTED
+from tiered.contrib._sql.text.statement import COMPUTED, Write
 
 # Past this, clearing is cheaper.
 MAX_ROWS = 10_000
@@ -21,16 +21,10 @@ Found = list[dict[tuple[str, str], Any]]
 
 
 class RowReader:
-    def __init__(
-        self, db: RawConnection, name: str, facts: Facts, sql: str, alias: str = ""
-    ) -> None:
-        """`sql` and `alias` are as a statement spells them."""
-        self._db = db
-        self.name = name
-        self.facts = facts
-        self._sql = sql
-        self._alias = alias
-        self.codes = facts.codes
+    def __init__(self, db: RawConnection, write: Write, facts: Facts) -> None:
+        """Of the table as the write spells it."""
+        self._db, self.facts, self.codes = db, facts, facts.codes
+        self.name, self._sql, self._alias = write.table, write.sql, write.alias
 
     def has(self, names: Iterable[str]) -> bool:
         """A migration runs against columns that are not yet, or no longer, the model's."""
@@ -39,13 +33,9 @@ class RowReader:
         return bool(readable) and all(name in facts.columns for name in names)
 
     def take_sqlites_lock(self) -> None:
-        """It has no row locks. Any write takes its one lock, which a read first might forfeit."""
-        if (
-            self._db.vendor == "sqlite"
-            and not self._db.is_autocommit
-            and self.facts.columns
-            and self.has(())
-        ):
+        """SQLite has one write lock, and may refuse it to a transaction that has read first."""
+        in_transaction = self._db.vendor == "sqlite" and not self._db.is_autocommit
+        if in_transaction and self.facts.columns and self.has(()):
             self._db.query(f"DELETE FROM {self._sql} WHERE 0")
 
     def find(

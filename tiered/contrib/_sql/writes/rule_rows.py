@@ -10,7 +10,6 @@ calls a function or reads other tables; for new keys that do not come back; for 
 or a script; and where the database's own code writes.
 """
 
-import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
@@ -20,6 +19,7 @@ from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tables import Table, TableRule
 from tiered.contrib._sql.targets import of_rule, of_unknown_values
+from tiered.contrib._sql.text.parameters import Values
 from tiered.contrib._sql.text.statement import COMPUTED, Conflict
 from tiered.contrib._sql.writes.row_reader import MAX_ROWS, Found, RowReader, comparable
 
@@ -30,14 +30,14 @@ _UNREADABLE = f"its rows cannot be read and locked, or are over {MAX_ROWS:,}"
 # In place of a value from a child's table that has no such row.
 _ABSENT = object()
 
-# Some of a row's values, by column.
-Values = Mapping[str, Any]
+# Locks some rows, and gives these columns of them.
+Select = Callable[[Sequence[str], str], Found | None]
 # Gives a tracked table of the same model, and a way to read it.
 Relative = Callable[[str], tuple[Table, RowReader]]
 
 
 class RuleRows:
-    """Ahead of the statement comes one method whose name ends in `ing`, and after it `targets`."""
+    """Call `widen` or a `before_` method ahead of the statement, and `targets` after it."""
 
     def __init__(
         self, db: RawConnection, table: Table, reader: RowReader, relative: Relative
@@ -60,7 +60,7 @@ class RuleRows:
         # The primary keys of its rows, once they are certain.
         self.keys: list[Values] | None = None
 
-    def inserting(self, given: list[Values] | None, changes: Collection[str]) -> None:
+    def before_insert(self, given: list[Values] | None, changes: Collection[str]) -> None:
         """`changes`: the columns that may not be stored as they were given."""
 
         def after(count: int | None, keys: list[Values] | None) -> Found:
@@ -78,10 +78,10 @@ class RuleRows:
 
         self._after = after
 
-    def picking(
+    def before_change(
         self,
         keys: list[Values] | None,
-        select: Callable[[Sequence[str], str], Found | None] | None,
+        select: Select | None,
         assigned: Values | None,
         *,
         steady: bool = True,
@@ -97,13 +97,13 @@ class RuleRows:
             self._old = self._as_found(keys)
             return None
         if select is None:
-            return self.widening(UNSTEADY, assigned)
+            return self.widen(UNSTEADY, assigned)
         lock = "UPDATE" if assigned is None or rekeyed else "NO KEY UPDATE"
         self.reader.take_sqlites_lock()
         old = self._find(keys, lock) if keys is not None else None
         by_key = old is not None
         if old is None and (old := self._joined(select(self._names, lock), lock)) is None:
-            return self.widening(_UNREADABLE, assigned)
+            return self.widen(_UNREADABLE, assigned)
         self._old = old
         if not (by_key or steady or assigned is None):
             self._scanned = self._scan()
@@ -129,7 +129,7 @@ class RuleRows:
         self._after = after
         return None
 
-    def upserting(
+    def before_upsert(
         self, rows: list[Values] | None, conflict: Conflict, assigned: Collection[str] | None
     ) -> None:
         """Ahead of an insert that updates the rows in its way, or with no `assigned` deletes."""
@@ -143,7 +143,7 @@ class RuleRows:
         if not (rows and keys and primary) or any(
             name in moved or name not in row for key in keys for name in key for row in rows
         ):
-            return self.widening(_UPSERT, assigned)
+            return self.widen(_UPSERT, assigned)
         wanted = [[{name: row[name] for name in key} for row in rows] for key in keys]
 
         def find(lock: str = "") -> Found | None:
@@ -156,7 +156,7 @@ class RuleRows:
         if vendor == "mysql" and old:
             old = self._find(self._keys_of(old), "UPDATE")
         if old is None:
-            return self.widening(_UPSERT, assigned)
+            return self.widen(_UPSERT, assigned)
         self._old = old
 
         def after(count: int | None, _: object) -> Found:
@@ -180,7 +180,7 @@ class RuleRows:
         self._after = after
         return None
 
-    def widening(self, cause: str, changes: Collection[str] | None) -> None:
+    def widen(self, cause: str, changes: Collection[str] | None) -> None:
         self._doubt, self._changes = cause, changes
         self._scanned = self._scan()
 
@@ -281,11 +281,3 @@ class RuleRows:
 
     def _keys_of(self, rows: Iterable[Mapping[tuple[str, str], Any]]) -> list[Values]:
         return [{name: row[self.reader.name, name] for name in self._table.key} for row in rows]
-
-
-def product_of(choices: Mapping[str, Sequence[Any]]) -> list[Values] | None:
-    """Each way to take one value for every column. None if one is not known, or they are many."""
-    rows = list(itertools.islice(itertools.product(*choices.values()), MAX_ROWS + 1))
-    if len(rows) > MAX_ROWS or any(value is COMPUTED for row in rows for value in row):
-        return None
-    return [dict(zip(choices, row, strict=True)) for row in rows]
