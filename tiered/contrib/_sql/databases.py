@@ -93,6 +93,7 @@ class Database(ABC):
         self.replica_of: Database | None = None
         self.identity: Identity | None = None
         self._asked_again_at = 0.0
+        self._is_asking = False
         self._token = uuid.uuid4().hex
         # What `LOGIN` gave on its first connection, and whether another has given something else.
         self.login: Any = None
@@ -119,14 +120,18 @@ class Database(ABC):
 
         `db` is a connection that has changed no setting. Without it, this opens one.
         """
-        is_due = time.monotonic() > self._asked_again_at or (db and not self.identity)
+        is_due = time.monotonic() > self._asked_again_at or (
+            not self.identity and (db or self._is_asking)  # A load needs the first answer now.
+        )
         if is_due and self.vendor in LOGIN:
             self._asked_again_at = time.monotonic() + LIFETIME
             if db:
                 self.identity = self._ask(db)
             elif self.is_open_to_threads():
+                self._is_asking = True
                 with contextlib.suppress(Exception), contextlib.closing(self.connect()) as side:
                     self.identity = self._ask(side)
+                self._is_asking = False
         return self.identity
 
     def origin_tag(self, *, with_schemas: bool) -> str:
@@ -158,10 +163,11 @@ class Database(ABC):
             self._identify_off_the_loop()
 
     def _identify_off_the_loop(self) -> None:
-        if not BLOCKING.stalls_a_loop():
-            self.identify()
-        elif time.monotonic() > self._asked_again_at:
-            threads.start("identify", self.identify)
+        if time.monotonic() > self._asked_again_at:
+            if BLOCKING.stalls_a_loop():
+                threads.start("identify", self.identify)
+            else:
+                self.identify()
 
     def _ask(self, db: RawConnection) -> Identity:
         database, user, *_ = db.query(LOGIN[db.vendor])[0]
