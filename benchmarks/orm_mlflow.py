@@ -1,4 +1,4 @@
-"""MLflow's tracking store on PostgreSQL: a SQLAlchemy application that tiered is not tuned to.
+"""MLflow's tracking store on PostgreSQL: a SQLAlchemy application, set up with one line.
 
 The calls are those behind its pages for an experiment and a run. A write logs a metric of one run.
 """
@@ -7,24 +7,42 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.figures import Table
 from benchmarks.harness.remote import Remote
 from tests.postgres import PostgresServer
+from tiered._tools.rig import Proxy
 
 EXPERIMENTS, RUNS, WRITE_SHARE = 5, 10, 0.05
+# In rounds of 100 calls, and in seconds that a proxy adds to each round trip.
+WARMING, DISTANCE = 3, 0.001
 
 
 def mlflow(bench: Bench) -> Iterator[Table]:
     postgres = bench.resources.enter_context(PostgresServer())
+    for far in (False, True):
+        with bench.scope():
+            yield _compare(bench, postgres, far)
+
+
+def _compare(bench: Bench, postgres: PostgresServer, far: bool) -> Table:
+    port, redis = postgres.port, bench.server.url
+    if far:
+        server: Any = SimpleNamespace(host=postgres.host, port=postgres.port, url_at=str)
+        proxies = [bench.resources.enter_context(Proxy(each)) for each in (server, bench.server)]
+        for proxy in proxies:
+            proxy.delay(DISTANCE, direction="replies")
+        port, redis = proxies[0].port, proxies[1].url
     stores = {}
-    for name, redis in {"no cache": None, "tiered": bench.server.url}.items():
+    for name, url in {"no cache": None, "tiered": redis}.items():
         database = postgres.url(postgres.create_database(), "postgresql+psycopg")
-        stores[name] = bench.resources.enter_context(Remote(_Store, database, redis))
+        database = database.replace(f":{postgres.port}/", f":{port}/")
+        stores[name] = bench.resources.enter_context(Remote(_Store, database, url, bench.name()))
     runs: dict[str, list[Any]] = {name: [] for name in stores}
-    for seed in range(-3, bench.rounds):
+    for seed in range(-WARMING, bench.rounds):
         for name, store in stores.items():
             runs[name] += store.call("play", seed) * (seed >= 0)
     rows = []
@@ -40,11 +58,12 @@ def mlflow(bench: Bench) -> Iterator[Table]:
                 "answers that differ": f"{wrong} of {len(steps)}",
             }
         )
-    yield Table(f"MLflow's tracking store with {WRITE_SHARE:.0%} writes", rows)
+    where = f"{DISTANCE * 1e3:g} ms away" if far else "on loopback"
+    return Table(f"MLflow, {WRITE_SHARE:.0%} writes, PostgreSQL and Redis {where}", rows)
 
 
 class _Store:
-    def __init__(self, database: str, redis: str | None) -> None:
+    def __init__(self, database: str, redis: str | None, prefix: str) -> None:
         import psycopg
         from mlflow.entities import Param
         from mlflow.store.db.base_sql_model import Base
@@ -62,7 +81,7 @@ class _Store:
             self._runs.append(run.info.run_id)
             store.log_batch(run.info.run_id, [], [Param(f"p{p}", str(n)) for p in range(5)], [])
         if redis:
-            Invalidator(Cache(redis), store.engine).cache_queries(Base)
+            Invalidator(Cache(redis, prefix=prefix), store.engine).cache_queries(Base)
         self._queries, execute = [], psycopg.Cursor.execute
         psycopg.Cursor.execute = lambda *given: self._queries.append(1) or execute(*given)
 

@@ -23,6 +23,8 @@ APPS = ["catalogue", "partner", "offer", "reviews", "address", "sites", "flatpag
 CONTENDERS = ["no cache", "tiered", "django-cacheops", "django-cachalot"]
 PRODUCTS, CATEGORIES = 100, 10
 WRITE_SHARES = (0.05, 0.2)
+# A page's CSRF token, and the minute in which it was rendered.
+_VARYING = re.compile(rb'value="\w{64}"|<meta name="created"[^>]*>')
 urlpatterns: list[Any] = []
 
 
@@ -187,4 +189,4 @@ class _Shop:
         self._client.cookies.clear()  # Each is a new visitor.
         response = self._client.get(url)
         assert response.status_code == 200, (url, response.status_code)
-        return hashlib.md5(re.sub(rb'value="\w{64}"', b"", response.content)).hexdigest()
+        return hashlib.md5(_VARYING.sub(b"", response.content)).hexdigest()

@@ -179,8 +179,33 @@ def test_after_a_lock_a_transaction_sees_what_its_last_holder_wrote(store, fleet
     assert (store.prices(id=1), hits(fleet.here)) == ([10], 1)
 
 
+@on("sqlalchemy-postgres", "sqlalchemy-mysql")
+def test_an_older_transaction_stores_unless_it_has_a_snapshot(store, fleet):
+    store.watch(fleet.here).cache_queries(store.everything)
+    with store.transaction():
+        assert store.prices(id=2) == [10]
+        store.outside("UPDATE item SET price = 11")
+        elsewhere(fleet.here.invalidate_tags, "sql:item", "sql:item:*", "sql:item:*/*")
+        assert store.prices(id=1) == [11 if store.vendor == "postgres" else 10]
+    assert (store.prices(id=1), hits(fleet.here)) == ([11], store.vendor == "postgres")
+
+
+@on("sqlalchemy-postgres")
+def test_of_two_indexed_columns_the_one_with_its_own_index_narrows(store, fleet):
+    store.outside("CREATE INDEX wide ON item (price, id)", "CREATE INDEX own ON item (tenant)")
+    store.later("DROP INDEX wide", "DROP INDEX own")
+    store.watch(fleet.here).cache_queries(store.everything)
+    sql = "SELECT * FROM item WHERE price = 10 AND tenant = 'north' OFFSET 0"
+    rows = store.sql(sql)
+    store.save(7, sku="pot", price=10, tenant="south")
+    before = hits(fleet.here)
+    assert (store.sql(sql), hits(fleet.here)) == (rows, before + 1)
+    store.update({"id": 1}, sku="urn")
+    assert store.sql(sql) != rows
+
+
 @on("django-postgres")
-def test_so_does_the_holder_of_an_advisory_lock(store, fleet):
+def test_the_holder_of_an_advisory_lock_sees_the_last_write(store, fleet):
     store.watch(fleet.here).cache_queries(store.everything)
     assert store.prices(id=1) == [10]
     store.outside("UPDATE item SET price = 11")

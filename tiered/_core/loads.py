@@ -51,6 +51,7 @@ class Load(Job):
         "inputs",
         "outer",
         "over",
+        "reads_latest",
         "space",
         "spaces",
         "texts",
@@ -84,6 +85,7 @@ class Load(Job):
         self.inputs: inputs.Groups = {}
         self.vetoes = _NO_VETOES
         self.as_of: int | None = None
+        self.reads_latest = False
         self.doubts: tuple[Callable[[], bool], ...] = ()
         # What it has read from, on whichever thread: transactions, and an integration's sessions.
         self.used: set[object] = set()

@@ -124,6 +124,8 @@ class Storer:
             return list(parcels)
         # One that began after the loader did is as new as the lease.
         ticks = [each.tick for each in used if each.began <= results.flight.began]
+        if load.reads_latest:
+            ticks = []
         if load.as_of is not None:
             ticks.append(load.as_of)
         if not (ticks or load.doubts):

@@ -41,7 +41,7 @@ class ConnectionState(RawConnection):
         # Of the transaction: a statement has run, has failed, or is only assumed to have written.
         self._has_run = self._has_failed = self._is_unsure = False
         self.isolation = isolation.Isolation()
-        self._has_snapshot = self._holds_locks = False
+        self.has_snapshot = self._holds_locks = False
         # When it last took a lock that may outlast its transaction, such as an advisory one.
         self.locked_at = -math.inf
         # The driver's own cursor has written, so the driver's own commit may have followed.
@@ -136,9 +136,9 @@ class ConnectionState(RawConnection):
             return False
         if tracker.node.tags_changed(tags, transaction.tick):
             return False
-        if not self._has_snapshot:  # Its later reads have to agree with this one.
+        if not self.has_snapshot:  # Its later reads have to agree with this one.
             self.query(isolation.snapshot_sql(self.vendor, table))
-            self._has_snapshot = self._has_run = True
+            self.has_snapshot = self._has_run = True
         return True
 
     def commit(self, commit: Callable[[], object]) -> None:
@@ -175,7 +175,7 @@ class ConnectionState(RawConnection):
             tracker.forget()
         self._own_catalogs = None
         self._has_begun = self._has_run = self._has_failed = False
-        self._is_unsure = self._may_commit_unseen = self._has_snapshot = self._holds_locks = False
+        self._is_unsure = self._may_commit_unseen = self.has_snapshot = self._holds_locks = False
         self.isolation.of_transaction = ""
         if self.vendor == "mysql":
             self._row_count = None

@@ -271,6 +271,10 @@ class Load:
         """What it read may be as old as this tick, so it is not stored if that has changed."""
         self._load.read_as_of(tick)
 
+    def reads_latest(self) -> None:
+        """It reads what is committed now, however old the transactions around it are."""
+        self._load.reads_latest = True
+
     def veto(self, reason: str) -> None:
         """Its value is neither stored nor given to the callers that wait for it."""
         self._load.veto("transaction")

@@ -109,7 +109,7 @@ class StatementReads:
             return found
         name, new_rows = "", tags.of_new_rows()
         indexed = tags.narrowing(pins.keys() & facts.indexed)
-        for each in sorted(indexed, key=lambda n: ({n} not in facts.unique, n)):
+        for each in sorted(indexed, key=lambda n: _breadth(n, table, facts)):
             if found := tags.of_new_rows(each, arguments.of(pins[each])):
                 name, new_rows = each, found
                 break
@@ -119,6 +119,8 @@ class StatementReads:
             entering = tags.of_columns(filters, whole_rows=bool(filters) and not name)
             if rows := tags.of_rows(returned, wanted):
                 return [*rows, *new_rows, *entering]
+        if wanted is None and name and facts.columns:  # So that other values' inserts pass it by.
+            wanted = frozenset(facts.columns)
         return [tags.any] if wanted is None else [*new_rows, *tags.of_columns(wanted)]
 
     def _by_rule(self, table: Table, arguments: Arguments, pins: Any) -> list[str] | None:
@@ -142,3 +144,9 @@ class StatementReads:
             return None
         keys = {tuple(row[at] for at in positions): None for row in rows}
         return [list(key) for key in keys if None not in key]
+
+
+def _breadth(name: str, table: Table, facts: Facts) -> tuple[Any, ...]:
+    """Sorts first the column in which the fewest rows are likely to share a value."""
+    is_flag = name in table.columns and table.columns[name].kind is bool
+    return {name} not in facts.unique, is_flag, name not in facts.indexed_alone, name

@@ -18,6 +18,7 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import Overloaded
 from tiered._config.units import Duration, positive_seconds
+from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
@@ -58,10 +59,10 @@ class Query(NamedTuple):
 class Fetch:
     """A query's loader. `run` gives its result, or None if that is too large."""
 
-    __slots__ = ("_run", "_tracker", "error", "has_run")
+    __slots__ = ("_has_snapshot", "_node", "_run", "error", "has_run")
 
-    def __init__(self, tracker: Tracker, run: Callable[[], Any]) -> None:
-        self._tracker, self._run = tracker, run
+    def __init__(self, node: Node, run: Callable[[], Any], has_snapshot: bool) -> None:
+        self._node, self._run, self._has_snapshot = node, run, has_snapshot
         self.error: Exception | None = None
         self.has_run = False
 
@@ -71,9 +72,19 @@ class Fetch:
             result = self._run()
         except Exception as error:  # It is about this connection, so no other caller may get it.
             self.error = error
-        for load in self._tracker.node.loads()[:1] if result is None else ():
-            load.veto("the query failed, or its result is too large")
+        for load in self._node.loads()[:1]:
+            if result is None:
+                load.veto("the query failed, or its result is too large")
+            elif not self._has_snapshot:
+                load.reads_latest()
         return result
+
+    def result(self, query: Query, key: str) -> Any:
+        """From the cache, or from the database."""
+        try:
+            return self.settle(query.namespace.get_or_load(key, self, **query.ttl))  # type: ignore[arg-type]
+        except Overloaded:
+            return self.settle(None)
 
     def settle(self, result: Any) -> Any:
         """With what the cache has answered. A query is never refused for the origin's sake."""
@@ -137,17 +148,8 @@ class Results:
         digest.update((word + parameters).encode(errors="surrogatepass"))
         return str(digest.hexdigest())
 
-    def get(self, query: Query, key: str, run: Callable[[], Any]) -> Any:
-        """The result, from the cache or from `run`."""
-        fetch = self.fetch(run)
-        try:
-            result = query.namespace.get_or_load(key, fetch, **query.ttl)  # type: ignore[arg-type]
-        except Overloaded:
-            result = None
-        return fetch.settle(result)
-
-    def fetch(self, run: Callable[[], Any]) -> Fetch:
-        return Fetch(self._tracker, run)
+    def fetch(self, run: Callable[[], Any], interceptor: Interceptor | None) -> Fetch:
+        return Fetch(self._tracker.node, run, interceptor is None or interceptor.has_snapshot)
 
     def has_settings(self) -> bool:
         """Whether any connection has been seen to leave its usual data source."""

@@ -80,7 +80,7 @@ def _answer(results: Results, connection: Any, statement: Statement, kind: str, 
         large.append(rows)
         return None
 
-    rows = results.get(query, key, fetch)
+    rows = results.fetch(fetch, interceptor).result(query, key)
     rows = large[0] if rows is None else rows
     return rows[0] if kind == SINGLE else [rows]
 

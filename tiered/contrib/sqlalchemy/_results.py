@@ -10,7 +10,7 @@ from sqlalchemy.util.concurrency import in_greenlet
 from tiered._base.errors import Overloaded
 from tiered.contrib._sql.cursors import Call, Replay
 from tiered.contrib._sql.interceptor import Interceptor
-from tiered.contrib._sql.results import MOST_ROWS, Query, Results, spelled
+from tiered.contrib._sql.results import MOST_ROWS, Fetch, Query, Results, spelled
 from tiered.contrib.sqlalchemy._running import await_
 
 
@@ -36,7 +36,8 @@ def answer(
             None if rows is None else (tuple(tuple(c[:2]) for c in cursor.description), tuple(rows))
         )
 
-    result = (partial(_get_async, results) if in_greenlet() else results.get)(query, key, fetch)
+    loader = results.fetch(fetch, interceptor)
+    result = _await_result(loader, query, key) if in_greenlet() else loader.result(query, key)
     if not has_run:
         columns, rows = result
         call.cursor = replay = Replay(cursor, rows, complete=True)
@@ -47,8 +48,7 @@ def answer(
     return True
 
 
-def _get_async(results: Results, query: Query, key: str, run: Callable[[], Any]) -> Any:
-    fetch = results.fetch(run)
+def _await_result(fetch: Fetch, query: Query, key: str) -> Any:
     try:
         load = partial(greenlet_spawn, fetch)
         result = await_(query.namespace.aget_or_load(key, load, **query.ttl))  # type: ignore[arg-type]

@@ -97,8 +97,9 @@ class Facts:
     auto: str = ""
     # "" stands for an expression.
     unique: set[frozenset[str]] = field(default_factory=set)
-    # The first column of each index.
+    # The first column of each index, and those of them that have one to themselves.
     indexed: set[str] = field(default_factory=set)
+    indexed_alone: set[str] = field(default_factory=set)
     # The driver's type code of each column that has been read.
     codes: dict[tuple[str, str], Any] = field(default_factory=dict)
     # In SQL.
@@ -130,6 +131,7 @@ class Facts:
                 self.auto = name if second == "auto" else self.auto
             case "index" if name:
                 self.indexed.add(name.split(",")[0])
+                self.indexed_alone |= set() if "," in name else {name}
                 self.unique |= {frozenset(name.split(","))} if second else set()
             case "view":
                 self.views.append(parse_body(first))
