@@ -165,7 +165,7 @@ def test_a_move_of_unknown_rows_spares_other_tags(store, fleet):
     "write", ["UPDATE item SET tenant = 'west'", "DELETE FROM shelf", "ALTER TABLE item ADD n INT"]
 )
 def test_a_wide_write_to_a_large_table_drops_only_its_readers(store, fleet, monkeypatch, write):
-    monkeypatch.setattr("tiered.contrib._sql.writes.row_reader.MAX_ROWS", 1)
+    monkeypatch.setattr("tiered.contrib._sql.rows.row_reader.MAX_ROWS", 1)
     pages, loaded = fleet.here.namespace("pages"), []
     loaders = {"north": lambda: store.prices(tenant="north"), "layout": list}
 

@@ -232,7 +232,7 @@ def test_a_row_that_slips_in_ahead_of_a_bulk_update_is_covered(session, fleet, e
 
 
 def test_too_many_rows_clear_instead(session, fleet, monkeypatch):
-    monkeypatch.setattr("tiered.contrib._sql.writes.row_reader.MAX_ROWS", 1)
+    monkeypatch.setattr("tiered.contrib._sql.rows.row_reader.MAX_ROWS", 1)
     session.execute(update(Product).values(price=1))
     session.commit()
     assert fleet.sent() == NAMESPACES

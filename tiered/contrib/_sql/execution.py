@@ -12,7 +12,7 @@ from tiered.contrib._sql.schema.locks import Inquiry
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.steps import Effect
 from tiered.contrib._sql.tracker import UNTRACKED, Tracker
-from tiered.contrib._sql.writes.statement import StatementWrites
+from tiered.contrib._sql.writes import StatementWrites
 
 
 class Execution:

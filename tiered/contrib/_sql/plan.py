@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from tiered.contrib._sql.raw_connection import RawConnection
+from tiered.contrib._sql.rows.table_write import TableWrite
 from tiered.contrib._sql.schema.catalog import CLOCK, PERSONAL, UNSHAREABLE, Catalog, Facts
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
 from tiered.contrib._sql.text.definitions import Definition, definition_of
@@ -14,7 +15,6 @@ from tiered.contrib._sql.text.statement import Statement, Verb, Write
 from tiered.contrib._sql.text.steps import Effect, Step
 from tiered.contrib._sql.text.words import calls_in, code_of
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib._sql.writes.table import TableWrite
 
 _DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")

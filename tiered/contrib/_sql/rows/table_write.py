@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from tiered._store.events import Target
 from tiered.contrib._sql.cursors import Call
+from tiered.contrib._sql.rows.rule_rows import RuleRows
 from tiered.contrib._sql.schema.catalog import Facts
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tags import Change
 from tiered.contrib._sql.targets import as_targets
 from tiered.contrib._sql.text.parameters import Arguments, Values
 from tiered.contrib._sql.text.statement import COMPUTED, Conflict, Term, Verb, Write
-from tiered.contrib._sql.writes.rule_rows import RuleRows
 
 
 class TableWrite:

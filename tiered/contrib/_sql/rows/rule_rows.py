@@ -16,12 +16,12 @@ from uuid import UUID
 
 from tiered._store.events import Target
 from tiered.contrib._sql.raw_connection import RawConnection
+from tiered.contrib._sql.rows.row_reader import MAX_ROWS, Found, RowReader, comparable
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tables import Table, TableRule
 from tiered.contrib._sql.targets import of_rule, of_unknown_values
 from tiered.contrib._sql.text.parameters import Values
 from tiered.contrib._sql.text.statement import COMPUTED, Conflict
-from tiered.contrib._sql.writes.row_reader import MAX_ROWS, Found, RowReader, comparable
 
 UNSTEADY = "its condition reads other rows, or may pick other rows each time it runs"
 _UPSERT = "an upsert does not tell which rows it replaces"

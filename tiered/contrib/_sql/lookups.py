@@ -5,14 +5,14 @@ from functools import partial
 
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.raw_connection import RawConnection
+from tiered.contrib._sql.rows.row_reader import MAX_ROWS, Found, RowReader
+from tiered.contrib._sql.rows.rule_rows import RuleRows, Select
+from tiered.contrib._sql.rows.table_write import TableWrite
 from tiered.contrib._sql.schema.reach import CASCADE
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.text.parameters import Arguments, Values
 from tiered.contrib._sql.text.statement import COMPUTED, Verb, Write
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib._sql.writes.row_reader import MAX_ROWS, Found, RowReader
-from tiered.contrib._sql.writes.rule_rows import RuleRows, Select
-from tiered.contrib._sql.writes.table import TableWrite
 
 
 class Lookups:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from tiered._store.events import Target
 from tiered.contrib._sql.cursors import Call
+from tiered.contrib._sql.lookups import Lookups
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.raw_connection import RawConnection
+from tiered.contrib._sql.rows.rule_rows import RuleRows
 from tiered.contrib._sql.schema.locks import Touched
 from tiered.contrib._sql.schema.reach import CASCADE
 from tiered.contrib._sql.tags import ANY_CODE, SCHEMA, table_tag
@@ -13,8 +15,6 @@ from tiered.contrib._sql.targets import as_targets, of_any_rows
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib._sql.writes.lookups import Lookups
-from tiered.contrib._sql.writes.rule_rows import RuleRows
 
 _SCRIPT = "it is one of several statements in a script"
 
