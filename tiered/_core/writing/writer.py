@@ -186,6 +186,9 @@ class Writer:
             finally:
                 self._outbox.settle(ticket)
 
+        if not ticket.queued:
+            self._outbox.queue(ticket)
+        self._outbox.apply_queued()
         self._host.spawn(send, Context(), partial(self._outbox.settle, ticket))
 
     async def _set_or_stage(self, budget: Budget, updates: Sequence[Update]) -> bool:
