@@ -7,9 +7,10 @@ function is called at those points too, so it can raise at each of them in turn.
 import dis
 import gc
 import itertools
+import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from math import inf
 
 import pytest
@@ -62,12 +63,12 @@ def redis(request):
         yield service.url, 1 if request.param == "single" else 5
 
 
-def make(namespace, kind, key, value=None, signal=None):
+def make(namespace, kind, key, value=None, interrupt=None):
     call = Call(kind, key, time.monotonic(), inf, value=value, known=False)
     method, arguments = getattr(namespace, kind), [key] if value is None else [key, value]
     try:
         gc.disable()  # Python ignores what a finalizer raises.
-        sys.setprofile(signal)
+        sys.setprofile(interrupt)
         try:
             call.answer = method(*arguments)
         finally:
@@ -76,7 +77,7 @@ def make(namespace, kind, key, value=None, signal=None):
     except TimeLimitExceeded:
         pass
     else:
-        assert not (signal and signal.raised), f"{kind} swallowed the exception at {key}"
+        assert not (interrupt and interrupt.raised), f"{kind} swallowed the exception at {key}"
         call.known = True
     call.ended = time.monotonic()
     return call
@@ -91,17 +92,17 @@ def test_an_interrupted_call_harms_no_other(kind, redis, node):
     calls = []
     for point in itertools.count(0, stride):
         # One key is left as it is. On the other, a second node's writes follow at once.
-        left, raced, signal = ("left", point), ("raced", point), Signal(point)
+        left, raced, interrupt = ("left", point), ("raced", point), Signal(point)
         for key in left, raced:
             if kind != "add":
                 calls.append(make(there, "set", key, 100))
             calls.append(make(here, "get", key))
             calls[-1].known = False  # It only gives the node a copy.
             value = 200 if kind in ("set", "add") else None
-            calls.append(make(here, kind, key, value, signal if key is left else Signal(point)))
+            calls.append(make(here, kind, key, value, interrupt if key is left else Signal(point)))
         calls += [make(there, "delete", raced), make(there, "add", raced, 300)]
         calls.append(make(here, "incr", "bystander"))
-        if not signal.raised:
+        if not interrupt.raised:
             break
     assert point > 20
     eventually(lambda: not caches[0].health().pending)
@@ -116,3 +117,39 @@ def test_an_interrupted_call_harms_no_other(kind, redis, node):
     assert own == there.get_many(keys) == held
     calls += [make(there, "get", key) for key in keys]
     assert [f"{each.call.key}: {each.what}" for each in violations(calls, slack=CLOCK_ERROR)] == []
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_node_outlives_an_interrupted_first_call(redis, node):
+    url, stride = redis
+    for point in itertools.count(0, 4 * stride):
+        cache, interrupt = node(url, connect=False), Signal(point)
+        make(cache.namespace("first"), "set", "key", 1, interrupt)
+        eventually(cache.catch_up)
+        cache.close()
+        if not interrupt.raised:
+            break
+    assert point > 20
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_real_signal_leaves_no_lock_held(node, server):
+    cache = node(server.url)
+    items = cache.namespace("items")
+
+    def interrupt(*_):
+        raise TimeLimitExceeded
+
+    former = signal.signal(signal.SIGALRM, interrupt)
+    time_limit = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        for key in range(1000):
+            with suppress(TimeLimitExceeded):
+                signal.setitimer(signal.ITIMER_REAL, (key % 100 + 1) * 1e-6)
+                items.invalidate(key)
+                time.sleep(0.05)  # The signal ends it, unless it fell in a finalizer.
+    finally:
+        signal.signal(signal.SIGALRM, former)
+        signal.setitimer(signal.ITIMER_REAL, *time_limit)
+    eventually(lambda: cache.catch_up() and not cache.health().pending)

@@ -13,6 +13,8 @@ from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from typing import Any, Protocol, Self, TypeVar
 
+from tiered._base.locks import release_leaked
+
 T = TypeVar("T")
 # As `spawn_task`.
 Spawn = Callable[
@@ -229,4 +231,7 @@ def drive(flow: Coroutine[Any, Any, T]) -> T:
         return stop.value  # type: ignore[no-any-return]
     except Carried as carried:
         [error] = carried.args
+    except BaseException as failure:
+        release_leaked(failure)
+        raise
     raise error

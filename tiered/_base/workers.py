@@ -4,11 +4,11 @@
 would keep the process alive.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable
 
 from tiered._base import threads
+from tiered._base.locks import new_lock
 
 
 class Workers:
@@ -17,7 +17,7 @@ class Workers:
         self._threads = most
         self._backlog = backlog
         self._jobs: deque[Callable[[], object]] = deque()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.running = 0
 
     def submit(self, job: Callable[[], object]) -> bool:

@@ -1,11 +1,11 @@
 """The node's monotonic clock, and how it relates to the log server's."""
 
 import math
-import threading
 from collections.abc import Callable
 
 from tiered._base import forks
 from tiered._base.budget import Budget
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal
 
 # How far two clocks may drift apart in a second.
@@ -82,7 +82,7 @@ class _Follower:
 
     def __init__(self, clock: Clock, real: Callable[[], float], server: Callable[[], float]):
         self._clock, self._real, self._server = clock, real, server
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._now = self._last_real = real()
         self._last_server = server()
 

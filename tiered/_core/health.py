@@ -12,13 +12,13 @@ otherwise as long as the outage did.
 
 import logging
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from tiered._base.budget import Held, NoReply, Unavailable
 from tiered._base.errors import TieredError
+from tiered._base.locks import new_lock
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
 
@@ -72,7 +72,7 @@ class NodeHealth:
         self._late_beats = 0
         self._told_as_error = False
         self._told_unwell = False
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def state(self) -> State:
         if self.down:
@@ -166,7 +166,7 @@ class NodeHealth:
         self._wake_watchers()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.distrust()
 
     def _recover(self, seconds: float) -> None:

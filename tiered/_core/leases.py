@@ -5,12 +5,12 @@ stamp is still there, and an invalidation removes the stamp. The deadline in the
 others may take over; the heartbeat extends it while the load runs, up to `max_load_time`.
 """
 
-import threading
 from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from tiered._base.budget import Budget, NoReply
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
@@ -75,7 +75,7 @@ class Leases(Observer):
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.held: set[Lease] = set()
         self._watchers: dict[bytes, list[Signal]] = {}
         # Swaps that their caller had no time for, each with the attempts left.

@@ -125,9 +125,8 @@ def _deliver(node: Node, unresponsive: set[str]) -> None:
         node.outbox.queue_repeats(everything=True)
     elif not node.health.closed:
         drive(node.retries.flush(BLOCKING))
-    elif (
-        node.pulse.started
-    ):  # Its `aclose` was cancelled, say, and the heartbeat is making the attempt.
+    elif node.pulse.started:
+        # Its `aclose` was cancelled, say, and the heartbeat is making the attempt.
         drive(BLOCKING.wait(node.stopped, 2 * timeout))
     if node.outbox.pending and time.monotonic() - began > timeout / 2:
         unresponsive.add(url)

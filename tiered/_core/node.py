@@ -1,6 +1,7 @@
 """One cache in one process: the wiring of its parts, and its fork and close."""
 
 import contextlib
+import threading
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply
@@ -76,6 +77,7 @@ class Node:
         )
         self.readers: dict[str, Reader] = {}
         self.stopped = Signal()
+        self._running = threading.Lock()
         self.observe(leases)
         self.observe(_Imports(self))
         self.observe(Recheck(remote, spaces, health, log, self.writer))
@@ -145,6 +147,7 @@ class Node:
         """
         torn = forks.reset(self.spaces.lock) and not prepared
         self.stopped = Signal()
+        self._running = threading.Lock()
         self.host.after_fork()
         self.clock.after_fork()
         self.remote.rename()
@@ -169,14 +172,14 @@ class Node:
     def _launch(self) -> bool:
         RUNNING.add(self.check)
         self.notice_imports()
-        if not self.host.start("heartbeat", self._run):
-            return False
-        self.host.start("listener", self.listener.run)  # Heartbeats alone keep the promises.
-        return True
+        return self.host.start("heartbeat", self._run)
 
     async def _run(self, runtime: Runtime) -> None:
+        if not self._running.acquire(blocking=False):
+            return  # An interrupted launch has been made again.
         try:
             try:
+                self.host.start("listener", self.listener.run)  # Heartbeats alone would do.
                 await self.heartbeat.run(runtime)
             finally:
                 await self._shut_down(runtime)

@@ -1,11 +1,11 @@
 """Lets callers start the heartbeat, ask for one now, and wait for it."""
 
 import math
-import threading
 from collections.abc import Callable
 
 from tiered._base import forks
 from tiered._base.budget import Budget
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
@@ -39,7 +39,7 @@ class Pulse:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._starting = threading.RLock()
+        self._starting = new_lock()
         self.started = False
         self.nudged = Signal()
         # Fires when a heartbeat has reached the head or has found Redis out of use.
@@ -58,8 +58,12 @@ class Pulse:
         with self._starting:
             if self.started or self._health.closed:
                 return
-            self.started = True
-            self.started = self._launch()
+            launched = False
+            try:
+                self.started = True  # Launching may import code that calls the cache.
+                launched = self._launch()
+            finally:
+                self.started = launched
 
     def has_started(self) -> bool:
         """The answer cannot change once the node is closed."""
@@ -87,16 +91,14 @@ class Pulse:
         while True:
             stepped = self.stepped
             if not (self.started or self._health.closed):
-                with (
-                    self._starting
-                ):  # With no thread to be had, callers take turns as the heartbeat.
+                # With no thread to be had, callers take turns as the heartbeat.
+                with self._starting:
                     self._step_here()
             if self._health.down:
                 return False
             if self._reached >= needed or enough():
-                if (
-                    joining
-                ):  # A new process's first call gets as long for its work as later ones do.
+                # A new process's first call gets as long for its work as later ones do.
+                if joining:
                     budget.left = left
                 return True
             if budget.left <= 0:

@@ -6,11 +6,11 @@ takes it.
 """
 
 import math
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from tiered._base.locks import new_lock
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
 from tiered._core.history import History
@@ -28,7 +28,7 @@ class Spaces:
         self._loading = loading
         self.clock = clock
         self._health = health
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.history = History()
         self._by_name: dict[str, Space] = {}
         self.get = self._by_name.get

@@ -17,6 +17,7 @@ from uuid import UUID
 
 from tiered._api.decorators.parameters import Options, Parameters
 from tiered._api.decorators.streams import END, Stream
+from tiered._base.locks import release_leaked
 from tiered._base.runtime import Carried, drive
 from tiered._keys import alias as aliases
 from tiered._keys.functions import WRAPPER_FILE
@@ -31,7 +32,7 @@ _RARER = {
         name: getattr(aliases, name)
         for name in ("argument_alias", "NONE", "TRUE", "FALSE", "DEFAULT")
     },
-    **{each.__name__: each for each in (Stream, GeneratorExit, BaseException)},
+    **{each.__name__: each for each in (Stream, GeneratorExit, BaseException, release_leaked)},
     "default": Argument.default,
     "END": END,
     "state_alias": aliases.state_alias,
@@ -118,6 +119,9 @@ _DRIVE = """try:
             return $now.value
         except $our.Carried as $now:
             $item = $now.args[0]
+        except $our.BaseException as $now:
+            $our.release_leaked($now)
+            raise
         raise $item"""
 # What `key=` gives is mostly an int, a string or a tuple of those, which stand for themselves.
 _MADE = """$memo_key = $made = {key}

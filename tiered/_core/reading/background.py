@@ -13,7 +13,6 @@ first, the next caller loads the expired key itself.
 """
 
 import contextvars
-import threading
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import islice
@@ -21,6 +20,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from tiered._base.errors import Overloaded
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Carried, Runtime, Signal, close_lost_tasks, drive
 from tiered._base.workers import Workers
 from tiered._core import context, loads, stats, transactions
@@ -62,7 +62,7 @@ class Reloads:
         self._host = host
         self._clock = clock
         self._health = health
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # No pool of threads bounds the async ones.
         longest = space.settings.max_load_time
         self._permits = Permits(clock, health, longest, MAX_RELOADS, MAX_RELOADS)

@@ -10,6 +10,7 @@ import math
 import threading
 from collections import OrderedDict
 
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal, close_lost_tasks, loop_scheduler
 from tiered._config.settings import NamespaceSettings
 from tiered._core import loads
@@ -113,8 +114,7 @@ class Permits:
         it."""
         self._clock = clock
         self._health = health
-        # Reentrant, since the collector may finish an abandoned task while it is held.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._normal = normal
         self._strained = strained
         self._capacity = Capacity()

@@ -1,12 +1,12 @@
 """Questions put to servers in the background, so that a dead one holds nobody up."""
 
 import queue
-import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
+from tiered._base.locks import new_lock
 from tiered._base.runtime import BLOCKING, Signal
 from tiered._store.link.parts import Parts
 from tiered._store.link.waiting import again, wait_for
@@ -27,7 +27,7 @@ class BackgroundQuery:
         parts.add(self)
 
     def after_fork(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.orders: queue.SimpleQueue[Budget | None] = queue.SimpleQueue()
         self.has_thread = False
         self.done = Signal()
@@ -42,14 +42,14 @@ class BackgroundQuery:
         """Start a run unless one is under way. The signal fires at its end."""
         with self.lock:
             if self.done.fired:
-                done = self.done = Signal()
-                budget = Budget(BLOCKING, timeout)
-                if not self.has_thread:
-                    if not threads.start("ask", self.serve):
-                        self.run(budget)
-                        return done
-                    self.has_thread = True
-                self.orders.put(budget)
+                done, budget = Signal(), Budget(BLOCKING, timeout)
+                try:
+                    self.done = done
+                    self.has_thread = self.has_thread or bool(threads.start("ask", self.serve))
+                    (self.orders.put if self.has_thread else self.run)(budget)
+                except BaseException:  # An interrupt must not leave the run under way for good.
+                    done.fire()
+                    raise
             return self.done
 
     def close(self) -> None:

@@ -1,9 +1,9 @@
 """A link's servers and background threads, which fork and close together."""
 
-import threading
 import weakref
 from typing import Protocol
 
+from tiered._base.locks import new_lock
 from tiered._store.link.pool import Closed
 
 
@@ -16,7 +16,7 @@ class Part(Protocol):
 class Parts:
     def __init__(self) -> None:
         # Held while the link changes which servers it uses.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.closed = False
         self._all = weakref.WeakSet[Part]()
 
@@ -30,7 +30,7 @@ class Parts:
             raise Closed("the link is closed")
 
     def after_fork(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         for part in list(self._all):
             part.after_fork()
 

@@ -7,7 +7,6 @@ look-up cannot be given a timeout, and one that is slow to open still serves the
 
 import contextlib
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from time import monotonic
 
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
+from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal, close_lost_tasks
 from tiered._store.link.dial import NoRoom
 from tiered._store.link.waiting import again, out_of_time, wait_for
@@ -50,8 +50,7 @@ class Pool:
         for wire in list(self.wires):
             if wire.inherited:
                 wire.close()
-        # Reentrant, since the collector may finish an abandoned task while it is held.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.wires = weakref.WeakSet()
         self.idle: list[Wire] = []
         self.waiters: deque[Waiter] = deque()

@@ -14,6 +14,7 @@ from cachetools import TLRUCache
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply, Unavailable
+from tiered._base.locks import new_lock
 from tiered._store import events, protocol, record
 from tiered._store.events import POSITIONS_A_SECOND, Change, Kind
 from tiered._store.link.protocol import Counters
@@ -108,7 +109,7 @@ class MemoryStore:
         self.counters = Counters()
         self.clock = clock
         self.random_bytes = random_bytes
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.items: TLRUCache[bytes, _Item] = TLRUCache(
             MAX_BYTES, lambda _name, item, _now: item.expires, clock, lambda i: len(i.data) + 500
         )

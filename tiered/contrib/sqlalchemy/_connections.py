@@ -169,9 +169,8 @@ class WatchedEngine(EngineDatabase):
         try:
             interceptor.commit(partial(commit, pooled))
         finally:
-            if (
-                interceptor.transactions
-            ):  # The outbox has failed, and SQLAlchemy will not roll back.
+            # The outbox has failed, and SQLAlchemy will not roll back.
+            if interceptor.transactions:
                 with contextlib.suppress(Exception):
                     interceptor.roll_back(pooled.rollback)
 
