@@ -132,7 +132,7 @@ def test_tasks_share_one_run_and_take_over_from_a_cancelled_one(cached, calls, b
         answers = []
         async with anyio.create_task_group() as patient, anyio.create_task_group() as impatient:
             impatient.start_soon(read, answers)
-            await anyio.wait_all_tasks_blocked()
+            await anyio.to_thread.run_sync(eventually, lambda: calls)
             for _ in range(3):
                 patient.start_soon(read, answers)
             await anyio.wait_all_tasks_blocked()

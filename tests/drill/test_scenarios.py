@@ -127,9 +127,10 @@ def test_tiered_passes(names):
 
 
 def test_a_cache_that_breaks_promises_fails(monkeypatch, capsys):
-    """A plain cache-aside takes tiered's place in the nodes."""
+    """A plain cache-aside, with a counter that is stuck, takes tiered's place in the nodes."""
     impostor = (
-        "from tiered._tools.drill.fleet.subjects import SUBJECTS, CacheAside\n"
+        "from tiered._tools.drill.fleet.subjects import SUBJECTS, CacheAside, _PlainValues\n"
+        "_PlainValues.incr = lambda self, key: 1\n"
         "SUBJECTS['tiered'] = type('Impostor', (CacheAside,), {'prefix': 'impostor'})\n"
     )
     monkeypatch.setattr(processes, "_MAIN", impostor + processes._MAIN)

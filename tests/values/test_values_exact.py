@@ -257,17 +257,21 @@ def test_size_is_near_the_memory_really_held(value):
     payload, _, _, own_size = coder.pack(value)
     size = coder.unpack(payload)[3]
     assert size <= own_size <= size + len(payload)
-    copies = [None] * max(3, 100_000 // size)
-    gc.collect()  # empties the free lists, which tracemalloc cannot see into
-    tracemalloc.start()
-    try:
-        for index in range(len(copies)):
-            _, copies[index], thaw, _ = coder.unpack(bytes(bytearray(payload)))
-            hit(copies[index], thaw)
-        held = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    assert size == pytest.approx(max(held / len(copies), len(payload)), rel=0.25)
+
+    def measure():
+        copies = [None] * max(3, 100_000 // size)
+        gc.collect()  # empties the free lists, which tracemalloc cannot see into
+        tracemalloc.start()
+        try:
+            for index in range(len(copies)):
+                _, copies[index], thaw, _ = coder.unpack(bytes(bytearray(payload)))
+                hit(copies[index], thaw)
+            return tracemalloc.get_traced_memory()[0] / len(copies)
+        finally:
+            tracemalloc.stop()
+
+    held = min(measure() for _ in range(3))  # What other threads allocate is traced too.
+    assert size == pytest.approx(max(held, len(payload)), rel=0.25)
 
 
 def test_no_model_library_is_imported():
