@@ -145,8 +145,10 @@ def _limits(timeline, node, settings, loads):
         if running > most:
             yield "5", f"the load of {call} made {running} at once, past the limit of {most}"
         if outage and outage.start < call.start and stands_in(call, settings):
-            refreshes[outage].append(load.start)
-    if "load_rate" in settings and _too_fast([load.start for load in loads], settings["load_rate"]):
+            # It got its turn at the call, and may have queued for another limit since.
+            refreshes[outage].append((call.start, load.start))
+    starts = [(load.start, load.start) for load in loads]
+    if "load_rate" in settings and _too_fast(starts, settings["load_rate"]):
         yield "5", f"n{node} passed load_rate"
     for outage, times in refreshes.items():
         if _too_fast(times, settings["outage_refresh_rate"], leeway=0.01):
@@ -161,9 +163,11 @@ def stands_in(call, settings):
 
 
 def _too_fast(times, rate, leeway=1e-6):
+    """Each time is the earliest and the latest at which a load may have got its turn."""
     if not rate:
         return bool(times)
     pairs = combinations(enumerate(times), 2)
     return any(
-        j - i > rate * (b - a + leeway + max(BURST - 1 / rate, 0)) for (i, a), (j, b) in pairs
+        j - i > rate * (b - a + leeway + max(BURST - 1 / rate, 0))
+        for (i, (a, _)), (j, (_, b)) in pairs
     )
