@@ -21,7 +21,7 @@ from tiered._core.coherence import log
 from tiered._store.events import Change, Kind
 from tiered._store.open import open_store
 from tiered._store.redis import scripts
-from tiered._store.redis.pages import GLANCED, glance_of
+from tiered._store.redis.pages import POLL_FIELDS, poll_of
 from tiered._store.writes import Commit, Edit, Verb
 
 _OWN = f"{PREFIX}::{{{PREFIX}}}".encode()
@@ -39,7 +39,7 @@ class _Node:
         self.commands.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.channel.sendall(hiredis.pack_command(("SUBSCRIBE", _CHANNEL)))
         self.reader, self.awaited = hiredis.Reader(), deque()
-        self.id, self.glances_until = os.urandom(8).hex(), 0.0
+        self.id, self.polls_until = os.urandom(8).hex(), 0.0
 
     def send(self, what: str, words: tuple[Any, ...]) -> None:
         self.awaited.append((what, time.time()))
@@ -86,8 +86,8 @@ class LightNodes:
         return self._delivered, lags
 
     def _beat(self, node: _Node) -> None:
-        if time.monotonic() < node.glances_until:
-            node.send("glance", ("HMGET", _LOG_KEYS[0], *GLANCED))
+        if time.monotonic() < node.polls_until:
+            node.send("poll", ("HMGET", _LOG_KEYS[0], *POLL_FIELDS))
         else:
             self._follow(node)
 
@@ -115,8 +115,8 @@ class LightNodes:
             raise Invalid(f"Redis refused a light node's {what}: {reply}")
         if what == "append":
             self._delivered += sent >= self._began  # Not one of the run before.
-        elif what == "glance":
-            seen = glance_of(reply)
+        elif what == "poll":
+            seen = poll_of(reply)
             if seen:
                 self._position = seen.shown.position
             if not (seen and seen.is_recent(sent, _INTERVAL)):
@@ -125,4 +125,4 @@ class LightNodes:
             self._epoch, self._position = reply[0], max(self._position, reply[1])
             shown_at = int(reply[13].partition(b" ")[0] or 0) / 1e5
             crowded = int(reply[3]) + int(reply[4]) / 1e6 - shown_at < log.CROWDED
-            node.glances_until = time.monotonic() + crowded * log.GLANCING * random.uniform(0.5, 1)
+            node.polls_until = time.monotonic() + crowded * log.POLLING * random.uniform(0.5, 1)

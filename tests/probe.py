@@ -270,11 +270,11 @@ def end_recovery(cache):
 
 def owed_invalidations(cache):
     """Those pending, and the second deletes that are not yet due."""
-    return cache._node.outbox.outstanding
+    return cache._node.queue.outstanding
 
 
 def hasten_second_deletes(cache):
-    cache._node.outbox.queue_repeats(everything=True)
+    cache._node.queue.queue_repeats(everything=True)
 
 
 def owe_without_connecting(cache, namespace, key):

@@ -206,7 +206,7 @@ def test_an_unusable_snapshot(server, node, table, remote, monkeypatch, request,
     assert table.scans == (1 if peer_lives else 2)
 
 
-def test_an_overflowed_outbox(server, proxy, node, table, remote, monkeypatch):
+def test_an_overflowed_write_queue(server, proxy, node, table, remote, monkeypatch):
     probe.tune(monkeypatch, max_pending=50)
     reader, writer = remote(server.url), node(proxy.url)
     assert reader.rejected(OLD) == [ABSENT]

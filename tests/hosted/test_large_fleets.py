@@ -124,31 +124,31 @@ def test_a_held_event_outlasts_the_eviction_of_meta(server, node, crowd):
 
 
 @pytest.fixture
-def glancing(server, proxy, node):
-    """A node that has begun to glance, and another that checks the server for it."""
+def polling(server, proxy, node):
+    """A node that has begun to poll, and another that checks the server for it."""
     cache, other = subscribed(node(proxy.url)), subscribed(node(server.url))
     fill(cache.namespace("items"), KEYS)
 
-    def glances(count):
+    def polls(count):
         for _ in range(count):
             with proxy.hold_request(b"HMGET\r\n") as hold:
                 eventually(lambda: other.catch_up() and hold.held)
 
-    glances(1)
-    return cache, other, glances
+    polls(1)
+    return cache, other, polls
 
 
-def test_a_heartbeat_with_no_news_is_one_plain_command(proxy, glancing):
-    cache, _, glances = glancing
+def test_a_heartbeat_with_no_news_is_one_plain_command(proxy, polling):
+    cache, _, polls = polling
     scripts = []
     proxy.hold_request(lambda request: scripts.append(request.endswith(b"beat\r\n")))
-    glances(5)
+    polls(5)
     assert sum(scripts) <= 2  # Someone has to give the sign of life.
     assert cache.namespace("items").lookup(1).source == "local"
 
 
-def test_a_glance_does_not_hide_an_event_that_was_not_heard(proxy, glancing):
-    cache, other, _ = glancing
+def test_a_poll_does_not_hide_an_event_that_was_not_heard(proxy, polling):
+    cache, other, _ = polling
     proxy.mute(only="subscribers")
     assert other.namespace("items").invalidate(1)
     eventually(lambda: other.catch_up() and not probe.holds_locally(cache.namespace("items"), 1), 2)

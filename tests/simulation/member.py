@@ -111,7 +111,7 @@ class Member(Process, Observer):
         node = self.node
         found = {
             "an outage": node.health.down,
-            "undelivered invalidations": node.outbox.outstanding,
+            "undelivered invalidations": node.queue.outstanding,
             "a cursor off the head": node.log.cursor != self._world.primary.head,
             "no trust": not node.health.is_trusted(),
             "leases": node.leases.held or node.leases._leftovers,

@@ -12,8 +12,8 @@ from tiered._core import context, loads
 from tiered._core.coherence import log
 from tiered._core.coherence.floors import Floors
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.witness import Witness
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.flights import Flights
 from tiered._core.health import NodeHealth
 from tiered._core.history import History
@@ -153,7 +153,7 @@ _LOST_LOG = "flush evict_log restart"
 MUTATIONS = {
     "lease-fence": Mutation(MemoryStore, "_swap", _fills_land_anyway, "1 3"),
     "set-fence": Mutation(
-        Outbox, "overtake", _answers(None), "1 12", "lossy slow freeze hold_writes"
+        WriteQueue, "overtake", _answers(None), "1 12", "lossy slow freeze hold_writes"
     ),
     "flight-revocation": Mutation(Flights, "revoke", _answers(None), "1 3"),
     "trust-deadline": Mutation(NodeHealth, "trust", _trust_never_lapses, "2", _SILENCE),
@@ -164,8 +164,10 @@ MUTATIONS = {
     "doubt": Mutation(LocalTier, "end_generation", _answers(None), "2", _LOST_LOG),
     "floors": Mutation(Floors, "note", _answers(None), "1 3"),
     "late-tags": Mutation(History, "tags_changed", _answers(False), "1 3"),
-    "pending-bypass": Mutation(Outbox, "blocking", _answers(None), "1", "lossy slow dead_shard"),
-    "resending": Mutation(Outbox, "send_again", _answers(None), "6", _ROLLBACKS),
+    "pending-bypass": Mutation(
+        WriteQueue, "blocking", _answers(None), "1", "lossy slow dead_shard"
+    ),
+    "resending": Mutation(WriteQueue, "send_again", _answers(None), "6", _ROLLBACKS),
     "witness-resending": Mutation(log, "changes_in", _answers([]), "1 2 3 6", _ROLLBACKS),
     "overtaken-results": Mutation(Request, "joined_at", _began_before_all, "1 3 10"),
     "snapshot-check": Mutation(Storer, "_uncommitted", _snapshots_are_stored, "1 3"),

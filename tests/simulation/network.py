@@ -13,7 +13,7 @@ from .scheduler import suspend
 from .server import PREFIX, is_on_second_shard
 
 # All else is a write or a script.
-_PLAIN_READS = ("read", "news", "glance", "get_blob")
+_PLAIN_READS = ("read", "news", "poll", "get_blob")
 
 
 class Network:
@@ -87,8 +87,8 @@ class Network:
     def news(self, call, cursor):
         return self._trip(call, "news", lambda server: server.news(call, cursor))
 
-    def glance(self, call):
-        return self._trip(call, "glance", lambda server: server.glance(call))
+    def poll(self, call):
+        return self._trip(call, "poll", lambda server: server.poll(call))
 
     async def flush(self, call):
         if self.server.held:

@@ -6,7 +6,7 @@ from math import inf
 from tiered._store import events, protocol
 from tiered._store.memory.edits import Call
 from tiered._store.memory.store import MemoryStore
-from tiered._store.protocol import NOWHERE, Action, Bookmark, Full, Glance, Loss
+from tiered._store.protocol import NOWHERE, Action, Bookmark, Full, Loss, Poll
 from tiered._store.writes import Receipt
 
 PREFIX = "sim"
@@ -138,10 +138,10 @@ class Server(MemoryStore):
         later = [each for each in self.log if events.unpack_event(each).position > cursor[1]]
         return self.head, later[: protocol.NEWS_EVENTS]
 
-    async def glance(self, call):
+    async def poll(self, call):
         if self.damaged & {"meta", "all"} or self.shard_lineage != self.shard_id:
             return None
-        return Glance(self.head, self.era.base, self.alive, *self.shown, self.due)
+        return Poll(self.head, self.era.base, self.alive, *self.shown, self.due)
 
     async def flush(self, call):
         self.repair()

@@ -223,7 +223,7 @@ def test_the_last_delete_of_a_node_that_never_reached_redis_spares_a_newer_lock(
     assert finish(world, 1, there.aadd(1, "holder"))
     member.network.refuse = 0
     finish(world, 0, member.cache.aclose())
-    assert not member.node.outbox.pending
+    assert not member.node.queue.pending
     assert not finish(world, 1, there.aadd(1, "second holder"))
 
 
@@ -260,15 +260,15 @@ def test_an_incr_on_a_shard_counts_once_while_its_counter_awaits_a_witness():
 
 
 def test_another_nodes_resend_of_an_earlier_call_stands_for_no_later_one(world):
-    outbox = world.members[0].node.outbox
+    queue = world.members[0].node.queue
     earlier, later = (
         Change(Kind.KEY, "a", ["1"], bytes([time]) * 16, latest=time, late=True) for time in (1, 2)
     )
-    outbox.send_again([later, earlier])
-    outbox.sent_by_another(earlier)
-    assert outbox.pending
-    outbox.sent_by_another(later)
-    assert not outbox.pending
+    queue.send_again([later, earlier])
+    queue.sent_by_another(earlier)
+    assert queue.pending
+    queue.sent_by_another(later)
+    assert not queue.pending
 
 
 def test_a_release_is_made_again_on_a_shard_that_cannot_say_what_it_lost():

@@ -85,8 +85,8 @@ class Listing:
         count += len(self._local_only(pattern))
         # Redis may have evicted a key that a node still holds, or that another value was made from.
         await self._send([(Kind.CLEAR_ABSENT, space.name, "")])
-        with self._node.spaces.lock:  # The outbox applies a node's own changes without their cause.
-            self._node.outbox.apply(Change(Kind.CLEAR_ABSENT, space.name, [""], cause=Cause.DELETE))
+        with self._node.spaces.lock:  # A node's own changes are applied without their cause.
+            self._node.queue.apply(Change(Kind.CLEAR_ABSENT, space.name, [""], cause=Cause.DELETE))
         return count
 
     async def live(self, texts: Sequence[str]) -> dict[str, Record]:

@@ -99,7 +99,7 @@ def _leave(**_: object) -> None:
         nodes = list(_NODES)
     unresponsive: set[str] = set()
     for node in nodes:
-        if node.outbox.outstanding and (
+        if node.queue.outstanding and (
             node.pulse.started or _FORKED_AT.get(node) != node.spaces.history.tick
         ):
             _deliver(node, unresponsive)
@@ -122,13 +122,13 @@ def _deliver(node: Node, unresponsive: set[str]) -> None:
     url, timeout = node.settings.url, node.settings.redis_timeout
     began = time.monotonic()
     if url in unresponsive:
-        node.outbox.queue_repeats(everything=True)
+        node.queue.queue_repeats(everything=True)
     elif not node.health.closed:
         drive(node.retries.flush(BLOCKING))
     elif node.pulse.started:
         # Its `aclose` was cancelled, say, and the heartbeat is making the attempt.
         drive(BLOCKING.wait(node.stopped, 2 * timeout))
-    if node.outbox.pending and time.monotonic() - began > timeout / 2:
+    if node.queue.pending and time.monotonic() - began > timeout / 2:
         unresponsive.add(url)
     if not node.health.closed:
         node.retries.alert("when the process ended")

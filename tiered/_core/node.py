@@ -11,7 +11,7 @@ from tiered._core import context, frameworks
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.consistency import RUNNING, LogCheck
 from tiered._core.health import Health, NodeHealth
 from tiered._core.hooks import Observer, Observers
@@ -54,14 +54,14 @@ class Node:
         )
         self.spaces = spaces = Spaces(clock, health, settings.total_local_bytes, LOADING.get)
         self.leases = leases = Leases(remote, clock, health, pulse)
-        self.outbox = outbox = Outbox(spaces, observers, pulse)
-        self.log = log = Log(remote, spaces, outbox, health, observers, alerts)
+        self.queue = queue = WriteQueue(spaces, observers, pulse)
+        self.log = log = Log(remote, spaces, queue, health, observers, alerts)
         self.listener = Listener(remote, log, leases, health, pulse)
         self.check = check = LogCheck(spaces, remote, log, health, pulse)
-        self.sender = sender = Sender(outbox, log, spaces, remote, health, pulse, check, host)
-        self.retries = Retries(outbox, sender, remote, clock, health, alerts, pulse.interval)
-        self.writer = Writer(spaces, outbox, sender, self.retries, remote, health, pulse, log, host)
-        self.edits = Edits(spaces, remote, health, pulse, log, outbox, sender, self.writer)
+        self.sender = sender = Sender(queue, log, spaces, remote, health, pulse, check, host)
+        self.retries = Retries(queue, sender, remote, clock, health, alerts, pulse.interval)
+        self.writer = Writer(spaces, queue, sender, self.retries, remote, health, pulse, log, host)
+        self.edits = Edits(spaces, remote, health, pulse, log, queue, sender, self.writer)
         self.heartbeat = Heartbeat(
             remote,
             health,
@@ -70,7 +70,7 @@ class Node:
             check,
             self.listener,
             leases,
-            outbox,
+            queue,
             self.retries,
             spaces,
             observers,
@@ -99,7 +99,7 @@ class Node:
             self.spaces.add(space)
             if vary_by := space.settings.vary_by:
                 self.spaces.contexts[context.label_of(space.prefix)] = vary_by
-            parts = self.health, self.pulse, self.log, self.outbox, self.leases, self.host
+            parts = self.health, self.pulse, self.log, self.queue, self.leases, self.host
             self.readers[space.name] = Reader(space, self.spaces, self.remote, *parts, self.check)
             for observer in self.observers.all:
                 observer.opened(space.name)
@@ -121,7 +121,7 @@ class Node:
         self.pulse.start()
         state = self.health.state()
         cause = None if state == "ok" else self.health.cause
-        return Health(state, cause, len(self.outbox.pending))
+        return Health(state, cause, len(self.queue.pending))
 
     def isolate(self, cause: str | None) -> None:
         self.health.isolate(cause)
@@ -137,7 +137,7 @@ class Node:
         self.pulse.nudge(even_in_outage=True)
         # The heartbeat may be under way, and then makes the last attempt.
         timeout = self.settings.redis_timeout
-        if await runtime.wait(self.stopped, timeout * (3 if self.outbox.outstanding else 1)):
+        if await runtime.wait(self.stopped, timeout * (3 if self.queue.outstanding else 1)):
             await runtime.wait(self.listener.stopped, timeout / 5)
 
     def after_fork(self, *, prepared: bool) -> None:
@@ -155,7 +155,7 @@ class Node:
         for part in self.alerts, self.health, self.pulse, self.listener, self.sender.gatherer:
             part.after_fork()
         self.spaces.after_fork(torn=torn)
-        self.outbox.after_fork()
+        self.queue.after_fork()
         if torn:
             self.log.lose_place()
         for reader in self.readers.values():

@@ -1,7 +1,7 @@
 """All of a node's namespaces, and what an invalidation does to them.
 
-One lock guards their tiers and flights, the outbox and the cursor, so that an invalidation takes
-effect on all of these in one step. It is never held across I/O or user code, and a hit never
+One lock guards their tiers and flights, the write queue and the cursor, so that an invalidation
+takes effect on all of these in one step. It is never held across I/O or user code, and a hit never
 takes it.
 """
 

@@ -19,7 +19,7 @@ class BloomGuard(Guard):
         self._node = node
         self._space = space
         self.settings = settings
-        self.replicas = Replicas(space.name, node.log, node.outbox, node.spaces.lock)
+        self.replicas = Replicas(space.name, node.log, node.queue, node.spaces.lock)
         # A process that only writes, or only imports the namespace, needs no filter.
         self._used = False
         self.after_fork()

@@ -18,16 +18,16 @@ import threading
 from tiered._base.runtime import Signal
 from tiered._bloom.filter import BloomFilter
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._guard.replica import CLEARS, Build, Replica
 from tiered._store.events import Change, Kind, group_of
 
 
 class Replicas:
-    def __init__(self, namespace: str, log: Log, outbox: Outbox, lock: threading.RLock) -> None:
+    def __init__(self, namespace: str, log: Log, queue: WriteQueue, lock: threading.RLock) -> None:
         self._namespace = namespace
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._lock = lock
         self.current: Replica | None = None
         self.filter: BloomFilter | None = None
@@ -50,7 +50,7 @@ class Replicas:
         draft = self.draft = Replica(build)
         draft.void = not self.may_use(build)
         own = (Kind.KEY, self._namespace)
-        draft.add([target[2] for target in self._outbox.pending if target[:2] == own])
+        draft.add([target[2] for target in self._queue.pending if target[:2] == own])
         return draft
 
     def close_draft(self) -> None:
@@ -64,7 +64,7 @@ class Replicas:
         return bool(floors.epoch) and build.began >= cleared and not self.owes_a_clear()
 
     def owes_a_clear(self) -> bool:
-        return any((kind, self._namespace, "") in self._outbox.pending for kind in CLEARS)
+        return any((kind, self._namespace, "") in self._queue.pending for kind in CLEARS)
 
     def install(self, draft: Replica) -> bool:
         with self._lock:

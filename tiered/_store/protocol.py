@@ -123,7 +123,7 @@ class Page(NamedTuple):
     era: Era
     # Stays the same only while nothing can have been rolled back. Empty if it is not known.
     server: bytes
-    # The time of the last `Glance.shown` before this page.
+    # The time of the last `Poll.shown` before this page.
     shown_at: float = 0.0
     first_this_second: bool = False
     # The ages of events that this node is to check again (see `Recheck`), each with the second at
@@ -133,7 +133,7 @@ class Page(NamedTuple):
     has_old_nodes: bool = False
 
 
-class Glance(NamedTuple):
+class Poll(NamedTuple):
     """The log's state as one HMGET shows it. Times are on the log server's clock."""
 
     head: Cursor
@@ -231,7 +231,7 @@ class Store(Protocol):
         The page has this node's `turns` for the `ages`.
         """
 
-    async def glance(self, budget: Budget) -> Glance | None:
+    async def poll(self, budget: Budget) -> Poll | None:
         """The cheap poll, which checks and changes nothing. None if a `follow` is needed."""
 
     async def flush(self, budget: Budget) -> None:

@@ -78,4 +78,4 @@ def _measure(node: Node) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
     current = node.health.state()
     for state in ("ok", "outage", "recovering"):
         yield NODES, (state,), int(state == current)
-    yield PENDING, (), len(node.outbox.pending)
+    yield PENDING, (), len(node.queue.pending)

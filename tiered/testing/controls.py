@@ -53,7 +53,7 @@ def advance(cache: Cache, duration: Duration) -> None:
     node = cache._node
     forks.check()
     node.clock.advance(seconds(duration, "duration"))
-    node.outbox.queue_repeats()
+    node.queue.queue_repeats()
     _settle(node)
 
 
@@ -86,7 +86,7 @@ def outage(cache: Cache) -> Iterator[None]:
 
 def _reset(node: Node) -> None:
     _rest_filters(node)
-    node.outbox.queue_repeats(everything=True)
+    node.queue.queue_repeats(everything=True)
     targets = [(Kind.CLEAR, name, "") for name in list(node.readers)]
     if targets:
         ticket = node.writer.ticket(targets, repeat=False)
@@ -145,7 +145,7 @@ def _settle(node: Node) -> None:
         node.pulse.nudge(even_in_outage=True)
         drive(BLOCKING.wait(stepped, node.settings.redis_timeout * 4))
     deadline = time.monotonic() + node.settings.redis_timeout * 4
-    while node.outbox.pending and not node.health.down and time.monotonic() < deadline:
+    while node.queue.pending and not node.health.down and time.monotonic() < deadline:
         drive(node.pulse.catch_up(node.remote.budget(BLOCKING)))
 
 
@@ -154,7 +154,7 @@ def _work_left(node: Node) -> str | None:
     for name, reader in list(node.readers.items()):
         if any(until > now for until in list(reader.reloads.busy.values())):
             return f"a background reload in namespace {name!r}"
-    if node.outbox.pending and not node.health.down:
+    if node.queue.pending and not node.health.down:
         return "undelivered invalidations"
     return "the on_event hook" if node.alerts.worker.running else None
 

@@ -76,7 +76,7 @@ def _needless(timeline, first, second):
 
 
 def _invalidations(timeline, source):
-    """With full outboxes and short memories, an invalidation may reach further than it names."""
+    """With full queues and short memories, an invalidation may reach further than it names."""
     if timeline.plan.shrunk.keys() & {"MAX_TARGETS", "GENERATION", "MAX_TAG_FLOORS"}:
         return timeline.history.invalidations
     # A reader's own tags count against what it finds, and a lease may yet turn out an absent.

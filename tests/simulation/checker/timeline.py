@@ -53,7 +53,7 @@ class Timeline:
                                 self.carriers[each].append(event)
 
     def _named_by(self, change, name):
-        """A full outbox trades invalidations for a wider one."""
+        """A full write queue trades invalidations for a wider one."""
         if change.kind is Kind.CLEAR:
             return [
                 each

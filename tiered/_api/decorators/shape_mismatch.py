@@ -44,7 +44,7 @@ class _ClearsOnMismatch(Observer):
         with node.spaces.lock:
             owed, self._owed = self._owed, set()
         for name in owed:
-            node.outbox.settle(
+            node.queue.settle(
                 Ticket.of([(Kind.CLEAR, name, "")], Cause.INVALIDATE, node.clock.now())
             )
             if space := node.spaces.get(name):

@@ -24,8 +24,8 @@ from tiered._base.runtime import Signal
 from tiered._core.alerts import Alerts
 from tiered._core.coherence.backlog import Delivery, Recent
 from tiered._core.coherence.floors import Floors
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.witness import Heard, Witness, changes_in, endings_of
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.history import HighWater
 from tiered._core.hooks import Observers
@@ -44,7 +44,7 @@ _SHARDS_RETURN = 3.0
 # Use the cheap poll if another node ran the full check within this share of a window.
 CROWDED = 1 / 32
 # The longest time between two full checks, which read the server's clock; and that clock's drift.
-GLANCING, _DRIFT = 30.0, 2e-4
+POLLING, _DRIFT = 30.0, 2e-4
 # Above any base, so that a page brings the floors.
 _ANY_BASE = 1 << 52
 _NO_ERA = Era(0, 0)
@@ -55,14 +55,14 @@ class Log:
         self,
         remote: Remote,
         spaces: Spaces,
-        outbox: Outbox,
+        queue: WriteQueue,
         health: NodeHealth,
         observers: Observers,
         alerts: Alerts,
     ) -> None:
         self._remote = remote
         self._spaces = spaces
-        self._outbox = outbox
+        self._queue = queue
         self._health = health
         self._observers = observers
         self._alerts = alerts
@@ -93,7 +93,7 @@ class Log:
         self._unvouched: Loss | None = None
         # The epoch that the next heartbeat is to end.
         self._retire = b""
-        self._glances_until = self._paged_at = -math.inf
+        self._polls_until = self._paged_at = -math.inf
         # How far off the server's time may be, as the node reckons it.
         self._doubt = 0.0
         # Whether the next page must bring the floors, and the last epoch that had too many of them.
@@ -147,18 +147,18 @@ class Log:
         self._retire, self._turns = b"", (int(page.time), page.turns)
         self.has_old_nodes = page.has_old_nodes
         self._clock.relate(page.time, sent)
-        self._doubt = self._clock.now() - sent + GLANCING * _DRIFT
+        self._doubt = self._clock.now() - sent + POLLING * _DRIFT
         mended = True
         if asked.epoch and page.head.epoch != asked.epoch and not self._is_behind(page, asked):
             await budget.runtime.wait(Signal(), _DRAIN)
             mended = await self._mend_shards(budget, page)
         with self._lock:
-            self._outbox.apply_queued()
+            self._queue.apply_queued()
             reached = self._absorb(page, asked, mended)
-            self._glances_until = -math.inf
+            self._polls_until = -math.inf
             if reached:
                 if max(self._paged_at, page.time - self._health.window * CROWDED) < page.shown_at:
-                    self._glances_until = sent + GLANCING * self._remote.chance.uniform(0.5, 1)
+                    self._polls_until = sent + POLLING * self._remote.chance.uniform(0.5, 1)
                 self._needs_floors = False
                 self.witness.in_contact(page)
             self._paged_at = page.time + 1 / POSITIONS_A_SECOND  # Its own check does not count.
@@ -169,9 +169,8 @@ class Log:
             self._alerts.emit(kind, logging.WARNING, message)
         return reached
 
-    async def glance(self, budget: Budget, oldest: float) -> float | None:
-        """A cheap heartbeat. Returns until when the node knows all events, or None if it cannot
-        tell.
+    async def poll(self, budget: Budget, oldest: float) -> float | None:
+        """A cheap heartbeat. Returns until when the node knows all events, or None if unsure.
 
         It reads `shown`, which another node's full check wrote at most `oldest` ago. Any copy of
         the server that has `shown` has all events before it, so the answer holds even after a
@@ -180,11 +179,11 @@ class Log:
         clock = self._clock
         with self._lock:
             # An acknowledged event that is missing from the log may mean a rollback.
-            if clock.now() >= self._glances_until or self._retire or self._is_owed():
+            if clock.now() >= self._polls_until or self._retire or self._is_owed():
                 return None
             self._beats += 1
             asked, sent = self._trying(), clock.now()
-        seen = await self._remote.store.glance(budget)
+        seen = await self._remote.store.poll(budget)
         if seen is None or seen.head.epoch != asked.epoch or seen.base < self.floors.base:
             return None
         set_back = seen.head != asked and seen.head.position <= asked.position
@@ -196,14 +195,14 @@ class Log:
             if self.witness.after(seen.shown) is None:
                 return None
             self.head = seen.shown.position
-            self.witness.glanced(seen.shown_at)
+            self.witness.polled(seen.shown_at)
         return min(sent, seen.shown_at - clock.offset - self._doubt)
 
     async def vouch(self, budget: Budget) -> None:
         """Declare the last epoch's entries valid, once this witness has resent what Redis lost."""
         with self._lock:
             loss, floors = self._unvouched, self.floors
-            if loss is None or not floors.epoch or self._outbox.items(settled_only=True):
+            if loss is None or not floors.epoch or self._queue.items(settled_only=True):
                 return
             testimony = floors.testimony(with_tags=loss is not Loss.NONE)
         await self._remote.store.vouch(budget, testimony)
@@ -319,10 +318,10 @@ class Log:
 
         The keys that they end are dropped together, and only then does the cursor move.
         """
-        outbox, cursor, floors = self._outbox, self.cursor, self._shelved or self.floors
+        queue, cursor, floors = self._queue, self.cursor, self._shelved or self.floors
         epoch, position, id = cursor
-        if outbox.unapplied:
-            outbox.apply_queued()
+        if queue.unapplied:
+            queue.apply_queued()
         ended: defaultdict[str, list[str]] = defaultdict(list)
         for message in messages:
             position += 1
@@ -332,7 +331,7 @@ class Log:
             if (changes := events.unpack_changes(payload)) is None:
                 break
             # This node has applied its own changes, unless their caller left without an answer.
-            own = self._owed.pop(id, None) or id in outbox.on_the_wire
+            own = self._owed.pop(id, None) or id in queue.on_the_wire
             for change in changes:
                 floors.note(change, position)
                 repeated = (change.late or not change.latest) and self._is_repeated(change)
@@ -340,8 +339,8 @@ class Log:
                     observer.changed(change, position)
                 if own:
                     continue
-                if outbox.storing:
-                    outbox.overtake(change)
+                if queue.storing:
+                    queue.overtake(change)
                 if change.kind is KEY and not repeated:
                     ended[change.namespace] += change.names
                 else:
@@ -357,7 +356,7 @@ class Log:
         """Whether another node has sent it again, and this one has applied it before."""
         if not change.again:
             return False
-        self._outbox.sent_by_another(change)
+        self._queue.sent_by_another(change)
         return bool(self._seen.exact(change.first_event))
 
     def _apply_early(self) -> None:
@@ -406,7 +405,7 @@ class Log:
             # A Bloom filter is built anew: a key that it lacks has no ttl to bring it back.
             if pruned or not self.witness.is_same(page):
                 self._tell_observers()
-        self._outbox.send_again(
+        self._queue.send_again(
             [*changes_in(heard, era.start / POSITIONS_A_SECOND), *self._recent.after(kept)]
         )
         for event in filter(None, map(events.unpack_event, early)):
@@ -427,7 +426,7 @@ class Log:
         if lost and not self._seen.exact(event.event_id):
             heard: Heard = Cursor(event.epoch, event.position, event.event_id), event.payload
             changes = changes_in([heard], self.floors.start / POSITIONS_A_SECOND)
-            self._outbox.send_again([replace(each, again=b"") for each in changes], apply=True)
+            self._queue.send_again([replace(each, again=b"") for each in changes], apply=True)
 
     def _lose_log(self) -> None:
         cause = "Redis lost its data, was rolled back or failed over"
@@ -442,7 +441,7 @@ class Log:
         self._news.append(("log_gap", message))
         self._jump(page, page.head, carry=False)
         if not page.server:  # Without INFO, a rollback could be hidden among the trimmed events.
-            self._outbox.send_again(self._recent.after(0))
+            self._queue.send_again(self._recent.after(0))
         return True
 
     def _jump(self, page: Page, cursor: Cursor, *, carry: bool) -> None:

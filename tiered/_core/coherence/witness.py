@@ -93,7 +93,7 @@ class Witness:
     def in_contact(self, page: Page) -> None:
         self._server, self._contact, self._attentive = page.server, page.time, self._was_listening
 
-    def glanced(self, time: float) -> None:
+    def polled(self, time: float) -> None:
         self._contact, self._attentive = max(time, self._contact), self._was_listening
 
     def after(self, cursor: Cursor) -> list[Heard] | None:

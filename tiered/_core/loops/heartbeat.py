@@ -6,7 +6,7 @@ from tiered._base.budget import Held, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core.alerts import logger
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.consistency import LogCheck
 from tiered._core.health import NodeHealth
 from tiered._core.hooks import Observers
@@ -21,7 +21,7 @@ from tiered._core.writing.retries import Retries
 _FIRST_PROBE = 0.05
 _PROBE_SHARE = 0.1
 # A node that can use the cheap poll makes three heartbeats a window, not four.
-_AFTER_A_GLANCE = 4 / 3
+_AFTER_A_POLL = 4 / 3
 # A Cluster's failover holds writes for no longer. Until an outage, each miss waits out its timeout.
 _LONGEST_HOLD = 10.0
 
@@ -36,7 +36,7 @@ class Heartbeat:
         check: LogCheck,
         listener: Listener,
         leases: Leases,
-        outbox: Outbox,
+        queue: WriteQueue,
         retries: Retries,
         spaces: Spaces,
         observers: Observers,
@@ -48,7 +48,7 @@ class Heartbeat:
         self._check = check
         self._listener = listener
         self._leases = leases
-        self._outbox = outbox
+        self._queue = queue
         self._retries = retries
         self._spaces = spaces
         self._observers = observers
@@ -62,7 +62,7 @@ class Heartbeat:
         self._abandoned = False
         # Whether the next heartbeat is due only to the clock, and whether the last was a cheap
         # poll.
-        self._routine = self._glanced = False
+        self._routine = self._polled = False
         observers.all += (Outgoing(remote, spaces, health),)
 
     def abandon(self) -> None:
@@ -71,11 +71,11 @@ class Heartbeat:
         self._pulse.nudge(even_in_outage=True)
 
     async def run(self, runtime: Runtime) -> None:
-        clock, outbox = self._clock, self._outbox
+        clock, queue = self._clock, self._queue
         while True:
             last, nudged = self._pulse.nudged, self._pulse.rearm()
             self._routine = not last.fired
-            if self._health.closed or (self._abandoned and not outbox.outstanding):
+            if self._health.closed or (self._abandoned and not queue.outstanding):
                 return
             began = clock.now()
             try:
@@ -89,7 +89,7 @@ class Heartbeat:
                 pause = self._pulse.interval
             if not self._health.down:
                 pause -= clock.now() - began
-            await runtime.wait(nudged, min(pause, outbox.next_repeat() - clock.now()))
+            await runtime.wait(nudged, min(pause, queue.next_repeat() - clock.now()))
 
     def step_here(self) -> None:
         """One step on a caller's thread; in an outage, only when a probe is due."""
@@ -99,7 +99,7 @@ class Heartbeat:
 
     async def _step(self, runtime: Runtime) -> float:
         """Returns the pause before the next step."""
-        self._outbox.queue_repeats()
+        self._queue.queue_repeats()
         try:
             began, joining = self._clock.now(), not self._pulse.has_joined
             reached = await self._beat(runtime)
@@ -115,7 +115,7 @@ class Heartbeat:
         if hurry:
             return 0
         if not self._health.down:
-            stretch = _AFTER_A_GLANCE if self._glanced else 1
+            stretch = _AFTER_A_POLL if self._polled else 1
             return min(self._pulse.interval * stretch, LONGEST_INTERVAL)
         # A short outage ends soon after its cause, and a long one is not made worse by probes.
         pause = (self._clock.now() - self._health.down_since) * _PROBE_SHARE
@@ -127,8 +127,8 @@ class Heartbeat:
         if health.isolation is not None:
             self._log.witness.look_away()
             raise Unavailable(health.isolation)
-        self._glanced = self._routine and await self._glance(runtime)
-        if self._glanced:
+        self._polled = self._routine and await self._poll(runtime)
+        if self._polled:
             return True
         self._pulse.sending()
         sent, opened, was_down = self._clock.now(), remote.store.counters.opened, health.down
@@ -151,12 +151,12 @@ class Heartbeat:
         """Let the first call use the heartbeat's connection, so that a cron job opens no other."""
         await runtime.wait(self._pulse.needed_again, min(joined_in, self._pulse.interval / 2))
 
-    async def _glance(self, runtime: Runtime) -> bool:
+    async def _poll(self, runtime: Runtime) -> bool:
         """In place of a heartbeat, while other nodes check the server often enough for all."""
         health, counters = self._health, self._remote.store.counters
         if health.down or self._listener.refusal or counters.opened != self._pulse.checked:
             return False
-        known_until = await self._log.glance(self._remote.budget(runtime), self._pulse.interval)
+        known_until = await self._log.poll(self._remote.budget(runtime), self._pulse.interval)
         if known_until is None or counters.opened != self._pulse.checked:
             return False
         await self._extend_trust(runtime, known_until)

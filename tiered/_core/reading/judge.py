@@ -16,7 +16,7 @@ from tiered._base.interrupts import reraise_interrupt
 from tiered._core import inputs
 from tiered._core.coherence.floors import Floors
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.leases import Lease, Leases
 from tiered._core.local.entry import Entry
@@ -85,7 +85,7 @@ class Judge:
         health: NodeHealth,
         pulse: Pulse,
         log: Log,
-        outbox: Outbox,
+        queue: WriteQueue,
         leases: Leases,
     ) -> None:
         # Above zero, a call sends GET first. Otherwise it reads and leases in one command.
@@ -96,7 +96,7 @@ class Judge:
         self._health = health
         self._pulse = pulse
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._leases = leases
         self._clock = spaces.clock
         # Whether no setting makes an entry less fresh than its header says.
@@ -237,7 +237,7 @@ class Judge:
         if inputs.is_of_another_version(self._spaces, self._space, tags):
             return None
         # In this order: an invalidation gets its floor before it stops being pending.
-        if self._outbox.pending and self._outbox.blocking(covering_tags(tags)):
+        if self._queue.pending and self._queue.blocking(covering_tags(tags)):
             return None
         with self._spaces.lock:
             return floors.judge(tags, position)

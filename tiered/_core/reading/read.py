@@ -20,7 +20,7 @@ from tiered._base.interrupts import reraise_interrupt
 from tiered._base.runtime import Runtime
 from tiered._core import consistency, context, loads, stats, transactions
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.leases import Leases
@@ -66,7 +66,7 @@ class Reader:
         health: NodeHealth,
         pulse: Pulse,
         log: Log,
-        outbox: Outbox,
+        queue: WriteQueue,
         leases: Leases,
         host: Host,
         check: consistency.LogCheck,
@@ -79,7 +79,7 @@ class Reader:
         self._health = health
         self._pulse = pulse
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._leases = leases
         self._host = host
         self._check = check
@@ -89,11 +89,11 @@ class Reader:
     def restage(self) -> None:
         """New stages, so that a forked child or the next test inherits nothing that they hold."""
         space, spaces, health, pulse = self.space, self._spaces, self._health, self._pulse
-        log, outbox, leases, store = self._log, self._outbox, self._leases, self._remote.store
+        log, queue, leases, store = self._log, self._queue, self._leases, self._remote.store
         self.reloads = Reloads(space, spaces, self._host, health)
         self.local = local = LocalStage(space, spaces, health, self.reloads)
-        self.judge = judge = Judge(space, spaces, store, health, pulse, log, outbox, leases)
-        self.redis = RedisStage(space, spaces, local, judge, health, pulse, log, outbox, leases)
+        self.judge = judge = Judge(space, spaces, store, health, pulse, log, queue, leases)
+        self.redis = RedisStage(space, spaces, local, judge, health, pulse, log, queue, leases)
         storer = Storer(space, spaces, local, health, pulse, leases, log)
         self.origin = OriginStage(space, spaces, local, storer, health)
         self.local_miss = LocalMiss(space, spaces, local, self.origin, health, self.request)
@@ -287,9 +287,7 @@ class Reader:
             # Transactions, audits and an operator's bypass all put a hold on the local tier.
             and not (health.down or local.held or local.tags.held or self._spaces.stopwatch)
             and getpid() == forks.pid
-            and not (
-                self._outbox.pending and self._outbox.blocking(covering_keys(space.name, texts))
-            )
+            and not (self._queue.pending and self._queue.blocking(covering_keys(space.name, texts)))
         )
 
     async def _enter_scopes(self, request: Request) -> bool:

@@ -5,7 +5,7 @@ import msgspec
 from tiered._base.budget import NoReply, Unavailable
 from tiered._core import loads, stats
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.leases import Leases
 from tiered._core.local.entry import Entry
@@ -42,7 +42,7 @@ class RedisStage:
         health: NodeHealth,
         pulse: Pulse,
         log: Log,
-        outbox: Outbox,
+        queue: WriteQueue,
         leases: Leases,
     ) -> None:
         self._space = space
@@ -51,7 +51,7 @@ class RedisStage:
         self._health = health
         self._pulse = pulse
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._leases = leases
         self._clock, self._history = spaces.clock, spaces.history
 
@@ -63,7 +63,7 @@ class RedisStage:
         fetched = Fetched(floors := self._log.floors, self._history.tick)
         if self._health.down or not (space.shared and request.trusted and floors.epoch):
             return Misses(list(texts))
-        if self._outbox.pending or request.transactions or request.cut_off:
+        if self._queue.pending or request.transactions or request.cut_off:
             texts = await self._askable(request, texts, misses)
             if not texts:
                 return misses
@@ -163,18 +163,18 @@ class RedisStage:
         askable, may_hurry = [], request.query.loader is None
         for text in texts:
             targets = covering(self._space.name, text, tags := request.query.tags.get(text, ()))
-            ticket = self._outbox.blocking(targets)
+            ticket = self._queue.blocking(targets)
             # It is on the wire. Waiting for it keeps the load to one for the fleet.
             while ticket and not (ticket.settled.fired or request.runtime.stalls_a_loop()):
                 await self._clock.spend(request, ticket.settled, request.left)
-                ticket = self._outbox.blocking(targets)
+                ticket = self._queue.blocking(targets)
                 if request.left <= 0:
                     break
             # With no loader, a miss may mean lost data. Deliver the queued write, which spares
             # newer values.
             while ticket and may_hurry and request.left > 0:
-                await self._outbox.hurry(request)
-                ticket, hurried = self._outbox.blocking(targets), ticket
+                await self._queue.hurry(request)
+                ticket, hurried = self._queue.blocking(targets), ticket
                 may_hurry = ticket is not hurried
             if ticket or text in request.cut_off or request.touched(text, tags):
                 misses.to_load.append(text)

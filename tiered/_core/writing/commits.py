@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from tiered._base.budget import Budget
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Condition, Item, Ticket
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.remote import Remote
 from tiered._core.space import Update
 from tiered._core.spaces import Spaces
@@ -25,11 +25,11 @@ _SET = Cause.SET
 
 
 class Composer:
-    def __init__(self, remote: Remote, spaces: Spaces, log: Log, outbox: Outbox) -> None:
+    def __init__(self, remote: Remote, spaces: Spaces, log: Log, queue: WriteQueue) -> None:
         self._remote = remote
         self._spaces = spaces
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._clock = spaces.clock
 
     def prompt(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
@@ -141,7 +141,7 @@ class Composer:
 
     def _late_change(self, kind: Kind, namespace: str, ticket: Ticket, id: bytes) -> Change:
         # A node that has never reached Redis does not know its clock, and so spares nothing.
-        latest = min(self._outbox.latest(ticket), 2.0**35)
+        latest = min(self._queue.latest(ticket), 2.0**35)
         again = ticket.again
         if self._hides_from_old_nodes(kind, ticket.cause) and len(again) <= len(id):
             again = SPARING + (again or id)

@@ -20,8 +20,8 @@ from tiered._base.errors import ConfigError, EncodeError, Unreachable
 from tiered._base.runtime import Signal
 from tiered._core import context, inputs, transactions
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Condition, Ticket
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.pulse import Pulse
 from tiered._core.remote import Remote
@@ -86,7 +86,7 @@ class Edits:
         health: NodeHealth,
         pulse: Pulse,
         log: Log,
-        outbox: Outbox,
+        queue: WriteQueue,
         sender: Sender,
         writer: Writer,
     ) -> None:
@@ -95,7 +95,7 @@ class Edits:
         self._health = health
         self._pulse = pulse
         self._log = log
-        self._outbox = outbox
+        self._queue = queue
         self._sender = sender
         self._writer = writer
         self._clock = spaces.clock
@@ -302,16 +302,16 @@ class Edits:
 
     async def _run(self, key: Key, ticket: Ticket, edit: Callable[[], Edit]) -> Reply | None:
         """Send the edit until it has a final reply. None if it gave way to a later write."""
-        outbox, sender, health = self._outbox, self._sender, self._health
+        queue, sender, health = self._queue, self._sender, self._health
         try:
             ticket.attended = True
             if ticket.eager:
-                outbox.queue(ticket)
+                queue.enqueue(ticket)
             elif ticket.updates:
                 with self._spaces.lock:
-                    outbox.watch(ticket, ticket.targets[0])
+                    queue.watch(ticket, ticket.targets[0])
             if not health.is_trusted():
-                outbox.apply_queued()
+                queue.apply_queued()
                 if not await self._pulse.regain_trust(key):
                     raise NoReply
             for _ in range(MOST_ATTEMPTS):
@@ -345,7 +345,7 @@ class Edits:
             if ticket.cause == Cause.DELETE and not ticket.eager and ticket.unanswered:
                 # A late write cannot check `only`, so it drops the nodes' copies and no entry.
                 ticket.cause, ticket.attempt = Cause.SAVE, b""
-            outbox.settle(ticket)
+            queue.settle(ticket)
 
     async def _is_final(self, key: Key, reply: Reply, edit: Edit) -> bool:
         outcome, terms = reply.outcome, edit.terms

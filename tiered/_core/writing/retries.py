@@ -8,7 +8,7 @@ from tiered._base.runtime import Runtime
 from tiered._base.text import counted
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
-from tiered._core.coherence.outbox import Outbox
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.remote import Remote
 from tiered._core.writing import sender
@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 5.0
 class Retries:
     def __init__(
         self,
-        outbox: Outbox,
+        queue: WriteQueue,
         sends: sender.Sender,
         remote: Remote,
         clock: Clock,
@@ -32,7 +32,7 @@ class Retries:
         alerts: Alerts,
         interval: float,
     ) -> None:
-        self._outbox = outbox
+        self._queue = queue
         self._sender = sends
         self._remote = remote
         self._clock = clock
@@ -47,31 +47,31 @@ class Retries:
 
     async def retry(self, runtime: Runtime, *, now: bool = False) -> bool:
         """Send for one heartbeat's time. Returns whether it had to stop early."""
-        outbox, remote, size = self._outbox, self._remote, sender.TARGETS_AN_EVENT
+        queue, remote, size = self._queue, self._remote, sender.TARGETS_AN_EVENT
         began, opened = self._clock.now(), remote.store.counters.opened
         # A new connection may be to the shard that was dead.
-        now |= outbox.take_urgency() or opened != self._opened
-        if outbox.stuck_since is None or (began < self._due and not now):
+        now |= queue.take_urgency() or opened != self._opened
+        if queue.stuck_since is None or (began < self._due and not now):
             return False
         self._opened = opened
-        items = outbox.items(settled_only=True)
+        items = queue.items(settled_only=True)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         self._due = began + self._pause * remote.chance.uniform(0.5, 1)
         for start in range(0, len(items), size):
             if start and self._clock.now() - began > self._interval:
-                if len(outbox.pending) < len(items):  # It is getting through, so go on.
+                if len(queue.pending) < len(items):  # It is getting through, so go on.
                     self._due = -math.inf
                 return True
             await self._sender.send_late(remote.budget(runtime), items[start : start + size])
-        if not outbox.items(settled_only=True):
+        if not queue.items(settled_only=True):
             self._due, self._pause, self._alerted = -math.inf, _FIRST_PAUSE, False
         return False
 
     async def flush(self, runtime: Runtime) -> None:
         """The last attempt of a node that closes or a process that ends, even in an outage."""
-        outbox, budget, size = self._outbox, self._remote.budget(runtime), sender.TARGETS_AN_EVENT
-        outbox.queue_repeats(everything=True)
-        items = outbox.items()
+        queue, budget, size = self._queue, self._remote.budget(runtime), sender.TARGETS_AN_EVENT
+        queue.queue_repeats(everything=True)
+        items = queue.items()
         try:
             # A late write is dated on Redis's clock, which a new node may not know yet.
             if items and self._clock.bounds(sent := self._clock.now())[1] == math.inf:
@@ -83,23 +83,23 @@ class Retries:
                 del items[:size]
             if items:
                 # There is time for about one more event, and a clear is better than a loss.
-                outbox.collapse(size // 2)
-                await self._sender.send_late(budget, outbox.items(), last=True)
+                queue.collapse(size // 2)
+                await self._sender.send_late(budget, queue.items(), last=True)
         except NoReply as error:
             self._health.fail(error)
 
     def tend(self) -> None:
-        self._outbox.adopt(self._clock.now() - _OVERDUE * self._remote.timeout)
-        if collapsed := self._outbox.take_collapsed():
+        self._queue.adopt(self._clock.now() - _OVERDUE * self._remote.timeout)
+        if collapsed := self._queue.take_collapsed():
             message = f"{collapsed} undelivered invalidations were too many, and became a clear"
             self._alerts.emit("outbox_overflow", logging.WARNING, message)
-        since = self._outbox.stuck_since
+        since = self._queue.stuck_since
         if since is not None and self._clock.now() - since >= ALERT_AFTER and not self._alerted:
             self._alerted = True
             self.alert(f"for {ALERT_AFTER:g} s")
 
     def alert(self, when: str) -> None:
-        if count := len(self._outbox.pending):
+        if count := len(self._queue.pending):
             message = f"{counted(count, 'invalidation')} stayed undelivered {when}"
             message += ": other nodes may serve old values"
             self._alerts.emit("undelivered", logging.ERROR, message)

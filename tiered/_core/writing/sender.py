@@ -16,8 +16,8 @@ from tiered._base.gatherer import Gatherer
 from tiered._base.runtime import Signal
 from tiered._core.coherence.backlog import Delivery, wider
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Item, Rival, Ticket
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.consistency import LogCheck
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
@@ -57,7 +57,7 @@ _DONE = Reply(DONE, True)
 class Sender:
     def __init__(
         self,
-        outbox: Outbox,
+        queue: WriteQueue,
         log: Log,
         spaces: Spaces,
         remote: Remote,
@@ -67,14 +67,14 @@ class Sender:
         host: Host,
     ) -> None:
         self._check = check
-        self._outbox = outbox
+        self._queue = queue
         self._log = log
         self._spaces = spaces
         self._remote = remote
         self._health = health
         self._pulse = pulse
         self._lock, self._clock = spaces.lock, spaces.clock
-        self._composer = Composer(remote, spaces, log, outbox)
+        self._composer = Composer(remote, spaces, log, queue)
         self.gatherer = Gatherer(host.spawn, self._send_tickets)
 
     def attempt(self, budget: Budget, ticket: Ticket) -> Awaitable[object]:
@@ -127,7 +127,7 @@ class Sender:
             await self._send(budget, commit, some, edited, last=last)
 
     async def _attempt_after(self, budget: Budget, ticket: Ticket, ahead: Ticket) -> None:
-        self._outbox.apply_queued()
+        self._queue.apply_queued()
         # Once its allowance is over, Redis refuses the earlier `set` if this write came first.
         await self._clock.spend(budget, ahead.settled, 2 * ahead.allowance)
         ticket.behind = None
@@ -161,7 +161,7 @@ class Sender:
             for item in items:
                 target, ticket = item
                 if ticket.rivals:
-                    self._outbox.give_way(ticket)
+                    self._queue.give_way(ticket)
                 if ticket.attended and target in ticket.owed and target not in ticket.deferred:
                     ticket.tried = True
                     ticket.unanswered += 1
@@ -190,17 +190,17 @@ class Sender:
         *,
         last: bool = False,
     ) -> None:
-        store, outbox = self._remote.store, self._outbox
+        store, queue = self._remote.store, self._queue
         sent, resent = self._clock.now(), store.counters.resent
         if store.sharded:  # A silent shard may be waited for before anything is sent.
-            outbox.apply_queued()
-        trip = BusyBudget(budget, outbox.apply_queued) if outbox.unapplied else budget
+            queue.apply_queued()
+        trip = BusyBudget(budget, queue.apply_queued) if queue.unapplied else budget
         try:
             for _, ticket in items:
                 if not ticket.queued:
                     break
             else:
-                outbox.on_the_wire.add(commit.id)
+                queue.on_the_wire.add(commit.id)
             try:
                 receipt = await store.write(trip, commit)
             finally:
@@ -216,8 +216,8 @@ class Sender:
                 unedited = _DONE if receipt.logged else _AGAIN
                 answers = (dict.fromkeys(items, unedited) | dict(answers)).items()
             with self._lock:
-                if outbox.unapplied:
-                    outbox.apply_queued()
+                if queue.unapplied:
+                    queue.apply_queued()
                 # In another epoch, the event may be on a server that no node follows.
                 followed = receipt.epoch == self._log.floors.epoch
                 if followed and receipt.logged:
@@ -226,7 +226,7 @@ class Sender:
                 for (target, ticket), reply in answers:
                     self._take(target, ticket, reply, commit.late, followed or last)
         finally:
-            outbox.on_the_wire.discard(commit.id)
+            queue.on_the_wire.discard(commit.id)
 
     async def _catch_up(
         self, budget: Budget, commit: Commit, receipt: Receipt, items: Sequence[Item], sent: float
@@ -289,12 +289,12 @@ class Sender:
         self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
     ) -> None:
         """Under the lock."""
-        outbox, outcome, ends_copies = self._outbox, reply.outcome, reply.ends_copies
+        queue, outcome, ends_copies = self._queue, reply.outcome, reply.ends_copies
         if outcome is UNKNOWN:
             if ticket.condition:
                 ticket.condition.error = "the key's shard gave no answer"
-            if outbox.pending.get(target) is ticket:
-                outbox.pending.move_to_end(target)  # A dead shard holds up no other.
+            if queue.pending.get(target) is ticket:
+                queue.pending.move_to_end(target)  # A dead shard holds up no other.
             return
         if not late:
             if ticket.condition:
@@ -304,14 +304,14 @@ class Sender:
             elif ticket.rivals and outcome is DONE and ticket.owed.get(target):
                 ticket.rivals.pop(target, None)  # Its value came first after all.
             # The local tier may hold a value that Redis has refused, or that this write has ended.
-            later = outbox.pending.get(target)
+            later = queue.pending.get(target)
             overlapped = later is not ticket and (later is None or later.tried)
             if ends_copies and (overlapped or not ticket.queued or outcome is FULL):
-                outbox.apply(Change(target[0], target[1], [target[2]]))
+                queue.apply(Change(target[0], target[1], [target[2]]))
         if ends_copies and not followed:
             ticket.defer(target)
         elif outcome is not AGAIN and (ends_copies or late or ticket.eager):
-            outbox.release(target, ticket)
+            queue.release(target, ticket)
         ticket.unanswered -= not late
 
     def _smaller_parts(self, items: list[Item]) -> list[list[Item]]:
@@ -336,10 +336,10 @@ class Sender:
         for target, rival in (ticket.rivals or {}).items():
             if rival is Rival.WIDE and ticket.eager:  # It has dropped the old value itself.
                 continue
-            later = self._outbox.pending.get(target)
+            later = self._queue.pending.get(target)
             if later and not budget.runtime.stalls_a_loop():
                 await self._clock.spend(budget, later.settled, budget.left)
-            if target in later.owed if later else self._outbox.blocking([wider(target)]):
+            if target in later.owed if later else self._queue.blocking([wider(target)]):
                 return False
         return True
 

@@ -11,8 +11,8 @@ from tiered._base.errors import TieredError
 from tiered._base.runtime import Signal, at_once
 from tiered._core import transactions
 from tiered._core.coherence.log import Log
-from tiered._core.coherence.outbox import Outbox
 from tiered._core.coherence.ticket import Ticket
+from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.health import NodeHealth
 from tiered._core.host import Host
 from tiered._core.pulse import Pulse
@@ -33,7 +33,7 @@ class Writer:
     def __init__(
         self,
         spaces: Spaces,
-        outbox: Outbox,
+        queue: WriteQueue,
         sender: Sender,
         retries: Retries,
         remote: Remote,
@@ -44,7 +44,7 @@ class Writer:
     ) -> None:
         self._host = host
         self._spaces = spaces
-        self._outbox = outbox
+        self._queue = queue
         self._sender = sender
         self._retries = retries
         self._remote = remote
@@ -88,7 +88,7 @@ class Writer:
     def owe(self, targets: Sequence[Target], cause: Cause = Cause.INVALIDATE) -> None:
         """Leave an invalidation to the heartbeat."""
         self._pulse.start()
-        self._outbox.settle(self.ticket(targets, cause=cause, repeat=cause <= Cause.SET))
+        self._queue.settle(self.ticket(targets, cause=cause, repeat=cause <= Cause.SET))
 
     async def commit(self, transaction: Transaction, budget: Budget) -> bool:
         """End the transaction and send its invalidations, or leave them to those around it."""
@@ -133,9 +133,9 @@ class Writer:
         return Ticket(targets, cause, began, owed, Signal(), kept)
 
     def queue(self, targets: Sequence[Target], updates: Sequence[Update] = ()) -> Ticket:
-        """Apply them on this node. `deliver` or `Outbox.settle` must follow."""
+        """Apply them on this node. `deliver` or `WriteQueue.settle` must follow."""
         ticket = self.ticket(targets, updates, Cause.SET if updates else Cause.INVALIDATE)
-        self._outbox.add(ticket)
+        self._queue.add(ticket)
         return ticket
 
     async def deliver(self, budget: Budget, ticket: Ticket, *, handed_over: bool = False) -> bool:
@@ -147,7 +147,7 @@ class Writer:
                     await self._prepare(budget, ticket)
                     break
             if not ticket.queued:
-                self._outbox.queue(ticket)
+                self._queue.enqueue(ticket)
             if not (trusted or await self._regain_trust(budget)):
                 return not (ticket.owed or ticket.updates)
             await self._sender.attempt(budget, ticket)
@@ -164,7 +164,7 @@ class Writer:
         finally:
             if is_mine:
                 ticket.attended = False
-                self._outbox.settle(ticket)
+                self._queue.settle(ticket)
 
     async def notify(self, budget: Budget, namespace: str, name: str) -> None:
         """Tell every node's observers to look at a blob. One attempt: raises `NoReply`."""
@@ -184,12 +184,12 @@ class Writer:
             except TieredError:
                 pass  # The cache has been closed, which sends what is pending.
             finally:
-                self._outbox.settle(ticket)
+                self._queue.settle(ticket)
 
         if not ticket.queued:
-            self._outbox.queue(ticket)
-        self._outbox.apply_queued()
-        self._host.spawn(send, Context(), partial(self._outbox.settle, ticket))
+            self._queue.enqueue(ticket)
+        self._queue.apply_queued()
+        self._host.spawn(send, Context(), partial(self._queue.settle, ticket))
 
     async def _set_or_stage(self, budget: Budget, updates: Sequence[Update]) -> bool:
         forks.check()
@@ -198,7 +198,7 @@ class Writer:
         return (not now or await self.put(budget, now)) and len(now) == len(updates)
 
     async def _regain_trust(self, budget: Budget) -> bool:
-        self._outbox.apply_queued()
+        self._queue.apply_queued()
         if await self._pulse.regain_trust(budget):
             return True
         if not self._pulse.started:  # There is no heartbeat to do it later.
@@ -209,7 +209,7 @@ class Writer:
         """Catch up with the log before a `set` that the node could otherwise not keep locally."""
         with self._spaces.lock:
             for update in () if ticket.queued else ticket.updates:
-                self._outbox.watch(ticket, update.target)
+                self._queue.watch(ticket, update.target)
         # An earlier invalidation that arrives late would drop a value that Redis has no copy of.
         shared = all(ticket.owed.get(each.entry) for each in ticket.updates) or ticket.queued
         # Joining the log marks all local values as possibly stale, so that comes first too.
@@ -228,7 +228,7 @@ class Writer:
                 if target[1] in (space.name, ""):
                     repeats.setdefault(space.settings.invalidate_again_after, []).append(target)
         for delay, some in repeats.items():
-            self._outbox.repeat(some, delay)
+            self._queue.repeat(some, delay)
 
     def _deferred(self, targets: Sequence[Target]) -> bool:
         """Note the targets in the open transactions. Returns whether they must wait for one."""

@@ -28,9 +28,9 @@ from tiered._store.protocol import (
     Cursor,
     Era,
     Found,
-    Glance,
     Loss,
     Page,
+    Poll,
     Swap,
     Testimony,
 )
@@ -238,7 +238,7 @@ class MemoryStore:
             floors = {**self.floors} if with_floors else {}
             return Page(self.head, self.alive, page, floors, self.era, self.identity)
 
-    async def glance(self, budget: Budget) -> Glance | None:
+    async def poll(self, budget: Budget) -> Poll | None:
         """A page costs no more here."""
         return None
 

@@ -8,12 +8,12 @@ from tiered._store.protocol import (
     NOWHERE,
     Cursor,
     Era,
-    Glance,
     Loss,
     Page,
+    Poll,
 )
 
-GLANCED = (b"epoch", b"head", b"mark", b"base", b"alive", b"due", b"shown")
+POLL_FIELDS = (b"epoch", b"head", b"mark", b"base", b"alive", b"due", b"shown")
 
 
 def page_of(reply: Any) -> Page:
@@ -34,11 +34,11 @@ def page_of(reply: Any) -> Page:
     return Page(head, time, messages, floors, era, server, *fleet)
 
 
-def glance_of(reply: Any) -> Glance | None:
+def poll_of(reply: Any) -> Poll | None:
     try:
         epoch, position, event_id, base, alive, due, shown = reply
         head, due = Cursor(epoch, int(position), event_id), int(due or 0) / POSITIONS_A_SECOND
-        return Glance(head, int(base), int(alive), *_shown(epoch, shown), due)
+        return Poll(head, int(base), int(alive), *_shown(epoch, shown), due)
     except (TypeError, ValueError):
         return None
 

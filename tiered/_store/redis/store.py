@@ -42,7 +42,7 @@ from tiered._store.events import EPOCH_BYTES, POSITIONS_A_SECOND
 from tiered._store.link.base import Link
 from tiered._store.link.cluster import ClusterLink
 from tiered._store.link.protocol import Argument, Subscription
-from tiered._store.protocol import NOWHERE, Bookmark, Cursor, Era, Full, Glance, Page, Testimony
+from tiered._store.protocol import NOWHERE, Bookmark, Cursor, Era, Full, Page, Poll, Testimony
 from tiered._store.redis import pages, scripts
 from tiered._store.redis.bookmarks import Bookmarks
 from tiered._store.redis.calls import CrossSlot
@@ -91,12 +91,12 @@ class RedisStore(Commits):
                 await self._send(brief, self._bookmarks.writes(page.head, self._shard_ids))
         return page
 
-    async def glance(self, budget: Budget) -> Glance | None:
+    async def poll(self, budget: Budget) -> Poll | None:
         if b" ".join(self.link.survey(budget)) != self._shard_ids:
             return None
         meta = self.log_keys[0]
-        [reply] = await self.link.send(budget, ((meta, (b"HMGET", meta, *pages.GLANCED)),))
-        return pages.glance_of(reply)
+        [reply] = await self.link.send(budget, ((meta, (b"HMGET", meta, *pages.POLL_FIELDS)),))
+        return pages.poll_of(reply)
 
     async def flush(self, budget: Budget) -> None:
         if self._held:

@@ -143,9 +143,9 @@ class Node:
 
     def _hand_over(self, ticket: Any, again_after: Iterable[float]) -> None:
         for delay in again_after:
-            self._node.outbox.repeat(ticket.targets, delay)
+            self._node.queue.repeat(ticket.targets, delay)
         self._node.pulse.start()
-        self._node.outbox.settle(ticket)
+        self._node.queue.settle(ticket)
 
     async def _deliver(self, runtime: Runtime, ticket: Any, epoch: bytes) -> bool:
         """Whether the server of that epoch has acknowledged the ticket."""
@@ -153,7 +153,7 @@ class Node:
         if not await node.writer.deliver(node.remote.budget(runtime), ticket):
             return False
         with self._spaces.lock:
-            return node.log.floors.epoch == epoch and not node.outbox.owes(ticket)
+            return node.log.floors.epoch == epoch and not node.queue.owes(ticket)
 
     # The outbox's relay
 

@@ -25,7 +25,7 @@ from tiered._core.targets import first_among
 from tiered._store.events import KEY, Cause, Change, Kind, Target
 
 
-class Outbox:
+class WriteQueue:
     def __init__(self, spaces: Spaces, observers: Observers, pulse: Pulse) -> None:
         self._spaces = spaces
         self._observers = observers
@@ -52,10 +52,10 @@ class Outbox:
     def add(self, ticket: Ticket) -> None:
         """Queue and apply. The caller must then `settle` the ticket."""
         with self._lock:
-            self.queue(ticket)
+            self.enqueue(ticket)
             self.apply_queued()
 
-    def queue(self, ticket: Ticket) -> None:
+    def enqueue(self, ticket: Ticket) -> None:
         """As `add`, and leave it unapplied."""
         with self._lock:
             if ticket.rivals:
@@ -292,7 +292,7 @@ class Outbox:
 
     def _queue_unfinished(self, ticket: Ticket) -> None:
         if ticket.eager:
-            self.queue(ticket)
+            self.enqueue(ticket)
         elif ticket.unanswered or ticket.deferred:  # Redis may have changed the entry.
             self._queue_late(ticket, apply=True)
 
