@@ -44,8 +44,7 @@ def suppress_failure() -> Iterator[None]:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """Whether the frame is a signal handler's: Python passes a handler the frame that it
-    interrupts.
+    """Whether the frame is a signal handler's, to which Python passes the interrupted frame.
 
     This also finds a handler that is a `partial`, or that has uninstalled itself.
     """

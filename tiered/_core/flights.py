@@ -76,7 +76,7 @@ class Flights:
         flight: Flight,
         worth_joining: Callable[[str, Flight, Flight], bool],
     ) -> dict[str, Landing]:
-        """Add each key to the flight, unless another has it. Returns the signals for those."""
+        """Add to the flight each key that no other flight has. Returns the signals of the rest."""
         flights, led, joined = self.open, flight.texts, {}
         for text in texts:
             if text in flights and worth_joining(text, other := flights[text], flight):
@@ -89,8 +89,7 @@ class Flights:
         return joined
 
     def land(self, flight: Flight, outcomes: Mapping[str, object], source: Any = None) -> list[str]:
-        """End these keys and wake their waiters. Returns the revoked keys, which must not be
-        stored."""
+        """End these keys and wake their waiters. Returns the revoked keys, which are not stored."""
         flights, texts, landings, revoked = self.open, flight.texts, flight.landings, []
         for text in outcomes:
             texts.pop(text, None)

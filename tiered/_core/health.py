@@ -24,7 +24,7 @@ from tiered._core.clock import Clock
 
 State = Literal["ok", "outage", "recovering"]
 
-# So many heartbeats in a row that ran out of time make an outage, even without a verdict.
+# This many heartbeats in a row that time out count as an outage.
 _LATE_BEATS = 3
 
 
@@ -107,7 +107,7 @@ class NodeHealth:
             self.trusted_until = min(self.trusted_until, self._clock.now())
 
     def fail(self, error: NoReply) -> None:
-        """Begin an outage, if the error is a verdict on Redis."""
+        """Begin an outage, if the error shows that Redis is at fault and not just this call."""
         if isinstance(error, Held):
             self.writes_held = True
         if not isinstance(error, Unavailable) or self.closed:

@@ -18,7 +18,7 @@ from tiered._core.space import Space
 from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, ORIGIN, VERSION_MARK, version_tag
 
-# Past so many of one group, an entry goes with the whole group.
+# An entry with more inputs than this from one group depends on the whole group instead.
 MOST_OF_A_GROUP = 256
 # Each entry of a batch gets the inputs of all, so a batch widens sooner.
 _MOST_FOR_A_BATCH = 10_000

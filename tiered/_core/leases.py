@@ -25,7 +25,7 @@ from tiered._store.record import Record
 LEASE_SECONDS = 3.0
 # Renewing a batch takes time, so a lease on more keys than this lasts longer, up to ten times.
 _KEYS_A_LEASE = 5000
-# So that a large batch leaves room for the heartbeats between.
+# A large batch is renewed in parts, so that heartbeats can run between them.
 _RENEWALS_A_BEAT = 1000
 # Past this, leftover leases are left to lapse.
 _MAX_LEFTOVERS = 10_000

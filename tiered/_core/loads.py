@@ -108,8 +108,7 @@ class Load(Job):
             load.vetoes |= {reason}
 
     def veto_if(self, is_outdated: Callable[[], bool]) -> None:
-        """`is_outdated` is called after the loader has ended and the node has caught up with the
-        log."""
+        """`is_outdated` is called once the loader has ended and the node has read the log."""
         for load in running(self):
             load.doubts += (is_outdated,)
 

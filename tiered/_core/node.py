@@ -83,7 +83,7 @@ class Node:
         self.observe(Recheck(remote, spaces, health, log, self.writer))
 
     def new_space(self, name: str, settings: NamespaceSettings) -> Space:
-        """One that the node does not know of until `add_space`."""
+        """Make a namespace's state. The node does not use it until `add_space`."""
         entries = 0 if settings.tiers == "redis" else settings.local_size
         local = self.spaces.new_tier(entries, settings.local_bytes)
         prefix, chance = self.remote.entry_prefix(name), self.host.random
@@ -179,7 +179,8 @@ class Node:
             return  # An interrupted launch has been made again.
         try:
             try:
-                self.host.start("listener", self.listener.run)  # Heartbeats alone would do.
+                # If this fails, heartbeats still keep the promises.
+                self.host.start("listener", self.listener.run)
                 await self.heartbeat.run(runtime)
             finally:
                 await self._shut_down(runtime)

@@ -79,8 +79,7 @@ class Spaces:
             space.apply(change, repeated=repeated)
 
     def doubt(self, *, carry: bool) -> None:
-        """Mark all local entries as possibly stale. With `carry`, they stand in during the
-        recovery."""
+        """Mark all local entries as possibly stale. With `carry`, they serve in the recovery."""
         self.history.note_loss()
         vouched_until = min(self.clock.now(), self._health.trusted_until)
         carried_until = self._health.recovering_until if carry else -math.inf
@@ -89,8 +88,7 @@ class Spaces:
             space.local.end_generation(vouched_until, carried_until)
 
     def hold(self, target: Target, change: int) -> None:
-        """Count an open transaction that will invalidate the target. Its reads then skip the fast
-        path."""
+        """Count an open transaction that will invalidate the target. Reads skip the fast path."""
         _, namespace, name = target
         self._tags.hold(target, change)
         if space := self.get(namespace):

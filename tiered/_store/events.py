@@ -97,8 +97,7 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def spares_durable(self) -> bool:
-        """True if no call asked for this change, which then must not end a lock, a counter or a
-        session."""
+        """True if no call asked for this change, so it must end no lock, counter or session."""
         return self.cause in (Cause.OVERFLOW, Cause.REPEAT)
 
     def spares(self, stored_at: float) -> bool:

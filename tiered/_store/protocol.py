@@ -244,8 +244,7 @@ class Store(Protocol):
         """The head and the first few events after the cursor, whether or not the log is sound."""
 
     async def bookmarks(self, budget: Budget, era: Era) -> list[Bookmark] | None:
-        """The bookmarks of the shards that may have been rolled back. None if one of them cannot
-        tell."""
+        """The bookmarks of the shards that may have been rolled back. None if one cannot tell."""
 
     async def vouch(self, budget: Budget, testimony: Testimony) -> None:
         """The first witness sets the base. Later ones may restore more of the tags' floors."""

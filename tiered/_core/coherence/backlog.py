@@ -22,7 +22,7 @@ def wider(target: Target) -> Target:
 
 
 def collapse(targets: Collection[Target], excess: int) -> tuple[list[Target], set[Target]]:
-    """Which targets to trade for which wider ones, largest group first, to shed so many."""
+    """Choose groups of targets to replace with one wider target each, largest group first."""
     chosen = set()
     for group, size in Counter(map(wider, targets)).most_common():
         if excess <= 0:
@@ -84,7 +84,7 @@ class Recent:
         """The changes that were logged after the position, ready to be sent again."""
         later = [each for each in self.deliveries if each.position > position]
         sent = [(delivery, change) for delivery in later for change in delivery.changes]
-        # What was itself sent again comes from an earlier epoch.
+        # A change that was already a resend belongs to an earlier epoch.
         sent.sort(key=lambda pair: (not (pair[1].late and pair[1].again), pair[0].time))
         for delivery, change in sent:
             yield repeated(change, delivery.event_id, 0)

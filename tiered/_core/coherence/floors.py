@@ -44,7 +44,7 @@ class Floors:
         if not self.admits(entry.epoch, entry.position, durable or space.needs_no_witness):
             return False
         floor = self.groups.get(space.cleared, 0)
-        if not entry.kind & 1:  # A lease may yet turn out an absent.
+        if not entry.kind & 1:  # An absent, or a lease whose load may return None.
             return entry.position >= max(floor, self.groups.get(space.absents_cleared, 0))
         stored_at = entry.stored_at or durable * entry.born
         return entry.position >= floor or events.is_spared_by_clears(
@@ -111,8 +111,7 @@ class Floors:
         self._named[namespace].note(name, position)
 
     def judge(self, tags: Iterable[str], position: int) -> list[str] | None:
-        """None if a floor invalidates an entry at that position. Otherwise the tags to ask Redis
-        about."""
+        """None if a floor invalidates the entry. Otherwise the tags to ask Redis about."""
         unknown = []
         for kind, namespace, name in covering_tags(tags):
             if kind > Kind.TAG:

@@ -76,10 +76,10 @@ class Log:
         # See `take_turns`.
         self._ages: Sequence[int] = ()
         self._turns: tuple[int, Mapping[int, int]] = 0, {}
-        # By id, the positions of the events that it has applied lately.
+        # By event id, the positions of the events that this node has applied lately.
         self._seen = HighWater()
         self._beats = 0
-        # Own events that Redis acknowledged and the node has not yet read back: their beat and
+        # This node's events that Redis acknowledged but the log has not yet shown: beat and
         # position.
         self._owed: dict[bytes, tuple[int, int]] = {}
         self._recent = Recent()
@@ -142,7 +142,7 @@ class Log:
         base = _ANY_BASE if self._needs_floors else floors.base
         is_first = store.counters.connecting
         page = await store.follow(budget, asked, self._retire, base, self._ages)
-        if is_first:  # The time that connecting took is no doubt about the server's clock.
+        if is_first:  # Time spent on connecting says nothing about the error of the server's clock.
             sent = max(sent, self._clock.now() - (monotonic() - store.counters.connected_at))
         self._retire, self._turns = b"", (int(page.time), page.turns)
         self.has_old_nodes = page.has_old_nodes
@@ -161,7 +161,8 @@ class Log:
                     self._polls_until = sent + POLLING * self._remote.chance.uniform(0.5, 1)
                 self._needs_floors = False
                 self.witness.in_contact(page)
-            self._paged_at = page.time + 1 / POSITIONS_A_SECOND  # Its own check does not count.
+            # Polling relies on another node's full check, never on this node's own.
+            self._paged_at = page.time + 1 / POSITIONS_A_SECOND
             self._apply_early()
             self._early.clear()
             news, self._news = self._news, []
@@ -189,7 +190,8 @@ class Log:
         set_back = seen.head != asked and seen.head.position <= asked.position
         if set_back or not seen.is_recent(sent + clock.offset, oldest):
             return None
-        if self.cursor.position < seen.shown.position:  # It is on its way to the listener.
+        # The listener is about to receive the missing event.
+        if self.cursor.position < seen.shown.position:
             await budget.runtime.wait(Signal(), _DRAIN)
         with self._lock:
             if self.witness.after(seen.shown) is None:
@@ -209,7 +211,7 @@ class Log:
         self._unvouched = None
 
     async def follow_keys(self, budget: Budget, namespaces: Iterable[str]) -> bool:
-        """Have their keys leave floors in Redis. Returns whether it had to be asked."""
+        """Ask Redis to keep floors for these namespaces' keys. False if it already does."""
         floors = self.floors
         if new := [name for name in namespaces if name not in floors.followed]:
             if not await self._remote.store.follow_keys(budget, floors.epoch, new):
@@ -248,7 +250,7 @@ class Log:
         return self.cursor
 
     def _is_owed(self) -> bool:
-        """Whether an event that was acknowledged before the last heartbeat has yet to show."""
+        """Whether the log still lacks an event that was acknowledged before the last heartbeat."""
         return any(beat < self._beats for beat, _ in self._owed.values())
 
     def _is_behind(self, page: Page, asked: Cursor) -> bool:
@@ -277,8 +279,7 @@ class Log:
         return marks is not None
 
     def _absorb(self, page: Page, asked: Cursor, mended: bool) -> bool:
-        """Apply a page, under the lock. This and the methods that it ends in return whether the
-        node is at the head."""
+        """Apply a page of the log, under the lock. Returns whether the node is at the head."""
         head = page.head
         self.head = head.position
         if not asked.epoch:
@@ -402,7 +403,7 @@ class Log:
             self.witness.look_away()  # It has dropped what it heard of this epoch so far.
             self._owed.clear()
             self._early.clear()
-            # A Bloom filter is built anew: a key that it lacks has no ttl to bring it back.
+            # Bloom filters are rebuilt, since a key that one lacks would be rejected for ever.
             if pruned or not self.witness.is_same(page):
                 self._tell_observers()
         self._queue.send_again(

@@ -50,7 +50,7 @@ class Ticket(msgspec.Struct, eq=False):
     eager: bool = True
     condition: Condition | None = None
 
-    # Its progress: it is pending, its caller is delivering it, and it was sent.
+    # Its progress: it is in the write queue, its caller is delivering it, and it was sent.
     queued: bool = False
     attended: bool = False
     tried: bool = False
@@ -92,7 +92,7 @@ class Ticket(msgspec.Struct, eq=False):
         return self.attended and self.cause in (Cause.SET, Cause.DELETE)
 
     def defer(self, target: Target) -> None:
-        """It is to be sent as a late write."""
+        """Mark the ticket to be sent as a late write."""
         if isinstance(self.deferred, frozenset):
             self.deferred = set()
         self.deferred.add(target)

@@ -55,7 +55,7 @@ class Ending(NamedTuple):
 
 
 class Witness:
-    """Changed under the node's lock."""
+    """The recent events that this node could send again. Changed under the node's lock."""
 
     def __init__(self, remote: Remote, clock: Clock, window: float) -> None:
         self._remote = remote
@@ -110,8 +110,7 @@ class Witness:
         return list(takewhile(lambda h: h[0].position > position, reversed(self._heard)))[::-1]
 
     def beyond(self, page: Page) -> list[Heard]:
-        """The events that the node heard after the last epoch's end, even on another branch of the
-        log."""
+        """The events heard after the last epoch's end, even on another branch of the log."""
         prior = page.era.prior
         # Without INFO, a rollback keeps its epoch and goes back an unknown distance.
         forked = b"" if page.server else prior.epoch
@@ -169,7 +168,7 @@ def endings_of(remote: Remote, heard: list[Heard]) -> dict[bytes, Ending]:
 
 
 def changes_in(heard: list[Heard], latest: float) -> list[Change]:
-    """To send again. None of their calls began after `latest`."""
+    """The events' changes, ready to be sent again. None of their calls began after `latest`."""
     return [
         repeated(change, cursor.event_id, latest)
         for cursor, payload in heard

@@ -35,12 +35,10 @@ class WriteQueue:
         # By key, the `set`s whose values Redis has not yet stored.
         self.storing: dict[Target, list[Ticket]] = {}
         self.unapplied: dict[Ticket, None] = {}
-        # The ids of events that are being sent. This node has applied them, so the listener skips
-        # them.
+        # The ids of the events being sent. They are applied already, so the listener skips them.
         self.on_the_wire: set[bytes] = set()
         self._repeats = backlog.Repeats()
-        # Since when the heartbeat has had writes to retry, and whether a caller is waiting for
-        # that.
+        # Since when the heartbeat has had writes to retry, and whether a caller waits for them.
         self.stuck_since: float | None = None
         self._urgent = False
         self._collapsed = 0
@@ -134,8 +132,7 @@ class WriteQueue:
                 self.release(update.entry, ticket)
 
     def latest(self, ticket: Ticket) -> float:
-        """When the ticket's call began at the latest, on the server's clock. Infinite while that is
-        unknown."""
+        """The latest server time at which the ticket's call can have begun, or infinity."""
         if not ticket.latest:
             earliest, latest = self._clock.bounds(ticket.began)
             if latest == math.inf:
@@ -185,7 +182,7 @@ class WriteQueue:
         ticket.settled.fire()
 
     def release(self, target: Target, ticket: Ticket) -> None:
-        """Under the lock: it is pending no more."""
+        """Remove the ticket from the pending writes. Needs the lock."""
         if self.pending.get(target) is ticket:
             del self.pending[target]
         ticket.owed.pop(target, None)
@@ -198,7 +195,7 @@ class WriteQueue:
             return items
 
     def adopt(self, began_before: float) -> None:
-        """Settle the tickets of callers that have stopped, or were interrupted, before they did."""
+        """Settle the tickets that a stopped or interrupted caller has left behind."""
         with self._lock:
             oldest = next(iter(self.pending.values()), None)
             if oldest is None or not (oldest.began < began_before or self.stuck_since):
@@ -266,7 +263,7 @@ class WriteQueue:
         self.apply_queued()
         self.storing, self.on_the_wire = {}, set()
         for target, ticket in [*self.pending.items()]:
-            if ticket.needs_its_caller:  # That is a thread of the parent.
+            if ticket.needs_its_caller:  # Its caller is a thread of the parent process.
                 del self.pending[target]
             ticket.settled.wakers.clear()
             ticket.settled.fire()
@@ -360,8 +357,7 @@ class WriteQueue:
 
 
 def _rival_of(change: Change, own: Ticket | None) -> Rival | None:
-    """How a later call's change affects a `set` under way. `own` is its ticket, if it is this
-    node's."""
+    """How a later change affects a `set` under way. `own`: its ticket, if made on this node."""
     is_undated_repeat = change.again and not change.latest
     if is_undated_repeat or not (change.ends_entries or change.cause == Cause.SAVE):
         return None

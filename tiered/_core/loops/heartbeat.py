@@ -60,8 +60,7 @@ class Heartbeat:
         self._broken = False
         # No user can reach the cache any more: the loop ends once nothing is owed.
         self._abandoned = False
-        # Whether the next heartbeat is due only to the clock, and whether the last was a cheap
-        # poll.
+        # Whether only the clock calls for the next heartbeat, and whether the last was a poll.
         self._routine = self._polled = False
         observers.all += (Outgoing(remote, spaces, health),)
 
@@ -81,7 +80,8 @@ class Heartbeat:
             try:
                 pause = await self._step(runtime)
             except Exception as error:
-                # Without this loop the node would never trust itself again.
+                # The loop must go on, or the node could never serve its local values as fresh
+                # again.
                 if not self._broken:
                     self._broken = True
                     logger.exception("the heartbeat failed unexpectedly")

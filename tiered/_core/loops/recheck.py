@@ -46,7 +46,8 @@ class Recheck(Observer):
             positions.pop()
         if log.cursor.epoch and not (positions and positions[-1][0] == now):
             positions.append((now, log.cursor.position))
-        # A node that has just started would take turns for events that it never heard.
+        # A node that has just started must not take a turn at rechecking events that it never
+        # heard.
         second, turns = log.take_turns(
             [age for age in AGES if positions and positions[0][0] < now - age]
         )

@@ -10,10 +10,10 @@ import math
 
 START = 16
 FLOOR = 4
-# So many loads make an average, and at least so many a round.
+# How many loads make an average, and the fewest that make a round.
 _MEMORY = 64
 _SHORTEST_ROUND = 8
-# Times the usual latency: up to the first it holds, and past the second it has risen.
+# Multiples of the usual latency: up to the first it is steady, and past the second it has risen.
 _HOLDS, _RISEN = 1.5, 2.0
 # A busy process adds about this much to any load, whatever the origin does.
 _NOISE = 0.005
@@ -74,7 +74,8 @@ class Capacity:
         size = max(int(self._limit), _SHORTEST_ROUND)
         # Failures end a round early: a quick one frees its place for the next to fail.
         if self._failures > 2 + size * (1.5 * self._failure_share + 0.02):
-            if self._limit == FLOOR:  # So few cannot be the cause, unless nearly all fail.
+            # At so low a limit the origin is not overloaded, unless nearly all loads fail.
+            if self._limit == FLOOR:
                 self._failure_share = min(self._failure_share + 0.05, 0.4)
             self._cut(0.75)
             self._unproven = False
@@ -89,7 +90,7 @@ class Capacity:
         # Two standard errors: where loads differ widely, one slow round proves little.
         doubt = 2 * math.sqrt(max(self._squares / self._loads - mean**2, 0) / self._loads)
         slowdown = (mean - doubt) / (self._latency + _NOISE)
-        # Cuts that did not help were not called for: the loads themselves have become slower.
+        # Lowering the limit did not help, so the loads themselves have become slower.
         if not self._latency or (self._limit == FLOOR and slowdown > _HOLDS):
             self._latency, self._step, slowdown = mean + doubt, self._limit, 1
         self._unproven &= slowdown > _RISEN

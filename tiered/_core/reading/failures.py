@@ -59,7 +59,8 @@ class Failures:
         ):
             return None
         request.inherit(tags, storable=storable)
-        return error.with_traceback(traceback)  # Or it would grow with every raise.
+        # Otherwise the traceback would grow each time the error is raised.
+        return error.with_traceback(traceback)
 
     def forget(self, texts: Iterable[str]) -> None:
         with self._lock:

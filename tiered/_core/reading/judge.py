@@ -112,8 +112,7 @@ class Judge:
         lease: Lease | None = None,
         touched: Touched | None = None,
     ) -> None:
-        """Read and judge the keys. The `wanted` hits get a local entry, and missing keys get the
-        `lease`."""
+        """Read and judge the keys. `wanted` hits get a local entry, and misses get the `lease`."""
         store, floors, hits = self._store, fetched.floors, fetched.hits
         names = self._space.names(texts)
         try:
@@ -208,7 +207,8 @@ class Judge:
         try:
             if record.kind and space.settings.tags:
                 tags += space.tags_of(query.keys[text], self._open(record)[0])
-        except Exception as error:  # The load that follows will raise it, if it is to be raised.
+        # The load that follows will raise the same error, if it matters.
+        except Exception as error:
             reraise_interrupt(error)
             return None
         if tags and tags != record.tags:

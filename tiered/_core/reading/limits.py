@@ -20,19 +20,19 @@ from tiered._core.reading.capacity import Capacity
 from tiered._core.reading.request import Request
 from tiered._core.reading.waits import PATIENCE
 
-# A rate may be spent this many seconds ahead.
+# A burst may use up this many seconds' worth of a rate.
 _BURST_SECONDS = 0.25
-# The queue is looked at so often, as a limit may lift with no load ending.
+# Seconds between checks of the queue, as a limit may lift with no load ending.
 _RECHECK = 0.25
 _SHORTEST_PAUSE = 0.005
-# A waiter that has not taken its place for so long is on a loop that is blocked or stopped.
+# A waiter that does not take its place within this time is on a blocked or stopped loop.
 _STALLED = 1.0
 # Without an outage, the lower limit ends once Redis serves a caller this long after a failure.
 _CUT_OFF_LASTS = 0.25
-# The queue's pace is the average of so many loads for each place: a hiccup slows all that run.
+# The load time is averaged over this many loads for each place, since one stall slows them all.
 _PACE_MEMORY = 32
 _FEWEST_FOR_A_PACE = 8
-# While no limit is in force, a load is learned from only so long after the last.
+# While no limit is in force, load times are sampled at most this often.
 _SAMPLE_GAP = 0.001
 
 
@@ -110,8 +110,7 @@ class Permits:
         strained: float | None,
         rate: Rate | None = None,
     ) -> None:
-        """`strained` is the limit while the node does without Redis. With None, `Capacity` finds
-        it."""
+        """`strained` is the limit while Redis is out of use. With None, `Capacity` finds it."""
         self._clock = clock
         self._health = health
         self._lock = new_lock()
@@ -190,7 +189,7 @@ class Permits:
     ) -> None:
         """Give up the request's place, if it has one. With times, its load ran to an end."""
         running = self.running
-        # In this order: a waiter clears `_open` and then counts places, so one sees the other.
+        # In this order: a waiter clears `open` and then counts places, so one sees the other.
         if running.pop(request, None) is None:
             return
         if self.open:
@@ -297,7 +296,7 @@ class Permits:
         limit = self._normal if lifts or grows else self._limit(now)
         if ahead < limit or self._paced < _FEWEST_FOR_A_PACE:
             return False
-        # The running loads have got on while it waited, though none may have ended.
+        # The running loads have progressed while it waited, though none may have ended.
         held = self._lead_in + self._pace
         since = max(last.deadline - self._timeout, now - held)
         return since + (ahead + 1) / limit * held > last.deadline

@@ -99,7 +99,7 @@ class LocalMiss:
             return False
         try:
             parcel = space.wrap(query.keys[text], load.result, query.tags.get(text, ()))
-        except Exception as error:  # The origin stage meets it again.
+        except Exception as error:  # The general path raises the same error.
             reraise_interrupt(error)
             return False
         if parcel.ttl <= 0:

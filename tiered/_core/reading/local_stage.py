@@ -33,7 +33,7 @@ class LocalStage:
         self.pace = Pace(space.settings.outage_refresh_rate)
 
     def answer(self, request: Request, texts: list[str]) -> list[str]:
-        """Answer what can be, note the stand-ins, and return the other keys."""
+        """Answer the keys that need no Redis, note the stand-ins, and return the other keys."""
         space, now, left, texts = self._space, self._clock.now(), [], list(texts)
         for text in texts:
             if entry := space.local.peek(text):
@@ -86,15 +86,14 @@ class LocalStage:
                 self._reloads.loaded(entries)
 
     def end_flight(self, request: Request, texts: Iterable[str], outcome: object) -> None:
-        """For those of the keys that are still on the request's flight."""
+        """End the request's flight for these keys, unless it has ended for them already."""
         if flight := request.flight:
             with self._lock:
                 ended = dict.fromkeys(filter(flight.texts.__contains__, texts), outcome)
                 self._space.flights.land(flight, ended)
 
     def split_excused(self, request: Request, texts: list[str]) -> tuple[list[str], list[str]]:
-        """Split off the keys that may need no load, because of a reload, a recent failure or a
-        recovery."""
+        """Split off the keys that a reload, a recent failure or a recovery may spare a load."""
         busy = self._reloads.busy if request.query.mode.due else ()
         if failed := self.failures.recent:
             self.failures.expire()
@@ -221,8 +220,7 @@ class LocalStage:
         return request.answer_stale(text)
 
     def _goes_to_origin(self, request: Request, text: str, entry: Entry | None, now: float) -> bool:
-        """Whether this caller reloads in spite of a stale answer. A few do, so that values
-        converge."""
+        """Whether this caller reloads in spite of a stale answer, as a paced few do."""
         if request.query.loader is None or text in self._space.flights.open or request.writing():
             return False
         repeat = entry is None or entry.born >= self._health.down_since > -math.inf

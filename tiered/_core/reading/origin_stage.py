@@ -152,7 +152,7 @@ class OriginStage:
         return results
 
     def _leave_after_error(self, request: Request, load: Load, began: float, now: float) -> None:
-        """An error that means "absent" becomes the result, and says nothing ill of the origin."""
+        """An error that means "absent" becomes the result, and counts as no failure."""
         error = load.error
         if not isinstance(error, Exception):
             self.permits.leave(request)
@@ -164,12 +164,12 @@ class OriginStage:
             self.permits.leave(request, began, now, load.error is not None)
 
     def _pass_on_inputs(self, request: Request, load: Load) -> tuple[str, ...]:
-        """To the loaders that get its result. Returns the tags that they give to its entries."""
+        """Pass the load's inputs to the loaders around it. Returns the tags for its entries."""
         read = inputs.tags_of(load.inputs, len(load.texts))
         request.inherit(read)
         if flight := request.flight:
             flight.read += read
-            # A value says for itself that it is made from a stale one. An error does not.
+            # A value records that it was made from a stale one. An error cannot.
             unfit = "unstorable_input" in load.vetoes or ("stand_in" in load.vetoes and load.error)
             flight.storable &= not unfit
         return read if self._space.settings.follow_reads else ()

@@ -56,7 +56,7 @@ class _Ask(msgspec.Struct, gc=False):
 
 
 class Reader:
-    """One namespace's."""
+    """All reads of one namespace."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Reader:
         return await self.get(runtime, query)
 
     async def _answer_asks(self, budget: Budget, asks: list[_Ask]) -> None:
-        """Those of one caller, or of all the tasks of a loop turn, in one round trip."""
+        """Answer one caller's read, or those of all tasks of a loop turn, in one round trip."""
         space, judge, store, floors = self.space, self.judge, self._remote.store, self._log.floors
         texts, tick = [ask.text for ask in asks], self._history.tick
         if not self._is_calm(texts):
@@ -291,7 +291,7 @@ class Reader:
         )
 
     async def _enter_scopes(self, request: Request) -> bool:
-        """Take on the terms of the blocks and loaders around the call. False: it is bypassed."""
+        """Apply the rules of the blocks and loaders around the call. False if it is bypassed."""
         query = request.query
         if outer := next(loads.running(), None):
             request.is_input = True
@@ -361,7 +361,8 @@ class Reader:
                 tags += query.tags.get(text, ())
                 try:
                     tags += space.tags_of(key, answers[text].value if text in answers else None)
-                except Exception as error:  # The load has raised it, if it was to be raised.
+                # The load has already raised the same error, if it matters.
+                except Exception as error:
                     reraise_interrupt(error)
                     tags.append(ANY_TAG)
         request.inherit(tags)
@@ -370,5 +371,6 @@ class Reader:
         stale = any(each.stale or each.source == "fallback" for each in answers.values())
         if stale or (unheard and query.mode.stale):
             loads.veto("stand_in")
-        elif unheard:  # It is fresh for the rest of its window, and an entry would begin another.
+        # The input is fresh only for the rest of its window, and a new entry would extend that.
+        elif unheard:
             loads.veto("unstorable_input")

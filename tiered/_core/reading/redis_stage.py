@@ -23,8 +23,7 @@ from tiered._store.record import COUNTER, Record
 
 
 class Misses(msgspec.Struct, gc=False):
-    """The keys that Redis did not answer. One that is in neither field and has no answer starts
-    over."""
+    """The keys that Redis did not answer. An unanswered key in neither field starts over."""
 
     # Keys to load now: the request has their lease, or Redis was not asked.
     to_load: list[str] = []
@@ -78,7 +77,7 @@ class RedisStage:
         return self.take(request, texts, fetched, misses)
 
     def take(self, request: Request, texts: list[str], fetched: Fetched, misses: Misses) -> Misses:
-        """Act on what was no hit, and keep what is worth it."""
+        """Handle the replies that were not plain hits, and keep values in the local tier."""
         for text in texts if fetched.others else ():
             if (reply := fetched.others.get(text)) is None:
                 continue
@@ -133,8 +132,7 @@ class RedisStage:
         return True
 
     async def _follow_own_keys(self, request: Request) -> None:
-        """Have Redis keep floors for this namespace's keys, or any event would void a variant's
-        lease."""
+        """Have Redis keep floors for these keys, or any event would void a variant's lease."""
         try:
             if not self._health.down and await self._log.follow_keys(request, [self._space.name]):
                 await self._pulse.catch_up(request)
@@ -153,7 +151,7 @@ class RedisStage:
                 self._space.report_once("shard_down", f"keys on one shard do without Redis: {raw}")
             request.lose_redis(text)
         elif text in request.stand_ins and not isinstance(raw, Full):
-            # A call may run out of time a moment before another's verdict begins the outage.
+            # A call may time out a moment before another call's failure begins the outage.
             request.lose_redis(text)
         else:
             misses.to_load.append(text)
@@ -170,8 +168,8 @@ class RedisStage:
                 ticket = self._queue.blocking(targets)
                 if request.left <= 0:
                     break
-            # With no loader, a miss may mean lost data. Deliver the queued write, which spares
-            # newer values.
+            # With no loader, a miss may mean lost data. So send the queued write, and then ask
+            # Redis.
             while ticket and may_hurry and request.left > 0:
                 await self._queue.hurry(request)
                 ticket, hurried = self._queue.blocking(targets), ticket

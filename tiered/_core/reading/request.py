@@ -78,8 +78,7 @@ class Answer(msgspec.Struct, gc=False):
     source: Source | None = None
     born: float = math.inf
     stale: bool = False
-    # The entry that the value was copied from. None for a value that was just loaded, and for a
-    # counter.
+    # The entry that the value was copied from. None for a counter or a value just loaded.
     entry: Entry | None = None
     context: str = ""
 
@@ -120,16 +119,15 @@ class Request(Budget):
         # Whether the node knew of all invalidations older than the window when the call began.
         self.trusted = True
         self.transactions: Sequence[Transaction] = ()
-        # For this round: the local entries that could not answer, and the stale ones that may stand
-        # in.
+        # For this round: the local entries that could not answer, and the possible stand-ins.
         self.seen: dict[str, Entry] = {}
         self.stand_ins: dict[str, tuple[Entry, Source]] = {}
         # The flight and lease that it leads, and the tick at which it first joined another flight.
         self.flight: Flight | None = None
         self.lease: Lease | None = None
         self.joined_at = math.inf
-        # Redis failed this call, so its loads keep to the outage limits; and the keys that do
-        # without Redis.
+        # Whether Redis failed this call, so that the outage limits apply; and the keys that skip
+        # Redis.
         self.strained = False
         self.cut_off: frozenset[str] | set[str] = _NO_KEYS
         # The keys to reload in the background once the call has its answers.

@@ -75,7 +75,7 @@ class Sharing:
             await self._follow(request, joined)
 
     def _refuse_own_key(self, texts: list[str]) -> None:
-        """Not from a pool's job, which its loader need not be waiting for."""
+        """Refuse a loader that reads its own key. A pool's job may, as no loader need await it."""
         wanted = set(texts)
         for load in takewhile(lambda scope: isinstance(scope, loads.Load), loads.scopes()):
             assert isinstance(load, loads.Load)
@@ -123,7 +123,7 @@ class Sharing:
             raise errors.pop()
 
     async def _lead(self, request: Request, flight: Flight) -> None:
-        """Read the flight's keys from Redis. Load those that it lacks, or wait for who does."""
+        """Read the flight's keys from Redis. Load the missing ones, or wait for their loaders."""
         try:
             if not self._space.shared:
                 await self._origin.load(request, [*flight.texts])

@@ -49,8 +49,7 @@ class Storer:
         leases: Leases,
         log: Log,
     ) -> None:
-        # The last result had to stay in this node, so waiting for another node's load would not
-        # help.
+        # The last result could not be shared, so waiting for another node's load would not help.
         self.keeps_private = False
         self._space = space
         self._spaces = spaces
@@ -83,7 +82,7 @@ class Storer:
             self._supersede(request, results, text, "unless")
 
     def _supersede(self, request: Request, results: Results, text: str, reason: NotStored) -> None:
-        """Nothing is stored, but the origin has spoken: the old value may no longer stand in."""
+        """Nothing is stored, but the origin has a newer value, so the old may not stand in."""
         results.not_stored[text] = reason
         name, local = self._space.prefix + text.encode(), self._space.local
         if request.lease and name in request.lease.names:
@@ -224,8 +223,8 @@ class Storer:
             if "stand_in" in vetoes:
                 reasons.setdefault(text, "stand_in")
                 entry.generation = STAND_IN
-        # A value made from stale ones answers only in an outage, so it must not replace a useful
-        # expired one.
+        # A value made from stale ones answers only in an outage, so it must not replace an expired
+        # one.
         displaces = request.trusted and self._space.settings.serves_expired and request.seen
         return {
             text

@@ -28,7 +28,7 @@ def _flights_around() -> list[Flight]:
 
 
 def _reach(awaited: Awaited) -> set[Flight | bytes]:
-    """Those, and all that they wait for in this process."""
+    """The given flights and leases, and all that they wait for in this process."""
     reached, todo = set(), list(awaited)
     while todo:
         if (each := todo.pop()) not in reached:
@@ -53,7 +53,7 @@ def waiting(request: Request, awaited: Awaited) -> Iterator[None]:
 async def is_deadlocked(
     request: Request, awaited: Awaited, store: Store, health: NodeHealth
 ) -> bool:
-    """Inside `waiting`. In doubt it is, which costs no more than a second load."""
+    """Call inside `waiting`. True when in doubt, which costs at most a second load."""
     if request.runtime.stalls_a_loop():  # What the loop's tasks hold cannot be known.
         return True
     if not loads.may_be_awaited():

@@ -249,8 +249,7 @@ class Sender:
     async def _valid_replies(
         self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
     ) -> list[Reply]:
-        """The replies that are still valid now that the node has caught up. `doubled`: it was sent
-        twice."""
+        """The replies that are valid now that the node has caught up. `doubled`: sent twice."""
         clock = self._clock
         replies, unchecked = list(receipt.replies), receipt.stale and self._remote.store.sharded
         for index, (edit, reply) in enumerate(zip(commit.edits, replies, strict=True)):
@@ -263,8 +262,7 @@ class Sender:
         return replies
 
     async def _is_valid(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
-        """Whether an edit is valid, although a shard made it while the node's floors were out of
-        date."""
+        """Whether an edit holds, although a shard made it by the node's outdated floors."""
         if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):
             return True
         entry = reply.outcome is DONE and record.unpack(reply.entry or edit.data)

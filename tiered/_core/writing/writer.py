@@ -27,8 +27,7 @@ from tiered._store.writes import Commit
 
 
 class Writer:
-    """Each call returns whether Redis acknowledged the write. If not, it is queued or awaits a
-    commit."""
+    """Each call returns whether Redis acknowledged it. If not, it is queued or awaits a commit."""
 
     def __init__(
         self,
@@ -111,8 +110,7 @@ class Writer:
         *,
         repeat: bool = True,
     ) -> Ticket:
-        """A ticket that invalidates the targets, and stores `updates` for some of them. It changes
-        nothing yet."""
+        """Make a ticket that invalidates the targets and stores `updates`. Nothing changes yet."""
         forks.check()
         self._health.check_open()
         spaces = self._spaces

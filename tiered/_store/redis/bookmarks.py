@@ -34,8 +34,7 @@ class Bookmarks:
         self._keys: list[bytes] = []
 
     def choose_keys(self) -> None:
-        """Choose one key on each shard. Not during a failover, when redirects have patched the slot
-        map."""
+        """Choose one key on each shard, unless redirects have patched the slot map."""
         slots = self._link.slots
         if slots.owners is not self._owners and slots.last_reply is not None:
             self._owners, owners = slots.owners, list(slots.owners)

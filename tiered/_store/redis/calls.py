@@ -121,8 +121,7 @@ class Calls:
         *,
         afresh: bool = False,
     ) -> Any:
-        """Run a script that includes `clock.lua`. `afresh` asks again for a TIME and INFO that it
-        lacks."""
+        """Run a script that includes `clock.lua`. `afresh` asks again for TIME and INFO."""
         told, may_look = b"", True
         if self._hidden:
             afresh = afresh or monotonic() - self._timed_at > _TIME_KEPT
