@@ -220,6 +220,23 @@ def test_a_cancelled_set_is_no_delete(node, proxy, direct):
     eventually(lambda: direct.get("session") == "renewed")
 
 
+def test_a_new_nodes_cancelled_set_overwrites_no_later_one(node, proxy, direct):
+    cache = node(proxy.url, connect=False)
+
+    async def main():
+        with proxy.hold_request(scripts.FOLLOW) as hold:
+            call = asyncio.ensure_future(cache.namespace("items").aset("key", "old"))
+            await asyncio.to_thread(hold.wait)
+            call.cancel()
+            await asyncio.wait([call])
+            assert direct.set("key", "new")
+        await asyncio.to_thread(eventually, lambda: not cache.health().pending)
+
+    asyncio.run(main())
+    # It knows Redis's clock only to within the round trip that was held, so it may drop the value.
+    assert cache.namespace("items").get("key") in ("new", None)
+
+
 def test_a_set_that_waits_for_a_stalled_loop_is_no_delete(node, server, direct, monkeypatch):
     cache = node(server.url)
     items = cache.namespace("items")

@@ -452,6 +452,7 @@ class Log:
         self._owed.clear()
         self._early.clear()
         self._spaces.doubt(carry=carry)
+        self._queue.overtake_cancelled()
         self._tell_observers()
 
     def _tell_observers(self) -> None:

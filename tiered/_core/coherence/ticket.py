@@ -54,6 +54,8 @@ class Ticket(msgspec.Struct, eq=False):
     queued: bool = False
     attended: bool = False
     tried: bool = False
+    # Its caller was cancelled, and another task is delivering it.
+    handed_over: bool = False
     # How many of its targets were sent and not answered, and which are left to a late write.
     unanswered: int = 0
     deferred: frozenset[Target] | set[Target] = frozenset()

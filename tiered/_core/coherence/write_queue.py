@@ -113,11 +113,15 @@ class WriteQueue:
                 else:
                     is_later = not change.latest or change.earliest > self.latest(ticket)
                 if is_later:
-                    ticket.rivals = ticket.rivals or {}
-                    ticket.rivals[key] = rival
-                    self._unwatch(ticket, key)
+                    self._lose_to(rival, ticket, key)
                     if own and change.kind is KEY:
                         own.behind = (ticket if ticket.tried else ticket.behind) or own.behind
+
+    def overtake_cancelled(self) -> None:
+        """The node has skipped events, and one may be a later call's. Needs the lock."""
+        for key, tickets in [*self.storing.items()]:
+            for ticket in [each for each in tickets if each.handed_over]:
+                self._lose_to(Rival.WIDE, ticket, key)
 
     def give_way(self, ticket: Ticket) -> None:
         """Drop the ticket's values that a later call has overtaken. Needs the lock."""
@@ -279,6 +283,11 @@ class WriteQueue:
         if change.kind is Kind.CLEAR_ABSENT:
             values = {each for each in values if not each.parcel.kind & 1}
         return [each.target for each in values if first_among(ended, each.covered_by())]
+
+    def _lose_to(self, rival: Rival, ticket: Ticket, key: Target) -> None:
+        ticket.rivals = ticket.rivals or {}
+        ticket.rivals[key] = rival
+        self._unwatch(ticket, key)
 
     def _unwatch(self, ticket: Ticket, target: Target) -> None:
         tickets = self.storing.get(target)

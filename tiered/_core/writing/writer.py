@@ -136,7 +136,7 @@ class Writer:
         self._queue.add(ticket)
         return ticket
 
-    async def deliver(self, budget: Budget, ticket: Ticket, *, handed_over: bool = False) -> bool:
+    async def deliver(self, budget: Budget, ticket: Ticket) -> bool:
         trusted, is_mine = self._clock.now() < self._health.trusted_until, True
         try:
             ticket.attended = True
@@ -155,7 +155,7 @@ class Writer:
             is_cancelled = not (
                 budget.runtime.blocking or isinstance(error, Exception | GeneratorExit)
             )
-            if is_cancelled and ticket.updates and not handed_over:
+            if is_cancelled and ticket.updates and not ticket.handed_over:
                 self._hand_over(budget, ticket)
                 is_mine = False
             raise
@@ -178,12 +178,13 @@ class Writer:
             try:
                 await self._sender.gatherer.wait_for_batches(budget)  # One of them may have it.
                 if ticket.owed and not ticket.unanswered:
-                    await self.deliver(budget, ticket, handed_over=True)
+                    await self.deliver(budget, ticket)
             except TieredError:
                 pass  # The cache has been closed, which sends what is pending.
             finally:
                 self._queue.settle(ticket)
 
+        ticket.handed_over = True
         if not ticket.queued:
             self._queue.enqueue(ticket)
         self._queue.apply_queued()
