@@ -1,32 +1,52 @@
 """Build the distributions, and use each as a user would, outside the checkout."""
 
+import contextlib
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 from tiered._tools.rig import RedisServer
 
 ROOT = Path(__file__).resolve().parent.parent
+# What each extra makes importable.
+MODULES = {"cli": "rich", "console": "tiered.console"}
 
 
-def try_out(requirement, example):
+def run(folder, program, *arguments, accept=(0,)):
+    """Run a program of the folder's virtual environment, which cannot see the checkout."""
+    command = [Path(folder, "venv", "bin", program), *arguments]
+    done = subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": ""}, check=False)
+    if done.returncode not in accept:
+        done.check_returncode()
+
+
+@contextlib.contextmanager
+def installed(requirement):
     print(f"\nInstalling {requirement}", flush=True)
-    with tempfile.TemporaryDirectory() as folder, RedisServer() as server:
-        programs = Path(folder, "venv", "bin")
-        for command in (
-            [sys.executable, "-m", "venv", "venv"],
-            [programs / "pip", "install", "--quiet", "--disable-pip-version-check", requirement],
-            [programs / "python", "-c", example.replace("redis://localhost:6379/0", server.url)],
-            [programs / "tiered", "drill", "redis-kill", "--report", "report.html"],
-        ):
-            done = subprocess.run(command, cwd=folder, check=False)
-            if not ("drill" in command and done.returncode == 3):  # Too busy a machine to judge.
-                done.check_returncode()
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", "venv", "venv"], cwd=folder, check=True)
+        run(folder, "pip", "install", "--quiet", "--disable-pip-version-check", requirement)
+        yield folder
+
+
+def try_bare(requirement, example):
+    with installed(requirement) as folder, RedisServer() as server:
+        run(folder, "python", "-c", example.replace("redis://localhost:6379/0", server.url))
+        # 3 means that the machine is too busy to judge.
+        run(folder, "tiered", "drill", "redis-kill", "--report", "report.html", accept=(0, 3))
         if not server.call("EXISTS", "shop:products:7"):
             sys.exit("The README's example stored nothing in Redis.")
+
+
+def try_extras(requirement, extras):
+    modules = [MODULES.get(extra, f"tiered.contrib.{extra}") for extra in extras]
+    with installed(f"tiered[{','.join(extras)}] @ {requirement}") as folder:
+        run(folder, "python", "-c", f"import {', '.join(modules)}")
 
 
 def main():
@@ -36,9 +56,15 @@ def main():
     [wheel], [sdist] = dist.glob("*-cp311-abi3-*.whl"), dist.glob("*.tar.gz")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     example = re.findall(r"```python\n(.*?)```", readme, re.S)[0]
-    for requirement in (wheel, sdist, f"git+{ROOT.as_uri()}"):
-        try_out(requirement, example)
-    print("\nThe wheel, the sdist and the git URL all work.")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras, git_url = project["optional-dependencies"], f"git+{ROOT.as_uri()}"
+    for requirement in (wheel, sdist, git_url):
+        try_bare(requirement, example)
+    # One at a time, since one extra can hide what another lacks.
+    for extra in extras:
+        try_extras(wheel.as_uri(), [extra])
+    try_extras(git_url, extras)
+    print("\nThe wheel, the sdist and the git URL all work, and so does each extra.")
 
 
 if __name__ == "__main__":
