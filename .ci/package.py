@@ -57,7 +57,8 @@ def main():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     example = re.findall(r"```python\n(.*?)```", readme, re.S)[0]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    extras, git_url = project["optional-dependencies"], f"git+{ROOT.as_uri()}"
+    extras = project["optional-dependencies"]
+    git_url = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # Older pips need a host.
     for requirement in (wheel, sdist, git_url):
         try_bare(requirement, example)
     # One at a time, since one extra can hide what another lacks.
