@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections import namedtuple
+from collections import Counter, OrderedDict, namedtuple
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Optional
+from typing import Annotated, Any, Generic, Literal, Optional, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import numpy
+import pandas
+import polars
 import pydantic
 import pytest
+import pytz
 
 from tiered import Bloom, EncodeError
 
@@ -248,6 +251,51 @@ def test_a_cached_property_tells_calls_apart_but_not_their_invalidations(cache, 
     assert "was not cached" in caplog.text
     cache.namespace("total").invalidate(odd)
     assert [total(special), total(Basket(100)), len(calls)] == ["30", "0", 5]
+
+
+class Point(namedtuple("Point", "x")):
+    pass
+
+
+def in_units(make):
+    first, second = make(), make()
+    first.unit, second.unit = "m", "ft"
+    return first, second
+
+
+@pytest.mark.parametrize("make", [lambda: Safe("7"), lambda: Point(7)])
+def test_an_attribute_of_a_key_tells_calls_apart_but_not_their_invalidations(make, ns, calls):
+    unit = ns.cached(lambda length: calls.append(1) or length.unit)
+    assert [unit(each) for each in in_units(make) * 2] == ["m", "ft"] * 2
+    assert len(calls) == 2
+    unit.invalidate(make())
+    assert [unit(each) for each in in_units(make)] == ["m", "ft"]
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize(
+    "make", [OrderedDict, Counter, lambda: functools.partial(len), pandas.DataFrame, polars.Series]
+)
+def test_an_attribute_assigned_to_a_librarys_object_tells_calls_apart(make, cache, calls):
+    unit = cache.cached(lambda table: calls.append(1) or table.unit, name="unit")
+    assert [unit(each) for each in in_units(make) * 2] == ["m", "ft"] * 2
+    assert len(calls) == 2
+
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Page(Generic[T]):
+    number: int
+
+
+def test_type_arguments_and_the_offset_of_a_pytz_zone_tell_calls_apart(cache):
+    item = cache.cached(lambda page: repr(page.__orig_class__), name="item")
+    assert item(Page[int](1)) != item(Page[str](1))
+    name = cache.cached(lambda zone: NINE.replace(tzinfo=zone).tzname(), name="zone")
+    days = [pytz.timezone("Europe/Paris").localize(datetime(2027, month, 1)) for month in (1, 7)]
+    assert [name(day.tzinfo) for day in days] == ["CET", "CEST"]
 
 
 def test_an_argument_that_shares_its_parts_exponentially_is_refused(cached):

@@ -71,6 +71,8 @@ _SPELLED = frozenset(
 )
 # What a record holds beside its value.
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
+# The `int` of `Box[int](7)`, and which of its zone's offsets a pytz object stands for.
+_DETAILS = ("__orig_class__", "_utcoffset", "_tzname")
 _FEW = 8  # Items of a key whose alias is small enough to keep, whatever they are.
 
 
@@ -105,7 +107,7 @@ class NoIdentity(TypeError):
 
 
 class _Seen(SharedParts):
-    # Whether the values of cached properties count, and whether one was left out.
+    # Whether state that `==` ignores is spelled too, and whether some was left out.
     whole = omitted = False
 
 
@@ -121,7 +123,7 @@ class ExactKeys:
         return shortened(self._text(value, 0, _Seen()), self._digest)
 
     def text_and_omission(self, value: Any) -> tuple[str, bool]:
-        """Also whether the text leaves out what a `cached_property` holds.
+        """Also whether the text leaves out state, such as what a `cached_property` holds.
 
         It has to, or using an object would change the key that invalidates it.
         """
@@ -129,7 +131,7 @@ class ExactKeys:
         return shortened(self._text(value, 0, seen), self._digest), seen.omitted
 
     def whole_text(self, value: Any) -> str:
-        """With what cached properties hold, since that may have been assigned."""
+        """With the state that `text` leaves out, since the function can read it."""
         seen = _Seen()
         seen.whole = True
         try:
@@ -196,6 +198,10 @@ class ExactKeys:
                 for attribute, held in attributes.items()
                 if attribute not in _BOOKKEEPING and (seen.whole or attribute not in properties)
             )
+        is_library = properties is None and name not in _SPELLED and kind is not SimpleNamespace
+        if kind.__dictoffset__ and (details := _details(vars(value), is_library)):
+            seen.omitted = True
+            items += [self._text(details, depth, seen)] if seen.whole else []
         return _spell(name, items)
 
     def _each(self, values: Iterable[Any], depth: int, seen: _Seen) -> list[str]:
@@ -262,6 +268,13 @@ class EqualKeys(ExactKeys):
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         return compared(value, super()._attributes(value))
+
+
+def _details(state: dict[str, Any], is_library: bool) -> dict[str, Any]:
+    """What a function can read of an object, beyond its parts and a record's attributes."""
+    details = {name: repr(state[name]) for name in _DETAILS if name in state}
+    # A library keeps its own state under private names, so a public one was assigned.
+    return details | {name: state[name] for name in state if is_library and name[:1] != "_"}
 
 
 def _is_importable(kind: type) -> bool:

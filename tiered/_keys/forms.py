@@ -18,6 +18,13 @@ def looks_alike(item: object) -> bool:
     )
 
 
+def has_attributes(key: Any) -> bool:
+    """Whether it holds an instance of a subclass, such as of `str`, with state of its own."""
+    if isinstance(key, tuple) and any(map(has_attributes, key)):
+        return True
+    return bool(getattr(key, "__dict__", None)) and not isinstance(key, Enum)
+
+
 def form_of(key: Any, *, mixed: bool) -> str:
     """How the key differs from the usual one with its text. Empty if it does not.
 

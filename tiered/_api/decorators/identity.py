@@ -22,7 +22,7 @@ from tiered._base.interrupts import reraise_interrupt
 from tiered._base.secrets import Secret, is_secret, shows
 from tiered._core.context import SEPARATOR
 from tiered._keys.exact import EqualKeys, plain_text
-from tiered._keys.forms import form_of, looks_alike
+from tiered._keys.forms import form_of, has_attributes, looks_alike
 from tiered._keys.spelling import digest_of
 from tiered._keys.text import ExactKey
 
@@ -135,7 +135,7 @@ class Identifier:
         concealed = self._conceal(key, bound) if self.has_secrets else key
         try:
             if not self.exact:
-                return key, [plain_text(key, False) or self._keys.spell(key)], False
+                return key, [plain_text(key, False) or self._keys.spell(key)], has_attributes(key)
             text, hidden_state = self._keys.exact_keys.text_and_omission(concealed)
         except TypeError as error:
             raise TypeError(self._explain(key, error)) from None
