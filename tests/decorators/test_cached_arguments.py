@@ -11,6 +11,7 @@ from typing import Annotated, Any, Generic, Literal, Optional, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import markupsafe
 import numpy
 import pandas
 import polars
@@ -280,6 +281,14 @@ def test_an_attribute_assigned_to_a_librarys_object_tells_calls_apart(make, cach
     unit = cache.cached(lambda table: calls.append(1) or table.unit, name="unit")
     assert [unit(each) for each in in_units(make) * 2] == ["m", "ft"] * 2
     assert len(calls) == 2
+
+
+def test_markup_does_not_answer_for_a_plain_string(ns):
+    @ns.cached
+    def rendered(text: str) -> str:
+        return str(markupsafe.escape(text))
+
+    assert [rendered(markupsafe.Markup("<b>")), rendered("<b>")] == ["<b>", "&lt;b&gt;"]
 
 
 T = TypeVar("T")

@@ -44,7 +44,9 @@ def form_of(key: Any, *, mixed: bool) -> str:
     if key is None or kind in (int, bool, bytes, UUID, date):
         return ""
     if isinstance(key, str | int | UUID | date):
-        return f"{kind.__module__}.{kind.__qualname__}" if mixed else ""
+        # Markup passes for a `str`, but is not escaped as one is.
+        differs = mixed or hasattr(kind, "__html__")
+        return f"{kind.__module__}.{kind.__qualname__}" if differs else ""
     if isinstance(key, bytearray | memoryview):
         return kind.__name__
     if isinstance(key, Enum) or (kind is float and not key.is_integer()):
