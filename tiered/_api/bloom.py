@@ -30,7 +30,7 @@ class BloomInfo:
         builds: How many filters this node has built itself.
         error: Why its last build failed, if it did.
         capacity: How many keys the filter is sized for.
-        keys: How many keys the source yielded at the last build.
+        keys: How many keys `Bloom`'s `keys` function yielded at the last build.
         age: The seconds since that build ended.
         nbytes: The memory that the filter takes.
         fill: The share of its bits that are set.
@@ -57,13 +57,13 @@ class BloomControl:
     snapshot, each node builds its own.
 
     The filter is rebuilt after `rebuild_every`, by `rebuild()`, and when its estimated error rate
-    passes `error_rate`. The old one stays in use meanwhile. But every key gets through while a node
-    loads a snapshot. So it does until the next build after a `clear`, a loss of Redis's data, or
-    invalidations that the node has missed.
+    passes `error_rate`. The old one stays in use meanwhile. Every key gets through while a node
+    loads a snapshot. After a `clear`, a loss of Redis's data, or invalidations that the node has
+    missed, every key gets through until the next build.
 
-    In an outage, another node may have added a key unheard, so a rejection counts as stale. It is
-    given for up to `stale_ttl`, the loader is asked as often as `outage_refresh_rate` allows, and
-    `fresh=True` always asks the loader.
+    In an outage, a node does not hear of the keys that others add, so a rejection counts as a stale
+    answer. The filter goes on rejecting keys for up to `stale_ttl`. Meanwhile the loader is asked
+    as often as `outage_refresh_rate` allows, and always with `fresh=True`.
     """
 
     def __init__(self, node: Node, space: Space, owner: object) -> None:

@@ -36,7 +36,7 @@ class _Owner:
 
 
 class Cache(CacheDecorator):
-    """A node of the fleet. It serves threads, event loops and forked children, with no hooks.
+    """A node of the fleet. Threads, event loops and forked children can all use it as it is.
 
     Making one never connects to Redis. Its two threads start at its first use. A cache that nothing
     refers to any more delivers its invalidations and closes itself, unless a function in its
@@ -111,8 +111,8 @@ class Cache(CacheDecorator):
         they have the same code, module and captured values, so a lambda survives a module's reload.
 
         `refresh_ahead` with `ttl=None` is refused, and so is `rebuild="background"` or `stale_on`
-        with `stale_ttl=0`. But if that ttl comes from a source of settings that overrides the
-        feature's source, such as a variable over a file, it turns the feature off instead.
+        with `stale_ttl=0`. The exception is a ttl that overrides the other setting, as an
+        environment variable overrides a file. That ttl turns the other setting off.
         """
         if not settings and isinstance(name, str) and name in self._namespaces:
             return self._namespaces[name]
@@ -195,7 +195,7 @@ class Cache(CacheDecorator):
         return TransactionBlock(self._node, self._owner)
 
     def health(self) -> Health:
-        """Whether the node is in an outage. Not for a readiness probe, since it serves on."""
+        """Whether the node is in an outage. It still serves then, so this is no readiness probe."""
         return self._node.report()
 
     def stats(self) -> stats.CacheStats:

@@ -59,7 +59,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
 
     For type checkers it is a `Namespace[Product]` if it has `type=Product`, or is so annotated.
 
-    Each call that may touch Redis has an async form with an `a` in front. Its loader may be async.
+    Each call that may touch Redis has an async form with an `a` in front. An async form's loader
+    may be async.
 
     A `ttl` is a number of seconds, a `timedelta`, text such as `"30m"`, or None for no expiry. The
     default, `OWN_TTL`, is the namespace's `ttl` setting.
@@ -193,7 +194,7 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     ) -> int:
         """Load the keys that are missing, in batches, within `max_loads` and `load_rate`.
 
-        `progress` gets the number of keys done so far. Returns how many of them exist.
+        `progress` gets the number of keys done so far. Returns how many keys have a value.
         """
         return drive(self._warm(BLOCKING, keys, loader, batch_size, progress))
 
@@ -221,8 +222,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
         Returns True once Redis has it. Returns False in an outage or a transaction, where the other
         nodes only lose the old value, and if Redis is full or the value is too large for it.
 
-        Readers get the old value or the new, never a miss. A `set` that is held up gives way to a
-        later write of the key, unless that began within about 2 ms plus four round trips. Two
+        Readers get the old value or the new, never a miss. If a `set` is delayed, a later
+        write of the key wins, unless that began within about 2 ms plus four round trips. Two
         writers can still reach Redis in another order than they committed, so where a key has
         several, use `invalidate`.
 
@@ -285,8 +286,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
         Raises `Unreachable` if Redis does not answer, or has no room for a new counter. The message
         says whether the call may have counted.
 
-        No node keeps a copy of a counter, so each read of one asks Redis. A loader that reads one
-        is not stored, unless its namespace has `follow_reads=False`.
+        No node keeps a copy of a counter, so each read of one asks Redis. The result of a loader
+        that reads one is not stored, unless its namespace has `follow_reads=False`.
         """
         return drive(self._incr(BLOCKING, key, by, initial, ttl))
 
@@ -330,8 +331,8 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     def keys(self, pattern: str = "*") -> list[str]:
         """The keys that have a value and match Redis's glob pattern, as strings, in no order.
 
-        Any call takes such a string for its key: "7" for 7, and "(eu,7)" for ("eu", 7). A key of
-        over 200 bytes is matched by its first 48. It scans the whole database, 1,000 names a step.
+        Every call accepts such a string as the key: "7" for 7, and "(eu,7)" for ("eu", 7). A key of
+        over 200 bytes is matched by its first 48. The call scans the whole Redis database.
         """
         return drive(Listing(self._node, self._space, BLOCKING).keys(Pattern(pattern)))
 

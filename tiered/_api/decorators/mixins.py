@@ -54,20 +54,22 @@ class NamespaceDecorator:
         `unless` gets the result, and says whether to keep it out of the cache.
 
         `f(id, *more)` has the key `(7, 8, 9)`, and `f(id, **options)` the key `(7, (("a", 1),))`. A
-        default that is no key, such as a sentinel, counts as left out. The namespace refuses a key
-        that no call can have, unless a function has `key`. In a process that has not imported the
-        function, the key of the required arguments invalidates all their calls.
+        default that cannot be a key, such as a sentinel, counts as an argument that was not given.
+        The namespace's own calls refuse a key that fits no call of the function, unless it has
+        `key`. A process that has not imported the function may invalidate the required arguments
+        alone, which drops their calls with any optional arguments.
 
         Equal arguments that the function can tell apart, such as 7 and 7.0, have separate entries
         and are invalidated together. The namespace's `get` and `set` use the simplest form, here 7.
-        A call that changes a `Response` or `BackgroundTasks` that it is given is not stored.
+        If a call changes a `Response` or `BackgroundTasks` argument, its result is not stored.
 
         The `tags` also apply to `set` and `warm`. If they cannot be worked out from the key alone,
         the invalidation of any tag drops such an entry.
 
         Other decorators may go above or below. If one below supplies an argument, name that in
-        `ignore`. A call that then fits the signature in two ways is keyed by both, so keywords get
-        more hits. A method that is set on a finished class has unbound helpers.
+        `ignore`. A positional call may then fit the signature in two ways, and its key covers both,
+        so calls with keywords get more hits. If a method is assigned to its class after the class
+        was made, pass the instance to its `invalidate`, `refresh` and `key` yourself.
 
         A generator's entry is the list of its items, and is stored if it is read to its end.
         """

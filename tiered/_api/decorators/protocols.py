@@ -50,7 +50,7 @@ class Cached(Protocol[P, R_co, Done_co]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def invalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> Done_co:
-        """Drop this call's entry on every node. False: queued until Redis is back."""
+        """Drop this call's entry on every node. Returns False if the invalidation is queued."""
 
     def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
         """Drop this call's entry, run the function and store what it returns."""
@@ -97,7 +97,8 @@ class CachedMany(Protocol[P, R_co, Done_co]):
     def invalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> Done_co:
         """Drop the entries of this call's keys on every node."""
 
-    def clear(self, *, absent_only: bool = False) -> Done_co: ...
+    def clear(self, *, absent_only: bool = False) -> Done_co:
+        """Drop every entry of the function's namespace, on every node."""
 
     @overload
     def __get__(self, instance: None, owner: type[Any], /) -> Self: ...
