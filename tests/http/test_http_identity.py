@@ -28,6 +28,11 @@ FROM_PROXIES = [
     "oidc_claim_sub",
     "tailscale-user-login",
     "eppn",
+    "x-authentik-uid",
+    "x-amzn-mtls-clientcert",
+    "x-ms-token-aad-id-token",
+    "x-jwt-payload",
+    "x-scope-orgid",
 ]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 Names = tuple[bytes, ...]
 
-# They give a request's number, its trace or its route, and so differ even for one client.
+# Request ids, traces and client addresses. They differ even between the requests of one user.
 _is_routing = re.compile(
     rb"(.+-)?(req|request|correlation|trace|span|queue|log)-(id|num|start)"
     rb"|traceparent|tracestate|baggage|b3|sentry-trace|newrelic|x-(b3|datadog|newrelic)-.+"
@@ -32,16 +32,16 @@ _is_credential = re.compile(
 # those out of Vary. The rest are the names under which proxies are known to pass the user.
 _always_separates = re.compile(
     rb"^(host|origin)$|^x-forwarded-"
-    rb"|^remote-|^x-auth-request-|authenticated|user|mail|login|principal|identity|subject|claim"
-    rb"|group|role|consumer|account|tenant|oidc|assertion|client-(cert|dn|id)|ssl-client"
-    rb"|^(eppn|uid)$"
+    rb"|^remote-|^x-auth-(request-|name|id)|authenti|user|mail|login|principal|identi|subject|claim"
+    rb"|group|role|consumer|customer|account|tenant|org-?id|oidc|assertion|jwt-payload|id-token"
+    rb"|client-?(cert|dn|id)|ssl-(client|cn)|^(x-)?(eppn|uid|remote-name)$"
 ).search
 
 
 class HeaderKinds(NamedTuple):
     """A request's header names, sorted."""
 
-    # All but those of routing.
+    # All but the request ids, traces and client addresses.
     stable: Names
     # A request with one of these uses only pages that are public, or that name it in Vary.
     credentials: Names
