@@ -22,7 +22,12 @@ _ADDRESS = {"url", "host", "port", "sentinels", "service_name", "cluster"}
 _TABLES = {"redis", "connection_kwargs", "connection_pool_kwargs", "redis_client_kwargs"}
 NAMES = _CACHE | _NAMESPACE | _ADDRESS | _TABLES | deployment.KNOWN | {"connection_class"}
 # Settings files often leave these defaults beside a URL, so the URL overrides them.
-_DEFAULTS = {"host": ("localhost", "127.0.0.1"), "port": ("6379",), "db": ("0",)}
+_DEFAULTS = {
+    "host": ("localhost", "127.0.0.1"),
+    "port": ("6379",),
+    "db": ("0",),
+    "service_name": ("mymaster",),
+}
 
 
 class BackendOptions:
@@ -95,31 +100,31 @@ class BackendOptions:
 
 
 def _url_of(values: dict[str, Any]) -> str:
-    """Takes out of `values` what the URL replaces."""
+    """One URL from all the options that name a server. Removes `_DEFAULTS` from `values`."""
     # Kubernetes sets REDIS_PORT to "tcp://10.0.0.7:6379" for a service named redis.
     if found := re.fullmatch(r"tcp://\[?(.+?)\]?:(\d+)", str(values.get("port")).strip()):
         values["port"] = found[2]
-        if "url" not in values:
+        if not values.keys() & {"url", "sentinels", "cluster"}:
             values.setdefault("host", found[1])
-    if "sentinels" in values:
-        return _sentinel_url(values)
     if "cluster" in values:
-        if "url" in values:
-            raise ConfigError("give a Cluster's nodes or a redis+cluster:// URL, not both")
-        return f"redis+cluster://{values['cluster']}"
-    if "url" not in values and "host" in values:
-        return f"redis://{_address(values['host'], values.get('port', 6379))}"
-    url = urls.url(values.get("url"), "url")
+        if values.keys() & {"url", "sentinels"}:
+            raise ConfigError("they name different servers: remove one")
+        url = f"redis+cluster://{values['cluster']}"
+    elif "sentinels" in values:
+        url = _sentinel_url(values)
+    elif "url" not in values and "host" in values:
+        url = f"redis://{_address(values['host'], values.get('port', 6379))}"
+    else:
+        url = urls.url(values.get("url"), "url")
     for name, defaults in _DEFAULTS.items():
         if str(values.get(name)).strip() in defaults:
             del values[name]
-    if values.keys() & {"host", "port"} and not url.startswith("memory://"):
-        host, port = deployment.parse(url, {}).addresses[0]
-        if (str(values.get("host", host)).strip().lower(), str(values.get("port", port))) != (
-            host,
-            str(port),
-        ):
-            raise ConfigError("they name different servers: remove one")
+    if values.keys() & {"host", "port", "service_name"} and not url.startswith("memory://"):
+        server = deployment.parse(url, {})
+        used = (*server.addresses[0], server.service)
+        for name, part in zip(("host", "port", "service_name"), map(str, used), strict=True):
+            if str(values.get(name, part)).strip().strip("[]").lower() != part.lower():
+                raise ConfigError("they name different servers: remove one")
     return url
 
 
