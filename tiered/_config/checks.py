@@ -157,7 +157,7 @@ def rate(value: object, name: str, *, zero: bool = False) -> float:
 
 
 def exceptions(value: object, name: str) -> tuple[type[Exception], ...]:
-    """Exception classes, in an order of their own so that equal settings compare equal."""
+    """Exception classes, sorted so that equal settings compare equal."""
     if means_none(value):
         return ()
     classes: Any = value if isinstance(value, tuple | list | set | frozenset) else [value]

@@ -282,7 +282,7 @@ def public(name: str, value: object) -> Any:
     if name == "secret":
         return urls.MASK if value else None
     if name.startswith("redis."):
-        # Which text is secret is redis-py's to say, and changes: only what cannot be is shown.
+        # Any new option of redis-py's may be a secret, so text is never shown.
         harmless = isinstance(value, int | float | None) and "pass" not in name
         return value if harmless else urls.MASK
     if name == "redis" and isinstance(value, Mapping):

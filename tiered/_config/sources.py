@@ -17,7 +17,7 @@ from tiered._config.settings import REQUIRED, Bloom, CacheSettings, NamespaceSet
 from tiered._config.spelling import nearest
 
 DEFAULT = "default"
-# Each hint compares one name with all the opened ones.
+# A spelling hint compares a name with every open namespace's, so their number is limited.
 _MAX_HINTS = 50
 
 
@@ -83,7 +83,7 @@ class Config:
 
     @contextmanager
     def naming_sources(self) -> Iterator[None]:
-        """Goes around the connection layer's checks, to add the file or variable to its errors."""
+        """Adds the name of the file or variable to a `ConfigError` that is raised inside."""
         try:
             yield
         except ConfigError as error:

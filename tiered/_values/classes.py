@@ -30,7 +30,7 @@ def named(base: type, module: str, qualname: str) -> list[Any]:
     found: Any = loaded(module, qualname)
     if issubclass(type(found), type):
         return [found] if base in found.__mro__ else []
-    # One that a function made has no path from its module.
+    # A class that was defined in a function cannot be reached from its module.
     family = [base]
     seen: set[int] = set()
     for cls in family:
@@ -64,7 +64,7 @@ def excluded_fields(cls: type) -> dict[str, Any]:
 
 
 def excluded_field(value: Any) -> str | None:
-    """One such field that holds something. It stays out of Redis too."""
+    """The name of an excluded field that is set, which keeps the value out of Redis."""
     cls: type = type(value)
     for name, default in excluded_fields(cls).items():
         item = vars(value).get(name) if cls.__dictoffset__ else getattr(value, name, None)

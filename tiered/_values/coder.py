@@ -3,10 +3,13 @@
 With no codec named, a value is written in the exact format, or else pickled. Values of one shape
 have the same header, so a reader checks each header once and keeps the result.
 
-An entry that was written under another declared type is a miss if the reader's type holds a model
-or an enum. A reader with built-in types only takes it if the value fits, and one with no type if it
-holds no instance of a class that the writer declared. A type's fingerprint covers the names of
-classes, fields, their types and enum members, but not modules, methods, defaults or validators.
+The header has a fingerprint of the writer's declared type. It covers the names of classes, fields,
+their types and enum members, but not modules, methods, defaults or validators. If the reader's
+fingerprint differs, the outcome depends on the reader's type:
+
+    it holds a model or an enum     a miss
+    it holds only built-in types    a hit if the value is of that type
+    there is none                   a hit unless the value holds a class that the writer declared
 """
 
 from collections import abc
@@ -144,7 +147,7 @@ class Coder:
         return compression.compress(payload) if self._compress else payload, held, thaw, size
 
     def unpack(self, payload: Data) -> Unpacked:
-        """The first caller's own value, then as for `pack`. It fails only with Unreadable."""
+        """The caller's own value, then the last three results of `pack`. Raises only Unreadable."""
         try:
             end = payload[1]
             # As bytes, since hashing a memoryview hashes the whole underlying buffer.

@@ -19,7 +19,7 @@ IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
 _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _FLAT = _EQUAL | {float}
-_CONVERTED = (0, 0)  # among those seen, once a part has come back as its plain equivalent
+_CONVERTED = (0, 0)  # put in `seen` when a part comes back as its plain equivalent
 
 
 def is_immutable(value: Any, seen: set[int]) -> bool:
@@ -106,12 +106,12 @@ def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) ->
 
 @classes.by_class
 def _is_opaque(cls: type) -> bool:
-    """Whether its type is all to go by. Reading an ORM instance's fields could send queries."""
+    """Whether only the type is compared. Reading an ORM instance's fields could send queries."""
     return classes.is_orm(cls) or not (classes.compares_by_value(cls) or classes.field_names(cls))
 
 
 def _equal(value: Any, back: Any) -> bool:
-    """An object with no yes-or-no notion of equality (an array, say) is taken on its type."""
+    """An object whose `==` gives no bool, such as an array, counts as equal."""
     try:
         return (value == back) is not False
     except (TypeError, ValueError) as error:

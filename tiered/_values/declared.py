@@ -98,7 +98,7 @@ class Declared:
             self._meet(getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls)
 
     def admits(self, value: object) -> bool:
-        """Whether a value that was written under another annotation is one of ours."""
+        """Whether a value that was written under another annotation fits this one."""
         return type(value) is self.hint or _fits(value, self.hint)
 
 
@@ -195,7 +195,7 @@ def _fits(value: Any, hint: Any) -> bool:
     if not isinstance(value, (int, float) if cls is float else cls):
         return False
     if not args or cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
-        return True  # what the arguments of a library's generic mean is its own affair
+        return True  # a library's generic: the meaning of its arguments is unknown
     if isinstance(value, abc.Mapping) and len(args) == 2:
         return all(_fits(key, args[0]) and _fits(item, args[1]) for key, item in value.items())
     if isinstance(value, tuple) and cls is tuple and args[-1] is not ...:

@@ -129,7 +129,7 @@ class Fallback:
 
 
 class _Pickler(pickling.Pickler):
-    """Keeps the rules that the exact format has for a class, and lets pickle do the rest."""
+    """Applies the exact format's refusals and conversions, and notes any secret in the value."""
 
     last: Any = None
     secret = ""  # what keeps the value out of Redis

@@ -37,7 +37,7 @@ def _digest(value: Any, inside: dict[int, int], done: dict[int, tuple[object, by
         return xxh3_64_digest(f"{value.__module__}.{value.__qualname__}".encode(), 2)
     if id(value) in done:
         return done[id(value)][1]
-    if id(value) in inside:  # A cycle goes by how far up it leads.
+    if id(value) in inside:  # A cycle is hashed as the number of levels back.
         return xxh3_64_digest(b"%d" % (len(inside) - inside[id(value)]), 3)
     inside[id(value)] = len(inside)
     if isinstance(value, Mapping):

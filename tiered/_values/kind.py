@@ -98,7 +98,7 @@ class Kind:
     convert: Copy | None = None
     """Gives the plain equivalent to store instead, or the instance itself if it is to be split."""
     inexact: bool = False
-    """A copy behaves otherwise than the original, so a loader's caller gets a copy too."""
+    """A copy differs from the original, so a loader's caller gets a copy too."""
     opaque: bool = False
     """`build` may look into its parts, so an entity among them cannot be left as an index."""
     copier_suffices: Callable[[Any], bool] | None = None

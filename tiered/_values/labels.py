@@ -48,7 +48,7 @@ def find(label: Label, admits: Callable[[type], bool] = lambda _: True) -> Any:
 
 
 def leads_back(cls: type) -> bool:
-    """Whether a reader finds this very class by its label."""
+    """Whether looking up the class's label gives this class, and not another of its name."""
     try:
         return find(label_of(cls)) is cls
     except Unreadable:
@@ -56,7 +56,7 @@ def leads_back(cls: type) -> bool:
 
 
 def build(label: Label, parts: Any) -> Any:
-    """An instance of a registered class. Stored pickles name this function."""
+    """An instance of a registered class. Do not rename it: stored pickles refer to it."""
     kind = registry.kind_for(find(label))
     assert kind
     return kind.build(parts)

@@ -22,7 +22,7 @@ class _LimitedFile(io.BytesIO):
 
 
 class Pickler(pickle.Pickler):
-    """For one value. Notes the class of each object in it, but for the built-in ones."""
+    """For one value. Notes the class of each object in it, except the built-in ones."""
 
     def __init__(self) -> None:
         self.file = _LimitedFile()

@@ -69,7 +69,7 @@ class CacheBackend(BaseCache):
         given, options = dict(kwargs), BackendOptions("CACHE_REDIS_URL")
         key_prefix = given.pop("key_prefix", config.get("CACHE_KEY_PREFIX") or "")
         timeout = given.pop("default_timeout", 300)
-        given.pop("ignore_delete_many_errors", None)  # No key is left out.
+        given.pop("ignore_delete_many_errors", None)  # A failed delete is queued, so none is lost.
         for setting, name in _SETTINGS.items():
             if config.get(setting):
                 options.add(setting, name, config[setting])

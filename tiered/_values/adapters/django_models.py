@@ -143,7 +143,7 @@ class _Here:
 
 
 def _here() -> object:
-    """Stored pickles name this function."""
+    """Do not rename it: stored pickles refer to it by name."""
     return HERE
 
 

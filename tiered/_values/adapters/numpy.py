@@ -39,8 +39,8 @@ def _build(parts: list[Any]) -> Any:
     descr, shape, turned, cells = parts
     dtype = descr_to_dtype(descr)
     if type(cells) is not list:
-        # numpy refuses to take bytes for pointers. Its own copy would ask for huge pages, which
-        # are slow to clear.
+        # `frombuffer` refuses a dtype of objects, so forged bytes cannot become pointers. The copy
+        # is a bytearray because numpy would allocate huge pages, which are slow to clear.
         flat = np.frombuffer(bytearray(memoryview(cells)), dtype)
     elif dtype.kind == "O":
         flat = np.fromiter(cells, object, len(cells))

@@ -85,7 +85,7 @@ def _reduce_state(state: Any) -> Any:
 
 
 def _restore_state(state: Any, parts: dict[str, Any]) -> None:
-    """Stored pickles name this function."""
+    """Do not rename it: stored pickles refer to it by name."""
     state.__setstate__(parts)
     vars(state)[_COPY] = True
     registry.kind_for(state.class_)  # which guards its dynamic relationships

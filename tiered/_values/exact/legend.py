@@ -5,9 +5,10 @@ extension codes from its order, and holds the plans. Many values have the same l
 works each one out once.
 
 ORM instances are *entities*: they refer to each other, in cycles too. Each is written once, as a
-state, and everywhere else as its index. Its sort is a place in the legend, which gives its class
-and its state's plan. The local tier holds the states and the value with those indexes left in.
-A hit makes blank instances, then fills them with copies in which the indexes are looked up.
+state, and everywhere else as its index. Its *sort* is the number of a row in the legend, which
+gives its class and its state's copy plan. The local tier holds the states and the value with those
+indexes left in. A hit makes blank instances, then fills them with copies in which the indexes are
+looked up.
 
 The bytes of large arrays are *buffers*. A body that has any begins with the lengths of its
 MessagePack and of each buffer, and the buffers come last.

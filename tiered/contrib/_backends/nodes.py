@@ -26,7 +26,7 @@ def open_values(options: BackendOptions, name: str, secrets: Sequence[object]) -
         identity = (*options.split(), keys)
         url, settings, own, _ = identity
         while not (found := _find(identity)):
-            # Threads that come at once may each add one. All use the first, and the rest never
+            # Racing threads may each add a Cache. All use the first, and the others never
             # start. The secret is for the namespaces that a program opens on the backend's node.
             cache = Cache(url, secret=[each for each in keys if each.strip()], **settings)
             _OPEN.append((identity, cache, Sealed(keys or [b""])))

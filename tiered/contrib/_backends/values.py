@@ -36,7 +36,7 @@ from tiered.contrib._backends.sealing import Frozen
 
 _VOUCHED = Mode(stale=False, expired=False, bypassable=False)
 _UNVOUCHED = Mode(expired=False, bypassable=False)
-# For no timeout. With no ttl at all, Redis would drop the entry after a month.
+# The ttl of an entry with no timeout. With no ttl at all, Redis would drop the entry after a month.
 _FOREVER = 100 * 365 * 86_400.0
 _SESSION = "session#"
 _SESSION_TEXT = key_text(_SESSION)
@@ -54,7 +54,7 @@ def is_session(key: object) -> bool:
 
 
 def _seconds(ttl: float | None) -> float:
-    """Within Redis's range. A command that it refused would put the node into an outage."""
+    """A ttl within Redis's range. A command that Redis refused would start an outage."""
     if ttl is None or ttl > _FOREVER:
         return _FOREVER
     if math.isnan(ttl):
@@ -170,7 +170,7 @@ class KeyValues:
     async def set_many(
         self, runtime: Runtime, values: Mapping[str, Frozen], ttl: float | None
     ) -> bool:
-        """False in an outage: only this node has them, and others' copies are dropped later."""
+        """False in an outage: only this node has the values. Other nodes drop theirs later."""
         if not values:
             return True
         if (ttl := _seconds(ttl)) <= 0:
@@ -241,7 +241,7 @@ class KeyValues:
         return self._delete_texts(runtime, self._space.key_texts(keys))
 
     async def count_and_delete(self, runtime: Runtime, keys: Collection[str]) -> int | None:
-        """How many had a value just before. In an outage none, and the deletes are queued."""
+        """Returns how many keys had a value. In an outage it queues the deletes and returns 0."""
         if not keys:
             return None
         texts = self._space.key_texts(keys)
@@ -265,7 +265,7 @@ class KeyValues:
         return filterfalse(is_session, self._listing(BLOCKING).each_key(Pattern(pattern)))
 
     async def delete_pattern(self, runtime: Runtime, pattern: str, sessions: Iterable[str]) -> int:
-        """Sessions' keys are hashed, so they go only if every key with their prefix matches."""
+        """Sessions' keys are hashed, so sessions are deleted only if all of them must match."""
         parsed, count = Pattern(pattern), 0
         if any(map(parsed.matches_all_after, sessions)):
             count = await self._listing(runtime).delete(Pattern(_SESSION + "*"))
@@ -281,7 +281,7 @@ class KeyValues:
         return self._node.writer.send(Budget(runtime, self._timeout), [target])
 
     def check_again(self) -> None:
-        """After an `add`, which may be a lock: its holder must see what the last one wrote."""
+        """Check the log at the next read: a lock's holder must see the last holder's writes."""
         for block in open_blocks(self._check):
             block.begin_anew()
 
@@ -308,7 +308,7 @@ class KeyValues:
         return await put(self._key(runtime, key), frozen, ttl, if_live=if_live)
 
     async def _save_session(self, runtime: Runtime, key: str, frozen: Frozen, ttl: float) -> bool:
-        """If it fails the old session stays, unless the database has the new one."""
+        """On failure the old session stays cached, unless sessions are also in the database."""
         try:
             if await self._put(runtime, key, frozen, ttl, if_live=None):
                 return True

@@ -1,7 +1,8 @@
 """`HttpCache`: takes each request to a stored page, to a render, or straight to the application.
 
-A URL's first page is stored under the URL, and tells what its pages vary by. The others are stored
-under the URL and their selector, with the first as an input, so that invalidating a URL ends all.
+A URL's first page is stored under the URL, and tells which headers its pages vary by. Each other
+variant is stored under the URL and its selector, a hash of those headers. The variants have the
+first page as an input, so invalidating the URL drops them all.
 """
 
 import logging

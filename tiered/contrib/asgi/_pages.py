@@ -120,7 +120,7 @@ class Pages:
         return Expired(page, ends[0], ends[1], entry.tags.names if entry.tags else ())
 
     def tag_of(self, key: Any) -> str:
-        """It is invalidated with the key."""
+        """The tag that is invalidated whenever the key is."""
         return input_tag(self._space.name, self._space.key_text(key))
 
     def depend_on(self, tags: Iterable[str]) -> None:
@@ -139,8 +139,8 @@ class Read:
         self._pages = pages
         self.must_render = False
         text = pages.namespace._space.key_text(key)
-        # In an outage a page that may have missed its invalidation is served, but no expired one.
-        # These settings allow no reload and no audit, so nothing calls the loader.
+        # An outage allows a page that may have missed its invalidation, but never an expired one.
+        # `bytes` is a placeholder for the loader: `_USABLE_SETTINGS` rules out all that calls one.
         query = Query({text: key}, {text: alias_of(key)}, bytes if may_render else None, UNEXPIRED)
         self._read = PausedRead(pages.namespace._reader, ASYNC, query)
 

@@ -28,7 +28,7 @@ def _origin(scheme: str, host: str) -> str:
 
 
 class HttpRequest:
-    """As it arrived: the application may change its scope."""
+    """A snapshot of the request as it arrived, since the application may change its scope."""
 
     __slots__ = ("_target", "directives", "fields", "kinds", "method", "origin", "url")
 
@@ -91,7 +91,7 @@ class HttpRequest:
         return wants_all and b"only-if-cached" not in self.directives
 
     def strange_names(self) -> str:
-        """Of the headers that keep pages apart only because nothing is known of them."""
+        """The names of the headers that keep pages apart only because they are unknown."""
         names = set(self.kinds.unknown).difference(self.kinds.separating)
         return b", ".join(sorted(names)).decode("latin-1")
 

@@ -37,7 +37,7 @@ _NOT_STORED = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
     | {b"proxy-authenticate", b"proxy-authentication-info", b"proxy-authorization", b"age"}
 )
-# What describes a body. The others go into a 304: CORS applies to it too.
+# The headers that a 304 leaves out. It keeps all others, since CORS applies to it too.
 _OF_THE_BODY = frozenset(
     {b"content-type", b"content-length", b"content-encoding", b"content-language"}
     | {b"content-disposition", b"content-digest"}
@@ -49,7 +49,7 @@ class Page(Struct, array_like=True, gc=False, tag=1):
     """A stored response. The tag is its format's version, and new fields go last."""
 
     vary: Names
-    # Of the request that it was rendered for.
+    # The `HttpRequest.selector` of the request that it was rendered for.
     selector: str
     # Whether it says that it is for a shared cache.
     is_public: bool
@@ -107,7 +107,7 @@ def _lifetime_of(response: Fields, directives: Fields, date: float) -> float | N
 
 
 def terms_of(request: HttpRequest, status: int, response: Fields, now: float) -> Terms | str:
-    """Or the reason why the response may not be stored (§3)."""
+    """The terms for storing the response, or the reason why it may not be stored (§3)."""
     directives = directives_of(response)
     if status in _NEVER_STORED:
         return f"its status is {status}"
@@ -150,8 +150,8 @@ def terms_of(request: HttpRequest, status: int, response: Fields, now: float) ->
 
 def validators_of(response: Fields) -> tuple[bytes, int]:
     """The entity tag and the time of modification."""
-    # Without a date of its own it counts as modified in the next second, or a copy from earlier
-    # in this one would pass for it.
+    # With no Last-Modified, use the next second. Otherwise a client with an older page from this
+    # same second would get a 304.
     modified = time_in(response.get(b"last-modified", b"")) or int(time.time()) + 1
     return b"".join(entity_tags_in(response.get(b"etag", b""))), modified
 
@@ -167,8 +167,8 @@ def page_of(
         return "outer middleware says no-cache"
     dropped = _NOT_STORED | names_in(fields.get(b"connection", b""))
     headers = tuple(header for header in headers if header[0].lower() not in dropped)
-    # Compression and CORS are applied to each hit anew. A session is not read by one, so caches
-    # further out have to be told by the page.
+    # Outer compression and CORS add their Vary to each hit. Session middleware does not, since a
+    # hit reads no session, so the page itself must carry the rest of the outer Vary.
     vary, outer = terms.vary, names_in(sent.get(b"vary", b""))
     if more := sorted(outer.difference(vary, (b"accept-encoding", b"origin"))):
         vary, headers = (*vary, *more), (*headers, (b"vary", b", ".join(more)))
@@ -212,7 +212,7 @@ def suits(request: HttpRequest, page: Page, age: float) -> bool:
 
 
 def _part_of(request: HttpRequest, page: Page) -> range:
-    """Empty for what is left to the application."""
+    """The bytes that Range asks for. Empty if the application must answer instead."""
     refused = fields_of(page.headers).get(b"accept-ranges", b"bytes") != b"bytes"
     if refused or page.status != 200 or request.method != "GET":
         return range(0)

@@ -187,7 +187,7 @@ class CacheBackend(RedisCalls):
 
     def validate_key(self, key: str) -> None:
         if len(key) > MEMCACHE_MAX_KEY_LENGTH or " " in key or not key.isprintable():
-            super().validate_key(key)  # It takes longer than a hit does.
+            super().validate_key(key)  # Only when needed: it is slower than a hit.
 
     def _key(self, key: Any, version: Version) -> str:
         if type(key) is ListedKey:
@@ -260,7 +260,7 @@ class CacheBackend(RedisCalls):
         self, runtime: Runtime, key: Any, value: Any, timeout: Any, version: Version
     ) -> Coroutine[Any, Any, bool]:
         made, values = self._key(key, version), self._values
-        # Django takes False for a session key that is in use, and would try ten thousand others.
+        # In an outage, False would tell Django that the session key is taken, and it would retry.
         raises = is_session(made)
         return values.add(
             runtime, made, freeze(value), self.get_backend_timeout(timeout), raises=raises
