@@ -85,10 +85,16 @@ def test_a_listed_key_can_be_deleted_however_long(two):
     assert (b.delete_many(b.keys("url:*")), a.get("url:" + "x" * 300)) == (1, None)
 
 
-def test_sessions_are_not_listed_and_go_only_when_all_are_meant(backend):
+@pytest.mark.parametrize("bare_keys", [False, True])
+def test_sessions_are_not_listed_and_go_only_when_all_are_meant(backend, bare_keys):
     a = backend()
     a.set(a.session, {"user": 1})
-    assert (a.native.keys("*"), a.native.delete_pattern("*cart*")) == ([], 0)
+    assert (a.native.delete_pattern("*", version=7), a.native.delete(a.session)) == (0, True)
+    if bare_keys:
+        a.native.key_func = lambda key, prefix, version: key
+    a.set(a.session, {"user": 1})
+    assert (a.native.keys("*"), list(a.native.iter_keys("*"))) == ([], [])
+    assert [a.native.delete_pattern(each) for each in ("*cart*", "s*", "*[0-9]*")] == [0, 0, 0]
     assert (a.native.delete_pattern("django.contrib.sessions.cache*"), a.get(a.session)) == (
         1,
         None,

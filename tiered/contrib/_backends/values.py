@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from itertools import filterfalse
 from typing import Any
 
 from tiered._api.cache import Cache
@@ -51,6 +50,13 @@ def session_key(key: str) -> str:
 
 def is_session(key: object) -> bool:
     return isinstance(key, str) and key.startswith(_SESSION)
+
+
+class _ExceptSessions(Pattern):
+    """A user's pattern could match a session's digest by chance, and log its owner out."""
+
+    def among(self, texts: list[str]) -> list[str]:
+        return [text for text in super().among(texts) if not text.startswith(_SESSION_TEXT)]
 
 
 def _seconds(ttl: float | None) -> float:
@@ -258,15 +264,14 @@ class KeyValues:
         return None if left is None or left > _FOREVER * 0.9 else left
 
     async def keys(self, runtime: Runtime, pattern: str) -> list[str]:
-        keys = await self._listing(runtime).keys(Pattern(pattern))
-        return [key for key in keys if not key.startswith(_SESSION)]
+        return await self._listing(runtime).keys(_ExceptSessions(pattern))
 
     def each_key(self, pattern: str) -> Iterator[str]:
-        return filterfalse(is_session, self._listing(BLOCKING).each_key(Pattern(pattern)))
+        return self._listing(BLOCKING).each_key(_ExceptSessions(pattern))
 
     async def delete_pattern(self, runtime: Runtime, pattern: str, sessions: Iterable[str]) -> int:
         """Sessions' keys are hashed, so sessions are deleted only if all of them must match."""
-        parsed, count = Pattern(pattern), 0
+        parsed, count = _ExceptSessions(pattern), 0
         if any(map(parsed.matches_all_after, sessions)):
             count = await self._listing(runtime).delete(Pattern(_SESSION + "*"))
         return count + await self._listing(runtime).delete(parsed)

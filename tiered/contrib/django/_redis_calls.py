@@ -136,7 +136,7 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
         """Delete the keys that match Redis's glob pattern, and return how many had a value."""
         if prefix not in (None, self.key_prefix):
             return self._with_prefix(prefix).delete_pattern(pattern, version)
-        sessions = [self.make_key(each, version) for each in self._sessions]
+        sessions = map(self.make_key, self._sessions)  # Sessions have the default version.
         flow = self._values.delete_pattern(BLOCKING, self._pattern(pattern, version), sessions)
         return drive(self._or_none(flow))
 
