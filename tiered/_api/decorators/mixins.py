@@ -46,15 +46,17 @@ class NamespaceDecorator:
     ) -> Cached[P, R, bool]: ...
     @overload
     def cached(self, /, **options: Unpack[DecoratorOptions]) -> Decorator: ...
-    def cached(self, function: Any = None, /, **given: Any) -> Any:
+    def cached(self, function: Any = None, /, **options: Any) -> Any:
         """Cache a function's results in this namespace, with its arguments as the key.
 
         `ignore` names parameters that are left out of the key. `key`, `tags` and `condition` get
         the arguments, and give the key, the entry's tags and whether to use the cache at all.
         `unless` gets the result, and says whether to keep it out of the cache.
 
-        `f(id, *more)` has the key `(7, 8, 9)`, and `f(id, **options)` the key `(7, (("a", 1),))`. A
-        default that cannot be a key, such as a sentinel, counts as an argument that was not given.
+        For `f(id, *more)`, the call `f(7, 8, 9)` has the key `(7, 8, 9)`. For `f(id, **options)`,
+        the call `f(7, a=1)` has the key `(7, (("a", 1),))`.
+
+        A default that cannot be a key, such as a sentinel, counts as an argument that is not given.
         The namespace's own calls refuse a key that fits no call of the function, unless it has
         `key`. A process that has not imported the function may invalidate the required arguments
         alone, which drops their calls with any optional arguments.
@@ -73,7 +75,7 @@ class NamespaceDecorator:
 
         A generator's entry is the list of its items, and is stored if it is read to its end.
         """
-        decorator = Decorate(self, Options.of(given), lambda _: self)
+        decorator = Decorate(self, Options.of(options), lambda _: self)
         return decorator if function is None else decorator(function)
 
     @overload

@@ -38,7 +38,7 @@ class _Takes(Protocol[First, Rest]):
 
 
 class Cached(Protocol[P, R_co, Done_co]):
-    """A cached function: its parameters, what it returns, and what `invalidate` returns."""
+    """A function with the cache in front of it. Its helpers take the function's own arguments."""
 
     __name__: str
     __qualname__: str
@@ -90,7 +90,7 @@ class Cached(Protocol[P, R_co, Done_co]):
 
 
 class CachedMany(Protocol[P, R_co, Done_co]):
-    """A function under `cached_many`."""
+    """A cached function from a list of keys to a dict."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
