@@ -217,12 +217,24 @@ class ConnectionState(RawConnection):
         if tracker.is_migrating and not self.catalog(tracker).of(self, outbox.TABLE).exists:
             return True
         try:
-            outbox.insert(self, table, rows)
+            if self.vendor == "sqlite" and not self.driver.in_transaction:
+                self._insert_atomically(table, rows)
+            else:
+                outbox.insert(self, table, rows)
         except Exception as error:
             if self.vendor != "mysql" or mysql_code(error) not in _OUT_OF_REACH + _READ_ONLY:
                 raise
             return mysql_code(error) in _READ_ONLY
         return True
+
+    def _insert_atomically(self, table: str, rows: list[outbox.Row]) -> None:
+        """On SQLite, an insert first frees a rowid, and no other writer may take that meanwhile."""
+        self.query("SAVEPOINT tiered")
+        try:
+            outbox.insert(self, table, rows)
+        finally:
+            if self.driver.in_transaction:  # Some errors end it.
+                self.query("RELEASE tiered")
 
     def _insert_aside(self, tracker: Tracker, table: str, rows: list[outbox.Row]) -> None:
         """A relay leaves a row to its writer for two intervals, by when the commit is through."""
