@@ -1,5 +1,6 @@
 """No entry crosses databases, schemas, roles or settings, and none outlasts a replica's lag."""
 
+import asyncio
 import contextlib
 import contextvars
 import subprocess
@@ -7,12 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from django.db import DatabaseError, connections
 from sqlalchemy import Column, Integer, MetaData, Table, create_engine, event, make_url, text
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 from sqlalchemy.pool import NullPool
 from stores import AlchemyStore, on
 from support import eventually
 
+from tiered.contrib import django
 from tiered.contrib.sqlalchemy import Invalidator
 
 NOTE = Table("note", MetaData(), Column("id", Integer, primary_key=True), Column("n", Integer))
@@ -312,3 +316,40 @@ def test_a_replica_that_lags(fleet, postgres, shards):
             assert (read(), read(), fleet.stored(1)) == (0, 0, None)
             control.execute("SELECT pg_wal_replay_resume()")
             eventually(lambda: read() == 5 and fleet.stored(1) == 5)
+
+
+def test_the_first_async_call_on_a_second_engine_warns_of_nothing(fleet, postgres, shards, caplog):
+    urls = [postgres.url(name, "postgresql+psycopg") for name in shards]
+    engines = [create_async_engine(url, poolclass=NullPool) for url in urls]
+
+    @fleet.products.cached(ignore=["session"])
+    async def read(session):
+        return await session.scalar(READ)
+
+    async def main():
+        for n in (1, 0, 1, 0):
+            async with AsyncSession(engines[n]) as session:
+                assert await read(session) == n
+
+    with Invalidator(fleet.here, *engines) as invalidator:
+        invalidator.track(NOTE)
+        asyncio.run(main())
+    assert "is not cached" not in caplog.text
+
+
+@pytest.mark.parametrize("alias", ["postgres"], indirect=True)
+def test_a_pool_hands_on_a_connection_with_its_settings(fleet, shop):
+    pooled = connections["pooled"]
+    with django.Invalidator(fleet.here, using="pooled") as invalidator:
+        invalidator.cache_queries("django_shop")
+        products = shop.Product.objects.using("pooled")
+        try:
+            assert products.count() == 2
+            with pooled.cursor() as cursor:
+                cursor.execute("SET search_path = nowhere")
+            pooled.close()
+            with pytest.raises(DatabaseError, match="does not exist"):
+                products.count()
+        finally:
+            pooled.close()
+            pooled.close_pool()

@@ -86,7 +86,7 @@ class Database(ABC):
     address: str
     # The name by which a loader's argument may choose it.
     alias: str | None = None
-    # Stays the same when a test run puts another database in its source.
+    # Stays the same when a test run puts another database in its place.
     key: object
 
     def __init__(self) -> None:
@@ -95,6 +95,8 @@ class Database(ABC):
         self._asked_again_at = 0.0
         self._is_asking = False
         self._token = uuid.uuid4().hex
+        # Its name until its server has been asked. No other process has the same.
+        self.provisional_name = self._token
         # What `LOGIN` gave on its first connection, and whether another has given something else.
         self.login: Any = None
         self.has_mixed_logins = False
@@ -113,7 +115,7 @@ class Database(ABC):
     @property
     def name(self) -> str:
         """The same in every process, and for no database with other data."""
-        return repr((self.address, self.identity[:4] if self.identity else self._token))
+        return repr((self.address, self.identity[:4])) if self.identity else self.provisional_name
 
     def identify(self, db: RawConnection | None = None) -> Identity | None:
         """Asks once in a while, since a replica may be promoted. None until it has answered.
@@ -258,7 +260,7 @@ class Databases:
     ) -> int | None:
         """A tick whose writes have all reached the replica, or -1. None if that cannot be asked.
 
-        `fresh`: the link's transaction has no snapshot yet.
+        `fresh`: the transaction of `db` has no snapshot yet.
         """
         primary_database = self.primary_of(database, ask=True)
         identity = primary_database.identify()

@@ -135,6 +135,10 @@ class DataSources:
             several = len(self._databases.watched()) > 1
             if word or not several or self._predict(frozenset(), list(load.held())).is_told:
                 return ""
+        # An async call cannot wait for the server's name, so the first one goes by another.
+        if load.varies_by(_word_for(source.database.provisional_name, source)):
+            load.veto("its database had not been identified when the call began")
+            return ""
         return self._check_unpredicted(load, source, tables)
 
     def origin(self, load: Load) -> list[str]:
@@ -179,9 +183,7 @@ class DataSources:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
     def _word(self, source: DataSource, *, ask: bool, own: bool = False) -> str:
-        settings = tuple(source.settings.current(own=own)) if any(source.settings) else ()
-        parts = self._name(source.database, ask), source.scope, settings
-        return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
+        return _word_for(self._name(source.database, ask), source, own=own)
 
     def _name(self, database: Database, ask: bool) -> str:
         """Empty for the main database. `ask`: for a load, which may ask a server again."""
@@ -194,6 +196,12 @@ class DataSources:
             each.identify() if ask else each.identify_once()
         database = databases.primary_of(database, ask=ask)
         return "" if main and databases.are_one(database, main) else database.name
+
+
+def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:
+    settings = tuple(source.settings.current(own=own)) if any(source.settings) else ()
+    parts = name, source.scope, settings
+    return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
 
 
 def _is_unknown(source: DataSource) -> bool:
