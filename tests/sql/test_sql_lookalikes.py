@@ -100,3 +100,18 @@ def test_a_cast_changes_the_value(around):
     around(by_sku.format(7), "UPDATE item SET sku = CAST('007' AS integer) WHERE id = 1")
     write = "INSERT INTO item (id, sku) VALUES (3, CAST(:sku AS integer))"
     around(by_sku.format(8), write, {"sku": "008"})
+
+
+@pytest.mark.parametrize(
+    ("store", "query"),
+    [
+        ("sqlalchemy-sqlite", "SELECT date() FROM item"),
+        ("sqlalchemy-postgres", "SELECT user FROM item"),
+    ],
+    indirect=["store"],
+)
+def test_other_names_for_today_and_the_current_user(store, fleet, query):
+    store.watch(fleet.here).cache_queries(store.everything)
+    store.sql(query)
+    store.sql('SELECT sku AS "user" FROM item')
+    assert fleet.here.namespace("sql.item").stats().loads == 1

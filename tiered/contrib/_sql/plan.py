@@ -109,7 +109,7 @@ class Plan:
             found = self.reach(db).reading(names, step.calls)
             if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
-            found.personal |= bool(PERSONAL.search(step.code))
+            found.personal |= bool(PERSONAL[db.vendor].search(step.code))
             found.unshareable |= bool(UNSHAREABLE.search(step.code))
             found.is_timed |= bool(CLOCK.search(step.text))
             self._reading = found

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,10 +23,13 @@ _NAMES_A_QUERY = 400
 _MOST_CHARACTERS = 4_000_000
 
 # What a query says when its answer depends on who asks.
-PERSONAL = re.compile(
-    r"\b(?:current_(?:setting|user|role|schemas?)|session_user|pg_has_role|has_\w+_privilege)\b"
-    r"|\b(?:user|database)\s*\(|(?<![\w<@])@@?[a-z_`']",
-    re.I,
+_PERSONAL = (
+    r"(?i)\b(?:current_(?:setting|user|role|schemas?)|session_user|pg_has_role|has_\w+_privilege)\b"
+    r"|\b(?:user|database)\s*\(|(?<![\w<@])@@?[a-z_`']"
+)
+# By vendor. Only PostgreSQL reads a bare `user` as `current_user`: elsewhere it is a table's name.
+PERSONAL = defaultdict(
+    lambda: re.compile(_PERSONAL), postgresql=re.compile(rf'{_PERSONAL}|(?<![."])\buser\b(?!")')
 )
 # What it says when it takes a lock, or gives what only this connection can know.
 UNSHAREABLE = re.compile(
@@ -34,9 +38,11 @@ UNSHAREABLE = re.compile(
     r"|row_count|changes)\s*\(",
     re.I,
 )
-# What it says, with no call of a function, when its answer depends on the time or on chance.
+# What it says when its answer depends on the time or on chance, with no unsteady function.
 CLOCK = re.compile(
-    r"\b(?:current_(?:date|time\w*)|localtime\w*|utc_\w+|TABLESAMPLE)\b|'(?:now|today)'", re.I
+    r"\b(?:current_(?:date|time\w*)|localtime\w*|utc_\w+|TABLESAMPLE)\b|'(?:now|today)'"
+    r"|\bdate\s*\(\s*\)",
+    re.I,
 )
 _WRAPPING = re.compile(
     rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
@@ -68,7 +74,7 @@ def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
         frozenset(read.table for each in statements for read in each.reads),
         tuple(write for each in statements for write in each.writes),
         frozenset(call for step in steps for call in step.calls | step.maybe_calls & lookalikes),
-        any(PERSONAL.search(step.code) for step in steps),
+        any(PERSONAL[vendor].search(step.code) for step in steps),
         any(UNSHAREABLE.search(step.code) for step in steps),
         any(CLOCK.search(step.text) for step in steps),
     )
