@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import sqlite3
+import weakref
 
 import alchemy_shop
 import pytest
@@ -274,3 +276,43 @@ def test_one_warning_for_a_table_that_nothing_follows(store, fleet, caplog):
     assert [record.message.count("the table visit") for record in caplog.records] == [1]
     store.save(1, price=1)
     assert fleet.stored(2) == []
+
+
+@on("django-sqlite")
+def test_two_writers_of_the_outbox_that_are_in_no_transaction(store, fleet):
+    invalidator = store.watch(fleet.here, outbox=True)
+    invalidator.track(store.everything)
+    connection = connections[store.alias]
+    connection.ensure_connection()
+    ((rowid,),) = store.sql("SELECT last_insert_rowid()")
+    rival = "INSERT INTO tiered_outbox (rowid, id, version, prefix, payload, created, epoch, sent) "
+
+    def overtake(sql):
+        if sql.startswith('INSERT INTO "tiered_outbox"'):
+            with contextlib.suppress(sqlite3.OperationalError):  # It has to wait.
+                other.execute(f"{rival} VALUES (?, 'rival', 1, '', '', 0, '', 0)", [rowid])
+
+    path = connection.settings_dict["NAME"]
+    with contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as other:
+        connection.connection.set_trace_callback(overtake)
+        invalidator.announce(store.Item, {"id": 1})
+    assert store.outside("SELECT count(*) FROM tiered_outbox") == [(1,)]
+
+
+@on("django-sqlite")
+def test_a_closed_connection_raises_djangos_error(store, fleet):
+    store.watch(fleet.here).track(store.everything)
+    cursor = connections[store.alias].cursor()
+    cursor.connection.close()
+    with pytest.raises(DatabaseError):
+        cursor.executemany("UPDATE item SET price = %s", [[1], [2]])
+
+
+@on("django-postgres")
+def test_a_closed_connection_is_freed_without_the_collector(store, fleet):
+    store.watch(fleet.here).track(store.everything)
+    store.price(1)
+    connection = connections[store.alias]
+    interceptor = weakref.ref(connection.tiered_interceptor)
+    connection.close()
+    assert interceptor() is None

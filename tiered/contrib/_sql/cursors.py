@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tiered.contrib._sql.raw_connection import as_tuple
@@ -104,26 +105,27 @@ def text_of(sql: Any, cursor: Any) -> str:
     return sql.as_string(cursor) if hasattr(sql, "as_string") else str(sql)
 
 
-# Takes a call, and is a context manager around the driver's work on it.
-Follow = Callable[[Call], contextlib.AbstractContextManager[Any]]
+# The interceptors, by the id of their driver's connection.
+_INTERCEPTORS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def follow_copies(connection: Any, follow: Follow) -> None:
+def follow_copies(connection: Any, interceptor: Any) -> None:
     """Have psycopg's cursors report COPY and `stream`, which no ORM's `execute` ever sees."""
     base = getattr(connection, "cursor_factory", False)
     if base is None:  # psycopg2's default.
         with connection.cursor() as cursor:
             base = type(cursor)
     if isinstance(base, type) and not hasattr(base, "__aenter__"):
-        base = getattr(base, "unfollowed", base)
-        members = {"unfollowed": base, "follow": staticmethod(follow), "__slots__": ()}
-        connection.cursor_factory = type(base.__name__, (_following(base),), members)
+        _INTERCEPTORS[id(connection)] = interceptor
+        connection.cursor_factory = base if hasattr(base, "is_followed") else _following(base)
 
 
 @functools.cache
 def _following(base: Any) -> type:
     def around(cursor: Any, sql: Any, runs: Any = None) -> Any:
-        return cursor.follow(Call(cursor, text_of(sql, cursor), runs, plain=False))
+        if (interceptor := _INTERCEPTORS.get(id(cursor.connection))) is None:
+            return contextlib.nullcontext()
+        return interceptor.follow(Call(cursor, text_of(sql, cursor), runs, plain=False))
 
     @contextlib.contextmanager
     def copy(self: Any, statement: Any, params: Any = None, **options: Any) -> Iterator[Any]:
@@ -149,4 +151,4 @@ def _following(base: Any) -> type:
 
     methods = (copy, stream, copy_expert, copy_from, copy_to)
     members = {each.__name__: each for each in methods if hasattr(base, each.__name__)}
-    return type(base.__name__, (base,), {**members, "__slots__": ()})
+    return type(base.__name__, (base,), {**members, "is_followed": True, "__slots__": ()})

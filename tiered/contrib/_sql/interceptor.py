@@ -47,7 +47,7 @@ class Interceptor(ConnectionState):
         # The ORM is running the statements of a two-phase commit, and reports that itself.
         self._in_two_phases = False
         if self.vendor == "postgresql":
-            follow_copies(driver, self.follow)
+            follow_copies(driver, self)
 
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
         """`run` has the driver execute the text that it is given.

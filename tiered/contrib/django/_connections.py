@@ -69,15 +69,15 @@ def _watched(base: Any) -> type:
     class Watched(base):  # type: ignore[misc]
         def _execute(self, sql: Any, params: Any, *rest: Any) -> Any:
             runs = None if params is None else [params]
-            try:
-                return _follow(self, sql, runs, lambda sql: base._execute(self, sql, params, *rest))
-            except self.db.Database.Error:  # SQLite raises as tiered fetches the statement's rows.
-                with self.db.wrap_database_errors:
-                    raise
+            return _as_django(
+                self, sql, runs, lambda text: base._execute(self, text, params, *rest)
+            )
 
         def _executemany(self, sql: Any, param_list: Any, *rest: Any) -> Any:
             runs = param_list if param_list is None else list(param_list)
-            return _follow(self, sql, runs, lambda text: base._executemany(self, text, runs, *rest))
+            return _as_django(
+                self, sql, runs, lambda sql: base._executemany(self, sql, runs, *rest)
+            )
 
         def callproc(self, procname: str, *rest: Any, **more: Any) -> Any:
             sql = f"{'SELECT' if self.db.vendor == 'postgresql' else 'CALL'} {procname}()"
@@ -90,6 +90,15 @@ def _watched(base: Any) -> type:
 
     Watched.__name__ = Watched.__qualname__ = base.__name__
     return Watched
+
+
+def _as_django(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any:
+    """The driver may raise while tiered fetches rows or asks for its state."""
+    try:
+        return _follow(wrapper, sql, runs, run)
+    except wrapper.db.Database.Error:
+        with wrapper.db.wrap_database_errors:
+            raise
 
 
 def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any:
@@ -143,5 +152,6 @@ def _set_autocommit(
     finally:
         for transaction in left.values():  # SQLite and MySQL commit one that is still open.
             transaction.in_doubt()
-    if not autocommit and (interceptor := interceptor_of(connection)):
+    # Django also calls this as it connects, so COPY is followed on the very first cursor.
+    if (interceptor := interceptor_of(connection)) and not autocommit:
         interceptor.begin()

@@ -1,7 +1,7 @@
 """Django's aliases and connections, as the shared code knows them."""
 
-import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +13,7 @@ from tiered.contrib._sql.core import Node, Transaction, Update
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
+from tiered.contrib._sql.text.settings import Settings
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.django._tests import is_testing
 
@@ -20,6 +21,8 @@ from tiered.contrib.django._tests import is_testing
 TRACKERS: dict[str, tuple[Tracker, ...]] = {}
 _ADDRESS = ("ENGINE", "HOST", "PORT", "NAME", "USER")
 _DATABASES: dict[tuple[str, Any], "Alias"] = {}
+# By the driver's connection: a pool hands one on with the settings that it has.
+_POOLED_SETTINGS: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
 
 
 def database_of(alias: str) -> "Alias":
@@ -105,6 +108,8 @@ class DjangoInterceptor(Interceptor, DjangoConnection):
         super().__init__(database_of(connection.alias), connection.connection)
         self._pooled: dict[Node, _Pooled] = {}
         self._has_a_pool = bool(connection.settings_dict["OPTIONS"].get("pool"))
+        if self._has_a_pool:
+            self.settings = _POOLED_SETTINGS.get(self.driver, self.settings)
 
     @property
     def trackers(self) -> Sequence[Tracker]:
@@ -121,6 +126,8 @@ class DjangoInterceptor(Interceptor, DjangoConnection):
             self._pooled[tracker.node].enter()
 
     def close(self, close: Callable[[], object]) -> None:
+        if self._has_a_pool:  # Another thread may have the connection before `close` returns.
+            _POOLED_SETTINGS[self.driver] = self._saved_settings.get("", self.settings)
         try:
             close()
         finally:
@@ -129,6 +136,8 @@ class DjangoInterceptor(Interceptor, DjangoConnection):
                 self.roll_back(bool)
                 while self._pooled:
                     self._pooled.popitem()[1].discard()
+            if self.connection.connection is None:
+                self.connection.tiered_interceptor = None  # Leaves no cycle of references.
 
 
 class _Pooled(Transaction):
@@ -167,11 +176,7 @@ def interceptor_of(connection: Any) -> DjangoInterceptor | None:
             return None
         if old and old.connection is connection:
             old.end(committed=False)
-        # A pool hands a connection on with the settings that it has.
-        before = getattr(getattr(connection.connection, "cursor_factory", None), "follow", None)
         interceptor = connection.tiered_interceptor = DjangoInterceptor(connection)
-        with contextlib.suppress(AttributeError):
-            interceptor.settings = before.__self__.settings  # type: ignore[union-attr]
         for tracker in interceptor.trackers:
             tracker.connected()
     return interceptor
