@@ -303,9 +303,11 @@ def test_two_writers_of_the_outbox_that_are_in_no_transaction(store, fleet):
 def test_a_closed_connection_raises_djangos_error(store, fleet):
     store.watch(fleet.here).track(store.everything)
     cursor = connections[store.alias].cursor()
+    write = "UPDATE item SET price = %s", [[1], [2]]
+    cursor.executemany(*write)
     cursor.connection.close()
     with pytest.raises(DatabaseError):
-        cursor.executemany("UPDATE item SET price = %s", [[1], [2]])
+        cursor.executemany(*write)
 
 
 @on("django-postgres")

@@ -237,7 +237,7 @@ class ConnectionState(RawConnection):
                 self.query("RELEASE tiered")
 
     def _insert_aside(self, tracker: Tracker, table: str, rows: list[outbox.Row]) -> None:
-        """A relay leaves a row to its writer for two intervals, by when the commit is through."""
+        """By another connection, ahead of the commit. Relays wait two intervals before sending."""
         try:
             with contextlib.closing(self.database.connect()) as db:
                 outbox.insert(db, table, rows)

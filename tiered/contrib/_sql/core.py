@@ -24,7 +24,7 @@ class Sources(Protocol):
     """Keeps entries apart by the data that they are made from."""
 
     def context(self, namespace: str, held: list[object] | None) -> str | None:
-        """As a function in `Spaces.variers`."""
+        """The words that tell a call's data sources apart, for its entry's name."""
 
     def origin(self, load: "Load") -> list[str]: ...
 
@@ -85,7 +85,7 @@ class Node:
         return self._spaces.history.tags_changed(tags, since)
 
     def lost_since(self, tick: int) -> bool:
-        """Whether the node has lost its place in the log since then."""
+        """Whether the node may have missed invalidations since that tick."""
         return self._spaces.history.key_changed("", "%", tick)
 
     def loads(self) -> list["Load"]:
@@ -293,7 +293,7 @@ class Load:
 
 
 class Transaction(transactions.Transaction):
-    """Making one enters it. Callers' own invalidations and sets reach it by `touch` and `stage`.
+    """Its creator is inside it. The caller's invalidations go to `touch`, its sets to `stage`.
 
     While it is `writing` those wait for its end, and no load that has used it is stored. Before
     that, a load is stored unless what it read was invalidated after `tick`.
@@ -312,7 +312,7 @@ class Transaction(transactions.Transaction):
                 load.used.add(self)
 
     def is_as_old_as(self, other: "Transaction | None") -> None:
-        """With None, its age is not known."""
+        """What it has read may be as old as what `other` has. None: its age is not known."""
         tick, began = (other.tick, other.began) if other else (-1, -math.inf)
         self.tick, self.began = min(self.tick, tick), min(self.began, began)
 

@@ -26,7 +26,7 @@ from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
 from tiered.contrib._sql.schema.catalog import LIFETIME, Catalog
 from tiered.contrib._sql.text.parameters import MARK
 
-# Whatever a `creator` or a connection's options say, these tell where it has arrived.
+# These ask which database and user a connection really has, whatever its URL or `creator` says.
 LOGIN = {
     "postgresql": "SELECT current_database(), session_user, current_setting('search_path')",
     "mysql": "SELECT database(), current_user()",

@@ -49,7 +49,7 @@ class Execution:
         self.is_unsure = False
 
     def needs_a_transaction(self, *, outbox: bool) -> bool:
-        """For its locks to be asked about, its rows to stay locked, or its outbox row."""
+        """Only in one can tiered ask for its locks, keep its rows locked or add an outbox row."""
         if self.would_ask or not self._tracks:
             return self.would_ask
         tracked, plan = self.tracker.tracked, self.plan

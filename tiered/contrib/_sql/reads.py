@@ -1,4 +1,4 @@
-"""Has a load depend on what one of its statements reads, or keeps its value out of the cache."""
+"""Makes a load depend on what one of its statements reads, or keeps its value out of the cache."""
 
 import contextlib
 from collections.abc import Iterable
@@ -67,7 +67,7 @@ class StatementReads:
             load.veto("it takes a lock, or reads what only its connection can see")
         elif reading.missing:
             tracker.refuse(load, f"the catalog has no table {min(reading.missing)}")
-        if facts or reading.definitions or reading.opaque:  # With no tags, it gets its origin.
+        if facts or reading.definitions or reading.opaque:  # This also adds the origin tag.
             load.depends_on(
                 [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
             )

@@ -31,7 +31,7 @@ _MOST_QUERIES = 10_000
 # The parameters whose `repr` tells their value. A subclass comes before its base.
 _PLAIN = (bool, int, str, float, bytes, Decimal, UUID, datetime, date, time, timedelta, NoneType)
 _EXACT = frozenset(_PLAIN)
-# To PostgreSQL, a text that starts so may be a time.
+# PostgreSQL may read such a text as a time that depends on the clock.
 _RELATIVE_TIME = re.compile(r"""['"] *(?:now|today|tomorrow|yesterday)\b[\d :.+-]*['"]""", re.I)
 # A loader uses its caller's connection, so it must never run apart from the caller.
 _IN_THE_CALLER: dict[str, Any] = {
@@ -45,7 +45,7 @@ _IN_THE_CALLER: dict[str, Any] = {
 
 
 class Query(NamedTuple):
-    """One that may be cached."""
+    """A statement whose results may be cached."""
 
     namespace: Namespace
     digest: Any

@@ -1,4 +1,4 @@
-"""The tags by which a write ends the loads that read what it changed.
+"""The tags by which a write invalidates the values that read what it changed.
 
 A tag names some rows and some columns. A write sends every tag that describes it, and a load
 depends on the narrowest that cover what it read.
@@ -67,7 +67,7 @@ class TableTags:
         self.unknown = key_text(f"sql:{name}:*")
         self.unruled = f"{self.any}/!"
         self.any_values = f"{self.any}/?"
-        # Between them, they end every load that has read the table.
+        # Together, they invalidate every value that has read the table.
         self.wide = [self.any, f"{self.any}/*", self.unknown, f"{self.unknown}/*", self.unruled]
 
     def narrowing(self, indexed: Iterable[str]) -> list[str]:

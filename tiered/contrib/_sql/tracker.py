@@ -69,7 +69,7 @@ class Tracker(Worker):
         return step.maybe_calls & (routines.union(self.described) if self.described else routines)
 
     def connected(self) -> None:
-        if self.sources.main() is None:  # A test run has put another in its source.
+        if self.sources.main() is None:  # A test run has replaced the main database.
             self.sources.switch()
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""All that one statement writes: by its text and the catalog, by asking, or at worst."""
+"""What one statement writes: known from its text, asked of the database, or else assumed."""
 
 from collections.abc import Mapping
 

@@ -11,7 +11,7 @@ from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import UNKNOWN
 from tiered.contrib.django._interceptor import database_of, known_interceptor
 
-# Among a namespace's subjects, ahead of the alias of a backend that has a tenant's schema.
+# A selector of this prefix and an alias: the namespace reads that alias's tenant schema.
 TENANT = "tenant of "
 
 

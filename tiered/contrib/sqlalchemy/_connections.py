@@ -1,4 +1,4 @@
-"""Leads an engine's statements and transactions through a `Interceptor`.
+"""Leads an engine's statements and transactions through an `Interceptor`.
 
 SQLAlchemy has no event for "the database has committed": a session's `after_commit` also fires for
 savepoints and for transactions that another owns, and not when the commit raises. So the engine's

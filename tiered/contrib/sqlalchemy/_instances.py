@@ -14,7 +14,7 @@ from tiered.contrib._sql.tables import Table as Tracked
 
 # A load in a session with more objects follows every table, rather than look at them all.
 _MOST_OF_A_SESSION = 1000
-# Of the objects that have left their sessions, which knew it until then.
+# The ages of objects that have left their sessions. A session knows those of its own.
 AGES: weakref.WeakKeyDictionary[InstanceState[Any], dict[Node, Age]] = weakref.WeakKeyDictionary()
 
 

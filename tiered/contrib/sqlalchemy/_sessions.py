@@ -96,7 +96,7 @@ class IdentityMap(Transaction):
 class _State:
     def __init__(self) -> None:
         self.identity_maps: dict[Node, IdentityMap] = {}
-        # The memories, and the transactions of the session's connections.
+        # The identity maps' transactions, and those of the session's connections.
         self.members: list[Transaction] = []
         self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         # What had been set at each savepoint, which is sent only if a statement follows.
