@@ -21,6 +21,13 @@ def _predates(source, invalidation):
     return (source.as_of if own else source.call.end) < invalidation.call.start
 
 
+def _are_both_under_way(source, invalidation, reader):
+    """A node's `set` and its later write. The log does not tell whose event has been applied."""
+    first, second = source.call, invalidation.call
+    overlap = first.node == second.node and second.start < first.end
+    return overlap and not source.load and reader.start < second.end
+
+
 def _are_lost(events):
     return all(event.on_demoted or event.forgotten < inf for event in events)
 
@@ -85,6 +92,8 @@ class Answers:
         for each in self._timeline.covering(
             call.space, answer.key, source.tags, absent=source.absent
         ):
+            if _are_both_under_way(source, each, call):
+                continue
             if _predates(source, each) and (why := self._known(call, answer, each)):
                 return why[0], f"{source}, though {each} {why[1]}"
         return self._too_old(call, answer, source) or self._to_inputs(call, answer, source)

@@ -26,8 +26,10 @@ def judge_stored(timeline):
     # A session's write that has waited out a stall in vain is made once more.
     retried = [each for each in calls if each.value and each.ended - each.began > 9 * plan.timeout]
     retried *= plan.backend
-    # So is a shard's, if it turns out to have been stored in an epoch that no witness vouches for.
+    # So is a shard's, if it turns out to have been stored in an epoch that no witness vouches for,
+    # or below the floor of an overflow's clear.
     losses = [each.began for each in history.setbacks if each.kind == "loss"]
+    losses += [event.landed for event in _overflow_events(history)]
     for time in history.breaks + losses if plan.sharded else ():
         puts = (each for each in calls if each.value and each.known)
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
@@ -145,11 +147,14 @@ def _overflows(timeline):
     plan = timeline.plan
     return [
         Call("loss", key, event.sent - plan.window, event.landed + plan.window)
-        for event in timeline.history.events
-        if any(each.cause == Cause.OVERFLOW for each in event.changes)
+        for event in _overflow_events(timeline.history)
         for key, role in enumerate(plan.roles)
         if role == "mixed" or (role == "session" and not plan.backend)
     ]
+
+
+def _overflow_events(history):
+    return [e for e in history.events if any(each.cause == Cause.OVERFLOW for each in e.changes)]
 
 
 def _conduct(timeline, attempt):
