@@ -152,6 +152,7 @@ def _set_autocommit(
     finally:
         for transaction in left.values():  # SQLite and MySQL commit one that is still open.
             transaction.in_doubt()
-    # Django also calls this as it connects, so COPY is followed on the very first cursor.
-    if (interceptor := interceptor_of(connection)) and not autocommit:
+    if not autocommit and (interceptor := interceptor_of(connection)):
         interceptor.begin()
+    elif connection.settings_dict["OPTIONS"].get("pool"):
+        interceptor_of(connection)  # Django has just connected: its COPY is to be followed again.
