@@ -20,6 +20,7 @@ from tiered._tools.rig import RedisServer
 CASES = {
     # Long enough for a node to notice a silence.
     **dict.fromkeys(["redis-freeze", "partition", "subscriber-drop"], (["--duration", 3.5], None)),
+    "outbox": (["--duration", 5, "--keys", 50], None),
     "sentinel-failover": (["--duration", 4], None),
     "cluster-shard-loss": (["--duration", 3], None),
     "maintenance": (
@@ -42,7 +43,7 @@ CASES = {
 # A drill mostly waits, so several run at a time, with others of their length.
 LONG = [
     ["cluster-shard-loss", "cluster-reshard"],
-    ["sentinel-failover", "maintenance"],
+    ["sentinel-failover", "maintenance", "outbox"],
     ["redis-freeze", "partition", "subscriber-drop"],
 ]
 OTHERS = [name for name in SCENARIOS if not any(name in each for each in [*LONG, ["redis-kill"]])]

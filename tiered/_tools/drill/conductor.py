@@ -60,8 +60,9 @@ class Conductor:
                 self._shops[subject].stock()
                 self._nodes[subject] = list(islice(nodes, plan.nodes))
                 shared = (home / subject, plan, tuning, scenario.surge, scenario.expiry, patience)
+                instead = scenario.subject if subject == "tiered" else None
                 for number, node in enumerate(self._nodes[subject]):
-                    node.tell(Brief(subject, number, fault.urls[number], *shared))
+                    node.tell(Brief(subject, number, fault.urls[number], *shared, instead))
             stage.shops = list(self._shops.values())
             self._gather()
             # Entries that are to expire together need to know the start while they are loaded.

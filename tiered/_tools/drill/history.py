@@ -109,6 +109,8 @@ class History(Struct):
     cuts: list[Cut] = []
     slowdowns: list[tuple[float, float]] = []
     """From when to when the drill delayed Redis's answers."""
+    has_outbox: bool = False
+    """Relays may send any write's invalidation again."""
     lags: list[float] = []
     """How long after it fell due each request was sent. No wait for a free thread is in that."""
     stored: list[Call] = []

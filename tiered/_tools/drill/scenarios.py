@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from tiered._tools.drill.fleet import faults
 from tiered._tools.drill.fleet.lifetimes import Expiry
 from tiered._tools.drill.fleet.maintenance import Maintenance
+from tiered._tools.drill.fleet.subjects import SubjectClass, TieredWithOutbox
 from tiered._tools.drill.fleet.workload import Surge
 from tiered._tools.drill.plan import Plan
 
@@ -26,6 +28,8 @@ class Scenario:
     """The settings made for this fault. They apply only where the user gives no file."""
     routine: bool = False
     """Redis loses nothing, so its entries must last. Few of them may fit the local tier."""
+    subject: SubjectClass | None = None
+    """tiered's nodes, if they are not the usual ones."""
 
 
 def _paced(plan: Plan) -> dict[str, Any]:
@@ -39,6 +43,16 @@ _ALL = [
         "Redis dead",
         faults.Kill,
         expiry=Expiry((0.3,)),
+    ),
+    Scenario(
+        "outbox",
+        "Redis is killed, and the nodes learn of each other's writes from the SQL outbox.",
+        "Redis dead",
+        faults.KillWithOutbox,
+        plan={"writes": 0.05},
+        # With reloads, a node would come by the new rows without the outbox too.
+        remedy=lambda plan: {"outage_refresh_rate": 0},
+        subject=TieredWithOutbox,
     ),
     Scenario(
         "redis-freeze",
@@ -140,6 +154,7 @@ _ALL = [
     ),
 ]
 
-SCENARIOS = {scenario.name: scenario for scenario in _ALL}
+# The outbox needs SQLAlchemy, which is an extra.
+SCENARIOS = {each.name: each for each in _ALL if each.name != "outbox" or find_spec("sqlalchemy")}
 TOUR = ("redis-kill", "hot-key", "rollback", "maintenance")
 TOUR_DURATION = 8.0

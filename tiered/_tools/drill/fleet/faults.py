@@ -14,18 +14,20 @@ from redis.retry import Retry
 from tiered._base.text import counted
 from tiered._tools.drill.fleet.shop import DatabaseError, Shop
 from tiered._tools.drill.fleet.stored_calls import COUNTER, LOCK, SESSIONS
-from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX, STORED
+from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX, RELAY_EVERY, STORED
 from tiered._tools.drill.fleet.workload import HOT_KEY
 from tiered._tools.drill.history import ABSENT, Cut, History
 from tiered._tools.drill.linearizability import Call, Kind
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence
-from tiered._tools.drill.spans import Span
+from tiered._tools.drill.spans import Span, grouped
 from tiered._tools.rig import ClusterGroup, Proxy, RedisServer, SentinelGroup
 
 _PROBE_TIMEOUT = 0.2
 _REPLICA_LAG = 1.0
 """The most, in seconds."""
+_OUTBOX_DELAY = 4 * RELAY_EVERY
+"""A relay's interval, and time to spare for a node to notice the outage."""
 
 
 @dataclass
@@ -113,6 +115,31 @@ class Kill(Fault):
             self.hold()
             self.server.start()
         self.prove(not self.server.call("EXISTS", "marker"), "it came back empty")
+
+
+class KillWithOutbox(Kill):
+    def review(self, history: History, window: Span) -> None:
+        """Looks at the reads of rows that another node had changed since Redis died."""
+        history.has_outbox = True
+        writes = grouped(history.writes, lambda write: write.key)
+        are_current = [
+            read.version >= max(due)
+            for read in history.reads
+            if read.began < window.ended and not read.failure
+            if (
+                due := [
+                    write.version
+                    for write in writes[read.key]
+                    if write.node != read.node and write.committed > window.began
+                    if write.invalidated + _OUTBOX_DELAY < read.began
+                ]
+            )
+        ]
+        self.prove(
+            are_current and all(are_current),
+            f"with Redis dead, every read saw other nodes' writes after {_OUTBOX_DELAY:g} s "
+            f"({sum(are_current):,} of {len(are_current):,})",
+        )
 
 
 class Freeze(Fault):

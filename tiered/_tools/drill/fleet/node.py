@@ -22,7 +22,7 @@ from tiered._base.errors import Overloaded
 from tiered._tools.drill.fleet.lifetimes import Expiry, Lifetimes
 from tiered._tools.drill.fleet.shop import DatabaseError, Product, Shop
 from tiered._tools.drill.fleet.stored_calls import StoredCalls
-from tiered._tools.drill.fleet.subjects import SUBJECTS
+from tiered._tools.drill.fleet.subjects import SUBJECTS, SubjectClass
 from tiered._tools.drill.fleet.workload import PlannedCall, Surge, schedule
 from tiered._tools.drill.history import (
     ABSENT,
@@ -56,6 +56,8 @@ class Brief:
     expiry: Expiry | None
     patience: float
     """How long after the workload to wait for the node to recover."""
+    instead: SubjectClass | None = None
+    """Takes the place of the subject's usual class."""
 
 
 class Worker:
@@ -67,9 +69,8 @@ class Worker:
         ttl = settings.ttl if isinstance(settings.ttl, float) else None
         self._lifetimes = Lifetimes(brief.plan, brief.expiry, ttl)
         self._absent_ttl = settings.absent_ttl
-        self._subject = SUBJECTS[brief.subject](
-            brief.url, brief.tuning, self._lifetimes, self._shop
-        )
+        make = brief.instead or SUBJECTS[brief.subject]
+        self._subject = make(brief.url, brief.tuning, self._lifetimes, self._shop)
         self._requests = list(schedule(brief.plan, brief.number, brief.surge))
         self._reading = threading.local()
         self._stored = StoredCalls(

@@ -49,8 +49,14 @@ class Shop:
         self._plan = plan
         self._gate_file = os.open(directory / "gate", os.O_RDWR | os.O_CREAT)
         self._gate_lock = threading.Lock()
-        self._reader, self._writer = (_connect(directory / "shop.db") for _ in range(2))
+        self.path = directory / "shop.db"
+        self._reader, self._writer = self.connect(), self.connect()
         self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
+
+    def connect(self) -> sqlite3.Connection:
+        made = sqlite3.connect(self.path, timeout=30, isolation_level=None, check_same_thread=False)
+        made.execute("PRAGMA synchronous = OFF")
+        return made
 
     def stock(self) -> None:
         """Create the tables, with products 0 to `keys` - 1."""
@@ -140,12 +146,6 @@ class Shop:
                 os.pwrite(self._gate_file, _GATE.pack(*astuple(gate)), 0)
             finally:
                 fcntl.flock(self._gate_file, fcntl.LOCK_UN)
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-    connection.execute("PRAGMA synchronous = OFF")
-    return connection
 
 
 def _product(key: int, version: int, cents: int, description: str) -> Product:

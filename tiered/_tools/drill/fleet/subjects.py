@@ -22,6 +22,7 @@ Loader = Callable[[int], Product | None]
 BulkLoader = Callable[[Sequence[int]], dict[int, Product]]
 
 PREFIX, NAMESPACE, STORED = "drill", "products", "stored"
+RELAY_EVERY = 0.25
 _PATIENCE = 30.0
 _STORED_TTL = 86_400
 _TROUBLE = (RedisError, RedisClusterException, OSError)
@@ -94,6 +95,30 @@ class Tiered(Subject):
     def health(self) -> tuple[str, int]:
         health = self._cache.health()
         return health.state, health.pending
+
+
+class TieredWithOutbox(Tiered):
+    """Announces each changed row through the SQL outbox, in the shop's database."""
+
+    def __init__(self, url: str, tuning: Tuning, lifetimes: Lifetimes, shop: Shop) -> None:
+        import sqlalchemy as sql
+
+        from tiered.contrib.sqlalchemy import Invalidator
+
+        super().__init__(url, tuning, lifetimes, shop)
+        tables = sql.MetaData()
+        self._table = sql.Table("products", tables, sql.Column("id", sql.Integer, primary_key=True))
+        self._engine = sql.create_engine(f"sqlite:///{shop.path}", creator=shop.connect)
+        self._sql = Invalidator(self._cache, self._engine, outbox=tables, relay_every=RELAY_EVERY)
+        self._sql.track(self._table, self._products, key="id")
+        with self._engine.begin() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")  # The other nodes are doing the same.
+            tables.create_all(connection)
+
+    def invalidate(self, key: int) -> bool:
+        with self._engine.begin() as connection:
+            self._sql.announce(connection, self._table, {"id": key})
+        return self.health() == ("ok", 0)
 
 
 class CacheAside(Subject):
@@ -171,10 +196,8 @@ class _PlainValues:
         return f"{self._prefix}:{{{PREFIX}:{STORED}:{key}}}"
 
 
-SUBJECTS: dict[str, Callable[[str, Tuning, Lifetimes, Shop], Subject]] = {
-    "tiered": Tiered,
-    "baseline": CacheAside,
-}
+SubjectClass = Callable[[str, Tuning, Lifetimes, Shop], Subject]
+SUBJECTS: dict[str, SubjectClass] = {"tiered": Tiered, "baseline": CacheAside}
 
 
 def _client(url: str, timeout: float) -> Any:

@@ -89,7 +89,7 @@ class Conduct:
                 voided = self._nodes[write.node].deadline(voided + again, window)
             if same_node:
                 voided = self._nodes[first.node].deadline(voided, window)
-            if write.committed <= second.began and asked <= voided:
+            if write.committed <= second.began and (asked <= voided or self._history.has_outbox):
                 return True
         return False
 
