@@ -12,7 +12,7 @@ from pathlib import Path
 
 import django
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 SETTINGS = """
 from test_sqlite import *

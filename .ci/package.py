@@ -10,7 +10,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 ROOT = Path(__file__).resolve().parent.parent
 # What each extra makes importable.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig import find_server
+from tiered._rig import find_server
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIXES = ROOT / ".venv-servers"  # The Makefile puts these on PATH.

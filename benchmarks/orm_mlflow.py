@@ -14,7 +14,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.figures import Table
 from benchmarks.harness.remote import Remote
 from tests.postgres import PostgresServer
-from tiered._tools.rig import Proxy
+from tiered._rig import Proxy
 
 EXPERIMENTS, RUNS, WRITE_SHARE = 5, 10, 0.05
 # In rounds of 100 calls, and in seconds that a proxy adds to each round trip.

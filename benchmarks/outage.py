@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tiered import Cache
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 FAULTS = ("kill", "freeze")
 THREADS = 32

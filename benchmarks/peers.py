@@ -11,7 +11,7 @@ from cachetools import TTLCache, cached
 from benchmarks.harness.bench import Bench, Origin
 from benchmarks.harness.timing import Read
 from benchmarks.workload import LOCAL_SIZE, TTL
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 _NO_TIMEOUT = {"socket_timeout": None}
 

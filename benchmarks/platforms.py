@@ -13,7 +13,7 @@ from benchmarks.harness.timing import Driver, awaiting, blocking, cycle
 from benchmarks.peers import own_function
 from benchmarks.workload import HOT_KEYS, new_keys, row
 from tiered import Cache
-from tiered._tools.rig import ClusterGroup
+from tiered._rig import ClusterGroup
 
 _NOTE = 'Six-field dicts. Redis hits are with `tiers="redis"`. Times are for one read.'
 

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from postgres import PostgresServer
 from proxies import Proxy
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 settings.register_profile(
     "quick",

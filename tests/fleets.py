@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,10 @@ import shutil
 from pathlib import Path
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig.ports import LOOPBACK, Port
-from tiered._tools.rig.sandbox import Sandbox
-from tiered._tools.rig.throwaway import Throwaway
-from tiered._tools.rig.waiting import wait_until
+from tiered._rig.ports import LOOPBACK, Port
+from tiered._rig.sandbox import Sandbox
+from tiered._rig.throwaway import Throwaway
+from tiered._rig.waiting import wait_until
 
 # Where `make test` puts them.
 INSTALLED = Path(__file__).parent.parent / ".venv-servers"

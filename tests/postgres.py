@@ -9,10 +9,10 @@ import signal
 from pathlib import Path
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig.ports import LOOPBACK, Port
-from tiered._tools.rig.sandbox import Sandbox
-from tiered._tools.rig.throwaway import Throwaway
-from tiered._tools.rig.waiting import wait_until
+from tiered._rig.ports import LOOPBACK, Port
+from tiered._rig.sandbox import Sandbox
+from tiered._rig.throwaway import Throwaway
+from tiered._rig.waiting import wait_until
 
 # Debian and Homebrew keep the server's programs off PATH.
 PACKAGE_DIRECTORIES = [

@@ -5,12 +5,12 @@ from pathlib import Path
 from urllib.parse import quote, urlencode
 
 from tiered._base.errors import TieredError
+from tiered._rig import cluster
+from tiered._rig.cluster import SLOTS, _node_id, slot_of
+from tiered._rig.replication import replicable_server, wait_for_copy
+from tiered._rig.server import quoted
+from tiered._rig.waiting import wait_until
 from tiered._tools import rig
-from tiered._tools.rig import cluster
-from tiered._tools.rig.cluster import SLOTS, _node_id, slot_of
-from tiered._tools.rig.replication import replicable_server, wait_for_copy
-from tiered._tools.rig.server import quoted
-from tiered._tools.rig.waiting import wait_until
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 from benchmarks.harness import timing
 from benchmarks.harness.timing import Driver, Read
 from tiered import Cache
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 T = TypeVar("T")
 Tier = Literal["local", "redis", "origin"]

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.harness.figures import Figure, Table, Verdict, show
-from tiered._tools.rig import find_server
+from tiered._rig import find_server
 
 _PACKAGES = ["tiered", "redis", "hiredis", "msgspec", "cachetools", "aiocache", "async-lru"]
 _PACKAGES += ["cachebox", "cachekit", "cashews", "dogpile.cache", "moka-py", "pydantic", "trio"]

@@ -12,8 +12,8 @@ from dogpile.cache import make_region
 from redis.connection import SSLConnection
 
 import tiered
+from tiered._rig import RedisServer
 from tiered._store.link.deployment import parse
-from tiered._tools.rig import RedisServer
 from tiered.contrib.django import CacheBackend
 
 HOST = "redis://h"

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from support import eventually
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 HERE = Path(__file__).parent
 WORKERS = 3

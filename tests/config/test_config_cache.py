@@ -9,7 +9,7 @@ import pytest
 from support import eventually
 
 from tiered import Cache, ConfigError
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 TIERS = """
 [namespaces.both]

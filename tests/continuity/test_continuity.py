@@ -11,8 +11,8 @@ from servers import ClusterGroup, SentinelGroup
 from support import eventually, fill, stop_replicating
 
 from tiered import testing
+from tiered._rig import RedisServer, find_server
 from tiered._store.redis import scripts
-from tiered._tools.rig import RedisServer, find_server
 
 KEYS = range(200)
 META, LOG, TAGS = (f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags"))

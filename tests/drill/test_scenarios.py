@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from drilling import SHORT, failed, run
 
+from tiered._rig import RedisServer
 from tiered._tools.cli.commands import drill as command
 from tiered._tools.cli.main import main
 from tiered._tools.drill import throwaway
 from tiered._tools.drill.fleet import processes
 from tiered._tools.drill.scenarios import SCENARIOS, TOUR
-from tiered._tools.rig import RedisServer
 
 # What else a shortened scenario needs, and what it must show of plain Redis.
 CASES = {

@@ -6,7 +6,7 @@ from faulting import DEFAULTS, every_runtime
 from harness import WAIT, wait_for_state
 from support import eventually, fill
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 BOOKKEEPING = [f"tiered::{{tiered}}{part}" for part in ("meta", "log", "tags")]
 

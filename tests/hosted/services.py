@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import hiredis
 from redis.crc import key_slot
 
-from tiered._tools.rig.proxy import hang_up
+from tiered._rig.proxy import hang_up
 
 
 def refusal(text):

@@ -8,7 +8,7 @@ from harness import wait_for_state
 from services import Shards, sharded
 from support import eventually
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 KEYS = range(40)
 META = "tiered::{tiered}meta"

@@ -18,8 +18,8 @@ from hosted.services import Shards
 from servers import ClusterGroup, SentinelGroup
 from support import eventually
 
+from tiered._rig import RedisServer
 from tiered._tools.drill.linearizability import Call, violations
-from tiered._tools.rig import RedisServer
 
 CALLS = ["set", "add", "incr", "touch", "delete", "invalidate"]
 # A node knows Redis's clock to within a round trip, which a busy machine draws out.

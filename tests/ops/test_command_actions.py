@@ -5,10 +5,10 @@ import pytest
 from support import eventually
 
 from tiered import Bloom
+from tiered._rig import RedisServer
 from tiered._store.events import Kind
 from tiered._tools.operator import actions
 from tiered._tools.operator.operator import Operator
-from tiered._tools.rig import RedisServer
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from starlette.testclient import TestClient
 from support import eventually, fill
 
 from tiered import Bloom, testing
+from tiered._rig import RedisServer
 from tiered._tools.cli.main import main
-from tiered._tools.rig import RedisServer
 from tiered.console import create_app
 
 KEY_LINK = r'"row"[^>]*><a href="[^"]*key=(.*?)"'

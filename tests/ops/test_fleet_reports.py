@@ -11,8 +11,8 @@ from support import eventually
 from tiered import SignedPickle
 from tiered._fleet import messages
 from tiered._fleet.messages import Report
+from tiered._rig import RedisServer
 from tiered._tools.operator.operator import Operator
-from tiered._tools.rig import RedisServer
 
 
 def names(operator):

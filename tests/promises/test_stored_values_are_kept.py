@@ -10,8 +10,8 @@ from harness import wait_for_state
 from support import eventually
 
 from tiered import testing
+from tiered._rig import RedisServer
 from tiered._store.redis import scripts
-from tiered._tools.rig import RedisServer
 
 
 def items_of(cache):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import eventually
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 
 def listens(port):
@@ -21,7 +21,7 @@ def listens(port):
 
 OWNER = """
 import os, sys
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 server = RedisServer().start()
 server.restart()
@@ -44,7 +44,7 @@ def test_a_frozen_server_goes_when_its_owner_is_killed(kill):
 
 FORKER = """
 import os, sys
-from tiered._tools.rig import Proxy, RedisServer
+from tiered._rig import Proxy, RedisServer
 import redis
 
 with RedisServer() as server, Proxy(server) as proxy:
@@ -61,7 +61,7 @@ def test_a_forked_child_that_leaves_the_block_ends_nothing():
 
 HOARDER = """
 import os, socket, sys
-from tiered._tools.rig import Proxy, RedisServer
+from tiered._rig import Proxy, RedisServer
 
 with RedisServer() as server, Proxy(server) as proxy:
     wire = socket.create_connection((proxy.host, proxy.port), timeout=10)

@@ -7,7 +7,7 @@ from mysql_server import MariadbServer, MysqlServer
 from sql_fleet import Fleet
 from sqlalchemy import create_engine
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 from tiered.contrib import django, sqlalchemy
 
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 from support import eventually
 
-from tiered._tools.rig.ports import LOOPBACK, Port
-from tiered._tools.rig.sandbox import Sandbox
+from tiered._rig.ports import LOOPBACK, Port
+from tiered._rig.sandbox import Sandbox
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "example"
 

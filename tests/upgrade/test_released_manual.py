@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import test_docs
 from test_docs import code_of
 
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 
 def test_its_programs_still_run(released, release, tmp_path):

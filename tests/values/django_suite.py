@@ -24,7 +24,7 @@ from django.utils.translation import gettext_lazy, ngettext_lazy, pgettext_lazy
 from value_samples import Route, check_round_trip, coder_for, copies
 
 from tiered import Cache, EncodeError, SignedPickle, register_type
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 from tiered._values.coder import Unreadable
 from tiered._values.fallback import Fallback
 from tiered._values.format import Converted

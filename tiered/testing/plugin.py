@@ -62,7 +62,7 @@ def tiered_cache() -> Iterator[Cache]:
 @pytest.fixture
 def tiered_redis_url() -> Iterator[str]:
     """The URL of a throwaway Redis on loopback. Needs redis-server or valkey-server on PATH."""
-    from tiered._tools.rig import RedisServer
+    from tiered._rig import RedisServer
 
     with RedisServer() as server:
         controls.THROWAWAY_URLS.add(server.url)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tiered._api.cache import Cache
 from tiered._config.settings import Bloom
-from tiered._tools.rig import RedisServer
+from tiered._rig import RedisServer
 
 PREFIX = "shop"
 _PRODUCTS = 2000

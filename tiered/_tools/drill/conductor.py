@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tiered._base.errors import TieredError
+from tiered._rig.sandbox import Sandbox
 from tiered._tools.drill.fleet.faults import Stage
 from tiered._tools.drill.fleet.node import Brief
 from tiered._tools.drill.fleet.processes import NodeProcess, start_nodes
@@ -19,7 +20,6 @@ from tiered._tools.drill.report.model import Evidence, Progress
 from tiered._tools.drill.scenarios import Scenario
 from tiered._tools.drill.spans import Span
 from tiered._tools.drill.tuning import Tuning
-from tiered._tools.rig.sandbox import Sandbox
 
 _GIVE_UP = 120.0
 """Seconds that a node may be late with an answer."""

@@ -144,12 +144,12 @@ def _end(options: argparse.Namespace) -> int:
 
 
 def _throwaway(options: argparse.Namespace) -> Iterator["Drill"]:
+    from tiered._rig import find_server
     from tiered._tools.drill.plan import Plan, Thresholds
     from tiered._tools.drill.report.terminal import progress
     from tiered._tools.drill.scenarios import SCENARIOS, TOUR, TOUR_DURATION
     from tiered._tools.drill.throwaway import drill
     from tiered._tools.drill.tuning import Tuning
-    from tiered._tools.rig import find_server
 
     names = list(dict.fromkeys(name.lower().replace("_", "-") for name in options.scenarios))
     for name in names:

@@ -12,6 +12,7 @@ from redis.crc import key_slot
 from redis.retry import Retry
 
 from tiered._base.text import counted
+from tiered._rig import ClusterGroup, Proxy, RedisServer, SentinelGroup
 from tiered._tools.drill.fleet.shop import DatabaseError, Shop
 from tiered._tools.drill.fleet.stored_calls import COUNTER, LOCK, SESSIONS
 from tiered._tools.drill.fleet.subjects import NAMESPACE, PREFIX, RELAY_EVERY, STORED
@@ -21,7 +22,6 @@ from tiered._tools.drill.linearizability import Call, Kind
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence
 from tiered._tools.drill.spans import Span, grouped
-from tiered._tools.rig import ClusterGroup, Proxy, RedisServer, SentinelGroup
 
 _PROBE_TIMEOUT = 0.2
 _REPLICA_LAG = 1.0

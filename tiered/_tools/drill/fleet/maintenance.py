@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import redis
 
+from tiered._rig.replication import replicable_server, wait_for_copy
+from tiered._rig.waiting import PATIENCE, wait_until
 from tiered._tools.drill.fleet.faults import Fault
 from tiered._tools.drill.history import History
 from tiered._tools.drill.spans import Span
-from tiered._tools.rig.replication import replicable_server, wait_for_copy
-from tiered._tools.rig.waiting import PATIENCE, wait_until
 
 _BETWEEN_BREAKS = 1.5
 """Seconds at least. A node that has not yet come back from one break cannot witness the next."""

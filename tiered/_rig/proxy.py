@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from tiered._tools.rig.ports import LOOPBACK, Port, address
-from tiered._tools.rig.server import RedisServer
+from tiered._rig.ports import LOOPBACK, Port, address
+from tiered._rig.server import RedisServer
 
 _SUBSCRIBE = re.compile(rb"\*\d+\r\n\$\d+\r\n[ps]?subscribe\r\n", re.IGNORECASE)
 _CHUNK = 256 * 1024

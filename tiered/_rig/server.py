@@ -13,10 +13,10 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tiered._base.errors import TieredError
-from tiered._tools.rig.ports import LOOPBACK, Port, address
-from tiered._tools.rig.sandbox import Sandbox
-from tiered._tools.rig.throwaway import Throwaway
-from tiered._tools.rig.waiting import PATIENCE, wait_until
+from tiered._rig.ports import LOOPBACK, Port, address
+from tiered._rig.sandbox import Sandbox
+from tiered._rig.throwaway import Throwaway
+from tiered._rig.waiting import PATIENCE, wait_until
 
 _HOW_TO_INSTALL = (
     "Install one with `apt install redis-server`, `brew install redis` or "

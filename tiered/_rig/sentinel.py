@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Self
 
-from tiered._tools.rig.replication import replicable_server, wait_for_copy
-from tiered._tools.rig.server import RedisServer, quoted
-from tiered._tools.rig.throwaway import Throwaway
-from tiered._tools.rig.waiting import wait_until
+from tiered._rig.replication import replicable_server, wait_for_copy
+from tiered._rig.server import RedisServer, quoted
+from tiered._rig.throwaway import Throwaway
+from tiered._rig.waiting import wait_until
 
 
 class SentinelGroup(Throwaway):

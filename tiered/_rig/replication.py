@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tiered._tools.rig.server import RedisServer, quoted
-from tiered._tools.rig.waiting import wait_until
+from tiered._rig.server import RedisServer, quoted
+from tiered._rig.waiting import wait_until
 
 
 def replicable_server(config: Mapping[str, object] | None, password: str | None) -> RedisServer:

@@ -7,10 +7,10 @@ from typing import Self
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
-from tiered._tools.rig.replication import replicable_server
-from tiered._tools.rig.server import RedisServer
-from tiered._tools.rig.throwaway import Throwaway
-from tiered._tools.rig.waiting import wait_until
+from tiered._rig.replication import replicable_server
+from tiered._rig.server import RedisServer
+from tiered._rig.throwaway import Throwaway
+from tiered._rig.waiting import wait_until
 
 _SHARDS = 3
 _PHANTOM = "f" * 40
