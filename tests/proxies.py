@@ -6,9 +6,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Self
 
+from tiered import _rig as rig
 from tiered._rig.proxy import Connection, Direction, Only, Scope
 from tiered._rig.waiting import PATIENCE
-from tiered._tools import rig
 
 Match = bytes | Callable[[bytes], object]
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
+from tiered import _rig as rig
 from tiered._base.errors import TieredError
 from tiered._rig import cluster
 from tiered._rig.cluster import SLOTS, _node_id, slot_of
 from tiered._rig.replication import replicable_server, wait_for_copy
 from tiered._rig.server import quoted
 from tiered._rig.waiting import wait_until
-from tiered._tools import rig
 
 
 @dataclass(frozen=True)
