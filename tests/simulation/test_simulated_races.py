@@ -303,3 +303,27 @@ def test_each_invalidation_waits_for_the_nodes_own_set_that_is_on_its_way(world,
     assert finish(world, 0, here.ainvalidate(1))
     kinds = [event.changes[0].cause for event in world.history.events]
     assert kinds[0] == Cause.SET
+
+
+def test_a_write_that_a_new_epoch_acknowledged_and_lost_is_sent_again(monkeypatch):
+    with World(0, False, replace(CALM, blind=True)).running() as world:
+        (here, _), network, server = spaces(world), world.members[0].network, world.primary
+        finish(world, 0, here.aget_or_load(1, loader(world, "old")))
+        wait(world, 1)
+        real = network.write
+
+        async def rolled_back(call, commit):
+            monkeypatch.setattr(network, "write", real)
+            server.damaged.add("meta")
+            server.repair()
+            snapshot = server.snapshot()
+            receipt = await real(call, commit)
+            server.restore(snapshot)
+            return receipt
+
+        monkeypatch.setattr(network, "write", rolled_back)
+
+        async def write_and_read():
+            return await here.ainvalidate(1), await here.aget(1)
+
+        assert finish(world, 0, write_and_read()) == (True, None)

@@ -28,8 +28,7 @@ def judge_stored(timeline):
     retried *= plan.backend
     # So is a shard's, if it turns out to have been stored in an epoch that no witness vouches for,
     # or below the floor of an overflow's clear.
-    losses = [each.began for each in history.setbacks if each.kind == "loss"]
-    losses += [event.landed for event in _overflow_events(history)]
+    losses = _losses(history) + [event.landed for event in _overflow_events(history)]
     for time in history.breaks + losses if plan.sharded else ():
         puts = (each for each in calls if each.value and each.known)
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
@@ -75,9 +74,11 @@ def _as_known(timeline, attempt):
 
 def _is_hindered(timeline, call):
     """By a fault, or by the wait for a witness that never comes."""
+    # A shard may store an entry in the old epoch just after a flush.
+    breaks = timeline.history.breaks + (_losses(timeline.history) if timeline.plan.sharded else [])
     return timeline.troubled(call.began, call.ended) or (
         call.ended - call.began > timeline.plan.timeout / 2
-        and any(0 < call.began - time < WITNESS_SECONDS + 5 for time in timeline.history.breaks)
+        and any(0 < call.began - time < WITNESS_SECONDS + 5 for time in breaks)
     )
 
 
@@ -151,6 +152,10 @@ def _overflows(timeline):
         for key, role in enumerate(plan.roles)
         if role == "mixed" or (role == "session" and not plan.backend)
     ]
+
+
+def _losses(history):
+    return [each.began for each in history.setbacks if each.kind == "loss"]
 
 
 def _overflow_events(history):

@@ -205,11 +205,12 @@ class Sender:
                 receipt = await store.write(trip, commit)
             finally:
                 budget.left = trip.left
-            replies = receipt.replies
+            replies, is_lost = receipt.replies, False
             refused = receipt.stale or receipt.expired or _AGAIN in replies
             if refused or receipt.epoch != self._log.floors.epoch:
                 doubled = resent != store.counters.resent
-                await self._catch_up(budget, commit, receipt, items, sent)
+                if await self._catch_up(budget, commit, receipt, items, sent):
+                    is_lost = receipt.position > self._log.cursor.position  # In a rollback.
                 replies = await self._valid_replies(budget, commit, receipt, doubled=doubled)
             answers: Iterable[tuple[Item, Reply]] = zip(edited, replies)  # noqa: B905
             if commit.late or len(edited) < len(items):
@@ -219,7 +220,7 @@ class Sender:
                 if queue.unapplied:
                     queue.apply_queued()
                 # In another epoch, the event may be on a server that no node follows.
-                followed = receipt.epoch == self._log.floors.epoch
+                followed = receipt.epoch == self._log.floors.epoch and not is_lost
                 if followed and receipt.logged:
                     changes = logged_changes(commit, receipt.replies)
                     self._log.acknowledge(Delivery(sent, commit.id, receipt.position, changes))
@@ -230,8 +231,11 @@ class Sender:
 
     async def _catch_up(
         self, budget: Budget, commit: Commit, receipt: Receipt, items: Sequence[Item], sent: float
-    ) -> None:
-        """Read the events that made the store refuse. If that fails, the call's time is up."""
+    ) -> bool:
+        """Read the events that made the store refuse. Returns whether it has read them all.
+
+        If it tries and fails, the call's time is up.
+        """
         log, clock = self._log, self._clock
         for _, ticket in items:
             ticket.allowance = max(ticket.allowance, 2 * (clock.now() - sent))
@@ -240,11 +244,14 @@ class Sender:
         misdated = receipt.time > clock.on_server(clock.now()) + items[0][1].allowance / 2
         if commit.late or self._health.closed:
             self._pulse.nudge()  # This may be the heartbeat, or there may be none.
-        elif misdated or commit.touches or receipt.position < commit.known:
-            if not await self._pulse.catch_up(budget):
-                budget.left = 0
-        elif behind and not await self._check.now(budget):
+            return False
+        if misdated or commit.touches or receipt.position < commit.known:
+            reached = await self._pulse.catch_up(budget)
+        else:
+            reached = not behind or await self._check.now(budget)
+        if not reached:
             budget.left = 0
+        return reached
 
     async def _valid_replies(
         self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
