@@ -30,7 +30,7 @@ _UNSIGNED = UnsignedPickles("give the backend the argument `secret`, the same on
 
 
 class CacheBackend(BytesBackend):
-    """Takes the arguments of dogpile's Redis backends, `secret`, and tiered's settings."""
+    """A dogpile backend. It takes the Redis backends' arguments, `secret` and tiered's settings."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = dict(arguments)

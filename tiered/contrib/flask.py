@@ -46,7 +46,7 @@ _UNSIGNED = UnsignedPickles("set the app's SECRET_KEY", [*_PAGES, *default_excep
 
 
 class CacheBackend(BaseCache):
-    """tiered's settings go in `CACHE_OPTIONS`."""
+    """A backend for Flask-Caching's `CACHE_TYPE`. tiered's settings go in `CACHE_OPTIONS`."""
 
     def __init__(
         self,

@@ -112,7 +112,7 @@ class BaseInvalidator(ABC):
         self._carry_out(self._plans(remove=False))
 
     def remove_triggers(self) -> None:
-        """Those of the tables that are tracked now, so call it before you stop tracking one."""
+        """Remove the triggers of the tracked tables. Call it before you stop tracking one."""
         self._carry_out(self._plans(remove=True))
 
     def trigger_sql(self) -> list[str]:
