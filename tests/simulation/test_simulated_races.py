@@ -7,6 +7,7 @@ import pytest
 from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
 from tiered._core.transactions import Transaction
+from tiered._core.writing.edits import Key
 from tiered._store.events import Cause, Change, Kind
 
 from .plan import Plan
@@ -327,3 +328,24 @@ def test_a_write_that_a_new_epoch_acknowledged_and_lost_is_sent_again(monkeypatc
             return await here.ainvalidate(1), await here.aget(1)
 
         assert finish(world, 0, write_and_read()) == (True, None)
+
+
+def test_a_held_up_save_of_a_session_outlasts_a_later_overflow(world, monkeypatch):
+    (here, there), network = spaces(world), world.members[0].network
+    real = network.write
+
+    async def held_up(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        await world.scheduler.sleep(0.05)
+        return await real(call, commit)
+
+    finish(world, 0, here.aget(1))
+    finish(world, 1, there.aget(1))
+    monkeypatch.setattr(network, "write", held_up)
+    node, other = (member.node for member in world.members)
+    key = Key(Budget(ASYNC, 0.5), here._space, 1)
+    saved = begin(world, 0, node.edits.put(key, "session", 60, if_live=None))
+    wait(world, 0.01)
+    finish(world, 1, other.writer.send(Budget(ASYNC, 0.5), [(Kind.CLEAR, "a", "")], Cause.OVERFLOW))
+    wait(world, 0.1)
+    assert (saved, finish(world, 1, there.aget(1))) == ([True], "session")

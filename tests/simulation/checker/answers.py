@@ -13,12 +13,15 @@ from ..history import FALLBACK, REBUILD
 
 # "Within milliseconds", on a network whose hops take two.
 PROMPTLY = 0.025
+ALLOWANCE = 0.005
 
 
 def _predates(source, invalidation):
     # A `set` may land after what another node does while it is under way.
     own = source.load or invalidation.call.node == source.call.node
-    return (source.as_of if own else source.call.end) < invalidation.call.start
+    # A cancelled one's request goes on, and Redis asks no questions within its allowance.
+    end = source.call.end + (ALLOWANCE if source.call.error else 0)
+    return (source.as_of if own else end) < invalidation.call.start
 
 
 def _are_both_under_way(source, invalidation, reader):

@@ -119,6 +119,13 @@ def _at_work(timeline, invalidation, start, end):
         return not invalidation.call.result
     events = timeline.mentions[invalidation]
     times = [time for event in events for time in (event.landed, *event.applied.values())]
+    # A node that falls off the log jumps over the event instead.
+    times += [
+        next((time for time in life.jumps[1:] if time > event.landed), 0.0)
+        for event in events
+        for node, life in enumerate(timeline.history.lives)
+        if node not in event.applied
+    ]
     # Until its node has the reply, reads there stay away from Redis and its leases.
     times += [timeline.history.acknowledged.get(event.event_id, 0.0) for event in events]
     return start <= max(invalidation.call.end, max(times, default=inf))

@@ -108,6 +108,8 @@ class WriteQueue:
             return
         for key in self._values_ended_by(change):
             for ticket in self.storing.get(key, ())[:]:
+                if change.spares_durable and ticket.cause != Cause.SET:
+                    continue  # It ends no session, so a session's save must still be made.
                 if own:
                     is_later = own is not ticket and own.began >= ticket.began
                 else:
