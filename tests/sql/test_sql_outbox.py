@@ -306,6 +306,7 @@ def test_the_relay_outlives_its_connection(db, fleet, engine, postgres):
             name = db.sql("SELECT current_database()")
             connection.execute(f"SELECT pg_terminate_backend(pid, 5000) {others}", name)
         connections.close_all()
+        connections["pooled"].close_pool()  # An earlier test may have filled it.
         engine.dispose()
         db.sql("UPDATE tiered_outbox SET epoch = 'lost'")
         eventually(lambda: stamps(db) != ["lost"])
