@@ -17,9 +17,9 @@ from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._core.frameworks import follow_requests
 from tiered.contrib._backends.nodes import open_values
 from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
-from tiered.contrib._backends.values import is_session, session_key
+from tiered.contrib._backends.values import is_session
 from tiered.contrib.django._options import options_of, refuse_own_part
-from tiered.contrib.django._redis_calls import ListedKey, RedisCalls, Version
+from tiered.contrib.django._redis_calls import RedisCalls, Version
 
 _FACTORY = "DJANGO_REDIS_CONNECTION_FACTORY"
 
@@ -188,13 +188,6 @@ class CacheBackend(RedisCalls):
     def validate_key(self, key: str) -> None:
         if len(key) > MEMCACHE_MAX_KEY_LENGTH or " " in key or not key.isprintable():
             super().validate_key(key)  # Only when needed: it is slower than a hit.
-
-    def _key(self, key: Any, version: Version) -> str:
-        if type(key) is ListedKey:
-            return key.made
-        made: str = self.make_and_validate_key(key, version)
-        secret = isinstance(key, str) and key.startswith(self._sessions)
-        return session_key(made) if secret else made
 
     def _made(self, keys: Iterable[Any], version: Version) -> dict[str, Any]:
         return {self._key(key, version): key for key in keys}

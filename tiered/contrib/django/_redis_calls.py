@@ -15,7 +15,7 @@ from tiered._base.errors import Unreachable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.units import flag
 from tiered._keys.patterns import literal
-from tiered.contrib._backends.values import KeyValues
+from tiered.contrib._backends.values import KeyValues, session_key
 from tiered.contrib.django._redis_client import client_of
 from tiered.contrib.django._redis_lock import Lock, RedisUnreachable
 
@@ -47,7 +47,11 @@ class RedisCalls(BaseCache):  # type: ignore[misc]
     _serializer = pickle
 
     def _key(self, key: Any, version: Version) -> str:
-        raise NotImplementedError
+        if type(key) is ListedKey:
+            return key.made
+        made: str = self.make_and_validate_key(key, version)
+        secret = isinstance(key, str) and key.startswith(self._sessions)
+        return session_key(made) if secret else made
 
     @property
     def client(self) -> Self:
