@@ -164,18 +164,39 @@ def test_a_pause_during_a_catch_up_is_not_held_against_redis(world):
     assert reader == ["new"]
 
 
+def divert_next_write(world, monkeypatch, instead):
+    """The first node's next write goes to `instead`, and later ones to Redis again."""
+    network = world.members[0].network
+    real = network.write
+
+    async def once(call, commit):
+        monkeypatch.setattr(network, "write", real)
+        return await instead(call, commit)
+
+    monkeypatch.setattr(network, "write", once)
+
+
+def hold_up_next_write(world, monkeypatch):
+    real = world.members[0].network.write
+
+    async def held_up(call, commit):
+        await world.scheduler.sleep(0.05)
+        return await real(call, commit)
+
+    divert_next_write(world, monkeypatch, held_up)
+
+
 def test_the_latest_invalidation_is_sent_again_whichever_reply_came_last(world, monkeypatch):
     (here, there), network = spaces(world), world.members[0].network
     real = network.write
 
     async def with_a_slow_reply(call, commit):
-        monkeypatch.setattr(network, "write", real)
         receipt = await real(call, commit)
         await world.scheduler.sleep(0.2)
         return receipt
 
     finish(world, 1, there.aget(1))
-    monkeypatch.setattr(network, "write", with_a_slow_reply)
+    divert_next_write(world, monkeypatch, with_a_slow_reply)
     begin(world, 0, here.ainvalidate(1))
     wait(world, 0.05)
     finish(world, 1, there.aget_or_load(1, loader(world, "old")))
@@ -199,16 +220,9 @@ def test_a_cancelled_touch_hides_no_value_from_its_node(world):
 
 
 def test_a_held_up_set_of_none_yields_to_a_later_clear_of_absents(world, monkeypatch):
-    (here, there), network = spaces(world), world.members[0].network
-    real = network.write
-
-    async def held_up(call, commit):
-        monkeypatch.setattr(network, "write", real)
-        await world.scheduler.sleep(0.05)
-        return await real(call, commit)
-
+    here, there = spaces(world)
     finish(world, 0, here.aget(1))
-    monkeypatch.setattr(network, "write", held_up)
+    hold_up_next_write(world, monkeypatch)
     begin(world, 0, here.aset(1, None))
     wait(world, 0.01)
     finish(world, 0, here.aclear(absent_only=True))
@@ -233,12 +247,11 @@ def test_a_set_that_lands_after_its_deadline_undoes_no_delete(world, monkeypatch
     real, sent = network.write, []
 
     async def lost(call, commit):
-        monkeypatch.setattr(network, "write", real)
         sent.append(commit)
         await world.scheduler.sleep(call.left)
         raise NoReply
 
-    monkeypatch.setattr(network, "write", lost)
+    divert_next_write(world, monkeypatch, lost)
     assert not finish(world, 0, here.aset(1, "session"))
     wait(world, 1)
     finish(world, 1, there.adelete(1))
@@ -290,15 +303,14 @@ def test_each_invalidation_waits_for_the_nodes_own_set_that_is_on_its_way(world,
     real = network.write
 
     async def held_up(call, commit):
-        monkeypatch.setattr(network, "write", real)
         commit.prompt += 1  # As on a slow link, where a request's allowance is long.
         await world.scheduler.sleep(0.003)
         return await real(call, commit)
 
     finish(world, 0, here.aget(1))
-    monkeypatch.setattr(network, "write", held_up)
+    divert_next_write(world, monkeypatch, held_up)
     begin(world, 0, here.aset(1, "old"))
-    while network.write is held_up:
+    while network.write != real:
         wait(world, 1e-5)
     begin(world, 0, here.ainvalidate(1))
     assert finish(world, 0, here.ainvalidate(1))
@@ -314,7 +326,6 @@ def test_a_write_that_a_new_epoch_acknowledged_and_lost_is_sent_again(monkeypatc
         real = network.write
 
         async def rolled_back(call, commit):
-            monkeypatch.setattr(network, "write", real)
             server.damaged.add("meta")
             server.repair()
             snapshot = server.snapshot()
@@ -322,7 +333,7 @@ def test_a_write_that_a_new_epoch_acknowledged_and_lost_is_sent_again(monkeypatc
             server.restore(snapshot)
             return receipt
 
-        monkeypatch.setattr(network, "write", rolled_back)
+        divert_next_write(world, monkeypatch, rolled_back)
 
         async def write_and_read():
             return await here.ainvalidate(1), await here.aget(1)
@@ -331,17 +342,10 @@ def test_a_write_that_a_new_epoch_acknowledged_and_lost_is_sent_again(monkeypatc
 
 
 def test_a_held_up_save_of_a_session_outlasts_a_later_overflow(world, monkeypatch):
-    (here, there), network = spaces(world), world.members[0].network
-    real = network.write
-
-    async def held_up(call, commit):
-        monkeypatch.setattr(network, "write", real)
-        await world.scheduler.sleep(0.05)
-        return await real(call, commit)
-
+    here, there = spaces(world)
     finish(world, 0, here.aget(1))
     finish(world, 1, there.aget(1))
-    monkeypatch.setattr(network, "write", held_up)
+    hold_up_next_write(world, monkeypatch)
     node, other = (member.node for member in world.members)
     key = Key(Budget(ASYNC, 0.5), here._space, 1)
     saved = begin(world, 0, node.edits.put(key, "session", 60, if_live=None))
