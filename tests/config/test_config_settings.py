@@ -18,8 +18,12 @@ from tiered._config.settings import (
 from tiered._config.sources import Config
 
 
+def from_code(url, settings):
+    return Config({"url": url, **settings})
+
+
 def namespace(**settings):
-    return Config.from_code("memory://", {}).namespace("products", settings)
+    return from_code("memory://", {}).namespace("products", settings)
 
 
 def all_ids():
@@ -167,19 +171,19 @@ def test_an_unknown_namespace_setting_gets_a_hint(name, hint):
 )
 def test_a_senseless_cache_setting_is_refused(url, settings, cause):
     with pytest.raises(ConfigError) as caught:
-        _ = Config.from_code(url, settings).cache
+        _ = from_code(url, settings).cache
     assert cause in str(caught.value)
 
 
 def test_cache_settings_are_normalised():
     given = {"prefix": "shop:eu", "recovery": 0, "redis_timeout": "300 ms", "enabled": "false"}
-    assert Config.from_code(" REDISS://Host\n", given).cache == CacheSettings(
+    assert from_code(" REDISS://Host\n", given).cache == CacheSettings(
         "rediss://Host", prefix="shop:eu", recovery=0.0, redis_timeout=0.3, enabled=False
     )
 
 
 def test_namespace_names():
-    config = Config.from_code("memory://", {})
+    config = from_code("memory://", {})
     for name in ["a:b {c}*", "商品", "x" * 200, enum.StrEnum("Name", "products").products]:
         assert config.namespace(name, {}) == NamespaceSettings()
     for name in ["", "x" * 201, "a\n", "\ud800", 7, None]:
@@ -217,7 +221,7 @@ def test_settings_cannot_change():
 
 def test_no_repr_holds_a_secret():
     options = {"password": "hunter2", "ssl_password": 31337, "sentinel_kwargs": {"a": "hunter2"}}
-    config = Config.from_code("redis://app:hunter2@host", {"redis": options, "secret": "hunter2"})
+    config = from_code("redis://app:hunter2@host", {"redis": options, "secret": "hunter2"})
     guarded = namespace(
         codec=KeyedCodec("hunter2"), fallback=functools.partial(lambda a, key: a, "hunter2")
     )
@@ -244,7 +248,7 @@ def test_no_repr_holds_a_secret():
 )
 def test_no_error_holds_a_secret(url, settings):
     with pytest.raises(ConfigError) as caught:
-        _ = Config.from_code(url, settings).cache
+        _ = from_code(url, settings).cache
     assert "hunter2" not in str(caught.value)
 
 

@@ -179,7 +179,7 @@ def test_cache_settings_come_from_the_file_then_code_then_the_environment(write)
 
 def test_only_a_file_brings_in_the_environment(write, monkeypatch):
     monkeypatch.setenv("TIERED_PREFIX", "outside")
-    assert Config.from_code("memory://", {}).cache.prefix == "tiered"
+    assert Config({"url": "memory://"}).cache.prefix == "tiered"
     assert Config.from_file(write("url = 'memory://'")).cache.prefix == "outside"
 
 
@@ -216,7 +216,7 @@ def test_absent_ttl_is_capped_by_the_ttl_that_wins(load):
 def test_variables_for_names_with_punctuation(load, name, spelled):
     config = load(**{f"TIERED_NAMESPACES__{spelled}__STALE_TTL": "None"})
     assert config.namespace(name, {}).stale_ttl is None
-    assert config.unopened([name]) == []
+    assert not list(config.unopened([name]))
 
 
 def test_a_variable_that_fits_two_namespaces_is_refused(load):
@@ -302,4 +302,4 @@ def test_sections_that_are_never_opened_are_reported(load):
     assert section.endswith("did you mean 'products'?")
     assert variable.startswith("TIERED_NAMESPACES__ORDRS__TTL")
     assert variable.endswith("did you mean 'orders'?")
-    assert config.unopened(config.sections) == []
+    assert not list(config.unopened(config.sections))

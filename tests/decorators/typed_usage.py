@@ -1,10 +1,10 @@
 """Read by mypy and pyright, never run. Exactly the lines marked `# wrong` have to be flagged."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, assert_type
 
-from tiered import Cache, Namespace, NamespaceSettings
+from tiered import Bloom, Cache, Namespace, NamespaceSettings
 
 cache = Cache("memory://")
 products = cache.namespace("products")
@@ -115,6 +115,9 @@ async def values(annotated: Namespace[bytes], maybe: Callable[[int], str | None]
     assert_type(names.get_many([1]), dict[Any, str])
     assert_type(names.lookup(1).value, str | None)
     assert_type(names.settings, NamespaceSettings)
+    assert_type(names.settings.local_ttl, float | None)
+    assert_type(names.settings.bloom, Bloom | None)
+    assert_type(cache.settings.redis, Mapping[str, object])
     assert_type(cache.namespace("rows", type=dict[str, int]).get(1), dict[str, int] | None)
     cache.namespace("either", type=int | str).set(1, "a")
     products.get_or_load(1, str).anything()

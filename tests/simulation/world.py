@@ -49,7 +49,7 @@ class World:
             "redis_timeout": plan.timeout,
             "recovery": plan.recovery,
         }
-        self.config = SharedConfig.from_code("memory://", settings)
+        self.config = SharedConfig({"url": "memory://", **settings})
         self.over = False
         self._clients = []
 

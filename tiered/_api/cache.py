@@ -52,7 +52,7 @@ class Cache(CacheDecorator):
     def __init__(
         self, url: str, *, prefix: str = "tiered", **settings: Unpack[CacheOptions]
     ) -> None:
-        self._open(Config.from_code(url, {"prefix": prefix, **settings}))
+        self._open(Config({"url": url, "prefix": prefix, **settings}))
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **settings: Unpack[ConfigOptions]) -> Self:

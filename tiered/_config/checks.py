@@ -140,10 +140,10 @@ def ttl(value: object, name: str) -> object:
     """A duration above zero, or a function of the value."""
     if callable(value):
         return function("value")(value, name)
-    if not units.seconds(value, name):
+    if not (result := units.seconds(value, name)):
         hint = 'None ("none" as text) never expires, and the setting `enabled` turns caching off'
         raise refusal(name, "a duration above zero", value, hint)
-    return units.seconds(value, name)
+    return result
 
 
 def rate(value: object, name: str, *, zero: bool = False) -> float:
@@ -154,6 +154,13 @@ def rate(value: object, name: str, *, zero: bool = False) -> float:
     if not (result or zero):
         raise refusal(name, wanted, value)
     return result
+
+
+def limit(value: object, name: str) -> int | str:
+    """A count, or "auto" for one that follows what the origin can take."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return units.count(value, name, 'a whole number of 1 or more, or "auto"')
 
 
 def exceptions(value: object, name: str) -> tuple[type[Exception], ...]:

@@ -1,8 +1,8 @@
-"""Reads a TOML file of settings."""
+"""Reads settings from a TOML file, and from TIERED_ variables."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,25 @@ from typing import Any
 from tiered._base.errors import ConfigError
 from tiered._base.text import printable
 from tiered._config.checks import label
-from tiered._config.layers import Layer, Section
+from tiered._config.layers import Layer, Scope, Section
 from tiered._config.units import THOUSANDS, refusal
 
 VERSION = 1
 MAX_CHARACTERS = 10_000_000
+_PREFIX = "TIERED_"
+# The command's and the test rig's own variables, and those that Kubernetes and Docker set in every
+# container for a service named tiered or tiered-something.
+_NOT_SETTINGS = (
+    r"CONFIG|REDIS_SERVER|TEST_.*"
+    r"|(?!.*__)(.*_)?(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)"
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
     """The settings of a file, or of the environment."""
 
+    path: str = ""
     cache: Layer = field(default_factory=dict)
     defaults: Layer = field(default_factory=dict)
     namespaces: dict[str, Layer] = field(default_factory=dict)
@@ -46,6 +54,7 @@ def read_file(path: str | os.PathLike[str]) -> Document:
     defaults = _table(top.pop("defaults", {}), f"{file}: defaults")
     tables = _table(top.pop("namespaces", {}), f"{file}: namespaces")
     document = Document(
+        file,
         Section("cache", file, f"{file}: ", "file").read(top),
         Section("defaults", f"{file} [defaults]", f"{file}: [defaults] ", "file").read(defaults),
     )
@@ -57,6 +66,45 @@ def read_file(path: str | os.PathLike[str]) -> Document:
             place = Section("namespace", f"{file} {heading}", f"{file}: {heading} ", "file")
             document.namespaces[name] = place.read(values)
     return document
+
+
+def variable_name(namespace: str) -> str:
+    """A namespace as it is spelled in a variable: "shop.top-ten" is SHOP_TOP_TEN."""
+    return re.sub(r"\W", "_", namespace.upper())
+
+
+def read_environment(environ: Mapping[str, str]) -> Document:
+    """Check every TIERED_ variable. Namespaces are keyed by `variable_name`."""
+    document = Document()
+    for variable in sorted(name for name in environ if name.upper().startswith(_PREFIX)):
+        rest, value = printable(variable.upper().removeprefix(_PREFIX)), environ[variable]
+        if re.fullmatch(_NOT_SETTINGS, rest):
+            continue
+        layer, scope, key = _destination(document, rest)
+        place = Section(scope, "", _PREFIX + rest.removesuffix(key), "environment")
+        name = key.lower().replace("__", ".")
+        if name.startswith("redis."):
+            layer |= place.read({name: value})  # a password may be empty, or end in a space
+        elif value.strip() or name == "url":
+            layer |= place.read({name: value.strip()})
+        else:
+            raise ConfigError(f'{_PREFIX}{rest} is empty: unset it, or give a value or "none"')
+    return document
+
+
+def _destination(document: Document, rest: str) -> tuple[Layer, Scope, str]:
+    """The layer that a variable belongs to, and the part of its name that is the setting."""
+    if rest.startswith("DEFAULTS__"):
+        return document.defaults, "defaults", rest.removeprefix("DEFAULTS__")
+    # From the right, since a namespace's name may hold two underscores itself.
+    if match := re.fullmatch(r"NAMESPACES__(.+?)__((?:BLOOM__)?[^_]+(?:_[^_]+)*)", rest):
+        return document.namespaces.setdefault(variable_name(match[1]), {}), "namespace", match[2]
+    if rest.startswith(("NAMESPACE", "DEFAULT")):
+        raise ConfigError(
+            f"{_PREFIX}{rest} is not a setting; write TIERED_NAMESPACES__NAME__SETTING or "
+            "TIERED_DEFAULTS__SETTING, with two underscores between the parts"
+        )
+    return document.cache, "cache", rest
 
 
 def _parse(path: Path, file: str) -> dict[str, Any]:

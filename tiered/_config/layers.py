@@ -6,6 +6,7 @@ A layer is flat. The tables `bloom` and `redis` are spread out as "bloom.capacit
 
 import builtins
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,8 +15,7 @@ from tiered._base.errors import ConfigError
 from tiered._base.text import printable
 from tiered._config import units
 from tiered._config.checks import means_none, redis_option, redis_options
-from tiered._config.naming import Reference
-from tiered._config.settings import Bloom, CacheSettings, NamespaceSettings, Setting, settings_of
+from tiered._config.settings import Bloom, CacheSettings, NamespaceSettings, settings_of
 from tiered._config.spelling import suggestion
 
 Scope = Literal["cache", "defaults", "namespace"]
@@ -26,6 +26,11 @@ BLOOM = {f"bloom.{name}": setting for name, setting in settings_of(Bloom).items(
 SETTINGS = CACHE | NAMESPACE | BLOOM
 # The settings that hold code, which a file or the environment gives as "module:name".
 CODE = ("on_event", "stale_on", "fallback", "tags", "vary_by", "type", "codec", "bloom.keys")
+_is_reference = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*[:.][^\W\d]\w*(\.[^\W\d]\w*)*").fullmatch
+
+
+class Reference(str):
+    """Code named as "module:name". It is imported only when its namespace is opened."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +41,22 @@ class Given:
     source: str
     error_name: str
 
-    def resolved(self, setting: Setting) -> Any:
-        """The value with the code that it names imported, and checked."""
-        many = isinstance(self.value, tuple)
-        found = [
-            each.resolve(self.error_name) if isinstance(each, Reference) else each
-            for each in (self.value if many else [self.value])
-        ]
-        return setting.check(found if many else found[0], self.error_name)
+    def resolved(self, name: str) -> Any:
+        """The value of that setting, checked, with the code that it names imported."""
+        if name not in SETTINGS:
+            return self.value
+        return SETTINGS[name].check(self._imported(self.value), self.error_name)
+
+    def _imported(self, value: object) -> object:
+        if not isinstance(value, Reference):
+            return tuple(map(self._imported, value)) if type(value) is tuple else value
+        from pkgutil import resolve_name
+
+        try:
+            return resolve_name(value)
+        except (ImportError, AttributeError) as error:
+            message = f"{self.error_name} names {value}, which cannot be imported: {error}"
+            raise ConfigError(message) from error
 
 
 Layer = dict[str, Given]
@@ -102,9 +115,11 @@ class Section:
         if self.form == "code" or means_none(value) or name not in (*CODE, "ttl"):
             return SETTINGS[name].check(value, error_name)
         if name == "stale_on":
-            return _named_exceptions(value, error_name)
-        if isinstance(reference := Reference.parse(value), Reference):
-            return reference
+            names = value.replace(",", " ").split() if isinstance(value, str) else value
+            listed = names if isinstance(names, list) else [names]
+            return tuple(_named_exception(each, error_name) for each in listed)
+        if isinstance(value, str) and _is_reference(value.strip()):
+            return Reference(value.strip())
         try:
             return SETTINGS[name].check(value, error_name)
         except ConfigError as error:
@@ -139,16 +154,12 @@ def as_text(name: str, value: object) -> str:
     return json.dumps("none" if value is None else value, ensure_ascii=False)
 
 
-def _named_exceptions(value: object, error_name: str) -> tuple[object, ...]:
+def _named_exception(name: object, error_name: str) -> object:
     """Built-in exceptions go by their bare names, and the others as "module:name"."""
-    names = value.replace(",", " ").split() if isinstance(value, str) else value
-    found = []
-    for name in names if isinstance(names, list) else [names]:
-        each = getattr(builtins, str(name).strip(), Reference.parse(name))
-        if not isinstance(each, Reference) and not (
-            isinstance(each, type) and issubclass(each, Exception)
-        ):
-            wanted = 'the names of built-in exceptions, or of others as "package.module:name"'
-            raise units.refusal(error_name, wanted, name)
-        found.append(each)
-    return tuple(found)
+    found = getattr(builtins, text := str(name).strip(), None)
+    if isinstance(found, type) and issubclass(found, Exception):
+        return found
+    if not _is_reference(text):
+        wanted = 'the names of built-in exceptions, or of others as "package.module:name"'
+        raise units.refusal(error_name, wanted, name)
+    return Reference(text)

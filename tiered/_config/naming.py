@@ -1,45 +1,12 @@
-"""Names for functions, classes and codecs, and the way back from a name in a file to the code."""
+"""Names for the functions, classes and codecs in settings."""
 
 import functools
-import re
 import types
 import typing
-from dataclasses import dataclass
-
-from tiered._base.errors import ConfigError
-
-_WORD = r"[^\W\d]\w*"
-_PATH = rf"{_WORD}(\.{_WORD})*[:.]{_WORD}(\.{_WORD})*"
-
-
-@dataclass(frozen=True, slots=True)
-class Reference:
-    """Code named as "module:name". It is imported only when its namespace is opened."""
-
-    path: str
-
-    @classmethod
-    def parse(cls, value: object) -> object:
-        """A Reference for text of that form. Anything else comes back as it is."""
-        if isinstance(value, str) and re.fullmatch(_PATH, value.strip()):
-            return cls(value.strip())
-        return value
-
-    def resolve(self, name: str) -> object:
-        from pkgutil import resolve_name
-
-        try:
-            return resolve_name(self.path)
-        except (ImportError, AttributeError) as error:
-            raise ConfigError(
-                f"{name} names {self.path}, which cannot be imported: {error}"
-            ) from error
 
 
 def name_of(thing: object) -> str:
     """A name that is the same in every process and holds none of the thing's data."""
-    if isinstance(thing, Reference):
-        return thing.path
     if isinstance(thing, functools.partial):
         return name_of(thing.func)
     if isinstance(thing, list):

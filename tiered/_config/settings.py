@@ -1,55 +1,58 @@
 """Every setting, with its default and its check. An instance is always valid and normalised:
-durations are seconds, sizes are bytes and words are in lower case."""
+durations are seconds, sizes are bytes and words are in lower case.
 
-import dataclasses
-import typing
+The `...Options` classes list the same settings as keyword arguments, for type checkers.
+"""
+
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from types import NoneType
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_args, get_type_hints
 
 from tiered._base.errors import ConfigError
 from tiered._bloom import sizing
 from tiered._config import checks, units, urls
 from tiered._config.checks import Check, choice, function, optional
 from tiered._config.naming import name_of
-from tiered._config.units import Duration, count, flag, positive_seconds, seconds
+from tiered._config.units import Duration, count, flag, positive_seconds, seconds, share, size
 from tiered._keys.functions import same
+from tiered._values.classes import by_class
+from tiered._values.codecs import Codec
 
-Tiers = Literal["both", "local", "redis"]
-Rebuild = Literal["wait", "background"]
+KeySource = Callable[[], Iterable[object] | AsyncIterable[object] | Awaitable[Iterable[object]]]
 Error = type[Exception]
-KeySource = Callable[[], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
-
-S = TypeVar("S", bound="_Settings")
-
-REQUIRED: Any = dataclasses.MISSING
 
 
 class Setting(NamedTuple):
-    default: Any
+    default: Any  # `dataclasses.MISSING` if the setting is required
     check: Check
-    # "seconds", "bytes" or nothing.
-    unit: str = ""
+    unit: str  # "seconds", "bytes" or nothing
 
 
-def settings_of(kind: type["_Settings"]) -> dict[str, Setting]:
-    """The settings of one of the classes below, by name."""
-    return kind._declared
+@by_class
+def settings_of(kind: Any) -> dict[str, Setting]:
+    """The settings of one of the classes below, whose fields are `Annotated[type, check]`."""
+    found, hints = {}, get_type_hints(kind, include_extras=True)
+    for each in fields(kind):
+        hint, check = get_args(hints[each.name])
+        default = each.default if each.default_factory is MISSING else each.default_factory()
+        unit = "seconds" if check in (seconds, positive_seconds, checks.ttl) else ""
+        full = optional(check) if default is None or NoneType in get_args(hint) else check
+        found[each.name] = Setting(default, full, "bytes" if check is size else unit)
+    return found
 
 
 class _Settings:
     __slots__ = ()
-    _declared: ClassVar[dict[str, Setting]]
 
-    def _normalise(self, owner: str = "") -> None:
-        for name, setting in self._declared.items():
-            object.__setattr__(self, name, setting.check(getattr(self, name), owner + name))
+    def _normalise(self, lead: str = "") -> None:
+        for name, setting in settings_of(type(self)).items():
+            object.__setattr__(self, name, setting.check(getattr(self, name), lead + name))
 
     def differences(self, other: Self) -> list[str]:
         """The settings that differ. A lambda that is evaluated again is still the same."""
-        pairs = [(at, getattr(self, at), getattr(other, at)) for at in self._declared]
+        pairs = [(at, getattr(self, at), getattr(other, at)) for at in settings_of(type(self))]
         return [at for at, old, new in pairs if old != new and not same(old, new, retyped=True)]
 
     def __eq__(self, other: object) -> bool:
@@ -89,31 +92,15 @@ class Bloom(_Settings):
 
     __module__ = "tiered"
 
-    keys: KeySource
-    capacity: int
-    error_rate: float = 0.001
-    rebuild_every: Duration | None = "1h"
-
-    _declared: ClassVar = {
-        "keys": Setting(REQUIRED, function(may_be_async=True)),
-        "capacity": Setting(REQUIRED, count),
-        "error_rate": Setting(error_rate, units.share),
-        "rebuild_every": Setting(rebuild_every, optional(positive_seconds), "seconds"),
-    }
+    keys: Annotated[KeySource, function(may_be_async=True)]
+    capacity: Annotated[int, count]
+    error_rate: Annotated[float, share] = 0.001
+    rebuild_every: Annotated[Duration | None, positive_seconds] = "1h"
 
     def __post_init__(self) -> None:
         self._normalise("Bloom: ")
         sizing.check(self.capacity, self.error_rate)
         sizing.shape_for(self.capacity, self.error_rate)  # refuses a filter that is too large
-
-
-def _count_or_auto(value: object, name: str) -> int | str:
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    try:
-        return count(value, name)
-    except ConfigError as error:
-        raise ConfigError(f'{error}; "auto" follows what the origin can take') from None
 
 
 def _bloom(value: object, name: str) -> Bloom:
@@ -122,123 +109,65 @@ def _bloom(value: object, name: str) -> Bloom:
     return value
 
 
-# Each setting is declared once, below: its type, its default, and its check of what is not None.
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
+class CacheSettings(_Settings):
+    """The settings of one node. Durations are in seconds, and sizes in bytes."""
 
-
-class _Address(TypedDict, total=False):
-    url: Annotated[str, REQUIRED, urls.url]
-    prefix: Annotated[str, "tiered", checks.prefix]
-
-
-class CacheOptions(TypedDict, total=False):
-    """What `Cache` takes beside the URL and the prefix."""
-
-    redis_timeout: Annotated[Duration, 0.5, positive_seconds]
-    coherence_window: Annotated[Duration, 1.0, positive_seconds]
-    recovery: Annotated[Duration, "30s", seconds]
-    enabled: Annotated[bool, True, flag]
-    redis: Annotated[Mapping[str, Any], {}, checks.redis_options]
-    secret: Annotated[str | bytes | Sequence[str | bytes] | None, None, checks.secrets]
-    total_local_bytes: Annotated[int | str, "1GiB", units.size]
-    allow_drills: Annotated[bool, False, flag]
-    node_name: Annotated[str | None, None, checks.label]
-    on_event: Annotated[Callable[[Any], object] | None, None, function("event")]
-
-
-class ConfigOptions(_Address, CacheOptions, total=False):
-    """What `Cache.from_config` takes."""
-
-
-class _CommonOptions(TypedDict, total=False):
-    enabled: Annotated[bool, True, flag]
-    tiers: Annotated[Tiers, "both", choice("both", "local", "redis")]
-    ttl: Annotated[Duration | Callable[[Any], Duration | None] | None, "5m", checks.ttl]
-    jitter: Annotated[float, 0.1, partial(units.share, zero=True)]
-    absent_ttl: Annotated[Duration, "30s", seconds]
-    local_size: Annotated[int, 10000, count]
-    local_bytes: Annotated[int | str, "64MiB", units.size]
-    local_ttl: Annotated[Duration | None, None, positive_seconds]
-    stale_ttl: Annotated[Duration | None, "1h", seconds]
-    rebuild: Annotated[Rebuild, "wait", choice("wait", "background")]
-    refresh_ahead: Annotated[float | None, None, units.share]
-    soft_timeout: Annotated[Duration | None, None, seconds]
-    error_ttl: Annotated[Duration, 0, seconds]
-    stale_on: Annotated[Error | Sequence[Error], (), checks.exceptions]
-    invalidate_again_after: Annotated[Duration | None, None, positive_seconds]
-    max_load_time: Annotated[Duration, "1m", positive_seconds]
-    max_loads: Annotated[int | None, None, count]
-    load_rate: Annotated[float | None, None, checks.rate]
-    outage_max_loads: Annotated[int | Literal["auto"] | None, "auto", _count_or_auto]
-    outage_refresh_rate: Annotated[float, 20, partial(checks.rate, zero=True)]
-    queue_timeout: Annotated[Duration, "10s", seconds]
-    fallback: Annotated[Callable[[Any], Any] | None, None, function("key", may_be_async=True)]
-    audit: Annotated[float | str, 0, partial(units.share, zero=True, whole=True)]
-    show_values: Annotated[bool, False, flag]
-    follow_reads: Annotated[bool, True, flag]
-    survive_restarts: Annotated[bool, False, flag]
-    vary_by: Annotated[Callable[[], Any] | None, None, function()]
-    version: Annotated[str | int | None, None, checks.version]
-    codec: Annotated[Any, None, checks.codec]
-    copy: Annotated[bool, True, flag]
-    compress: Annotated[bool, False, flag]
-    bloom: Annotated[Bloom | None, None, _bloom]
-
-
-class MemoOptions(_CommonOptions, total=False):
-    """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
-
-    type: Annotated[Any, None, checks.annotation]
-
-
-class UntypedOptions(_CommonOptions, total=False):
-    """A namespace's settings but `type`."""
-
-    tags: Annotated[Callable[[Any, Any], Iterable[Any]] | None, None, function("key", "value")]
-
-
-class NamespaceOptions(MemoOptions, UntypedOptions, total=False):
-    """What `Cache.namespace` takes."""
-
-
-def _with_fields_of(options: object) -> Callable[[type[S]], type[S]]:
-    """Makes a frozen dataclass with a field for each of the options."""
-    times = dict.fromkeys((seconds, positive_seconds, checks.ttl), "seconds")
-
-    def make(kind: type[S]) -> type[S]:
-        kind.__annotations__, kind._declared = typing.get_type_hints(options), {}
-        for name, hint in typing.get_type_hints(options, include_extras=True).items():
-            given, default, check = typing.get_args(hint)
-            unit = "bytes" if check is units.size else times.get(check, "")
-            takes_none = default is None or NoneType in typing.get_args(given)
-            kind._declared[name] = Setting(default, optional(check) if takes_none else check, unit)
-            how: Any = {"default_factory": dict} if default == {} else {"default": default}
-            setattr(kind, name, dataclasses.field(**how))
-        return dataclass(frozen=True, slots=True, repr=False, eq=False)(kind)
-
-    return make
-
-
-class _Declared(_Settings):
-    __slots__ = ()
-
-    if typing.TYPE_CHECKING:
-
-        def __init__(self, *settings: Any, **named: Any) -> None: ...
-
-        def __getattr__(self, name: str) -> Any: ...
-
-
-@_with_fields_of(ConfigOptions)
-class CacheSettings(_Declared):
-    """The settings of one node."""
+    url: Annotated[str, urls.url]
+    prefix: Annotated[str, checks.prefix] = "tiered"
+    redis_timeout: Annotated[float, positive_seconds] = 0.5
+    coherence_window: Annotated[float, positive_seconds] = 1.0
+    recovery: Annotated[float, seconds] = 30.0
+    enabled: Annotated[bool, flag] = True
+    redis: Annotated[Mapping[str, object], checks.redis_options] = field(default_factory=dict)
+    secret: Annotated[tuple[bytes, ...] | None, checks.secrets] = None
+    total_local_bytes: Annotated[int, size] = 1 << 30
+    allow_drills: Annotated[bool, flag] = False
+    node_name: Annotated[str | None, checks.label] = None
+    on_event: Annotated[Callable[[Any], object] | None, function("event")] = None
 
     def __post_init__(self) -> None:
         self._normalise()
 
 
-@_with_fields_of(NamespaceOptions)
-class NamespaceSettings(_Declared):
-    """The settings of one namespace."""
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
+class NamespaceSettings(_Settings):
+    """The settings of one namespace. Durations are in seconds, and sizes in bytes."""
+
+    enabled: Annotated[bool, flag] = True
+    tiers: Annotated[Literal["both", "local", "redis"], choice("both", "local", "redis")] = "both"
+    ttl: Annotated[float | Callable[[Any], Duration | None] | None, checks.ttl] = 300.0
+    jitter: Annotated[float, partial(share, zero=True)] = 0.1
+    absent_ttl: Annotated[float, seconds] = 30.0
+    local_size: Annotated[int, count] = 10000
+    local_bytes: Annotated[int, size] = 64 << 20
+    local_ttl: Annotated[float | None, positive_seconds] = None
+    stale_ttl: Annotated[float | None, seconds] = 3600.0
+    rebuild: Annotated[Literal["wait", "background"], choice("wait", "background")] = "wait"
+    refresh_ahead: Annotated[float | None, share] = None
+    soft_timeout: Annotated[float | None, seconds] = None
+    error_ttl: Annotated[float, seconds] = 0
+    stale_on: Annotated[tuple[Error, ...], checks.exceptions] = ()
+    invalidate_again_after: Annotated[float | None, positive_seconds] = None
+    max_load_time: Annotated[float, positive_seconds] = 60.0
+    max_loads: Annotated[int | None, count] = None
+    load_rate: Annotated[float | None, checks.rate] = None
+    outage_max_loads: Annotated[int | Literal["auto"] | None, checks.limit] = "auto"
+    outage_refresh_rate: Annotated[float, partial(checks.rate, zero=True)] = 20
+    queue_timeout: Annotated[float, seconds] = 10.0
+    fallback: Annotated[Callable[[Any], object] | None, function("key", may_be_async=True)] = None
+    audit: Annotated[float, partial(share, zero=True, whole=True)] = 0
+    show_values: Annotated[bool, flag] = False
+    follow_reads: Annotated[bool, flag] = True
+    survive_restarts: Annotated[bool, flag] = False
+    vary_by: Annotated[Callable[[], object] | None, function()] = None
+    version: Annotated[str | None, checks.version] = None
+    codec: Annotated[Codec | Literal["json"] | None, checks.codec] = None
+    copy: Annotated[bool, flag] = True
+    compress: Annotated[bool, flag] = False
+    bloom: Annotated[Bloom | None, _bloom] = None
+    type: Annotated[object, checks.annotation] = None
+    tags: Annotated[Callable[[Any, Any], Iterable[object]] | None, function("key", "value")] = None
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -272,7 +201,7 @@ def conflicts(value_of: Callable[[str], Any]) -> list[tuple[str, str, str]]:
 
 def describe(settings: _Settings) -> dict[str, Any]:
     """The settings as JSON values without secrets, the same in every process. Code goes by name."""
-    return {name: public(name, getattr(settings, name)) for name in settings._declared}
+    return {name: public(name, getattr(settings, name)) for name in settings_of(type(settings))}
 
 
 def public(name: str, value: object) -> Any:
@@ -290,5 +219,80 @@ def public(name: str, value: object) -> Any:
     if isinstance(value, Bloom):
         return describe(value)
     if name == "stale_on" and isinstance(value, tuple):
-        return [name_of(each) for each in value]
-    return value if isinstance(value, str | int | float | None) else name_of(value)
+        return [public("", each) for each in value]
+    if isinstance(value, str):
+        return str(value)
+    return value if isinstance(value, int | float | None) else name_of(value)
+
+
+class CacheOptions(TypedDict, total=False):
+    """What `Cache` takes beside the URL and the prefix."""
+
+    redis_timeout: Duration
+    coherence_window: Duration
+    recovery: Duration
+    enabled: bool
+    redis: Mapping[str, object]
+    secret: str | bytes | Sequence[str | bytes] | None
+    total_local_bytes: int | str
+    allow_drills: bool
+    node_name: str | None
+    on_event: Callable[[Any], object] | None
+
+
+class ConfigOptions(CacheOptions, total=False):
+    """What `Cache.from_config` takes."""
+
+    url: str
+    prefix: str
+
+
+class _CommonOptions(TypedDict, total=False):
+    enabled: bool
+    tiers: Literal["both", "local", "redis"]
+    ttl: Duration | Callable[[Any], Duration | None] | None
+    jitter: float
+    absent_ttl: Duration
+    local_size: int
+    local_bytes: int | str
+    local_ttl: Duration | None
+    stale_ttl: Duration | None
+    rebuild: Literal["wait", "background"]
+    refresh_ahead: float | None
+    soft_timeout: Duration | None
+    error_ttl: Duration
+    stale_on: Error | Sequence[Error]
+    invalidate_again_after: Duration | None
+    max_load_time: Duration
+    max_loads: int | None
+    load_rate: float | None
+    outage_max_loads: int | Literal["auto"] | None
+    outage_refresh_rate: float
+    queue_timeout: Duration
+    fallback: Callable[[Any], object] | None
+    audit: float | str
+    show_values: bool
+    follow_reads: bool
+    survive_restarts: bool
+    vary_by: Callable[[], object] | None
+    version: str | int | None
+    codec: Codec | Literal["json"] | None
+    copy: bool
+    compress: bool
+    bloom: Bloom | None
+
+
+class MemoOptions(_CommonOptions, total=False):
+    """What `Cache.cached` takes: a namespace's settings but `tags`, of which it has its own."""
+
+    type: object
+
+
+class UntypedOptions(_CommonOptions, total=False):
+    """A namespace's settings but `type`."""
+
+    tags: Callable[[Any, Any], Iterable[object]] | None
+
+
+class NamespaceOptions(MemoOptions, UntypedOptions, total=False):
+    """What `Cache.namespace` takes."""

@@ -3,22 +3,27 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import MISSING
 from functools import cached_property
-from itertools import zip_longest
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tiered._base.errors import ConfigError
-from tiered._config import settings as declared
 from tiered._config.checks import label
-from tiered._config.environment import read_environment, variable_name
-from tiered._config.files import Document, read_file, section
-from tiered._config.layers import BLOOM, CACHE, NAMESPACE, SETTINGS, Given, Layer, Section
-from tiered._config.settings import REQUIRED, Bloom, CacheSettings, NamespaceSettings, Setting
+from tiered._config.files import Document, read_environment, read_file, section, variable_name
+from tiered._config.layers import BLOOM, CACHE, NAMESPACE, Given, Layer, Section
+from tiered._config.settings import Bloom, CacheSettings, NamespaceSettings, conflicts, public
 from tiered._config.spelling import nearest
 
 DEFAULT = "default"
-# A spelling hint compares a name with every open namespace's, so their number is limited.
-_MAX_HINTS = 50
+_MAX_HINTS = 50  # A spelling hint compares a name with that of every open namespace.
+_CACHE_DEFAULTS, _NAMESPACE_DEFAULTS, _BLOOM_DEFAULTS = (
+    {
+        name: Given(setting.check(setting.default, name), DEFAULT, name)
+        for name, setting in settings.items()
+        if setting.default is not MISSING
+    }
+    for settings in (CACHE, NAMESPACE, BLOOM)
+)
 
 
 class Effective(NamedTuple):
@@ -29,57 +34,47 @@ class Effective(NamedTuple):
 
 
 class Config:
-    """The settings of one cache and of its namespaces."""
+    """The settings of one cache and of its namespaces. `code` has those of the cache.
 
-    def __init__(
-        self, code: Mapping[str, object], file: Document, environment: Document, path: str = ""
-    ) -> None:
-        self._code = Section("cache", "code", "", "code").read(code)
-        self._file = file
-        self._environment = environment
-        self._path = path
-        self._owners: dict[str, str] = {}
+    Everything is checked at once, except the URL and the code that is given by name.
+    """
 
-    @classmethod
-    def from_code(cls, url: object, settings: Mapping[str, object]) -> Self:
-        """Arguments alone: the environment is not read."""
-        return cls({"url": url, **settings}, Document(), Document())
+    def __init__(self, code: Mapping[str, object], *documents: Document) -> None:
+        self._file, self._environment = documents or (Document(), Document())
+        given = Section("cache", "code", "", "code").read(code)
+        self._cache = _CACHE_DEFAULTS | self._file.cache | given | self._environment.cache
+        self._owners: dict[str, str] = {}  # the namespace that a variable's name was taken for
+        in_file = set(map(variable_name, self._file.namespaces))
+        others = (name.lower() for name in self._environment.namespaces if name not in in_file)
+        # The namespaces that are configured. One known only from a variable is in lower case.
+        self.sections = (*self._file.namespaces, *others)
+        self._layers = [self._namespace_layer(name) for name in (None, *self.sections)]
 
     @classmethod
     def from_file(
         cls,
         path: str | os.PathLike[str],
-        overrides: Mapping[str, object] = {},
+        code: Mapping[str, object] = {},
         environ: Mapping[str, str] = os.environ,
-    ) -> Self:
-        """The file, then cache settings given in code, then the environment.
-
-        Everything is checked now but the URL, which only `cache` needs, and code given by name.
-        """
-        config = cls(overrides, read_file(path), read_environment(environ), os.fspath(path))
-        for name in (None, *config.sections):
-            config._namespace_layer(name, {})
-        return config
+    ) -> "Config":
+        return cls(code, read_file(path), read_environment(environ))
 
     @cached_property
     def cache(self) -> CacheSettings:
-        server = self.server()
-        if server is None:
+        if (server := self.server()) is None:
             raise ConfigError(
-                f'{self._path}: url is missing: write url = "redis://localhost:6379/0" at the top '
-                "of the file, or set TIERED_URL"
+                f'{self._file.path}: url is missing: write url = "redis://localhost:6379/0" at the '
+                "top of the file, or set TIERED_URL"
             )
-        values = _resolved(self._cache_layer(), CACHE)
-        values["url"], values["redis"] = server
+        values: dict[str, Any] = _resolved(self._cache) | {"redis": server[1]}
         return CacheSettings(**values)
 
     def server(self) -> tuple[str, dict[str, Any]] | None:
         """The URL and redis-py's options, or None if no source gives a URL."""
-        layer = self._cache_layer()
-        if "url" not in layer:
+        if "url" not in self._cache:
             return None
-        options = {name: given.value for name, given in _inside("redis", layer).items()}
-        return layer["url"].resolved(CACHE["url"]), options
+        options = {name: given.value for name, given in _inside("redis", self._cache).items()}
+        return self._cache["url"].resolved("url"), options
 
     @contextmanager
     def naming_sources(self) -> Iterator[None]:
@@ -87,85 +82,61 @@ class Config:
         try:
             yield
         except ConfigError as error:
-            if not self._path:
+            if not self._file.path:
                 raise
-            layer = self._cache_layer()
-            raise _with_sources(error, [layer["url"], *_inside("redis", layer).values()]) from None
+            parts = self._cache["url"], *_inside("redis", self._cache).values()
+            raise _with_sources(error, parts) from None
 
     def namespace(self, name: str, settings: Mapping[str, object]) -> NamespaceSettings:
         """The settings of a namespace that the program opens with these arguments."""
-        name = label(name, "a namespace's name")
-        self._claim_variables(name)
+        spelled = variable_name(name := label(name, "a namespace's name"))
+        has_variables = spelled in self._environment.namespaces
+        if has_variables and (owner := self._owners.setdefault(spelled, name)) != name:
+            raise ConfigError(
+                f"TIERED_NAMESPACES__{spelled}__... could mean the namespace {owner!r} or "
+                f"{name!r}: rename one, or move these settings to the file"
+            )
         layer = self._namespace_layer(name, settings)
-        values = _resolved(layer, NAMESPACE)
         if parts := _inside("bloom", layer):
-            for needed in ("keys", "capacity"):
-                if needed not in parts:
-                    raise ConfigError(
-                        f"{next(iter(parts.values())).error_name} is set, but bloom.{needed} is "
-                        "not: give that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
-                    )
-            found = {key: given.resolved(BLOOM[f"bloom.{key}"]) for key, given in parts.items()}
-            try:
-                values["bloom"] = Bloom(**found)
-            except ConfigError as error:
-                raise _with_sources(error, parts.values()) from None
-        return NamespaceSettings(**values)
+            return NamespaceSettings(**_resolved(layer), bloom=_bloom(parts))
+        return NamespaceSettings(**_resolved(layer))
 
-    @cached_property
-    def sections(self) -> tuple[str, ...]:
-        """The namespaces that are configured. One known only from a variable is in lower case."""
-        in_file = set(map(variable_name, self._file.namespaces))
-        others = (name.lower() for name in self._environment.namespaces if name not in in_file)
-        return (*self._file.namespaces, *others)
-
-    def unopened(self, opened_names: Iterable[str]) -> list[str]:
+    def unopened(self, opened_names: Iterable[str]) -> Iterator[str]:
         """A message for each section or variable that applies to none of these namespaces."""
-        opened = set(opened_names)
-        spelled = set(map(variable_name, opened))
-        idle = [
-            (name, f"{self._path}: {section(name)}")
-            for name in self._file.namespaces
-            if name not in opened
-        ] + [
-            (name, ", ".join(given.source for given in layer.values()))
-            for name, layer in self._environment.namespaces.items()
-            if name not in spelled
-        ]
-        matches = (nearest(name, opened) for name, _ in idle[:_MAX_HINTS])
-        return [
-            f"{where} configures a namespace that this program has not opened"
-            + (f"; did you mean {match!r}?" if match else "")
-            for (_, where), match in zip_longest(idle, matches)
-        ]
+        opened, file = set(opened_names), self._file
+        idle = [(at, f"{file.path}: {section(at)}") for at in file.namespaces if at not in opened]
+        for name in self._environment.namespaces.keys() - map(variable_name, opened):
+            variables = (given.source for given in self._environment.namespaces[name].values())
+            idle.append((name, ", ".join(variables)))
+        for count, (name, where) in enumerate(idle):
+            match = count < _MAX_HINTS and nearest(name, opened)
+            hint = f"; did you mean {match!r}?" if match else ""
+            yield f"{where} configures a namespace that this program has not opened{hint}"
 
     def import_code(self) -> None:
         """Import and check now all the code that the file and the environment name."""
-        sections = (self._namespace_layer(name, {}) for name in (None, *self.sections))
-        for layer in (self._cache_layer(), *sections):
-            _resolved(layer, SETTINGS)
+        for layer in self._cache, *self._layers:
+            for name, given in layer.items():
+                given.resolved(name)
 
     def explain_cache(self) -> dict[str, Effective]:
         """Each cache setting with its source. Nothing is imported."""
-        layer = self._cache_layer()
-        if any(name.startswith("redis.") for name in layer):
-            del layer["redis"]
-        return _explained(layer)
+        explained = _explained(self._cache, CACHE)
+        if _inside("redis", self._cache):
+            del explained["redis"]
+        return explained
 
-    def explain(
-        self, name: str | None, settings: Mapping[str, object] = {}
-    ) -> dict[str, Effective]:
+    def explain(self, name: str | None, code: Mapping[str, object] = {}) -> dict[str, Effective]:
         """The same for a namespace, or with None for one that no section names."""
-        return _explained(self._namespace_layer(name, settings))
+        layer = self._namespace_layer(name, code)
+        defaults = _BLOOM_DEFAULTS if _inside("bloom", layer) else {}
+        return _explained(defaults | layer, NAMESPACE | BLOOM)
 
-    def _cache_layer(self) -> Layer:
-        return _CACHE_DEFAULTS | self._file.cache | self._code | self._environment.cache
-
-    def _namespace_layer(self, name: str | None, settings: Mapping[str, object]) -> Layer:
+    def _namespace_layer(self, name: str | None, code: Mapping[str, object] = {}) -> Layer:
         layers = [_NAMESPACE_DEFAULTS, self._file.defaults, self._environment.defaults]
         if name is not None:
             layers += [
-                Section("namespace", "code", f"namespace {name!r}: ", "code").read(settings),
+                Section("namespace", "code", f"namespace {name!r}: ", "code").read(code),
                 self._file.namespaces.get(name, {}),
                 self._environment.namespaces.get(variable_name(name), {}),
             ]
@@ -176,45 +147,30 @@ class Config:
             elif layer.keys() & BLOOM.keys():
                 merged.pop("bloom", None)
             merged |= layer
-        _settle(merged, layers)
+        # A feature that can never work is refused, unless a later source is what turned it off.
+        rank = {key: index for index, layer in enumerate(layers) for key in layer}
+        for feature, obstacle, reason in conflicts(lambda key: merged[key].value):
+            cause = merged[obstacle].source
+            if rank[obstacle] <= rank[feature]:
+                raise ConfigError(f"{merged[feature].error_name} {reason} (from {cause})")
+            merged[feature] = Given(layers[0][feature].value, f"{obstacle} in {cause}", feature)
+        ttl = merged["ttl"]
+        if isinstance(ttl.value, float) and ttl.value < merged["absent_ttl"].value:
+            merged["absent_ttl"] = Given(ttl.value, f"ttl in {ttl.source}", "absent_ttl")
         return merged
 
-    def _claim_variables(self, name: str) -> None:
-        spelled = variable_name(name)
-        if spelled in self._environment.namespaces:
-            owner = self._owners.setdefault(spelled, name)
-            if owner != name:
-                raise ConfigError(
-                    f"TIERED_NAMESPACES__{spelled}__... could mean the namespace {owner!r} or "
-                    f"{name!r}: rename one, or move these settings to the file"
-                )
 
-
-def _defaults(settings: Mapping[str, Setting]) -> Layer:
-    return {
-        name: Given(setting.check(setting.default, name), DEFAULT, name)
-        for name, setting in settings.items()
-        if setting.default is not REQUIRED
-    }
-
-
-_CACHE_DEFAULTS, _NAMESPACE_DEFAULTS, _BLOOM_DEFAULTS = map(_defaults, (CACHE, NAMESPACE, BLOOM))
-
-
-def _settle(merged: Layer, layers: list[Layer]) -> None:
-    """Refuse a feature that can never work, unless a later source is what turned it off."""
-
-    def rank(name: str) -> int:
-        return max(index for index, layer in enumerate(layers) if name in layer)
-
-    for feature, obstacle, reason in declared.conflicts(lambda name: merged[name].value):
-        cause = merged[obstacle].source
-        if rank(obstacle) <= rank(feature):
-            raise ConfigError(f"{merged[feature].error_name} {reason} (from {cause})")
-        merged[feature] = Given(layers[0][feature].value, f"{obstacle} in {cause}", feature)
-    ttl = merged["ttl"]
-    if isinstance(ttl.value, float) and ttl.value < merged["absent_ttl"].value:
-        merged["absent_ttl"] = Given(ttl.value, f"ttl in {ttl.source}", "absent_ttl")
+def _bloom(parts: Layer) -> Bloom:
+    for needed in sorted({"keys", "capacity"} - parts.keys()):
+        raise ConfigError(
+            f"{next(iter(parts.values())).error_name} is set, but bloom.{needed} is not: give "
+            "that too, or pass bloom=tiered.Bloom(keys, capacity) in code"
+        )
+    values = {key: given.resolved(f"bloom.{key}") for key, given in parts.items()}
+    try:
+        return Bloom(**values)
+    except ConfigError as error:
+        raise _with_sources(error, parts.values()) from None
 
 
 def _with_sources(error: ConfigError, parts: Iterable[Given]) -> ConfigError:
@@ -222,22 +178,15 @@ def _with_sources(error: ConfigError, parts: Iterable[Given]) -> ConfigError:
 
 
 def _inside(table: str, layer: Layer) -> Layer:
-    start = f"{table}."
     return {
-        name.removeprefix(start): each for name, each in layer.items() if name.startswith(start)
+        key.partition(".")[2]: each for key, each in layer.items() if key.startswith(f"{table}.")
     }
 
 
-def _resolved(layer: Layer, settings: Mapping[str, Setting]) -> dict[str, Any]:
-    return {name: layer[name].resolved(each) for name, each in settings.items() if name in layer}
+def _resolved(layer: Layer) -> dict[str, Any]:
+    return {name: given.resolved(name) for name, given in layer.items() if "." not in name}
 
 
-def _explained(layer: Layer) -> dict[str, Effective]:
-    if layer.keys() & BLOOM.keys():
-        layer = _BLOOM_DEFAULTS | layer
-    order = [*(NAMESPACE | BLOOM if "ttl" in layer else CACHE), *layer]
-    return {
-        name: Effective(declared.public(name, layer[name].value), layer[name].source)
-        for name in order
-        if name in layer
-    }
+def _explained(layer: Layer, order: Iterable[str]) -> dict[str, Effective]:
+    names = (name for name in (*order, *layer) if name in layer)
+    return {name: Effective(public(name, layer[name].value), layer[name].source) for name in names}

@@ -108,9 +108,8 @@ def number(value: object, name: str, wanted: str = "a number") -> float:
     return result
 
 
-def count(value: object, name: str) -> int:
+def count(value: object, name: str, wanted: str = "a whole number of 1 or more") -> int:
     """A whole number, one or more."""
-    wanted = "a whole number of 1 or more"
     result = number(value, name, wanted)
     if isinstance(value, str) and re.fullmatch(THOUSANDS, value.strip()):
         raise refusal(name, wanted, value, "the point is ambiguous: write digits alone")

@@ -208,6 +208,7 @@ class Space:
 
     def ttl_of(self, value: Any) -> float | None:
         """By the namespace's function."""
+        assert callable(self.settings.ttl)
         ttl = self.settings.ttl(value)
         if ttl is None or (isinstance(ttl, int | float) and ttl <= 0):
             return ttl

@@ -224,8 +224,10 @@ class Writer:
         for target in targets:
             # A tag reaches into every namespace.
             for space in self._spaces.delaying:
-                if target[1] in (space.name, ""):
-                    repeats.setdefault(space.settings.invalidate_again_after, []).append(target)
+                if target[1] in (space.name, "") and (
+                    delay := space.settings.invalidate_again_after
+                ):
+                    repeats.setdefault(delay, []).append(target)
         for delay, some in repeats.items():
             self._queue.repeat(some, delay)
 

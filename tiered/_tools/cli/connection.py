@@ -8,8 +8,7 @@ from contextlib import contextmanager
 
 from tiered._base.errors import ConfigError
 from tiered._config import checks, units, urls
-from tiered._config.environment import read_environment
-from tiered._config.files import Document
+from tiered._config.files import Document, read_environment
 from tiered._config.sources import Config
 from tiered._core.alerts import logger
 from tiered._tools.operator.operator import Operator

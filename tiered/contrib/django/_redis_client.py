@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -21,7 +22,7 @@ def client_of(cache: Cache) -> Any:
     return _CLIENTS[cache]
 
 
-def _connect(url: str, given: dict[str, Any]) -> Any:
+def _connect(url: str, given: Mapping[str, Any]) -> Any:
     if url.startswith("memory://"):
         raise NotImplementedError("memory:// has no Redis to connect to")
     server = deployment.parse(url, given)
