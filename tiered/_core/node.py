@@ -8,24 +8,16 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import Runtime, Signal
 from tiered._config.settings import CacheSettings, NamespaceSettings
 from tiered._core import context, frameworks
-from tiered._core.alerts import Alerts
-from tiered._core.clock import Clock
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.consistency import RUNNING, LogCheck
-from tiered._core.health import Health, NodeHealth
-from tiered._core.hooks import Observer, Observers
+from tiered._core.consistency import RUNNING
+from tiered._core.health import Health
+from tiered._core.hooks import Observer
 from tiered._core.host import Host
-from tiered._core.leases import Leases
-from tiered._core.loads import LOADING
 from tiered._core.loops.heartbeat import Heartbeat
 from tiered._core.loops.listener import Listener
 from tiered._core.loops.recheck import Recheck
-from tiered._core.pulse import Pulse
+from tiered._core.parts import Services
 from tiered._core.reading.read import Reader
-from tiered._core.remote import Remote
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.writing.edits import Edits
 from tiered._core.writing.retries import Retries
 from tiered._core.writing.sender import Sender
@@ -34,53 +26,20 @@ from tiered._store.memory.clock import may_be_faked, wall_time
 from tiered._store.protocol import Store
 
 
-class Node:
+class Node(Services):
     def __init__(self, settings: CacheSettings, store: Store, host: Host) -> None:
-        self.settings = settings
-        self.host = host
-        self.clock = clock = Clock(host.clock)
-        self.alerts = alerts = Alerts(settings.on_event)
-        self.observers = observers = Observers()
-        self.remote = remote = Remote(store, settings.redis_timeout, host.random)
-        self.health = health = NodeHealth(
-            clock, alerts, settings.coherence_window, settings.recovery
-        )
-        self.pulse = pulse = Pulse(
-            clock,
-            health,
-            self._launch,
-            lambda: self.heartbeat.step_here(),
-            lambda: remote.store.counters.connecting,
-        )
-        self.spaces = spaces = Spaces(clock, health, settings.total_local_bytes, LOADING.get)
-        self.leases = leases = Leases(remote, clock, health, pulse)
-        self.queue = queue = WriteQueue(spaces, observers, pulse)
-        self.log = log = Log(remote, spaces, queue, health, observers, alerts)
-        self.listener = Listener(remote, log, leases, health, pulse)
-        self.check = check = LogCheck(spaces, remote, log, health, pulse)
-        self.sender = sender = Sender(queue, log, spaces, remote, health, pulse, check, host)
-        self.retries = Retries(queue, sender, remote, clock, health, alerts, pulse.interval)
-        self.writer = Writer(spaces, queue, sender, self.retries, remote, health, pulse, log, host)
-        self.edits = Edits(spaces, remote, health, pulse, log, queue, sender, self.writer)
-        self.heartbeat = Heartbeat(
-            remote,
-            health,
-            pulse,
-            log,
-            check,
-            self.listener,
-            leases,
-            queue,
-            self.retries,
-            spaces,
-            observers,
-        )
+        super().__init__(settings, store, host, self._launch, lambda: self.heartbeat.step_here())
+        self.listener = Listener(self)
+        self.sender = sender = Sender(self)
+        self.retries = Retries(self, sender)
+        self.writer = Writer(self, sender, self.retries)
+        self.edits = Edits(self, sender, self.writer)
+        self.heartbeat: Heartbeat = Heartbeat(self, self.listener, self.retries)
         self.readers: dict[str, Reader] = {}
         self.stopped = Signal()
         self._running = threading.Lock()
-        self.observe(leases)
-        self.observe(_Imports(self))
-        self.observe(Recheck(remote, spaces, health, log, self.writer))
+        self.observers.all = self.leases, _Imports(self), Recheck(self, self.writer)
+        store.on_oversize = self._count_oversize
 
     def new_space(self, name: str, settings: NamespaceSettings) -> Space:
         """Make a namespace's state. The node does not use it until `add_space`."""
@@ -99,8 +58,7 @@ class Node:
             self.spaces.add(space)
             if vary_by := space.settings.vary_by:
                 self.spaces.contexts[context.label_of(space.prefix)] = vary_by
-            parts = self.health, self.pulse, self.log, self.queue, self.leases, self.host
-            self.readers[space.name] = Reader(space, self.spaces, self.remote, *parts, self.check)
+            self.readers[space.name] = Reader(self, space)
             for observer in self.observers.all:
                 observer.opened(space.name)
             if space.guard:
@@ -169,6 +127,11 @@ class Node:
         if may_be_faked() and getattr(self.remote.store, "clock", None) is wall_time:
             self.clock.follow(wall_time)
 
+    def _count_oversize(self, name: bytes) -> None:
+        for space in self.spaces.all():
+            if name.startswith(space.prefix):
+                space.refuse_oversize()
+
     def _launch(self) -> bool:
         RUNNING.add(self.check)
         self.notice_imports()
@@ -198,6 +161,9 @@ class Node:
             if not self.health.down:
                 with contextlib.suppress(NoReply):
                     await self.leases.renew(budget)
+                # Until an event is published, only its writer could resend it after a failover.
+                with contextlib.suppress(NoReply):
+                    await self.remote.store.flush(budget)
             for observer in self.observers.all:
                 with contextlib.suppress(NoReply):
                     await observer.close(budget)

@@ -9,6 +9,7 @@ from tiered._base.locks import new_lock
 from tiered._base.runtime import Signal
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
+from tiered._core.remote import Remote
 
 _BEATS_A_WINDOW = 4
 # Leases are renewed between heartbeats, whatever the window.
@@ -23,11 +24,11 @@ class Pulse:
         self,
         clock: Clock,
         health: NodeHealth,
+        remote: Remote,
         launch: Callable[[], bool],
         step_here: Callable[[], None],
-        is_connecting: Callable[[], bool],
     ) -> None:
-        self._is_connecting = is_connecting
+        self._remote = remote
         self._step_here = step_here
         self._clock = clock
         self._health = health
@@ -110,7 +111,7 @@ class Pulse:
             # A busy loop wakes its tasks late, and a pause stops the heartbeat too. Neither is
             # time spent waiting for Redis, so it costs one slice of the call's time at most.
             began, longest = self._clock.now(), min(budget.timeout / _SLICES, budget.left)
-            connecting = joining and spare > 0 and self._is_connecting()
+            connecting = joining and spare > 0 and self._remote.store.counters.connecting
             woken = await budget.runtime.wait(stepped, longest)
             spent = min(max(self._stepped_at - began, 0), longest) if woken else longest
             if connecting:

@@ -5,17 +5,9 @@ import contextlib
 from tiered._base.budget import Held, NoReply, Unavailable
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core.alerts import logger
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.consistency import LogCheck
-from tiered._core.health import NodeHealth
-from tiered._core.hooks import Observers
-from tiered._core.leases import Leases
 from tiered._core.loops.listener import Listener
-from tiered._core.loops.outgoing import Outgoing
-from tiered._core.pulse import LONGEST_INTERVAL, Pulse
-from tiered._core.remote import Remote
-from tiered._core.spaces import Spaces
+from tiered._core.parts import Part, Services
+from tiered._core.pulse import LONGEST_INTERVAL
 from tiered._core.writing.retries import Retries
 
 _FIRST_PROBE = 0.05
@@ -26,33 +18,12 @@ _AFTER_A_POLL = 4 / 3
 _LONGEST_HOLD = 10.0
 
 
-class Heartbeat:
-    def __init__(
-        self,
-        remote: Remote,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        check: LogCheck,
-        listener: Listener,
-        leases: Leases,
-        queue: WriteQueue,
-        retries: Retries,
-        spaces: Spaces,
-        observers: Observers,
-    ) -> None:
-        self._remote = remote
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._check = check
+class Heartbeat(Part):
+    def __init__(self, node: Services, listener: Listener, retries: Retries) -> None:
+        super().__init__(node)
         self._listener = listener
-        self._leases = leases
-        self._queue = queue
         self._retries = retries
-        self._spaces = spaces
-        self._observers = observers
-        self._clock = spaces.clock
+        self._observers = node.observers
         self._probe_at = 0.0
         # When a step last went through.
         self._beat_at = self._clock.now()
@@ -62,7 +33,6 @@ class Heartbeat:
         self._abandoned = False
         # Whether only the clock calls for the next heartbeat, and whether the last was a poll.
         self._routine = self._polled = False
-        observers.all += (Outgoing(remote, spaces, health),)
 
     def abandon(self) -> None:
         """Runs inside the garbage collector, so takes no lock."""

@@ -7,11 +7,7 @@ from time import monotonic, sleep
 
 from tiered._base.budget import NoReply, Unavailable
 from tiered._base.runtime import Runtime, Signal
-from tiered._core.coherence.log import Log
-from tiered._core.health import NodeHealth
-from tiered._core.leases import Leases
-from tiered._core.pulse import Pulse
-from tiered._core.remote import Remote
+from tiered._core.parts import Part, Services
 from tiered._store import events
 from tiered._store.events import WAKE
 from tiered._store.link.protocol import Subscription
@@ -24,16 +20,10 @@ _BUSY_AFTER, _BUSY_GAP, _BUSY_PAUSE = 8, 0.001, 0.002
 _BACKLOG_BYTES = 1 << 15
 
 
-class Listener:
-    def __init__(
-        self, remote: Remote, log: Log, leases: Leases, health: NodeHealth, pulse: Pulse
-    ) -> None:
-        self._remote = remote
-        self._log = log
-        self._leases = leases
-        self._health = health
-        self._pulse = pulse
-        health.watchers.append(self._outage_changed)
+class Listener(Part):
+    def __init__(self, node: Services) -> None:
+        super().__init__(node)
+        node.health.watchers.append(self._outage_changed)
         self.after_fork()
 
     def after_fork(self) -> None:

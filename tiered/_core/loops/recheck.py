@@ -12,12 +12,9 @@ from collections import deque
 from itertools import islice
 
 from tiered._base.budget import Budget
-from tiered._core.coherence.log import Log
 from tiered._core.coherence.witness import Ending, endings_of
-from tiered._core.health import NodeHealth
 from tiered._core.hooks import Observer
-from tiered._core.remote import Remote
-from tiered._core.spaces import Spaces
+from tiered._core.parts import Part, Services
 from tiered._core.writing.writer import Writer
 from tiered._store.events import Cause
 
@@ -25,14 +22,9 @@ AGES = (1, 3, 8, 20, 60)
 _A_HEARTBEAT = 5000
 
 
-class Recheck(Observer):
-    def __init__(
-        self, remote: Remote, spaces: Spaces, health: NodeHealth, log: Log, writer: Writer
-    ) -> None:
-        self._remote = remote
-        self._lock, self._clock = spaces.lock, spaces.clock
-        self._health = health
-        self._log = log
+class Recheck(Part, Observer):
+    def __init__(self, node: Services, writer: Writer) -> None:
+        super().__init__(node)
         self._writer = writer
         # For each recent second on the log server's clock: the node's position at that time.
         self._positions: deque[tuple[int, int]] = deque(maxlen=2 * AGES[-1])

@@ -24,13 +24,11 @@ from tiered._base.locks import new_lock
 from tiered._base.runtime import Carried, Runtime, Signal, close_lost_tasks, drive
 from tiered._base.workers import Workers
 from tiered._core import context, loads, stats, transactions
-from tiered._core.health import NodeHealth
-from tiered._core.host import Host
+from tiered._core.parts import Part, Services
 from tiered._core.reading.freshness import AWAITED, RELOADING
 from tiered._core.reading.limits import Permits
 from tiered._core.reading.request import Request
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 
 # For a namespace: reloads at a time, and keys that wait. Past that, a later read starts the reload.
 MAX_RELOADS = 8
@@ -55,17 +53,14 @@ class _Awaited(Signal):
         self.error: Exception | None = None
 
 
-class Reloads:
-    def __init__(self, space: Space, spaces: Spaces, host: Host, health: NodeHealth) -> None:
-        self._spaces, clock = spaces, spaces.clock
+class Reloads(Part):
+    def __init__(self, node: Services, space: Space) -> None:
+        super().__init__(node)
         self._space = space
-        self._host = host
-        self._clock = clock
-        self._health = health
-        self._lock = new_lock()
+        self._own_lock = new_lock()
         # No pool of threads bounds the async ones.
         longest = space.settings.max_load_time
-        self._permits = Permits(clock, health, longest, MAX_RELOADS, MAX_RELOADS)
+        self._permits = Permits(node.clock, node.health, longest, MAX_RELOADS, MAX_RELOADS)
         self._workers = Workers("reload", MAX_RELOADS, MAX_WAITING)
         # The running reloads that skipped the queue, oldest first, and their threads.
         self._skippers: dict[_Awaited, None] = {}
@@ -84,7 +79,7 @@ class Reloads:
         now = self._clock.now()
         if not any(self.busy.get(text, now) <= now for text in due) or origin.writing():
             return []
-        with self._lock:
+        with self._own_lock:
             if len(self.busy) >= MAX_WAITING:
                 self.busy = {text: end for text, end in self.busy.items() if end > now}
             texts = [text for text in due if self.busy.get(text, now) <= now]
@@ -114,7 +109,7 @@ class Reloads:
         for text in texts:
             del request.answers[text]
         now, timeout = self._clock.now(), self._space.settings.soft_timeout or 0
-        with self._lock:
+        with self._own_lock:
             left = sum(each.until <= now for each in islice(self._skippers, MAX_RELOADS))
         mine, errors = (
             _Awaited(request, now + timeout, skips=timeout > 0 and left < MAX_RELOADS),
@@ -185,7 +180,7 @@ class Reloads:
         """Whether it ran. It leaves the answers in the request."""
         try:
             if awaited and awaited.skips:
-                with self._lock:
+                with self._own_lock:
                     self._skippers[awaited] = None
             elif not await self._permits.enter(request):
                 return False
@@ -210,13 +205,13 @@ class Reloads:
         return _BACKOFF
 
     def _leave_to_callers(self, texts: list[str]) -> None:
-        with self._lock:
+        with self._own_lock:
             self.cut_short.update(dict.fromkeys(texts))
             for text in list(self.cut_short)[: -self._space.settings.local_size]:
                 self.cut_short.pop(text, None)
 
     def _finish(self, texts: list[str], pause: float, awaited: _Awaited | None) -> None:
-        with self._lock:
+        with self._own_lock:
             for text in texts:
                 if pause:
                     self.busy[text] = self._clock.now() + pause

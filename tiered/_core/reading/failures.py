@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import NamedTuple
 
+from tiered._core.parts import Part, Services
 from tiered._core.reading.request import Request
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 
 # The least pause between two loads of a key whose stale value answers under `stale_on`.
 STALE_PAUSE = 1.0
@@ -23,10 +23,10 @@ class _Failure(NamedTuple):
     storable: bool
 
 
-class Failures:
-    def __init__(self, space: Space, spaces: Spaces) -> None:
+class Failures(Part):
+    def __init__(self, node: Services, space: Space) -> None:
+        super().__init__(node)
         self._space = space
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
         # Oldest first.
         self.recent: OrderedDict[str, _Failure] = OrderedDict()
 

@@ -2,11 +2,11 @@
 
 import math
 from enum import Enum, auto
-from typing import Protocol
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from tiered._core.health import NodeHealth
 from tiered._core.local.entry import Entry
 
 # Stale values stop standing in between this share of `recovery` and its end.
@@ -47,22 +47,8 @@ AWAITED = Mode(stale=False, fallback=False, stale_inputs=True, counted=False)
 RELOADING = Mode(stale=False, fallback=False, due=False, counted=False)
 
 
-class Condition(Protocol):
-    """What these functions need of `NodeHealth`."""
-
-    down: bool
-    down_since: float
-    trusted_until: float
-    window: float
-    recovery: float
-    unwell_since: float
-    back_since: float
-    recovering_until: float
-    recovering_for: float
-
-
 def judge(
-    text: str, entry: Entry, node: Condition, trusted: bool, mode: Mode, grace: float, now: float
+    text: str, entry: Entry, node: NodeHealth, trusted: bool, mode: Mode, grace: float, now: float
 ) -> Verdict:
     """`trusted`: the node had its trust when the read began. `grace`: the `stale_ttl`."""
     generation = entry.generation
@@ -87,7 +73,7 @@ def judge(
     return Verdict.STALE if node.down or (trusted and carried) else Verdict.MISS
 
 
-def is_carried(text: str, entry: Entry, node: Condition, now: float) -> bool:
+def is_carried(text: str, entry: Entry, node: NodeHealth, now: float) -> bool:
     """Whether a stale entry may still answer during a recovery, to spare the origin a load.
 
     Only an entry that became stale because of the outage may. Any other would have been loaded

@@ -15,18 +15,14 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.interrupts import reraise_interrupt
 from tiered._core import inputs
 from tiered._core.coherence.floors import Floors
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.leases import Lease, Leases
+from tiered._core.leases import Lease
 from tiered._core.local.entry import Entry
 from tiered._core.local.tags import Tags
-from tiered._core.pulse import Pulse
+from tiered._core.parts import Part, Services
 from tiered._core.reading.request import Query
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, covering_tags
-from tiered._store.protocol import Found, Store
+from tiered._store.protocol import Found
 from tiered._store.record import (
     COUNTER,
     ORDINARY_ABSENT,
@@ -76,29 +72,12 @@ class Fetched(msgspec.Struct, gc=False):
     others: dict[str, Reply] = {}
 
 
-class Judge:
-    def __init__(
-        self,
-        space: Space,
-        spaces: Spaces,
-        store: Store,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        queue: WriteQueue,
-        leases: Leases,
-    ) -> None:
+class Judge(Part):
+    def __init__(self, node: Services, space: Space) -> None:
+        super().__init__(node)
         # Above zero, a call sends GET first. Otherwise it reads and leases in one command.
         self.hit_score = FIRST_HIT_SCORE
         self._space = space
-        self._spaces = spaces
-        self._store = store
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._queue = queue
-        self._leases = leases
-        self._clock = spaces.clock
         # Whether no setting makes an entry less fresh than its header says.
         self._trusts_headers = not (space.retimes or space.asks_ttl or space.settings.tags)
 
@@ -113,7 +92,7 @@ class Judge:
         touched: Touched | None = None,
     ) -> None:
         """Read and judge the keys. `wanted` hits get a local entry, and misses get the `lease`."""
-        store, floors, hits = self._store, fetched.floors, fetched.hits
+        store, floors, hits = self._remote.store, fetched.floors, fetched.hits
         names = self._space.names(texts)
         try:
             if lease:
@@ -250,8 +229,8 @@ class Judge:
         doubts: dict[str, list[str]],
     ) -> None:
         unknown = sorted({tag for tags in doubts.values() for tag in tags})
-        positions = await self._store.tag_floors(budget, floors.epoch, unknown)
-        if self._store.counters.opened != self._pulse.checked:
+        positions = await self._remote.store.tag_floors(budget, floors.epoch, unknown)
+        if self._remote.store.counters.opened != self._pulse.checked:
             await self._check_server(budget)
         if self._log.floors is not floors:
             return

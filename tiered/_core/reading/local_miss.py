@@ -5,7 +5,6 @@ reading anything that is followed. Any other ending is handed to the origin stag
 """
 
 import threading
-from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
@@ -13,36 +12,27 @@ from tiered._base.interrupts import reraise_interrupt
 from tiered._base.runtime import Runtime
 from tiered._core import stats, transactions
 from tiered._core.flights import Ending, Flight
-from tiered._core.health import NodeHealth
 from tiered._core.loads import Load
+from tiered._core.parts import Part, Services
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.origin_stage import OriginStage
 from tiered._core.reading.request import Query, Request
 from tiered._core.space import OWN_TTL, Space
-from tiered._core.spaces import Spaces
 from tiered._values.format import Converted
 
 _open = transactions.OPEN.get
 
 
-class LocalMiss:
+class LocalMiss(Part):
     def __init__(
-        self,
-        space: Space,
-        spaces: Spaces,
-        local: LocalStage,
-        origin: OriginStage,
-        health: NodeHealth,
-        new_request: Callable[[Runtime, Query], Request],
+        self, node: Services, space: Space, local: LocalStage, origin: OriginStage
     ) -> None:
+        super().__init__(node)
         self._space = space
         self._local = local
         self._origin = origin
-        self._health = health
-        self._new_request = new_request
         self._permits = origin.permits
         self._detaches = space.settings.detaches_loads
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
 
     def lead(self, query: Query) -> Flight | None:
         """The flight of the query's key, if its miss is a usual one."""
@@ -79,7 +69,7 @@ class LocalMiss:
                 value = load.result
                 load.forget()
                 return value
-            request = self._new_request(runtime, query)
+            request = Request(runtime, self._remote.timeout, self._spaces, space, query)
             request.flight, running[request] = flight, running.pop(flight)
             await self._origin.finish(request, texts, load, flight.began)
             return request.result()

@@ -7,8 +7,8 @@ from tiered._base.batches import batches
 from tiered._base.runtime import fit_to_raise
 from tiered._core import context, stats
 from tiered._core.flights import Flight
-from tiered._core.health import NodeHealth
 from tiered._core.local.entry import Entry
+from tiered._core.parts import Part, Services
 from tiered._core.reading import freshness
 from tiered._core.reading.background import Reloads
 from tiered._core.reading.failures import Failures
@@ -16,20 +16,18 @@ from tiered._core.reading.freshness import Verdict
 from tiered._core.reading.limits import Pace
 from tiered._core.reading.request import Answer, Query, Request, Source
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._store.events import Kind
 
 # Bounds the time for which a large batch holds the lock.
 _KEPT_AT_ONCE = 2000
 
 
-class LocalStage:
-    def __init__(self, space: Space, spaces: Spaces, health: NodeHealth, reloads: Reloads) -> None:
+class LocalStage(Part):
+    def __init__(self, node: Services, space: Space, reloads: Reloads) -> None:
+        super().__init__(node)
         self._space = space
-        self._health = health
         self._reloads = reloads
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
-        self.failures = Failures(space, spaces)
+        self.failures = Failures(node, space)
         self.pace = Pace(space.settings.outage_refresh_rate)
 
     def answer(self, request: Request, texts: list[str]) -> list[str]:

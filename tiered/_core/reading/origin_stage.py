@@ -10,30 +10,25 @@ from tiered._base.errors import Overloaded
 from tiered._base.runtime import refuse_coroutine
 from tiered._core import ambient, context, inputs, loads, stats, transactions
 from tiered._core.flights import Ending, Flight
-from tiered._core.health import NodeHealth
 from tiered._core.loads import Load
+from tiered._core.parts import Part, Services
 from tiered._core.reading.limits import permits_for
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.request import Answer, Query, Request
 from tiered._core.reading.storing import Results, Storer
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.stats import NotStored
 
 _open = transactions.OPEN.get
 
 
-class OriginStage:
-    def __init__(
-        self, space: Space, spaces: Spaces, local: LocalStage, storer: Storer, health: NodeHealth
-    ) -> None:
+class OriginStage(Part):
+    def __init__(self, node: Services, space: Space, local: LocalStage, storer: Storer) -> None:
+        super().__init__(node)
         self._space = space
-        self._spaces = spaces
         self._local = local
         self._storer = storer
-        self._health = health
-        self._clock = spaces.clock
-        self.permits = permits_for(space.settings, spaces.clock, health)
+        self.permits = permits_for(space.settings, node.clock, node.health)
 
     async def load(self, request: Request, texts: list[str]) -> None:
         """Answer the keys from the loader. Its results are stored only if it has a flight."""

@@ -19,13 +19,8 @@ from tiered._base.gatherer import Gatherer
 from tiered._base.interrupts import reraise_interrupt
 from tiered._base.runtime import Runtime
 from tiered._core import consistency, context, loads, stats, transactions
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.host import Host
-from tiered._core.leases import Leases
 from tiered._core.local.tier import MISS
-from tiered._core.pulse import Pulse
+from tiered._core.parts import Part, Services
 from tiered._core.reading.background import Reloads
 from tiered._core.reading.freshness import ANY, UNEXPIRED
 from tiered._core.reading.judge import TOP_SCORE, Fetched, Judge
@@ -36,9 +31,7 @@ from tiered._core.reading.redis_stage import Misses, RedisStage
 from tiered._core.reading.request import Query, Request
 from tiered._core.reading.sharing import Sharing
 from tiered._core.reading.storing import Storer
-from tiered._core.remote import Remote
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.targets import ANY_TAG, covering_keys, input_tag, version_tag
 from tiered._store.protocol import Found
 
@@ -55,51 +48,29 @@ class _Ask(msgspec.Struct, gc=False):
     admitted: bool = False
 
 
-class Reader:
+class Reader(Part):
     """All reads of one namespace."""
 
-    def __init__(
-        self,
-        space: Space,
-        spaces: Spaces,
-        remote: Remote,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        queue: WriteQueue,
-        leases: Leases,
-        host: Host,
-        check: consistency.LogCheck,
-    ) -> None:
+    def __init__(self, node: Services, space: Space) -> None:
+        super().__init__(node)
         self.space = space
         # While the namespace is audited: told of each read, it may return what to do after it.
         self.audit: Callable[[Request], Callable[[], Awaitable[None]] | None] | None = None
-        self._spaces = spaces
-        self._remote = remote
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._queue = queue
-        self._leases = leases
-        self._host = host
-        self._check = check
-        self._clock, self._history = spaces.clock, spaces.history
+        self._node = node
         self.restage()
 
     def restage(self) -> None:
         """New stages, so that a forked child or the next test inherits nothing that they hold."""
-        space, spaces, health, pulse = self.space, self._spaces, self._health, self._pulse
-        log, queue, leases, store = self._log, self._queue, self._leases, self._remote.store
-        self.reloads = Reloads(space, spaces, self._host, health)
-        self.local = local = LocalStage(space, spaces, health, self.reloads)
-        self.judge = judge = Judge(space, spaces, store, health, pulse, log, queue, leases)
-        self.redis = RedisStage(space, spaces, local, judge, health, pulse, log, queue, leases)
-        storer = Storer(space, spaces, local, health, pulse, leases, log)
-        self.origin = OriginStage(space, spaces, local, storer, health)
-        self.local_miss = LocalMiss(space, spaces, local, self.origin, health, self.request)
+        node, space = self._node, self.space
+        self.reloads = Reloads(node, space)
+        self.local = local = LocalStage(node, space, self.reloads)
+        self.judge = Judge(node, space)
+        self.redis = RedisStage(node, space, local, self.judge)
+        storer = Storer(node, space, local)
+        self.origin = OriginStage(node, space, local, storer)
+        self.sharing = Sharing(node, space, local, self.redis, self.origin, storer)
+        self.local_miss = LocalMiss(node, space, local, self.origin)
         self._asks = Gatherer(self._host.spawn, self._answer_asks)
-        stages = local, self.redis, self.origin, storer
-        self.sharing = Sharing(space, spaces, stages, leases, store, health, self._host)
 
     async def get_one(
         self,

@@ -4,19 +4,14 @@ import msgspec
 
 from tiered._base.budget import NoReply, Unavailable
 from tiered._core import loads, stats
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.leases import Leases
 from tiered._core.local.entry import Entry
-from tiered._core.pulse import Pulse
+from tiered._core.parts import Part, Services
 from tiered._core.reading import freshness
 from tiered._core.reading.freshness import Verdict
 from tiered._core.reading.judge import Fetched, Judge, Reply
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.request import Answer, Request
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.targets import covering
 from tiered._store.protocol import Found, Full
 from tiered._store.record import COUNTER, Record
@@ -31,28 +26,12 @@ class Misses(msgspec.Struct, gc=False):
     occupied: dict[str, tuple[bytes, Record | None]] = {}
 
 
-class RedisStage:
-    def __init__(
-        self,
-        space: Space,
-        spaces: Spaces,
-        local: LocalStage,
-        judge: Judge,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        queue: WriteQueue,
-        leases: Leases,
-    ) -> None:
+class RedisStage(Part):
+    def __init__(self, node: Services, space: Space, local: LocalStage, judge: Judge) -> None:
+        super().__init__(node)
         self._space = space
         self._local = local
         self._judge = judge
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._queue = queue
-        self._leases = leases
-        self._clock, self._history = spaces.clock, spaces.history
 
     async def ask(self, request: Request, texts: list[str]) -> Misses:
         """Answer the hits. For a flight, the missing entries get a lease in the same command."""

@@ -14,10 +14,9 @@ from tiered._base.errors import TieredError
 from tiered._base.runtime import Signal, current_task
 from tiered._core import loads, stats
 from tiered._core.flights import Ending, Flight, Landing
-from tiered._core.health import NodeHealth
-from tiered._core.host import Host
-from tiered._core.leases import Lease, Leases
+from tiered._core.leases import Lease
 from tiered._core.local.entry import STAND_IN, Entry
+from tiered._core.parts import Part, Services
 from tiered._core.reading import waits
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.origin_stage import OriginStage
@@ -25,30 +24,23 @@ from tiered._core.reading.redis_stage import Misses, RedisStage
 from tiered._core.reading.request import Answer, Request
 from tiered._core.reading.storing import Storer
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
-from tiered._store.protocol import Store
 from tiered._store.record import LEASE, TOUCHED, Record
 
 
-class Sharing:
+class Sharing(Part):
     def __init__(
         self,
+        node: Services,
         space: Space,
-        spaces: Spaces,
-        stages: tuple[LocalStage, RedisStage, OriginStage, Storer],
-        leases: Leases,
-        store: Store,
-        health: NodeHealth,
-        host: Host,
+        local: LocalStage,
+        redis: RedisStage,
+        origin: OriginStage,
+        storer: Storer,
     ) -> None:
+        super().__init__(node)
         self._space = space
-        self._local, self._redis, self._origin, self._storer = stages
-        self._leases = leases
-        self._store = store
-        self._health = health
-        self._host = host
+        self._local, self._redis, self._origin, self._storer = local, redis, origin, storer
         self._detaches = space.settings.detaches_loads
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
 
     async def load_once(self, request: Request, texts: list[str], puts: int) -> None:
         """`puts`: the local tier's count of them when the request last looked there."""
@@ -232,7 +224,7 @@ class Sharing:
             request.left = request.timeout  # Redis has answered all along.
             if self._clock.now() < since + waits.PATIENCE:
                 return True
-            return not await waits.is_deadlocked(request, stamps, self._store, self._health)
+            return not await waits.is_deadlocked(request, stamps, self._remote.store, self._health)
 
     async def _follow(self, request: Request, joined: dict[str, Landing]) -> None:
         """Take the outcomes of others' flights."""
@@ -276,7 +268,7 @@ class Sharing:
                     break
                 if any(
                     each.starves_a_load() for each in request.transactions
-                ) or await waits.is_deadlocked(request, [flight], self._store, self._health):
+                ) or await waits.is_deadlocked(request, [flight], self._remote.store, self._health):
                     return False
         return True
 

@@ -6,17 +6,14 @@ from tiered._base.batches import batches
 from tiered._base.budget import NoReply
 from tiered._base.errors import EncodeError
 from tiered._core import transactions
-from tiered._core.coherence.log import Log
 from tiered._core.flights import Ending, Flight
-from tiered._core.health import NodeHealth
-from tiered._core.leases import Lease, Leases
+from tiered._core.leases import Lease
 from tiered._core.loads import Load
 from tiered._core.local.entry import STAND_IN, Entry
-from tiered._core.pulse import Pulse
+from tiered._core.parts import Part, Services
 from tiered._core.reading.local_stage import LocalStage
 from tiered._core.reading.request import Answer, Request
 from tiered._core.space import OWN_TTL, Parcel, Space
-from tiered._core.spaces import Spaces
 from tiered._core.stats import NotStored
 from tiered._core.targets import covering_tags, namespaces_of
 from tiered._store.protocol import Action, Swap
@@ -38,27 +35,13 @@ class Results(msgspec.Struct, gc=False):
     in_redis: set[str] = set()
 
 
-class Storer:
-    def __init__(
-        self,
-        space: Space,
-        spaces: Spaces,
-        local: LocalStage,
-        health: NodeHealth,
-        pulse: Pulse,
-        leases: Leases,
-        log: Log,
-    ) -> None:
+class Storer(Part):
+    def __init__(self, node: Services, space: Space, local: LocalStage) -> None:
+        super().__init__(node)
         # The last result could not be shared, so waiting for another node's load would not help.
         self.keeps_private = False
         self._space = space
-        self._spaces = spaces
         self._local = local
-        self._health = health
-        self._pulse = pulse
-        self._leases = leases
-        self._log = log
-        self._lock, self._clock, self._history = spaces.lock, spaces.clock, spaces.history
 
     def pack(self, request: Request, results: Results, text: str, answer: Answer) -> None:
         """Runs the user's callables, and raises their errors."""

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from tiered._base.budget import Budget
-from tiered._core.coherence.log import Log
 from tiered._core.coherence.ticket import Condition, Item, Ticket
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.remote import Remote
+from tiered._core.parts import Part
 from tiered._core.space import Update
-from tiered._core.spaces import Spaces
 from tiered._core.targets import covering_tags, tag_of
 from tiered._store import record
 from tiered._store.events import KEY, SPARING, Cause, Change, Kind, group_of
@@ -24,14 +21,7 @@ _SLOWEST_FLOW = 4 << 20
 _SET = Cause.SET
 
 
-class Composer:
-    def __init__(self, remote: Remote, spaces: Spaces, log: Log, queue: WriteQueue) -> None:
-        self._remote = remote
-        self._spaces = spaces
-        self._log = log
-        self._queue = queue
-        self._clock = spaces.clock
-
+class Composer(Part):
     def prompt(self, budget: Budget, items: Sequence[Item]) -> tuple[Commit, list[Item]]:
         """The commit for callers who are waiting, and the item that each of its edits is for."""
         commit, earliest, latest = self._begin(budget, items)

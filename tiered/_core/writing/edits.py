@@ -19,14 +19,9 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import ConfigError, EncodeError, Unreachable
 from tiered._base.runtime import Signal
 from tiered._core import context, inputs, transactions
-from tiered._core.coherence.log import Log
 from tiered._core.coherence.ticket import Condition, Ticket
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.pulse import Pulse
-from tiered._core.remote import Remote
+from tiered._core.parts import Part, Services
 from tiered._core.space import OWN_TTL, Parcel, Space, Update
-from tiered._core.spaces import Spaces
 from tiered._core.writing.sender import MOST_ATTEMPTS, Sender
 from tiered._core.writing.writer import Writer
 from tiered._store import record
@@ -76,29 +71,13 @@ class Key(Budget):
         return self.old if self.is_live else None
 
 
-class Edits:
+class Edits(Part):
     """Each call raises `Unreachable` if it cannot give a true answer."""
 
-    def __init__(
-        self,
-        spaces: Spaces,
-        remote: Remote,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        queue: WriteQueue,
-        sender: Sender,
-        writer: Writer,
-    ) -> None:
-        self._spaces = spaces
-        self._remote = remote
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._queue = queue
+    def __init__(self, node: Services, sender: Sender, writer: Writer) -> None:
+        super().__init__(node)
         self._sender = sender
         self._writer = writer
-        self._clock = spaces.clock
 
     async def put(
         self,

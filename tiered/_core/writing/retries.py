@@ -6,11 +6,7 @@ import math
 from tiered._base.budget import NoReply
 from tiered._base.runtime import Runtime
 from tiered._base.text import counted
-from tiered._core.alerts import Alerts
-from tiered._core.clock import Clock
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.remote import Remote
+from tiered._core.parts import Part, Services
 from tiered._core.writing import sender
 from tiered._store.protocol import NOWHERE
 
@@ -21,24 +17,11 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 
 
-class Retries:
-    def __init__(
-        self,
-        queue: WriteQueue,
-        sends: sender.Sender,
-        remote: Remote,
-        clock: Clock,
-        health: NodeHealth,
-        alerts: Alerts,
-        interval: float,
-    ) -> None:
-        self._queue = queue
+class Retries(Part):
+    def __init__(self, node: Services, sends: sender.Sender) -> None:
+        super().__init__(node)
         self._sender = sends
-        self._remote = remote
-        self._clock = clock
-        self._health = health
-        self._alerts = alerts
-        self._interval = interval
+        self._alerts = node.alerts
         self._due = -math.inf
         self._pause = _FIRST_PAUSE
         # How many connections the store had opened at the last retry.
@@ -58,7 +41,7 @@ class Retries:
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         self._due = began + self._pause * remote.chance.uniform(0.5, 1)
         for start in range(0, len(items), size):
-            if start and self._clock.now() - began > self._interval:
+            if start and self._clock.now() - began > self._pulse.interval:
                 if len(queue.pending) < len(items):  # It is getting through, so go on.
                     self._due = -math.inf
                 return True

@@ -15,16 +15,9 @@ from tiered._base.budget import Budget, BusyBudget, NoReply, TooLarge
 from tiered._base.gatherer import Gatherer
 from tiered._base.runtime import Signal
 from tiered._core.coherence.backlog import Delivery, wider
-from tiered._core.coherence.log import Log
 from tiered._core.coherence.ticket import Item, Rival, Ticket
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.consistency import LogCheck
-from tiered._core.health import NodeHealth
-from tiered._core.host import Host
-from tiered._core.pulse import Pulse
-from tiered._core.remote import Remote
+from tiered._core.parts import Part, Services
 from tiered._core.space import Space
-from tiered._core.spaces import Spaces
 from tiered._core.writing.commits import Composer
 from tiered._store import record
 from tiered._store.events import KEY, Change, Target
@@ -54,28 +47,11 @@ _AGAIN, _UNKNOWN = Reply(AGAIN), Reply(UNKNOWN, True)
 _DONE = Reply(DONE, True)
 
 
-class Sender:
-    def __init__(
-        self,
-        queue: WriteQueue,
-        log: Log,
-        spaces: Spaces,
-        remote: Remote,
-        health: NodeHealth,
-        pulse: Pulse,
-        check: LogCheck,
-        host: Host,
-    ) -> None:
-        self._check = check
-        self._queue = queue
-        self._log = log
-        self._spaces = spaces
-        self._remote = remote
-        self._health = health
-        self._pulse = pulse
-        self._lock, self._clock = spaces.lock, spaces.clock
-        self._composer = Composer(remote, spaces, log, queue)
-        self.gatherer = Gatherer(host.spawn, self._send_tickets)
+class Sender(Part):
+    def __init__(self, node: Services) -> None:
+        super().__init__(node)
+        self._composer = Composer(node)
+        self.gatherer = Gatherer(node.host.spawn, self._send_tickets)
 
     def attempt(self, budget: Budget, ticket: Ticket) -> Awaitable[object]:
         """Send what the ticket owes, once. Tasks with small writes share a request."""

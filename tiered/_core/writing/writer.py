@@ -10,15 +10,9 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.errors import TieredError
 from tiered._base.runtime import Signal, at_once
 from tiered._core import transactions
-from tiered._core.coherence.log import Log
 from tiered._core.coherence.ticket import Ticket
-from tiered._core.coherence.write_queue import WriteQueue
-from tiered._core.health import NodeHealth
-from tiered._core.host import Host
-from tiered._core.pulse import Pulse
-from tiered._core.remote import Remote
+from tiered._core.parts import Part, Services
 from tiered._core.space import Update
-from tiered._core.spaces import Spaces
 from tiered._core.transactions import Transaction
 from tiered._core.writing.retries import Retries
 from tiered._core.writing.sender import Sender
@@ -26,31 +20,13 @@ from tiered._store.events import Cause, Change, Kind, Target
 from tiered._store.writes import Commit
 
 
-class Writer:
+class Writer(Part):
     """Each call returns whether Redis acknowledged it. If not, it is queued or awaits a commit."""
 
-    def __init__(
-        self,
-        spaces: Spaces,
-        queue: WriteQueue,
-        sender: Sender,
-        retries: Retries,
-        remote: Remote,
-        health: NodeHealth,
-        pulse: Pulse,
-        log: Log,
-        host: Host,
-    ) -> None:
-        self._host = host
-        self._spaces = spaces
-        self._queue = queue
+    def __init__(self, node: Services, sender: Sender, retries: Retries) -> None:
+        super().__init__(node)
         self._sender = sender
         self._retries = retries
-        self._remote = remote
-        self._health = health
-        self._pulse = pulse
-        self._log = log
-        self._clock = spaces.clock
 
     def invalidate(self, budget: Budget, targets: Sequence[Target]) -> Coroutine[Any, Any, bool]:
         if not targets or (transactions.OPEN.get() and self._deferred(targets)):
