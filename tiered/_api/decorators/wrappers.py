@@ -9,6 +9,7 @@ Equal memo keys mean the same entry. A call that has no such key has None, which
 """
 
 import functools
+import textwrap
 from collections.abc import Callable
 from inspect import Parameter
 from types import CodeType, SimpleNamespace
@@ -19,6 +20,7 @@ from tiered._api.decorators.parameters import Options, Parameters
 from tiered._api.decorators.streams import END, Stream
 from tiered._base.locks import release_leaked
 from tiered._base.runtime import Carried, drive
+from tiered._core.local import hit
 from tiered._keys import alias as aliases
 from tiered._keys.functions import WRAPPER_FILE
 from tiered._keys.text import Argument
@@ -45,9 +47,9 @@ _HOOKS = """\
     def $condition({parameters}): return {condition}
     def $values({parameters}): return {values}
 """
-# From `$entry` on this is `LocalTier.hit`, arranged for speed. The compiler drops `if not True`.
+# The compiler drops `if not True`.
 _WRAPPER = """\
-    $clock, $health, $loading = $local.clock, $local.health, $local.loading
+    {setup}
 
     {async_}def $call({parameters}):
         if not {condition}:
@@ -59,23 +61,7 @@ _WRAPPER = """\
             if {rejected}:
                 return None
         else:
-            $now = $clock.now
-            $now = $now()
-            if $now < $entry.fresh_until and $now < $health.trusted_until and (
-                $loading() is None or $health in $loading().passes
-            ):
-                if $entry.used is ...:
-                    $local.hits += 1.0
-                    return $entry.value
-                $item = $entry.tags
-                if $item is None or (
-                    $item.checked == $local.tags.version or $local.tags.check($item)
-                ):
-                    $local.hits += 1.0
-                    $now = $entry.thaw
-                    if not $entry.used:
-                        $entry.used = ... if $now is None and $item is None else True
-                    return $entry.value if $now is None else $now($entry.value)
+{checks}
         $entry = $our.cached.{load}({load_arguments})
         if $entry is None:
             return {await_}$our.cached.function({arguments})
@@ -171,6 +157,8 @@ def wrap(cached: Any, local: object, token: object | None) -> Callable[..., Any]
     parts = (_relayed if parameters.relayed else _bound)(parameters, options, token is not None)
     parts |= {
         "load": "load_call" if parameters.relayed else "load_word" if cached.is_simple else "load",
+        "setup": hit.SETUP,
+        "checks": textwrap.indent(hit.CHECKS, " " * 12),
         "async_": "async " if is_async else "",
         "await_": "await " if is_async else "",
         "run": "await " if is_async else "$our.drive",

@@ -12,16 +12,17 @@ them evicts no value. Real memory was measured at 0.93 to 1.11 times `local_byte
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
 from tiered._core.local.entry import STAND_IN, Entry, Generation
+from tiered._core.local.hit import MISS as MISS
+from tiered._core.local.hit import hit as _hit
 from tiered._core.local.room import Room
 from tiered._core.local.tags import TagIndex
 from tiered._values.coder import Raised
 
-MISS: Any = object()
 # The entry, its times, its key's header and its places in the index and the LRU.
 ENTRY_OVERHEAD = 420
 TAG_OVERHEAD = 300
@@ -101,23 +102,8 @@ class LocalTier:
         self._sightings: set[str] = set()
         self._litter: list[Any] = []
 
-    def hit(self, alias: Hashable) -> Any:
-        """The value of a fresh entry, or MISS."""
-        entry = self.index.get(alias)
-        if entry is not None:
-            clock, loading = self.clock.now, self.loading
-            now, tags = clock(), entry.tags
-            if (
-                now < entry.fresh_until
-                and now < self.health.trusted_until
-                and (loading() is None or self.health in loading().passes)
-                and (tags is None or tags.checked == self.tags.version or self.tags.check(tags))
-            ):
-                if not entry.used:
-                    entry.used = ... if tags is None and entry.thaw is None else True
-                self.hits += 1.0
-                return entry.value if entry.thaw is None else entry.thaw(entry.value)
-        return MISS
+    # `hit(alias)` gives the value of a fresh entry, or MISS.
+    hit: ClassVar = _hit
 
     def peek(self, text: str) -> Entry | None:
         return self._values.entries.get(text) or self._absents.entries.get(text)
