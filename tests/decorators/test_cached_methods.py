@@ -281,3 +281,24 @@ def test_in_a_method_decorators_list_the_cache_has_to_come_last(cache, calls):
     assert calls == [1, 2]
     with pytest.raises(ConfigError, match="a method_decorator of its own"):
         Report().first(1)
+
+
+def test_a_call_binds_nothing_and_leaves_no_trace_on_the_instance(ns, monkeypatch):
+    class Shop:
+        @ns.cached(ignore=["self"])
+        def price(self, id):
+            return id
+
+    class Slotted:
+        __slots__ = ()
+        price = vars(Shop)["price"]
+
+    shop, slotted = Shop(), Slotted()
+    with mock.patch.object(shop, "price", return_value=0):
+        assert shop.price(7) == 0
+    assert slotted.price.key(7) == shop.price.key(7) == 7
+    monkeypatch.setattr("tiered._api.decorators.methods.BoundMethod", None)
+    prices = shop.price(7), shop.price(id=7), slotted.price(7), Shop.price(shop, 7)
+    assert (prices, vars(shop)) == ((7,) * 4, {})
+    gone, shop = weakref.ref(shop), None
+    assert gone() is None

@@ -13,6 +13,8 @@ from collections.abc import Callable, MutableMapping
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
+from tiered._api.decorators.unbound import called_unbound
+
 _HELPERS = ("invalidate", "refresh", "key")
 
 
@@ -52,20 +54,15 @@ class BoundMethod(functools.partial[Any]):
         return f"<cached method {self.func.__qualname__}>"
 
 
-class Method:
-    """Passes for its function, so that `mock`'s autospec still sees a method."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
+class Method(functools.partial[Any]):
+    """What a class holds in place of the function. It passes for that, so that `mock`'s autospec
+    still sees a method."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self.__wrapped__ if instance is None else BoundMethod(self.__wrapped__, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        return self.func if instance is None else BoundMethod(self.func, instance)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+        return getattr(self.func, name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -86,7 +83,7 @@ class Installer:
         type.__delattr__(owner, own_name)
         for name, member in list(vars(owner).items()):
             if _carries(member, self.function):
-                type.__setattr__(owner, name, Method(member))
+                type.__setattr__(owner, name, called_unbound(Method)(member))
             elif type(member) is classmethod and _carries(member.__func__, self.function):
                 type.__setattr__(owner, name, ClassMethod(member.__func__))
 
@@ -116,9 +113,7 @@ def check_receiver(receiver: Any, function: Any) -> None:
     for base in (receiver if isinstance(receiver, type) else type(receiver)).__mro__:
         for member in vars(base).values():
             held = member.__func__ if isinstance(member, classmethod) else member
-            if type(held) in (Method, FunctionType) and inspect.unwrap(held) is inspect.unwrap(
-                function
-            ):
+            if inspect.isfunction(held) and inspect.unwrap(held) is inspect.unwrap(function):
                 return
     raise TypeError(
         f"the helpers of {function.__qualname__} are not bound here, and got a "
