@@ -37,7 +37,10 @@ def acme(engine):
 
 
 @only_postgres
-def test_a_sessions_schema_map(invalidator, fleet, engine, acme):
+def test_a_sessions_schema_map(fleet, engine, acme, request):
+    invalidator = sqlalchemy.Invalidator(fleet.here, engine, strict_tenants=False)
+    request.addfinalizer(invalidator.close)
+    invalidator.track(Product, fleet.products, key="id")
     loads = []
 
     @fleet.products.cached(ignore=["holder"])

@@ -151,7 +151,7 @@ def test_row_level_security(store, fleet, tenants, setting, stored, inside):
     "setting", ["SET LOCAL search_path = acme", "SELECT public.move_to('acme')"]
 )
 def test_the_search_path(store, fleet, tenants, setting):
-    store.watch(fleet.here).track(store.everything)
+    store.watch(fleet.here, strict_tenants=False).track(store.everything)
     read, loads = counting(fleet.products, lambda: store.sale(1))
     assert read() == read() == read() == 1
     for _ in range(2):
@@ -204,7 +204,7 @@ def test_a_setting_that_a_listener_makes_for_each_transaction(store, fleet, tena
 @on("sqlalchemy-postgres")
 @pytest.mark.parametrize("given", [True, False])
 def test_a_listener_that_makes_a_setting_for_some_sessions(store, fleet, tenants, given, caplog):
-    store.watch(fleet.here).track(store.everything)
+    store.watch(fleet.here, strict_tenants=False).track(store.everything)
     sessions = sessionmaker(store.engine)
 
     @event.listens_for(sessions, "after_begin")
@@ -247,7 +247,8 @@ def sale_on_a_node(node, lasting_server):
 
     def start(*url, **options):
         cache, engine = node(lasting_server.url), create_engine(*url, poolclass=NullPool, **options)
-        stack.enter_context(Invalidator(cache, engine)).track(AlchemyStore.everything)
+        invalidator = stack.enter_context(Invalidator(cache, engine, strict_tenants=False))
+        invalidator.track(AlchemyStore.everything)
 
         def load():
             with engine.connect() as connection:
@@ -269,6 +270,8 @@ def test_nodes_with_one_prefix_and_different_databases(store, fleet, sale_on_a_n
         elsewhere = url.set(database=request.getfixturevalue(store.server).create_database())
     with create_engine(elsewhere, poolclass=NullPool).begin() as connection:
         connection.exec_driver_sql("CREATE TABLE shelf AS SELECT 1 AS id, 7 AS sale")
+    if store.vendor == "mysql":
+        store.later(f"DROP DATABASE {elsewhere.database}")
     by_another_route = url.set(host=url.host and "localhost")
     (first, _), (same, loads), (other, _) = map(sale_on_a_node, (url, by_another_route, elsewhere))
     assert (first(), same(), loads, other(), first()) == (1, 1, [], 7, 1)

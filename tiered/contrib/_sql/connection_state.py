@@ -171,6 +171,8 @@ class ConnectionState(RawConnection):
         saved, self._saved_settings = self._saved_settings, {}
         if saved:
             self.settings = self.settings.after_transaction(saved[""], committed=committed)
+        elif self.settings.local:
+            self.settings = Settings(self.settings.lasting)
         for tracker in self.trackers if self._own_catalogs is not None else ():
             tracker.forget()
         self._own_catalogs = None

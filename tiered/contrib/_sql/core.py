@@ -39,6 +39,7 @@ class Node:
         self._spaces = cache._node.spaces
         self.prefix = cache.settings.prefix
         self.sources: Sources | None = None
+        self._warned: set[tuple[str, str]] = set()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and other._node is self._node
@@ -55,6 +56,11 @@ class Node:
 
     def emit(self, kind: str, level: int, message: str) -> None:
         self._node.alerts.emit(kind, level, message)
+
+    def warn_once(self, kind: str, subject: str, message: str) -> None:
+        if (kind, subject) not in self._warned:
+            self._warned.add((kind, subject))
+            self.emit(kind, logging.WARNING, message)
 
     # Keys and tags
 
@@ -275,9 +281,12 @@ class Load:
         """It reads what is committed now, however old the transactions around it are."""
         self._load.reads_latest = True
 
-    def veto(self, reason: str) -> None:
-        """Its value is neither stored nor given to the callers that wait for it."""
+    def veto(self, reason: str = "") -> None:
+        """Its value is neither stored nor shared. Give a `reason` that the user can remove."""
         self._load.veto("transaction")
+        if reason:
+            message = f"a value of namespace {self.namespace!r} is not cached, since {reason}"
+            self._node.warn_once("not_stored", self.namespace, message)
 
     def veto_if(self, outdated: Callable[[], bool]) -> None:
         """Asks when the loader has ended, and the node has caught up with the log."""

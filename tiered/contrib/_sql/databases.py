@@ -200,10 +200,12 @@ def _digests(identity: Identity, address: str) -> list[str]:
 
 
 class Databases:
-    """Those of one `Invalidator`. The first is its main database."""
+    """Those of one `Invalidator`."""
 
-    def __init__(self, watched: Callable[[], Sequence[Database]]) -> None:
-        self.watched = watched
+    def __init__(
+        self, watched: Callable[[], Sequence[Database]], main: Callable[[], Database | None]
+    ) -> None:
+        self.watched, self.main = watched, main
         self._catalogs: dict[Database, Catalog] = {}
         self._primaries: dict[Database, _Primary] = {}
 
@@ -238,13 +240,14 @@ class Databases:
             catalog = self._catalogs.get(other)
             if catalog is None or catalog.expires < time.monotonic():
                 catalog = self._catalogs[other] = Catalog()
-            if not (tables and other.is_open_to_threads()):
+            if not (tables and other.is_open_to_threads()) or catalog.has_failed:
                 return True
             try:
                 with contextlib.closing(other.connect()) as db:  # It connects only to ask.
                     if any(each.exists for each in catalog.about(db, tables).values()):
                         return True
             except Exception:
+                catalog.has_failed = True
                 return True
         return False
 

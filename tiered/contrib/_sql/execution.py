@@ -38,7 +38,7 @@ class Execution:
         if loads and effect in (Effect.READ, Effect.WRITE):
             self.reads = StatementReads(db, tracker, plan, call, loads, alone=alone)
         elif loads and (effect is Effect.DEFINE or plan.step.verb == "LOCK"):
-            loads[0].veto("it changes the schema or takes a lock")
+            loads[0].veto()
         # A cursor on the server runs its query as its rows are fetched.
         can_ask = db.vendor == "postgresql" and alone and not getattr(call.cursor, "name", None)
         opaque = writing.opaque or (self.reads and self.reads.reading.opaque)
@@ -89,7 +89,7 @@ class Execution:
                 self.tracker.conflicts[write.table] = time.monotonic()
         # The loader may catch the error, or stop a stream early, and make a value of that.
         if self.reads and self.reads.reads_tables:
-            self.loads[0].veto("a statement failed")
+            self.loads[0].veto()
 
     def of_failure(self) -> list[Target]:
         """After an error that may have left some rows written."""

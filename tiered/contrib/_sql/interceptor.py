@@ -13,7 +13,7 @@ from tiered.contrib._sql.databases import LOGIN, Database
 from tiered.contrib._sql.execution import Execution
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.schema.locks import role_and_path
-from tiered.contrib._sql.sources import LISTENED, DataSource
+from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.tags import ANY_CODE
 from tiered.contrib._sql.targets import as_targets, of_any_rows
 from tiered.contrib._sql.text.parameters import Arguments
@@ -37,8 +37,6 @@ _ENDINGS = (Effect.COMMIT, Effect.PREPARE)
 class Interceptor(ConnectionState):
     # Whether the connections of one `Database` may lead to different data sources.
     needs_login_check = False
-    # The application runs code as its transactions begin, which may choose a tenant.
-    has_listeners = False
 
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
         super().__init__(database, driver, adapter)
@@ -170,7 +168,7 @@ class Interceptor(ConnectionState):
             self._settle_committed()
 
     def source(self, scope: str = "") -> DataSource:
-        return DataSource(self.database, scope + LISTENED * self.has_listeners, self.settings)
+        return DataSource(self.database, scope, self.settings)
 
     def plan(self, tracker: Tracker, step: Step, call: Call) -> Plan:
         catalog, style = self.catalog(tracker), None if call.runs is None else self.style
@@ -229,7 +227,7 @@ class Interceptor(ConnectionState):
             load.read_as_of(max(known, reached))
         elif not load.settings.invalidate_again_after:
             reason = "it reads a replica whose lag cannot be asked: set invalidate_again_after"
-            tracker.refuse(load, reason)
+            load.veto(reason)
 
     def _commits_itself(self, step: Step) -> bool:
         """Whether it will be in no transaction."""
@@ -293,7 +291,7 @@ class Interceptor(ConnectionState):
         if step.effect is Effect.DEFINE and step.commits:
             self._settle_committed()
         elif step.effect is Effect.SET:
-            self._set(self.settings.after(step, call.runs or (), self.vendor))
+            self.choose(self.settings.after(step, call.runs or (), self.vendor))
         elif not self._in_two_phases:
             self._note_its_transaction(step, call, aborted=aborted)
         if step.effect in (Effect.SET, Effect.BEGIN):
@@ -349,12 +347,21 @@ class Interceptor(ConnectionState):
         elif "set_config" in step.calls:
             arguments = Arguments(plan.slots, call.runs or [()])
             calls = plan.statement.settings if plan.statement else [()]
-            settings = settings.configured(map(arguments.of, calls))
+            self.choose(settings.configured(map(arguments.of, calls)))
+            settings = self.settings
         assigns = self.vendor == "mysql" and (step.assigns or plan.writing.opaque)
         if assigns or plan.writing.sets:
             settings = settings.put(UNKNOWN, UNKNOWN)
         if settings is not self.settings:
             self._set(settings)
+
+    def choose(self, settings: Settings, cause: str = "a setting was made") -> None:
+        """The application has made a setting, which may choose a tenant."""
+        if settings is not self.settings:
+            in_a_loader = any(tracker.node.loads() for tracker in self.trackers)
+            self._set(settings.left_over_since(self.settings) if in_a_loader else settings)
+            for tracker in self.trackers:
+                tracker.sources.note_a_setting(cause)
 
     def _set(self, settings: Settings) -> None:
         if self.vendor == "postgresql":

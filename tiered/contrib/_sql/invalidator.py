@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tiered._api.cache import Cache
@@ -27,13 +27,16 @@ from tiered.contrib._sql.triggers.statements import trigger_statements
 
 
 class BaseInvalidator(ABC):
-    def __init__(self, cache: Cache, relay_every: Duration) -> None:
+    def __init__(self, cache: Cache, relay_every: Duration, strict_tenants: bool) -> None:
         if not isinstance(cache, Cache):
             raise ConfigError(f"Invalidator takes a Cache first, not a {type(cache).__name__}")
         self.cache = cache
         self._node = Node(cache)
         self._interval = positive_seconds(relay_every, "relay_every")
-        self._tracker = Tracker(self._node, self._databases, self._main, self._predict)
+        self._tracker = Tracker(
+            self._node, self._databases, self._main, self._predict, strict_tenants
+        )
+        self._tracker.sources.choose_a_database = self._choose_a_database
         self._results = Results(cache, self._tracker)
         self._closing = contextlib.ExitStack()
 
@@ -148,6 +151,10 @@ class BaseInvalidator(ABC):
 
     @abstractmethod
     def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction: ...
+
+    @abstractmethod
+    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
+        """Whether a call whose loader holds these has chosen a database for these tables."""
 
     @abstractmethod
     def _look_at(self, load: Load) -> None:

@@ -6,7 +6,14 @@ from functools import cached_property
 
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.rows.table_write import TableWrite
-from tiered.contrib._sql.schema.catalog import CLOCK, PERSONAL, UNSHAREABLE, Catalog, Facts
+from tiered.contrib._sql.schema.catalog import (
+    CLOCK,
+    PERSONAL,
+    UNSHAREABLE,
+    Catalog,
+    Facts,
+    in_several_schemas,
+)
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
 from tiered.contrib._sql.text.definitions import Definition, definition_of
 from tiered.contrib._sql.text.parameters import Key, Marked, marked
@@ -109,6 +116,8 @@ class Plan:
             found = self.reach(db).reading(names, step.calls)
             if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
+            bare = statement.unqualified & names if statement else ()
+            found.ambiguous = in_several_schemas(self.about(db, bare), bare)
             found.personal |= bool(PERSONAL[db.vendor].search(step.code))
             found.unshareable |= bool(UNSHAREABLE.search(step.code))
             found.is_timed |= bool(CLOCK.search(step.text))

@@ -9,7 +9,7 @@ from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.raw_connection import RawConnection
-from tiered.contrib._sql.schema.catalog import Facts
+from tiered.contrib._sql.schema.catalog import Facts, in_several_schemas
 from tiered.contrib._sql.schema.locks import Touched
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.tables import Table
@@ -59,22 +59,24 @@ class StatementReads:
             facts |= self._plan.about(self._db, hidden)
             personal |= behind.personal
             if touched.locks_rows or behind.unshareable:
-                load.veto("it takes a lock")
+                load.veto()
             load.depends_on(map(table_tag, behind.definitions))
         elif reading.opaque:
-            tracker.refuse(load, f"what {reading.opaque} reads is not known: describe(...) tells")
+            load.veto(f"what {reading.opaque} reads is not known: describe(...) tells")
         if reading.unshareable or not facts.keys().isdisjoint(self._db.temporary):
-            load.veto("it takes a lock, or reads what only its connection can see")
+            load.veto()
         elif reading.missing:
-            tracker.refuse(load, f"the catalog has no table {min(reading.missing)}")
+            load.veto(f"the catalog has no table {min(reading.missing)}")
         if facts or reading.definitions or reading.opaque:  # This also adds the origin tag.
             load.depends_on(
                 [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
             )
+        ambiguous = reading.ambiguous or in_several_schemas(facts, (touched and touched.read) or ())
         for each in self._loads if facts or personal or reading.definitions else ():
-            known = tracker.sources.learn(each, tracker.selectors_of(facts, source))
-            if known and (reason := tracker.sources.check(each, source, facts, personal=personal)):
-                tracker.refuse(each, reason)
+            selectors = tracker.selectors_of(facts, source)
+            tracker.sources.check(
+                each, source, facts, selectors, personal=personal, ambiguous=ambiguous
+            )
         for read in (*self._reads, *map(Read, hidden)):
             if table := tracker.tracked.get(read.table):
                 load.depends_on(self._tags(table, read, facts[read.table]), table.tags.any)
@@ -90,7 +92,7 @@ class StatementReads:
                 f"a loader of namespace {self._loads[0].namespace!r} reads the table {name}, whose "
                 "writes invalidate nothing: track it, or name it in track(..., exclude=)"
             )
-            tracker.warn_once("unfollowed", name, message)
+            tracker.node.warn_once("unfollowed", name, message)
 
     def _tags(self, table: Table, read: Read, facts: Facts) -> Iterable[str]:
         tags, call = table.tags, self._call

@@ -54,6 +54,8 @@ class Query(NamedTuple):
     tags: list[str]
     # One of its tables, in SQL.
     table: str
+    # A table that it names with no schema, and that several schemas have.
+    ambiguous: str
 
 
 class Fetch:
@@ -74,7 +76,7 @@ class Fetch:
             self.error = error
         for load in self._node.loads()[:1]:
             if result is None:
-                load.veto("the query failed, or its result is too large")
+                load.veto()
             elif not self._has_snapshot:
                 load.reads_latest()
         return result
@@ -137,7 +139,9 @@ class Results:
             tracker.conflicts.get(t, lately) > lately for t in query.tables
         ):
             return None
-        if (word := tracker.sources.word(source)) is None:
+        if reason := tracker.sources.doubt(source, query.ambiguous):
+            name = query.namespace.name
+            tracker.node.warn_once("not_stored", name, f"a query is not cached, since {reason}")
             return None
         if interceptor and (
             interceptor.locked_at > lately
@@ -145,7 +149,7 @@ class Results:
         ):
             return None
         digest = query.digest.copy()
-        digest.update((word + parameters).encode(errors="surrogatepass"))
+        digest.update((tracker.sources.word(source) + parameters).encode(errors="surrogatepass"))
         return str(digest.hexdigest())
 
     def fetch(self, run: Callable[[], Any], interceptor: Interceptor | None) -> Fetch:
@@ -176,12 +180,13 @@ class Results:
         ttls = [ttl for each in tables if (ttl := self.tables[each])]
         driver = type(interceptor.driver).__module__, type(interceptor).__module__
         return Query(
-            self._cache.namespace(name, **_IN_THE_CALLER),
+            namespace := self._cache.namespace(name, **_IN_THE_CALLER),
             hashlib.blake2b(f"{driver}{sql}".encode(errors="surrogatepass"), digest_size=16),
             {"ttl": min(ttls)} if ttls else {},
             tables,
             [tracker.tracked[each].tags.any for each in tables],
             interceptor.quote(tracker.tracked[tables[0]].name),
+            "" if namespace.settings.vary_by else reading.ambiguous,
         )
 
 

@@ -2,8 +2,13 @@
 
 A hit runs no loader, so a call's sources are predicted when it begins: from the sessions that it is
 given, the router, and the settings of its thread's connections. The entry's name gets a word for
-each source. When the loader runs, every statement is checked against those words, and a value from
-a source that was not predicted is not stored. The main database with no settings has no word.
+each source. The main database with no settings has no word. When the loader runs, its value is
+stored only if both of these hold for each of its queries:
+
+- The query's source was predicted.
+- No other call that is predicted alike can have its loader choose other data. The catalogs tell
+  where that is possible: a table is in several schemas or databases, or has row-level security.
+  There, the call must have made its choice before it began.
 """
 
 import functools
@@ -19,9 +24,8 @@ _WORD = "sql"
 _MAIN = f"{_WORD}main"
 # Among what a namespace is known to read: something that depends on the application's settings.
 _PERSONAL = "personal"
-# In a scope: the application's listeners have run for the transaction, or are yet to run.
-LISTENED, TO_LISTEN = " listened", " to listen"
-_ADVICE = "pass the loader its session, make the choice before the call, or give it a vary_by"
+_ADVICE = "choose the tenant before the call, or give the namespace a vary_by"
+_OR_PROMISE = "If no loader or listener ever chooses one, give the Invalidator strict_tenants=False"
 
 
 class DataSource(NamedTuple):
@@ -33,8 +37,6 @@ class DataSource(NamedTuple):
 
 class Prediction(NamedTuple):
     sources: Collection[DataSource] = ()
-    # Whether the call names its databases. If not, the loader may pick any.
-    is_told: bool = True
     # Whether other calls of the namespace may have other data sources.
     varies: bool = False
 
@@ -52,18 +54,16 @@ class _Reads(NamedTuple):
 
 
 class DataSources:
-    def __init__(
-        self,
-        node: Node,
-        databases: Databases,
-        predict: Predict,
-        main: Callable[[], Database | None],
-    ) -> None:
+    def __init__(self, node: Node, databases: Databases, predict: Predict, *, strict: bool) -> None:
         self._node = node
         self._databases = databases
         self._predict = predict
-        self.main = main
+        self._is_strict = strict
+        # Gets the objects that a loader holds, and its tables: whether these choose its database.
+        self.choose_a_database: Callable[[list[object], Collection[str]], bool] = lambda *_: False
         self._reads: dict[str, _Reads] = {}
+        # By namespace: the tables that its loads in this process have read.
+        self._tables: dict[str, set[str]] = {}
         # The namespaces whose keys hold their source already.
         self.exempt: set[str] = set()
         # The namespaces that have had a call with a loader.
@@ -82,112 +82,133 @@ class DataSources:
         self._reads[namespace] = known._replace(selectors=known.selectors.union(selectors))
 
     def context(self, namespace: str, held: list[object] | None) -> str | None:
+        """The words for the name of a call's entry. None if the namespace's calls never differ."""
         if namespace in self.exempt:
             return None
         reads = self._reads.get(namespace, _Reads())
         if held is not None:
             self._loading.add(namespace)
-        sources, _, varies = self._predict(reads.selectors, held)
+        sources, varies = self._predict(reads.selectors, held)
         if not (varies or reads.word or (self.has_switched and held is not None)):
             return None
-        words = {self._word(source, ask=False): source for source in sources}
+        personal = _PERSONAL in reads.selectors
         for load in self._node.loads():  # The values around this one are made of it.
-            self.learn(load, reads.selectors)
-            for word, source in words.items():
-                if not (self._is_predicted(load, word) or load.settings.vary_by):
-                    self._check_unpredicted(load, source, ())
-                if _PERSONAL in reads.selectors:
-                    self._check_personal(load, source)
+            self._learn(load, reads.selectors)
+            tables = self._tables.get(namespace, set())
+            for source in sources if self._must_predict(load) else ():
+                self._check_source(load, source, tables, personal=personal, ask=False)
+        words = [self.word(source) for source in sources]
         found = [word or _MAIN for word in words] if any(words) else []
-        if _PERSONAL in reads.selectors:
-            found += [self._word(source, ask=False, own=True) for source in sources]
+        found += [self.word(source, own=True) for source in sources if personal]
         return " ".join(sorted({*found, reads.word} - {""}))
 
-    def learn(self, load: Load, selectors: Collection[str]) -> bool:
+    def check(
+        self,
+        load: Load,
+        source: DataSource,
+        tables: Collection[str],
+        selectors: Collection[str],
+        *,
+        personal: bool,
+        ambiguous: str,
+    ) -> None:
+        """A query of the load has read these tables. `ambiguous` is one in several schemas."""
+        self._tables.setdefault(load.namespace, set()).update(tables)
+        if self._learn(load, selectors) and self._must_predict(load):
+            if reason := self.doubt(source, ambiguous):
+                load.veto(reason)
+            self._check_source(load, source, tables, personal=personal, ask=True)
+
+    def doubt(self, source: DataSource, ambiguous: str) -> str:
+        """Why the source does not tell which data a query reads. Empty if it does."""
+        if source.database.has_mixed_logins:
+            return f"its engine's connections lead to different databases: {_ADVICE}"
+        if any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values():
+            return f"its connection has a setting whose value is not known: {_ADVICE}"
+        if ambiguous and self._is_strict and not (source.scope or source.settings.names_a_schema):
+            reason = "and may be chosen inside the loader or on the driver's cursor"
+            return f"{ambiguous} is in several schemas, {reason}: {_ADVICE}. {_OR_PROMISE}"
+        return ""
+
+    def note_a_setting(self, cause: str) -> None:
+        """The connection may have had that value already, so no prediction would show it."""
+        for load in filter(self._must_predict, self._node.loads()):
+            load.veto(f"{cause} inside the loader: {_ADVICE}")
+
+    def origin(self, load: Load) -> list[str]:
+        """The tag that names this node's main database, for a value that is made from rows."""
+        if not (main := self._databases.main()):
+            return []
+        # Under a `vary_by`, each tenant's connection may have another search path.
+        return [main.origin_tag(with_schemas=not load.settings.vary_by)]
+
+    def is_origin(self, tag: str) -> bool:
+        return not (main := self._databases.main()) or main.is_origin(tag)
+
+    def word(self, source: DataSource, *, ask: bool = False, own: bool = False) -> str:
+        """For an entry's name. `own`: with the application's own settings too."""
+        return _word_for(self._name(source.database, ask), source, own=own)
+
+    def _must_predict(self, load: Load) -> bool:
+        return not (load.settings.vary_by or load.namespace in self.exempt)
+
+    def _learn(self, load: Load, selectors: Collection[str]) -> bool:
         """The load's source depends on these. False if its entry's name did not allow for that."""
         if load.namespace in self.exempt:
             return True
         reads = self._reads.get(load.namespace, _Reads())
         if not reads.selectors.issuperset(selectors):
             every = reads.selectors.union(selectors)
-            reads = self._reads[load.namespace] = _Reads(
-                every, f"of{_digest(tuple(sorted(every)))}"
-            )
+            word = f"of{_digest(tuple(sorted(every)))}"
+            reads = self._reads[load.namespace] = _Reads(every, word)
             self._node.begin_varying(load.namespace)
         if reads.word and not load.varies_by(reads.word):
-            load.veto("its first read of a table that depends on the caller")
+            load.veto()
             return False
         return True
 
-    def check(
-        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool
-    ) -> str:
-        """A statement of the load reads these tables. Returns why it is not stored, or ""."""
-        if load.settings.vary_by or load.namespace in self.exempt:
-            return ""
-        if personal and (reason := self._check_personal(load, source)):
-            return reason
-        if source.database.has_mixed_logins:
-            return _veto(load, "its engine's connections lead to different databases")
-        if _is_unknown(source):
-            return _veto(load, "its connection has a setting whose value is not known")
-        if self._is_predicted(load, word := self._word(source, ask=True)):
-            several = len(self._databases.watched()) > 1
-            if word or not several or self._predict(frozenset(), list(load.held())).is_told:
-                return ""
-        # An async call cannot wait for the server's name, so the first one goes by another.
-        if load.varies_by(_word_for(source.database.provisional_name, source)):
-            load.veto("its database had not been identified when the call began")
-            return ""
-        return self._check_unpredicted(load, source, tables)
+    def _check_personal(self, load: Load, source: DataSource) -> None:
+        """For a query whose answer depends on who asks."""
+        is_told = source.scope or source.settings.names_a_tenant or self._name(source.database)
+        if not is_told or UNKNOWN in dict(source.settings.current(own=True)).values():
+            load.veto(f"it depends on a role or a setting that was not seen to be set: {_ADVICE}")
+        elif self._learn(load, [_PERSONAL]) and not load.varies_by(self.word(source, own=True)):
+            load.veto(f"it depends on a setting that was made inside the loader: {_ADVICE}")
 
-    def origin(self, load: Load) -> list[str]:
-        """The tag that names this node's main database, for a value that is made from rows."""
-        if not (main := self.main()):
-            return []
-        # Under a `vary_by`, each tenant's connection may have another search path.
-        return [main.origin_tag(with_schemas=not load.settings.vary_by)]
-
-    def is_origin(self, tag: str) -> bool:
-        return not (main := self.main()) or main.is_origin(tag)
-
-    def word(self, source: DataSource) -> str | None:
-        """For a key that is to hold its source. None if that is not known."""
-        if source.database.has_mixed_logins or (any(source.settings) and _is_unknown(source)):
-            return None
-        return self._word(source, ask=False)
-
-    def _check_personal(self, load: Load, source: DataSource) -> str:
-        settings = source.settings.current(own=True)
-        if UNKNOWN in dict(settings).values() or not (settings or self._word(source, ask=False)):
-            return _veto(load, "it depends on a role or a setting that was not seen to be set")
-        word = self._word(source, ask=False, own=True)
-        if self.learn(load, [_PERSONAL]) and not load.varies_by(word):
-            return _veto(load, "it depends on a setting that was made inside the loader")
-        return ""
-
-    def _check_unpredicted(self, load: Load, source: DataSource, tables: Collection[str]) -> str:
+    def _check_source(
+        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool, ask: bool
+    ) -> None:
+        """With no `tables`, it may have read any."""
         database = source.database
-        if source.scope.endswith(LISTENED):
-            return _veto(load, "a listener that may choose a tenant ran inside the loader")
-        if source.scope or source.settings.current(own=False):
-            return _veto(load, "its schema, role or settings were chosen inside the loader")
-        if not tables:
-            return _veto(load, "its database was chosen inside the loader")
-        named = any(type(each) is str and each == database.alias for each in load.held())
-        if not named and self._databases.is_elsewhere_too(database, tables):
-            return _veto(load, "its database was chosen inside the loader")
-        return ""
+        if personal:
+            self._check_personal(load, source)
+        if self._is_predicted(load, self.word(source, ask=ask)):
+            may_pick = self._is_strict and len(self._databases.watched()) > 1
+            if may_pick and not self.choose_a_database(list(load.held()), tables):
+                self._check_database(load, database, tables, f"{_ADVICE}. {_OR_PROMISE}")
+        elif load.varies_by(_word_for(database.provisional_name, source)):
+            load.veto()  # An async call cannot wait for the server to tell its name.
+        elif source.scope or source.settings.current(own=False):
+            load.veto(f"its schema or settings were chosen inside the loader: {_ADVICE}")
+        else:
+            self._check_database(load, database, tables, _ADVICE)
+
+    def _check_database(
+        self, load: Load, database: Database, tables: Collection[str], advice: str
+    ) -> None:
+        """For a database that the loader was free to pick."""
+        is_named = any(type(each) is str and each == database.alias for each in load.held())
+        if not is_named and self._databases.is_elsewhere_too(database, tables):
+            cause = "its table is in several databases, and may be chosen inside the loader"
+            load.veto(f"{cause}: {advice}" if tables else "")
 
     def _is_predicted(self, load: Load, word: str) -> bool:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
-    def _word(self, source: DataSource, *, ask: bool, own: bool = False) -> str:
-        return _word_for(self._name(source.database, ask), source, own=own)
-
-    def _name(self, database: Database, ask: bool) -> str:
+    def _name(self, database: Database, ask: bool = False) -> str:
         """Empty for the main database. `ask`: for a load, which may ask a server again."""
-        main, databases = self.main(), self._databases
+        databases = self._databases
+        main = databases.main()
         if database.has_mixed_logins:
             return UNKNOWN
         if database is main and not (ask and len(databases.watched()) > 1):
@@ -202,15 +223,6 @@ def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:
     settings = tuple(source.settings.current(own=own)) if any(source.settings) else ()
     parts = name, source.scope, settings
     return f"{_WORD}{_digest((own, *parts))}" if any(parts) else ""
-
-
-def _is_unknown(source: DataSource) -> bool:
-    return UNKNOWN in dict(source.settings.current(own=False)).values()
-
-
-def _veto(load: Load, reason: str) -> str:
-    load.veto(reason)
-    return f"{reason}: {_ADVICE}"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,12 +1,11 @@
 """What the connections need of one `Invalidator`: its tables, catalogs, data sources and relays."""
 
-import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 
 from tiered._store.events import Kind
-from tiered.contrib._sql.core import Load, Node, Worker
+from tiered.contrib._sql.core import Node, Worker
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.relay import Relay
@@ -26,10 +25,11 @@ class Tracker(Worker):
         watched: Callable[[], Sequence[Database]],
         main: Callable[[], Database | None],
         predict: Predict,
+        strict_tenants: bool,
     ) -> None:
         self.node = node
-        self.databases = Databases(watched)
-        self.sources = DataSources(node, self.databases, predict, main)
+        self.databases = Databases(watched, main)
+        self.sources = DataSources(node, self.databases, predict, strict=strict_tenants)
         # Replaced, never changed: other threads go through it.
         self.tracked: dict[str, Table] = {}
         # By table: when a write to it last failed, as it does on a row that another has just added.
@@ -45,7 +45,6 @@ class Tracker(Worker):
         self._catalogs: dict[tuple[Database, str], Catalog] = {}
         self._by_tag: dict[str, Table] = {}
         self._written_by_old_nodes: set[Table] = set()
-        self._warned: set[tuple[str, str]] = set()
 
     def table(self, layout: Layout) -> Table:
         if (table := self.tracked.get(layout.name.lower())) is None:
@@ -69,23 +68,12 @@ class Tracker(Worker):
         return step.maybe_calls & (routines.union(self.described) if self.described else routines)
 
     def connected(self) -> None:
-        if self.sources.main() is None:  # A test run has replaced the main database.
+        if self.databases.main() is None:  # A test run has replaced the main database.
             self.sources.switch()
 
     def forget(self) -> None:
         """What the catalogs have said, and the plans that were made from it."""
         self._catalogs = {}
-
-    def warn_once(self, kind: str, selector: str, message: str) -> None:
-        if (kind, selector) not in self._warned:
-            self._warned.add((kind, selector))
-            self.node.emit(kind, logging.WARNING, message)
-
-    def refuse(self, load: Load, reason: str) -> None:
-        """For a reason that the application can remove."""
-        load.veto(reason)
-        message = f"a value of namespace {load.namespace!r} is not cached, since {reason}"
-        self.warn_once("not_stored", load.namespace, message)
 
     def heard(self, tags: Sequence[str]) -> None:
         if SCHEMA in tags:

@@ -130,7 +130,7 @@ class StatementWrites:
                 return dict.fromkeys(names & tracked.keys(), f"the code of {code} writes to it")
         cause = f"what {code} writes is not known: describe(...) tells"
         message = f"a statement invalidates all that read any tracked table, since {cause}"
-        self._tracker.warn_once("wide_invalidation", code, message)
+        self._tracker.node.warn_once("wide_invalidation", code, message)
         # MySQL lets no trigger or function change the table that its statement is writing.
         spared = {
             w.table for w in plan.writes if db.vendor == "mysql" and plan.facts(db, w.table).exists

@@ -1,6 +1,6 @@
 """`Invalidator`: Django's databases and models, for the shared code."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ class Invalidator(BaseInvalidator):
 
     It follows all databases, or those in `using`. With `outbox=True`, or the aliases of some
     databases, the invalidations are also written to a table in the same transaction.
+    `strict_tenants=False` promises that no loader or listener chooses a schema or a database.
     """
 
     __module__ = APP
@@ -44,8 +45,9 @@ class Invalidator(BaseInvalidator):
         using: str | Iterable[str] | None = None,
         outbox: bool | str | Iterable[str] = False,
         relay_every: Duration = "1s",
+        strict_tenants: bool = True,
     ) -> None:
-        super().__init__(cache, relay_every)
+        super().__init__(cache, relay_every, strict_tenants)
         self._aliases = _checked("using", connections if using is None else using, connections)
         with_outbox = self._aliases if outbox is True else outbox or ()
         with_outbox = _checked("outbox", with_outbox, self._aliases)
@@ -154,6 +156,11 @@ class Invalidator(BaseInvalidator):
             if alias in routed or alias in own or source.settings.current(own=False)
         ]
         return Prediction(sources, varies=bool(selectors or own))
+
+    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
+        models = [self._models[name] for name in tables if name in self._models]
+        routed = all(map(_sources.is_routed, models)) and _sources.has_routes()
+        return routed or bool(_sources.aliases_of(held))
 
     def _look_at(self, load: Load) -> None:
         if (held := given_to(load, holds_rows)) and (

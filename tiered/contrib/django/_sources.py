@@ -19,6 +19,11 @@ def has_routes() -> bool:
     return bool(router.routers) and len(connections.settings) > 1
 
 
+def is_routed(model: Any) -> bool:
+    """Whether a router names its database now, and does not leave that to Django's default."""
+    return any(each.db_for_read(model) for each in router.routers if hasattr(each, "db_for_read"))
+
+
 def tenanted(aliases: Iterable[str]) -> list[str]:
     return [TENANT + alias for alias in aliases if hasattr(connections[alias], "schema_name")]
 

@@ -13,7 +13,8 @@ from tiered.contrib import django as integration
 from tiered.contrib.django._tests import is_testing, when_tests_begin
 from tiered.testing.controls import replace_servers
 
-_KEYS = ("queries", "track", "exclude", "ttl", "alias", "using", "outbox", "test_in_memory")
+_ARGUMENTS = ("using", "outbox", "strict_tenants")
+_KEYS = ("queries", "track", "exclude", "ttl", "alias", *_ARGUMENTS, "test_in_memory")
 
 
 class TieredConfig(AppConfig):  # type: ignore[misc]
@@ -47,7 +48,7 @@ def _invalidator(options: Any) -> Any:
     alias = options.get("alias", DEFAULT_CACHE_ALIAS)
     if alias not in settings.CACHES or not isinstance(caches[alias], integration.CacheBackend):
         raise ConfigError(f"the BACKEND of CACHES[{alias!r}] must be {__package__}.CacheBackend")
-    given = {key: options[key] for key in ("using", "outbox") if key in options}
+    given = {key: options[key] for key in _ARGUMENTS if key in options}
     invalidator = integration.Invalidator(caches[alias].tiered, **given)
     exclude = options.get("exclude", ())
     for label in _labels(options.get("track")):

@@ -23,6 +23,7 @@ from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.raw_connection import SideConnection
 from tiered.contrib._sql.results import Results
+from tiered.contrib._sql.text.settings import LISTENERS
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.sqlalchemy._results import answer
 from tiered.contrib.sqlalchemy._running import run
@@ -103,7 +104,7 @@ class WatchedEngine(EngineDatabase):
 
     def _checked_out(self, adapter: Any, record: Any, pooled: Any) -> None:
         if self.trackers:
-            self.interceptor(pooled).has_listeners = False
+            self.interceptor(pooled)
 
     def _returned(self, adapter: Any, record: object, state: Any) -> None:
         if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
@@ -223,9 +224,8 @@ class _Interceptor(Interceptor):
 
     def note_listeners(self) -> None:
         if self.vendor != "sqlite":  # It has no schemas, roles or settings to choose.
-            self.has_listeners = True
-            for tracker in self.trackers:
-                tracker.sources.switch()
+            settings = self.settings.put(LISTENERS, "run", local=True)
+            self.choose(settings, "a listener that may choose a tenant ran")
 
     def starves_a_load(self) -> bool:
         pool = self.database.engine.pool

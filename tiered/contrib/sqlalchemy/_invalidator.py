@@ -1,6 +1,6 @@
 """`Invalidator`: SQLAlchemy's engines, sessions and models, for the shared code."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Invalidator(BaseInvalidator):
     """Sends invalidations after each real commit, and keeps uncommitted and old rows uncached.
 
     With `outbox=metadata`, they are also written to a table in the same transaction.
+    `strict_tenants=False` promises that no loader or listener chooses a schema or a database.
     """
 
     __module__ = "tiered.contrib.sqlalchemy"
@@ -39,8 +40,9 @@ class Invalidator(BaseInvalidator):
         *engines: Engine | AsyncEngine,
         outbox: MetaData | None = None,
         relay_every: Duration = "1s",
+        strict_tenants: bool = True,
     ) -> None:
-        super().__init__(cache, relay_every)
+        super().__init__(cache, relay_every, strict_tenants)
         if outbox is not None and not isinstance(outbox, MetaData):
             raise ConfigError("outbox= takes the MetaData to define its table in: Base.metadata")
         self._table = None if outbox is None else outbox_table(outbox)
@@ -121,12 +123,15 @@ class Invalidator(BaseInvalidator):
         if sources := list(sources_of(held or ())):
             return Prediction(sources, varies=True)
         if not (self._engines and (selectors or self._tracker.sources.has_switched)):
-            return Prediction(is_told=False)
+            return Prediction()
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.
         held_open = (getattr(each, "interceptor", None) for each in self._node.open_transactions())
         in_use = [each.source() for each in held_open if isinstance(each, Interceptor)]
         sources = [each for each in in_use if each.scope or any(each.settings)]
-        return Prediction(sources or [DataSource(self._engines[0])], is_told=False)
+        return Prediction(sources or [DataSource(self._engines[0])])
+
+    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
+        return len({each.database for each in sources_of(held)}) == 1
 
     def _look_at(self, load: Load) -> None:
         if states := states_in(given_to(load, is_mapped)):

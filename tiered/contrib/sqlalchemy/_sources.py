@@ -9,7 +9,8 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from tiered.contrib._sql.sources import TO_LISTEN, DataSource
+from tiered.contrib._sql.sources import DataSource
+from tiered.contrib._sql.text.settings import LISTENERS
 from tiered.contrib.sqlalchemy._connections import WATCHED, EngineDatabase, scope_of
 from tiered.contrib.sqlalchemy._sessions import connections_of, has_listeners
 
@@ -59,10 +60,10 @@ def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSour
         return DataSource(unwatched, scope)
     live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
     interceptor = database.known(bind.connection) if live else None
-    has_run_them = interceptor and interceptor.has_listeners
-    if has_listeners and database.vendor != "sqlite" and not has_run_them:
-        scope += TO_LISTEN
-    return interceptor.source(scope) if interceptor else DataSource(database, scope)
+    source = interceptor.source(scope) if interceptor else DataSource(database, scope)
+    if has_listeners and database.vendor != "sqlite" and LISTENERS not in source.settings.local:
+        return source._replace(settings=source.settings.put(LISTENERS, "to run"))
+    return source
 
 
 def _of_session(session: Session) -> Iterator[DataSource]:

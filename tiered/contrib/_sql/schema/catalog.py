@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -129,7 +129,7 @@ class Facts:
         self.exists |= kind not in ("routine", "key")
         match kind:
             case "table":
-                self.schemas.add(first)
+                self.schemas |= set() if "temporary" in second else {first}
                 self.traits.update(second.split())
             case "column":
                 self.columns[name] = first
@@ -160,6 +160,11 @@ class Facts:
                 self.children.append(name)
 
 
+def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[str]) -> str:
+    """One of these names whose meaning depends on the session's search path, or ""."""
+    return min((name for name in names if len(facts[name].schemas) > 1), default="")
+
+
 class Catalog:
     """Of one database, as one role sees it. It asks only about the names in use."""
 
@@ -169,6 +174,8 @@ class Catalog:
             {n for n, each in expired._facts.items() if each.exists} if expired else set()
         )
         self.expires = time.monotonic() + LIFETIME
+        # Its database did not answer, and is left alone until it expires.
+        self.has_failed = False
         self._facts: dict[str, Facts] = {}
         self._lookalikes: frozenset[str] | None = None
         # What has been worked out from the facts, by a key that holds the statement's text.

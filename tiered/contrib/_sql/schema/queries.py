@@ -88,6 +88,8 @@ _OWN = "NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')"
 _RULE = "CASE WHEN {0} IN ('RESTRICT', 'NO ACTION') THEN '' ELSE {0} END"
 # Apart, since their columns have collations that do not mix.
 _MYSQL = [
+    f"""SELECT lower(table_name), 'table', table_schema, '' FROM information_schema.tables
+    WHERE lower(table_name) IN ({{names}}) AND table_schema {_OWN}""",
     f"""SELECT lower(table_name), 'view', view_definition, '' FROM information_schema.views
     WHERE lower(table_name) IN ({{names}}) AND table_schema {_OWN}""",
     f"""SELECT name, 'column', col, CASE WHEN min(auto) THEN 'auto' WHEN max(computed)

@@ -29,6 +29,8 @@ class Reading:
     builtins: set[str] = field(default_factory=set)
     # The names that the catalog does not know.
     missing: set[str] = field(default_factory=set)
+    # A table that it names with no schema, and that several schemas have.
+    ambiguous: str = ""
     # The name of the code that is not understood.
     opaque: str = ""
     # Its answer depends on the session's role or settings.

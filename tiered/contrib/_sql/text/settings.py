@@ -9,6 +9,8 @@ from tiered.contrib._sql.text.steps import Step
 
 # The value of a setting that cannot be told. As a name: any of the application's own.
 UNKNOWN = "?"
+# The name of a made-up setting: the application's listeners have run for this transaction.
+LISTENERS = "tiered listeners"
 
 _SET = re.compile(
     r"\s*(?P<verb>\w+)\s+(?:(?P<local>LOCAL)\s+|SESSION\s+(?!AUTH))?"
@@ -17,6 +19,8 @@ _SET = re.compile(
 )
 _FURTHER = re.compile(r"(?:,\s*(?:SESSION\s+)?([\w.@]+)\s*:?=)", re.I)
 _ROLES = ("role", "session authorization")
+_LEFT_OVER = " by a loader"
+_SCHEMAS = ("search_path", "database")
 _SYNONYMS = {"schema": "search_path", "time zone": "timezone"}
 _HARMLESS = re.compile(
     r"transaction.*|default_transaction.*|characteristics|constraints|names|global|persist.*|password"
@@ -51,6 +55,26 @@ class Settings(NamedTuple):
         if not (self.lasting or self.local):
             return ""
         return " ".join(v for k, v in self.current(own=False) if k in _ROLES)
+
+    @property
+    def names_a_schema(self) -> bool:
+        return any(name in _SCHEMAS for name in self._chosen())
+
+    @property
+    def names_a_tenant(self) -> bool:
+        """Whether one of them is of a kind that a policy of row-level security asks for."""
+        return any(name in _SCHEMAS + _ROLES or _OWN.fullmatch(name) for name in self._chosen())
+
+    def _chosen(self) -> list[str]:
+        return [name for name, value in self.current(own=True) if not value.endswith(_LEFT_OVER)]
+
+    def left_over_since(self, before: "Settings") -> "Settings":
+        """What a loader leaves on the connection is no choice that the next call has made."""
+        marked = [
+            {k: v if v in ("", UNKNOWN, old.get(k)) else v + _LEFT_OVER for k, v in new.items()}
+            for new, old in zip(self, before, strict=True)
+        ]
+        return Settings(*marked)
 
     def current(self, *, own: bool) -> list[tuple[str, str]]:
         """`own`: the application's own too."""

@@ -1,0 +1,173 @@
+"""A call that chooses no tenant stores nothing that a tenant's call would get."""
+
+import contextvars
+
+import django_shop
+import pytest
+from django.db import connections, router
+from sqlalchemy import create_engine, event
+from sqlalchemy.orm import Session
+from stores import on
+
+from tiered.contrib import django
+
+TENANT = contextvars.ContextVar("tenant", default=None)
+USUAL, ACME = 1, 7
+
+
+def for_each(read, tenants=(None, "acme") * 3):
+    return [contextvars.Context().run(lambda t=t: TENANT.set(t) and read()) for t in tenants]
+
+
+def choice(store, schema):
+    if store.vendor == "mysql":
+        return f"USE {schema or store._other.url.database}"
+    return f"SET search_path = {schema or 'public'}"
+
+
+@pytest.fixture
+def acme(store):
+    store.outside(
+        "CREATE SCHEMA acme", f"CREATE TABLE acme.shelf AS SELECT 1 AS id, {ACME} AS sale"
+    )
+    store.later("DROP TABLE acme.shelf", "DROP SCHEMA acme")
+
+
+@on("postgres", "sqlalchemy-mysql")
+def test_a_schema_that_the_loader_sets(store, fleet, acme, caplog):
+    store.watch(fleet.here).track(store.everything)
+
+    @fleet.products.cached
+    def read():
+        with store.transaction():
+            if not TENANT.get():
+                return store.sale(1)
+            store.sql(choice(store, TENANT.get()))
+            sale = store.sale(1)
+            store.sql(choice(store, None))
+            return sale
+
+    assert for_each(read) == [USUAL, ACME] * 3
+    assert "give the namespace a vary_by" in caplog.text
+
+
+@on("django-postgres")
+def test_a_loader_that_sets_what_its_connection_has_already(store, fleet, acme):
+    store.watch(fleet.here).track(store.everything)
+    read = fleet.products.cached(lambda: store.sql(choice(store, TENANT.get())) or store.sale(1))
+    assert for_each(read, ["acme", "acme", "acme", None]) == [ACME] * 3 + [USUAL]
+
+
+@on("sqlalchemy-postgres", "sqlalchemy-mysql")
+@pytest.mark.parametrize("cached", ["function", "queries"])
+def test_a_schema_that_a_pools_listener_sets(store, fleet, acme, cached):
+    @event.listens_for(store.engine, "checkout")
+    def choose(driver, record, proxy):
+        driver.cursor().execute(choice(store, TENANT.get()))
+
+    store.watch(fleet.here).cache_queries(store.everything)
+    read = fleet.products.cached if cached == "function" else lambda function: function
+    assert for_each(read(lambda: store.sale(1))) == [USUAL, ACME] * 3
+
+
+@on("django-postgres")
+def test_a_schema_that_is_set_on_the_drivers_cursor(store, fleet, acme):
+    store.watch(fleet.here).track(store.everything)
+    cached = fleet.products.cached(lambda: store.sale(1))
+
+    def read():
+        connections[store.alias].ensure_connection()
+        connections[store.alias].connection.execute(choice(store, TENANT.get()))
+        return cached()
+
+    assert [TENANT.set(each) and read() for each in (None, None, "acme")] == [USUAL, USUAL, ACME]
+
+
+@on("sqlalchemy-postgres")
+def test_a_schema_map_that_the_loader_chooses(store, fleet, acme):
+    store.watch(fleet.here).track(store.everything)
+
+    @fleet.products.cached(ignore=["session"])
+    def sale(session):
+        if TENANT.get():
+            session.connection(execution_options={"schema_translate_map": {None: TENANT.get()}})
+        return session.get(store.Shelf, 1).sale
+
+    def read():
+        with Session(store.engine) as session:
+            return sale(session)
+
+    assert for_each(read) == [USUAL, ACME] * 3
+
+
+@on("sqlalchemy-postgres")
+@pytest.mark.parametrize("by", ["its schema", "a policy"])
+def test_a_role_that_the_loader_takes(store, fleet, acme, by):
+    store.outside("CREATE ROLE acme", "GRANT USAGE ON SCHEMA acme TO acme")
+    store.outside("GRANT SELECT ON acme.shelf, item TO acme")
+    store.outside("ALTER TABLE item ENABLE ROW LEVEL SECURITY")
+    store.later("DROP OWNED BY acme", "DROP ROLE acme")
+    store.watch(fleet.here).track(store.everything)
+
+    @fleet.products.cached
+    def count():
+        if TENANT.get():
+            store.sql("SET LOCAL ROLE acme")
+        return store.sale(1) if by == "its schema" else len(store.prices())
+
+    def read():
+        with store.transaction():
+            store.sql("SET LOCAL TIME ZONE 'Asia/Tokyo'")  # It chooses no tenant.
+            return count()
+
+    assert for_each(read) == ([USUAL, ACME] if by == "its schema" else [2, 0]) * 3
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+@pytest.mark.parametrize("by_router", [False, True])
+def test_a_database_that_the_loader_picks(fleet, shop, monkeypatch, by_router, caplog):
+    shop.Product.objects.using("postgres").update_or_create(id=1, defaults={"price": 20})
+    monkeypatch.setattr(django_shop.Router, "alias", None)
+    if not by_router:
+        monkeypatch.setattr(router, "routers", [])
+
+    @fleet.products.cached
+    def read():
+        django_shop.Router.alias = alias = TENANT.get() and "postgres"
+        price = shop.Product.objects.using(None if by_router else alias).get(id=1).price
+        django_shop.Router.alias = None
+        return price
+
+    with django.Invalidator(fleet.here, using=["default", "postgres"]) as invalidator:
+        invalidator.track("django_shop")
+        assert for_each(read, [None, None, "acme"]) == [10, 10, 20]
+    assert "is in several databases" in caplog.text
+
+
+@on("sqlalchemy-postgres")
+def test_a_session_that_the_loader_opens_for_a_value_that_is_cached(store, fleet, postgres):
+    other = create_engine(store.engine.url.set(database=postgres.create_database()))
+    with other.begin() as connection:
+        connection.exec_driver_sql(f"CREATE TABLE shelf AS SELECT 1 AS id, {ACME} AS sale")
+    invalidator = store.watch(fleet.here)
+    invalidator.watch(other)
+    sale = fleet.slugs.cached(ignore=["session"])(lambda session: session.get(store.Shelf, 1).sale)
+
+    def load():
+        with Session(other if TENANT.get() else store.engine) as session:
+            return sale(session)
+
+    assert for_each(load) == for_each(fleet.products.cached(load)) == [USUAL, ACME] * 3
+    other.dispose()
+
+
+@on("sqlalchemy-postgres", "django-mysql")
+@pytest.mark.parametrize("how", ["vary_by", "promised", "qualified", "chosen", "elsewhere"])
+def test_what_is_still_cached(store, fleet, acme, how):
+    store.watch(fleet.here, strict_tenants=how != "promised").track(store.everything)
+    table = {"qualified": "acme.shelf", "elsewhere": "item"}.get(how, "shelf")
+    namespace = fleet.here.namespace("sales", vary_by=TENANT.get if how == "vary_by" else None)
+    with store.transaction():
+        store.sql(choice(store, "acme") if how == "chosen" else "SELECT 1")
+        results = [namespace.lookup(f"SELECT id FROM {table}", store.sql) for _ in range(3)]
+    assert results[-1].source == "local"
