@@ -4,13 +4,14 @@ import io
 import json
 import re
 import sys
+from dataclasses import asdict
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import msgspec
 import pytest
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from tiered._tools.drill.advice import Advisor
 from tiered._tools.drill.plan import Plan, Thresholds
@@ -21,7 +22,6 @@ from tiered._tools.drill.report.model import (
     Evidence,
     Phase,
     Point,
-    Progress,
     Report,
     Side,
 )
@@ -80,10 +80,10 @@ def failures(limits=JUST_MET, side=SIDE, evidence=()):
     return [check.name for check in checks(side, evidence, limits) if not check.passed]
 
 
-@pytest.mark.parametrize("name", Thresholds.__struct_fields__)
+@pytest.mark.parametrize("name", asdict(JUST_MET))
 def test_each_threshold_fails_alone_once_it_is_passed(name):
     assert failures() == []
-    tighter = replace(JUST_MET, **{name: getattr(JUST_MET, name) * 0.99})
+    tighter = Thresholds(**asdict(JUST_MET) | {name: getattr(JUST_MET, name) * 0.99})
     assert failures(tighter) == [name.removeprefix("max_")]
 
 
@@ -206,19 +206,20 @@ class Terminal(io.StringIO):
 @pytest.mark.parametrize(
     ("stream", "rich"), [(Terminal, True), (Terminal, False), (io.StringIO, True)]
 )
-def test_colour_needs_a_terminal_and_rich(stream, rich, monkeypatch):
+def test_colour_needs_a_terminal_and_the_bar_rich_too(stream, rich, monkeypatch):
     monkeypatch.setattr("os.environ", {"TERM": "xterm"})
     if not rich:
         monkeypatch.setitem(sys.modules, "rich", None)
     out, err = stream(), stream()
     monkeypatch.setattr(sys, "stdout", out)
     monkeypatch.setattr(sys, "stderr", err)
-    with terminal.progress() as show:
-        show(Progress("redis-kill", "Redis dead", 4, 14, {"tiered": 60, "baseline": 600}))
+    with terminal.progress("redis-kill") as show:
+        show("Redis dead", 4, 14)
     terminal.show_drill(DRILL)
     terminal.show_summary(Report(passed=False, drills=[DRILL]))
     text = re.sub("\x1b\\[[0-9;]*m", "", out.getvalue())
-    assert (text != out.getvalue()) == (stream is Terminal and rich)
+    assert (text != out.getvalue()) == (stream is Terminal)
+    assert ("\x1b" in err.getvalue()) == (stream is Terminal and rich)
     assert "[bold] \\x1b[2J" in text and "\x1b" not in text
     assert re.search(
         r"Redis dead +tiered +1,000 +10 +- +20 ms +50 +80 +20% +0\n +plain Redis", text

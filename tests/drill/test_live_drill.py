@@ -4,14 +4,16 @@ import json
 import signal
 import subprocess
 import threading
+from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from drilling import COMMAND, failed
 from support import eventually
 
 from tiered import Cache
-from tiered._fleet.messages import Sample, Timeline
+from tiered._fleet.messages import Drill
 from tiered._tools.cli.main import main
 from tiered._tools.drill.live import figures
 from tiered._tools.operator.operator import Operator
@@ -82,6 +84,7 @@ def test_ctrl_c_ends_it_early_and_still_reports(nodes, start, tmp_path):
     assert drill["settings"] == {"products.stale_ttl": 600}
     fault = drill["tiered"]["phases"][1]
     assert fault["reads"] >= fault["stale_reads"] > 0 == fault["errors"]
+    assert fault["p99"] > 0
     assert "ended early" in drill["notes"][-1]
     html = page.read_text(encoding="utf-8")
     assert "&lt;b&gt;web-1" in html and NAME not in html
@@ -108,16 +111,28 @@ def test_another_shell_can_end_it(nodes, start, server, capsys):
 
 
 def test_the_nodes_counts_add_up_by_phase():
-    def sample(at, seconds, isolated, state, **counts):
-        return Sample(at, seconds, isolated, state, 0, counts, 1, (0.001, at / 100, 1))
+    total = Counter()
 
-    samples = [
-        sample(1, 1, False, "ok", local_hits=100),
-        sample(3, 2, True, "outage", stale_served=150, misses=50, loads=40, load_errors=4),
-        sample(4, 1, False, "outage", stale_served=100),
-        sample(5, 1, False, "recovering", local_hits=100, loads=2),
+    def report(at, drill, state, **counts):
+        total.update(counts)
+        fields = {"pending": 0, "unlisted": 0, "latency": (at / 100, 1)}
+        return SimpleNamespace(
+            time=100 + at, drill=drill, state=state, stats={"a": dict(total)}, **fields
+        )
+
+    reports = [
+        report(-2, None, "ok", local_hits=9999),
+        report(0, None, "ok", local_hits=5),
+        report(1, "id", "outage", local_hits=100),
+        report(3, None, "outage", stale_served=150, misses=50, loads=40, load_errors=4),
+        report(4, None, "outage", stale_served=100),
+        report(5, None, "recovering", local_hits=100, loads=2),
     ]
-    side = figures.side([Timeline(node, node, samples, 1, 3, True) for node in "ab"])
+    order = Drill("id", 100, (), 1, 2, 2)
+    record = figures.Record(order, reports[0])
+    for each in reports:
+        record.add(each)
+    side = figures.side([record, record], order, healed=3)
     assert [(each.reads, each.errors, each.loads_per_second) for each in side.phases] == [
         (200, 0, 0),
         (400, 8, 40),

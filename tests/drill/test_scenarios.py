@@ -130,9 +130,9 @@ def test_tiered_passes(names):
 def test_a_cache_that_breaks_promises_fails(monkeypatch, capsys):
     """A plain cache-aside, with a counter that is stuck, takes tiered's place in the nodes."""
     impostor = (
-        "from tiered._tools.drill.fleet.subjects import SUBJECTS, CacheAside, _PlainValues\n"
-        "_PlainValues.incr = lambda self, key: 1\n"
-        "SUBJECTS['tiered'] = type('Impostor', (CacheAside,), {'prefix': 'impostor'})\n"
+        "from tiered._tools.drill.fleet import subjects\n"
+        "subjects._PlainValues.incr = lambda self, key: 1\n"
+        "subjects.Tiered = type('Impostor', (subjects.CacheAside,), {'prefix': 'impostor'})\n"
     )
     monkeypatch.setattr(processes, "_MAIN", impostor + processes._MAIN)
     assert main(["drill", "rollback", *SHORT, "--writes", "20%"]) == 1

@@ -35,7 +35,6 @@ def test_capacity_is_shared_by_all_nodes(shops):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda shop: shop.find(0), shops * 3))
     assert time.monotonic() - began >= 5 / 20
-    assert shops[0].queries() == 6
 
 
 def test_a_query_that_would_wait_too_long_fails(tmp_path, monkeypatch):
@@ -48,7 +47,7 @@ def test_a_query_that_would_wait_too_long_fails(tmp_path, monkeypatch):
 
 
 def test_the_shop_goes_down_for_all_nodes(shops):
-    shops[0].set_down(True)
+    shops[0].down.touch()
     for call in (shops[1].find, shops[1].update):
         with pytest.raises(DatabaseError, match="down"):
             call(0)
@@ -79,7 +78,7 @@ def test_a_surge_lasts_as_long_as_the_fault(surge, part_of_it, share):
     plan = Plan(skew=0, writes=0)
     during, outside = [], []
     for request in schedule(plan, 0, surge):
-        inside = plan.fault_begins <= request.due < plan.fault_ends
+        inside = plan.into_fault(0) <= request.due < plan.into_fault(1)
         (during if inside else outside).append(part_of_it(request))
     assert sum(during) / len(during) == pytest.approx(share, abs=0.04)
     assert sum(outside) / len(outside) < 0.01

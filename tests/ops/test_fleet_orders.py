@@ -11,7 +11,8 @@ from support import eventually
 from tiered import ConfigError, TieredError, testing
 from tiered._fleet import messages
 from tiered._fleet.messages import Bypass, Orders
-from tiered._tools.operator.operator import Operator, choose
+from tiered._tools.drill.live.drill import choose
+from tiered._tools.operator.operator import Operator
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
@@ -141,7 +142,7 @@ def test_two_operators_do_not_undo_each_other(operator, proxy):
     assert operator.orders().bypasses.keys() == {"first", "second", "third"}
 
 
-def test_a_drill_cuts_off_the_chosen_node_and_brings_back_what_it_saw(make_node, operator):
+def test_a_drill_cuts_off_the_chosen_node_which_goes_on_reporting(make_node, operator):
     chosen, other = (make_node(allow_drills=True, node_name=name) for name in "ab")
     products = chosen.namespace("products")
     products.get_or_load(1, str)
@@ -156,30 +157,26 @@ def test_a_drill_cuts_off_the_chosen_node_and_brings_back_what_it_saw(make_node,
         lambda: [(n.drill, n.pending) for n in operator.nodes()] == [(drill.id, 1), (None, 0)]
     )
 
+    during = operator.nodes()[0]
+    counts = during.stats["products"]
+    assert (during.state, counts["stale_served"], counts["loads"]) == ("outage", 5, 2)
+
     assert operator.end_drill(drill) == drill
-    [timeline] = eventually(lambda: [t for t in operator.timelines(drill).values() if t.complete])
-    eventually(lambda: chosen.health().state == "ok" and not chosen.health().pending)
-    during = [sample for sample in timeline.samples if sample.isolated]
-    seen = {name: sum(s.counts.get(name, 0) for s in during) for name in ("stale_served", "loads")}
-    assert seen == {"stale_served": 5, "loads": 1}
-    assert sum(sample.slow_reads for sample in during) == 6
-    assert any(sample.latency and sample.latency[2] > 0 for sample in during)
-    assert (during[-1].state, during[-1].pending) == ("outage", 1)
-    assert 0.1 <= timeline.cut_at < timeline.healed_at == during[-1].at < timeline.samples[-1].at
-    assert not timeline.samples[0].isolated
+    eventually(
+        lambda: {(n.state, n.drill, n.pending) for n in operator.nodes()} == {("ok", None, 0)}
+    )
 
 
 def test_a_drill_ends_by_the_nodes_own_clock_without_redis(make_node, operator, proxy):
     events = []
     cache = make_node(proxy.url, allow_drills=True, on_event=events.append)
-    drill = operator.start_drill(listed(operator, 1), 600)
+    operator.start_drill(listed(operator, 1), 600)
     eventually(lambda: cache.health().state == "outage")
     proxy.refuse()
     testing.advance(cache, "10m")
     eventually(lambda: "drill_ended" in [event.kind for event in events])
     proxy.heal()
-    assert eventually(lambda: operator.timelines(drill))
-    assert cache.health().state == "ok"
+    eventually(lambda: cache.health().state == "ok")
 
 
 def test_a_node_without_allow_drills_ignores_the_order(make_node, operator):
@@ -203,7 +200,7 @@ def test_one_drill_at_a_time(make_node, operator):
 
 def test_a_node_that_closes_during_a_drill_loses_no_invalidation(make_node, operator):
     leaving = make_node(allow_drills=True)
-    drill = operator.start_drill(listed(operator, 1), 600)
+    operator.start_drill(listed(operator, 1), 600)
     staying = make_node(node_name="staying")
     staying.namespace("products").set(1, "old")
     eventually(lambda: leaving.health().state == "outage")
@@ -212,7 +209,7 @@ def test_a_node_that_closes_during_a_drill_loses_no_invalidation(make_node, oper
     assert staying.catch_up()
     assert staying.namespace("products").get(1) is None
     assert [node.name for node in listed(operator, 1)] == ["staying"]
-    assert [timeline.complete for timeline in operator.timelines(drill).values()] == [True]
+    assert [node.drill for node in operator.reports()] == [None, None]
 
 
 def test_a_forked_child_is_its_own_node_with_the_bypass_and_without_the_drill(server):

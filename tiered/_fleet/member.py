@@ -60,30 +60,25 @@ class Member(Observer):
     async def tend(self, budget: Budget) -> None:
         node = self._node
         self._advance()
-        live_drill = self._live_drill
-        cut_by = live_drill.id if live_drill and live_drill.isolated else None
-        if cut_by:
+        drill = self._live_drill
+        if drill and drill.isolated:
             # An isolated node gets no notices, so it polls in case the drill is called off.
             await self._read_orders(budget)
-            await self._reporter.post(budget, cut_by)
+            if drill.isolated:
+                await self._reporter.post(budget, drill)
         elif node.health.isolation is not None or (node.health.down and not node.listener.refusal):
             return
         elif node.clock.now() >= self._read_at:
             await self._read_orders(budget)
-        elif live_drill and live_drill.unposted:
-            await live_drill.post(budget)
         else:
-            await self._reporter.post(budget, None)
+            await self._reporter.post(budget, drill)
 
     async def close(self, budget: Budget) -> None:
-        live_drill = self._live_drill
-        reachable = not self._node.health.down or (live_drill and live_drill.isolated)
-        if live_drill:
-            live_drill.advance(last=True)
+        drill = self._live_drill
+        reachable = not self._node.health.down or (drill and drill.isolated)
+        self._leave_drill()
         if reachable:
             await self._reporter.leave(budget)
-            if live_drill and live_drill.unposted:
-                await live_drill.post(budget)
 
     async def exiting(self, budget: Budget) -> None:
         """Or else the node would count as lost."""
@@ -94,17 +89,18 @@ class Member(Observer):
         self._reporter = Reporter(self._node, self._auditor)
         self._answers = Answers(self._node, self._reporter)
         self._read_at = -math.inf
-        if live_drill := self._live_drill:
+        if self._live_drill:  # The child is another node, which was not asked to take part.
+            self._live_drill.abandon()
             self._live_drill = None
-            live_drill.abandon()
 
     def _advance(self) -> None:
         self._bypasses.enforce()
         self._audits.enforce()
-        if live_drill := self._live_drill:
-            live_drill.advance()
-            if live_drill.over:
-                self._live_drill = None
+        if drill := self._live_drill:
+            if drill.advance():
+                self._reporter.hurry()  # So that no report spans two phases of the drill.
+            if drill.over:
+                self._leave_drill()
 
     async def _read_orders(self, budget: Budget) -> None:
         node = self._node
@@ -132,6 +128,12 @@ class Member(Observer):
             return
         self._last_drill = drill.id
         if node.settings.allow_drills and self._reporter.id in drill.nodes and not drill.called_off:
-            if live_drill:
-                live_drill.advance(last=True)
-            self._live_drill = LiveDrill(node, drill, self._reporter.name)
+            self._leave_drill()
+            self._live_drill = LiveDrill(node, drill)
+
+    def _leave_drill(self) -> None:
+        if drill := self._live_drill:
+            self._live_drill = None
+            drill.call_off()
+            drill.advance()
+            drill.abandon()

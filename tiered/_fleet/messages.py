@@ -62,6 +62,8 @@ class Report(Struct, kw_only=True):
     answers: bool = True
     # How long Redis keeps this report. Up to 0.2.0 it was dropped when the node fell silent.
     kept: Length = 0.0
+    # During a drill: the p99 and the longest of the reads since its last report, in seconds.
+    latency: tuple[float, float] | None = None
 
 
 class Profile(Struct):
@@ -86,7 +88,7 @@ class Audit(Bypass, frozen=True):
 
 
 class Drill(Struct, frozen=True):
-    """The nodes record for `before`, go without Redis for `seconds`, and record for `after`."""
+    """The nodes wait for `before`, go without Redis for `seconds`, and are watched for `after`."""
 
     id: str
     issued: Time
@@ -148,34 +150,6 @@ class Answer(Struct):
     words: dict[str, str] = {}
 
 
-class Sample(Struct, array_like=True):
-    """What a node saw since the sample before. No sample spans the start or the end of a cut."""
-
-    # When it ended, in seconds since the drill was ordered, and how long it lasted.
-    at: float
-    seconds: float
-    isolated: bool
-    # At its end.
-    state: str
-    pending: int
-    # The counters of `Stats` that moved, over all namespaces.
-    counts: dict[str, int | float]
-    # The reads that took more than a local hit: how many, and their p50, p99 and longest seconds.
-    slow_reads: int
-    latency: tuple[float, float, float] | None
-
-
-class Timeline(Struct):
-    node: str
-    name: str
-    samples: list[Sample]
-    # When the cut began and ended, in seconds since the drill was ordered.
-    cut_at: float | None = None
-    healed_at: float | None = None
-    # No more samples will come.
-    complete: bool = False
-
-
 def profile_blob(digest: str) -> str:
     return f"profile:{digest}"
 
@@ -186,10 +160,6 @@ def answer_blob(question: str, node: str) -> str:
 
 def name_blob(node: str) -> str:
     return f"name:{node}"
-
-
-def timeline_blob(drill: str, node: str) -> str:
-    return f"timeline:{drill}:{node}"
 
 
 def pack(message: Struct) -> bytes:

@@ -11,6 +11,7 @@ from tiered._core.node import Node
 from tiered._fleet import messages
 from tiered._fleet.audit import Auditor
 from tiered._fleet.listing import Listing
+from tiered._fleet.live_drill import LiveDrill
 from tiered._fleet.messages import Report
 from tiered._fleet.profiles import Profiler
 from tiered._guard.guard import BloomGuard
@@ -51,13 +52,13 @@ class Reporter:
 
     def hurry(self) -> None:
         """An operator is waiting for the next report."""
-        self._looked_at = -math.inf
+        self._looked_at = self._posted_at = -math.inf
 
     def repeat(self) -> None:
         """Redis may have lost all that was posted."""
         self._looked_at = self._posted_at = self._profile_at = self._named_at = -math.inf
 
-    async def post(self, budget: Budget, drill: str | None) -> None:
+    async def post(self, budget: Budget, drill: LiveDrill | None) -> None:
         """Post what is due."""
         node, profiler = self._node, self._profiler
         now, store = node.clock.now(), node.remote.store
@@ -96,7 +97,7 @@ class Reporter:
             blob, name = messages.name_blob(self.id), self.name.encode(errors="replace")
             await self._node.remote.store.put_blob(budget, blob, name, NAME_LIFETIME)
 
-    def _report(self, drill: str | None) -> Report:
+    def _report(self, drill: LiveDrill | None) -> Report:
         node, health = self._node, self._node.report()
         spaces, stats, unlisted = self.listing.take()
         alike = self._profiler.describe(spaces)
@@ -112,7 +113,8 @@ class Reporter:
             lag=max(node.log.head - node.log.cursor.position, 0),
             pending=health.pending,
             allow_drills=node.settings.allow_drills,
-            drill=drill,
+            drill=drill.id if drill and drill.isolated else None,
+            latency=drill.take_latency() if drill else None,
             bypassed=[space.name for space in spaces if space.bypassed],
             guarded=[
                 space.name

@@ -57,20 +57,20 @@ class Sandbox:
         with (self.directory / "log").open("ab") as log:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCHER, "sh", *command],
-                cwd=self.directory,
                 stdin=self._pipe,
                 stdout=log,
                 stderr=log,
                 start_new_session=self.own_session,
                 process_group=None if self.own_session else 0,
-                **popen_options,
+                **{"cwd": self.directory, **popen_options},
             )
 
     def send(self, number: signal.Signals) -> None:
-        """Signal the process and its children."""
-        if pid := self.pid:
-            with suppress(ProcessLookupError):
-                os.killpg(pid, number)
+        """Signal the process and its children, which may have outlived it."""
+        # Until the process has been waited for, nothing else can get its id.
+        if self._process and self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses for a zombie.
+                os.killpg(self._process.pid, number)
 
     def stop(self) -> None:
         if self._process:

@@ -185,6 +185,15 @@ class RedisServer(Throwaway):
             return True  # `config` may shut the default user out.
 
 
+def answers_ping(url: str, timeout: float = 0.2) -> bool:
+    options = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    try:
+        with redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options) as client:
+            return bool(client.ping())
+    except redis.RedisError:
+        return False
+
+
 def quoted(text: object) -> str:
     """One redis.conf argument, whatever characters it holds."""
     return '"' + "".join(f"\\x{byte:02x}" for byte in str(text).encode()) + '"'

@@ -1,130 +1,160 @@
-"""Runs one scenario on two fleets at once, and gathers their histories."""
+"""Runs one scenario on two fleets at once, tiered's and a plain one, and gathers their histories.
+
+Both use the same Redis, so that the same fault strikes both at the same moment.
+"""
 
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
-from tiered._base.errors import TieredError
-from tiered._rig.sandbox import Sandbox
-from tiered._tools.drill.fleet.faults import Stage
+from tiered._rig import RedisServer
+from tiered._tools.drill.fleet.lifetimes import Expiry
 from tiered._tools.drill.fleet.node import Brief
-from tiered._tools.drill.fleet.processes import NodeProcess, start_nodes
+from tiered._tools.drill.fleet.processes import NodeProcesses
 from tiered._tools.drill.fleet.shop import Shop
-from tiered._tools.drill.fleet.subjects import SUBJECTS
-from tiered._tools.drill.history import History
+from tiered._tools.drill.fleet.subjects import CacheAside, Tiered
+from tiered._tools.drill.fleet.workload import Surge
+from tiered._tools.drill.history import Cut, History
+from tiered._tools.drill.linearizability import Call, Kind
 from tiered._tools.drill.plan import Plan
 from tiered._tools.drill.report.model import Evidence, Progress
-from tiered._tools.drill.scenarios import Scenario
 from tiered._tools.drill.spans import Span
 from tiered._tools.drill.tuning import Tuning
 
-_GIVE_UP = 120.0
-"""Seconds that a node may be late with an answer."""
+T = TypeVar("T")
+
 _WARM_A_KEY, _WARM_A_BYTE = 100e-6, 10e-9
 """About how many seconds warming up takes, for each node."""
 
 
-class Run(NamedTuple):
-    histories: dict[str, History]
-    window: Span
-    """The fault's phase."""
-    mended: float
-    evidence: list[Evidence]
+@dataclass(frozen=True)
+class Scenario:
+    phase: str
+    """What to call the time in which the fault lasts."""
+    story: str
+    script: Callable[["Conductor"], None]
+    """Starts the servers, causes the fault, mends it, and proves that it took effect."""
+    surge: Surge | None = None
+    expiry: Expiry | None = None
+    plan: Mapping[str, Any] = field(default_factory=dict)
+    """Where its workload differs from the usual one. Options win over it."""
+    remedy: Callable[[Plan], dict[str, Any]] = lambda plan: {}
+    """The settings made for this fault. They apply only where the user gives no file."""
+    routine: bool = False
+    """Redis loses nothing, so its entries must last. Few of them may fit the local tier."""
+    subject: type[Tiered] = Tiered
+
+    @property
+    def name(self) -> str:
+        return self.script.__name__.replace("_", "-")
+
+
+def scenario(phase: str, story: str, **details: Any) -> Callable[..., Scenario]:
+    """Makes a scenario of the script below it."""
+    return partial(Scenario, phase, story, **details)
 
 
 class Conductor:
-    def __init__(self, scenario: Scenario, plan: Plan, show: Callable[[Progress], None]) -> None:
-        self._scenario, self._plan, self._show = scenario, plan, show
-        self._nodes: dict[str, list[NodeProcess]] = {}
-        self._shops: dict[str, Shop] = {}
-        self._phase = "starting"
-        self._counts: deque[tuple[float, dict[str, int]]] = deque(maxlen=20)
+    """What a scenario's script works with. `patience` is how long the nodes get to recover."""
 
-    def run(self, tuning: Tuning, patience: float) -> Run:
+    def __init__(
+        self, scenario: Scenario, plan: Plan, tuning: Tuning, patience: float, show: Progress
+    ) -> None:
+        self._scenario, self.plan, self._tuning, self._patience = scenario, plan, tuning, patience
+        self._show, self._phase, self._resources = show, "starting", ExitStack()
+        self.history, self.baseline = History(), History()
+        self.shops: list[Shop] = []
+        self.evidence: list[Evidence] = []
+
+    def run(self) -> None:
         """Every process and file is gone when this returns or raises."""
-        scenario, plan = self._scenario, self._plan
-        with ExitStack() as resources:
-            self._stage = stage = Stage(plan, resources, self._report)
+        with self._resources:
             self._report()
-            home = resources.enter_context(closing(Sandbox())).directory
             # First, so that they import while the servers start.
-            names = [f"{subject} node {n}" for subject in SUBJECTS for n in range(plan.nodes)]
-            nodes = iter(start_nodes(names, home / "nodes.log", resources))
-            fault = scenario.fault(stage)
-            for subject in SUBJECTS:
-                (home / subject).mkdir()
-                self._shops[subject] = resources.enter_context(closing(Shop(home / subject, plan)))
-                self._shops[subject].stock()
-                self._nodes[subject] = list(islice(nodes, plan.nodes))
-                shared = (home / subject, plan, tuning, scenario.surge, scenario.expiry, patience)
-                instead = scenario.subject if subject == "tiered" else None
-                for number, node in enumerate(self._nodes[subject]):
-                    node.tell(Brief(subject, number, fault.urls[number], *shared, instead))
-            stage.shops = list(self._shops.values())
-            self._gather()
-            # Entries that are to expire together need to know the start while they are loaded.
-            warming = plan.keys * plan.nodes * (_WARM_A_KEY + plan.value_size * _WARM_A_BYTE)
-            expected = time.monotonic() + (warming if scenario.expiry else 0)
-            self._tell(expected)
-            self._gather(warming * 10)
-            stage.start = max(time.monotonic() + 0.05, expected)
-            self._tell(stage.start)
+            self._nodes = NodeProcesses(2 * self.plan.nodes, self._resources, self._report)
+            self._scenario.script(self)
+            if self._phase != "after":
+                self.finish()
 
-            self._phase = "before"
-            stage.until(plan.fault_begins * 0.2)
-            fault.prepare()
-            stage.until(plan.fault_begins)
-            self._phase, began = scenario.phase, time.monotonic()
-            fault.strike()
-            self._phase, window = "after", Span(began, time.monotonic())
-            stage.until(plan.duration)
+    def own(self, resource: AbstractContextManager[T]) -> T:
+        """Start a server or a proxy that lasts as long as the drill."""
+        return self._resources.enter_context(resource)
 
-            histories = {}
-            for subject, parts in self._gather(patience).items():
-                versions = self._shops[subject].versions()
-                histories[subject] = History(
-                    stage.start,
-                    versions=versions,
-                    cuts=fault.cuts,
-                    slowdowns=fault.slowdowns,
-                    setbacks=fault.setbacks,
-                )
-                for part in parts:
-                    histories[subject].absorb(part)
-            fault.review(histories["tiered"], window)
-            mended = max((cut.ended for cut in fault.cuts), default=window.ended)
-            return Run(histories, window, mended, fault.evidence)
+    def start(self, url: str, first_url: str | None = None) -> None:
+        """Warm the caches and start the workload. Node 0 of each fleet may have its own URL."""
+        scenario, plan = self._scenario, self.plan
+        briefs = []
+        for subject in scenario.subject, CacheAside:
+            (home := self._nodes.directory / subject.__name__).mkdir()
+            self.shops.append(self.own(closing(Shop(home, plan))))
+            self.shops[-1].stock()
+            shared = (home, plan, self._tuning, scenario.surge, scenario.expiry, self._patience)
+            urls = [first_url or url, *[url] * (plan.nodes - 1)]
+            briefs += [Brief(subject, number, each, *shared) for number, each in enumerate(urls)]
+        self._nodes.tell(briefs)
+        self._nodes.gather()
+        # Entries that are to expire together need to know the start while they are loaded.
+        warming = plan.keys * plan.nodes * (_WARM_A_KEY + plan.value_size * _WARM_A_BYTE)
+        expected = time.monotonic() + (warming if scenario.expiry else 0)
+        self._nodes.tell([expected] * len(briefs))
+        self._nodes.gather(warming * 10)
+        self.history.start = self.baseline.start = max(time.monotonic() + 0.05, expected)
+        self._nodes.tell([self.history.start] * len(briefs))
+        self._phase = "before"
 
-    def _tell(self, message: object) -> None:
-        for nodes in self._nodes.values():
-            for node in nodes:
-                node.tell(message)
+    def await_fault(self) -> None:
+        self.until(self.history.start + self.plan.into_fault(0))
+        self._phase, self._began = self._scenario.phase, time.monotonic()
+        self._report()
 
-    def _gather(self, patience: float = 0) -> dict[str, list[History]]:
-        deadline = time.monotonic() + patience + _GIVE_UP
+    def begin(self, servers: Any = None) -> Any:
+        """Start the servers (by default, one Redis) and the workload, and wait for the fault."""
+        servers = self.own(servers or RedisServer())
+        self.start(servers.url)
+        self.await_fault()
+        return servers
 
-        def meanwhile() -> None:
+    def hold(self, share: float = 1) -> None:
+        """Wait until this share of the fault's time has passed."""
+        self.until(self.history.start + self.plan.into_fault(share))
+
+    def finish(self) -> History:
+        """Let the workload run to its end. Returns the history of tiered's fleet."""
+        self.hold()
+        self._phase, self.window = "after", Span(self._began, time.monotonic())
+        own, plain, size = self.history, self.baseline, self.plan.nodes
+        self.until(own.start + self.plan.duration)
+        for index, part in enumerate(self._nodes.gather(self._patience)):
+            (own if index < size else plain).absorb(part)
+        own.versions, plain.versions = (shop.versions() for shop in self.shops)
+        plain.cuts, plain.slowdowns, plain.setbacks = own.cuts, own.slowdowns, own.setbacks
+        return own
+
+    def prove(self, seen: object, what: str) -> None:
+        self.evidence.append(Evidence(what, bool(seen)))
+
+    @contextmanager
+    def cutting(self, *only: int, **details: Any) -> Iterator[None]:
+        """Tells the judge that these nodes, or all, are without Redis meanwhile. See `Cut`."""
+        began, nodes = time.monotonic(), only or tuple(range(self.plan.nodes))
+        yield
+        self.history.cuts.append(Cut(nodes, began, time.monotonic(), **details))
+
+    @contextmanager
+    def causing(self, kind: Kind, *keys: str, since: float | None = None) -> Iterator[None]:
+        """Tells the judge of stored values what happens meanwhile, to these keys or to all."""
+        began = since or time.monotonic()
+        yield
+        self.history.setbacks += [Call(kind, k, began, time.monotonic()) for k in keys or [None]]
+
+    def until(self, moment: float) -> None:
+        while (left := moment - time.monotonic()) > 0:
             self._report()
-            if time.monotonic() > deadline:
-                raise TieredError(f"A node of the drill has hung for {_GIVE_UP:g} s")
-
-        return {
-            subject: [node.answer(meanwhile) for node in nodes]
-            for subject, nodes in self._nodes.items()
-        }
+            time.sleep(min(left, 0.05))
 
     def _report(self) -> None:
-        now, start = time.monotonic(), self._stage.start
-        rates = {}
-        if start:
-            counts = {subject: shop.queries() for subject, shop in self._shops.items()}
-            then, earlier = self._counts[0] if self._counts else (start, counts)
-            self._counts.append((now, counts))
-            rates = {
-                name: (counts[name] - earlier[name]) / max(now - then, 0.05) for name in counts
-            }
-        elapsed = min(max(now - start, 0), self._plan.duration) if start else 0
-        self._show(Progress(self._scenario.name, self._phase, elapsed, self._plan.duration, rates))
+        elapsed = max(time.monotonic() - self.history.start, 0) if self.history.start else 0
+        self._show(self._phase, elapsed, self.plan.duration)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 import socket
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -15,22 +14,11 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.settings import CacheSettings
-from tiered._config.spelling import nearest
 from tiered._config.units import duration_text
 from tiered._core.host import Host
 from tiered._core.node import Node
 from tiered._fleet import messages, reporter
-from tiered._fleet.messages import (
-    Answer,
-    Audit,
-    Bypass,
-    Drill,
-    Orders,
-    Profile,
-    Question,
-    Report,
-    Timeline,
-)
+from tiered._fleet.messages import Answer, Audit, Bypass, Drill, Orders, Profile, Question, Report
 from tiered._store.events import Target
 from tiered._store.link.connect import connect
 from tiered._store.protocol import NOWHERE, Cursor, Page
@@ -162,11 +150,6 @@ class Operator:
     def orders(self) -> Orders:
         return self._read(messages.ORDERS, Orders) or Orders()
 
-    def timelines(self, drill: Drill) -> dict[str, Timeline]:
-        """By node id, what has come in: each node posts when its cut ends, and when it is done."""
-        names = {node: messages.timeline_blob(drill.id, node) for node in drill.nodes}
-        return {node: got for node, name in names.items() if (got := self._read(name, Timeline))}
-
     # Acting
 
     def invalidate(self, targets: Sequence[Target]) -> None:
@@ -289,21 +272,3 @@ def seconds_left(order: Bypass | Drill | None, now: float) -> float:
         return 0.0
     length = order.seconds + (order.before if isinstance(order, Drill) else 0)
     return min(max(order.issued + length - now, 0.0), length)
-
-
-def choose(nodes: Sequence[Report], names: Sequence[str] = (), share: float = 1.0) -> list[Report]:
-    """Who takes part in a drill: those with these ids or names, or else a share of the willing."""
-    for name in names:
-        named = [node for node in nodes if name in (node.id, node.name)]
-        if not named:
-            match = nearest(name, [text for node in nodes for text in (node.id, node.name)])
-            hint = f"did you mean {match!r}?" if match else "`tiered status` lists them"
-            raise ConfigError(f"no live node is called {name!r}; {hint}")
-        if not all(node.allow_drills for node in named):
-            raise ConfigError(f"node {name!r} does not have allow_drills = true")
-    if names:
-        return [node for node in nodes if node.id in names or node.name in names]
-    willing = [node for node in nodes if node.allow_drills]
-    if not willing:
-        raise TieredError(f"none of the {len(nodes)} live nodes has allow_drills = true")
-    return random.sample(willing, max(round(share * len(willing)), 1))

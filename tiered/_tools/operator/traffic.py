@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tiered._fleet import reporter
 from tiered._fleet.messages import Report
@@ -28,7 +28,7 @@ class Traffic:
     def __init__(self) -> None:
         # By live node, its reports of the recent seconds and the last one before those.
         self._reports: dict[str, deque[Report]] = {}
-        self._rates: dict[str, dict[str | None, Rates]] = {}
+        self._grown: dict[str, tuple[dict[str | None, Rates], float]] = {}
         self._seconds: dict[int, _Second] = {}
         self._known: deque[int] = deque(maxlen=HISTORY)
         self._known_until = self._now = math.inf
@@ -37,7 +37,7 @@ class Traffic:
         """With no nodes, as when Redis is down, the time until the next report is a gap."""
         self._now = now
         self._reports = {node.id: self._reports.get(node.id) or deque([node]) for node in nodes}
-        rates = {}
+        grown = {}
         for node in nodes:
             if (reports := self._reports[node.id])[-1].time < node.time:
                 self._spread(reports[-1], node)
@@ -46,8 +46,8 @@ class Traffic:
                 reports.popleft()
             # A node that posts nothing new is idle.
             if (seconds := max(node.time, now - report_delay()) - reports[0].time) > 0:
-                rates[node.id] = _rates(reports[0], node, seconds)
-        self._rates = rates
+                grown[node.id] = growth(reports[0], node), seconds
+        self._grown = grown
         if nodes and self._known_until < math.inf:
             until = math.floor(min(now - report_delay(), max(node.time for node in nodes)))
             self._known.extend(range(max(int(self._known_until), until - HISTORY), until))
@@ -58,12 +58,12 @@ class Traffic:
 
     def recent(self, nodes: Iterable[Report], namespace: str | None) -> Rates | None:
         """Counts a second, summed over the nodes. None until one has been watched long enough."""
-        if not (known := [each for node in nodes if (each := self._rates.get(node.id))]):
+        if not (known := [each for node in nodes if (each := self._grown.get(node.id))]):
             return None
         rates: Rates = dict.fromkeys(_RATED, 0.0)
-        for each in known:
-            for name, rate in each.get(namespace, {}).items():
-                rates[name] += rate
+        for counts, seconds in known:
+            for name, count in counts.get(namespace, {}).items():
+                rates[name] += count / seconds
         hits = sum(rates[name] for name in _HITS)
         return rates | {"hits": hits, "reads": hits + rates["shared"] + rates["misses"]}
 
@@ -74,27 +74,32 @@ class Traffic:
 
     def _spread(self, old: Report, new: Report) -> None:
         """Shares out what was counted between two reports over the seconds between them."""
-        rates = _rates(old, new, new.time - old.time)
-        for at in range(int(max(old.time, new.time - HISTORY)), math.ceil(new.time)):
-            length = min(at + 1, new.time) - max(at, old.time)
+        grown = growth(old, new)
+        for at, part in spread(max(old.time, new.time - HISTORY), new.time):
             second = self._seconds.setdefault(at, _Second(lambda: defaultdict(float)))
-            for namespace, each in rates.items():
-                for name, rate in each.items():
-                    second[namespace][name] += rate * length
+            for namespace, counts in grown.items():
+                for name, count in counts.items():
+                    second[namespace][name] += count * part
 
 
-def _rates(old: Report, new: Report, seconds: float) -> dict[str | None, Rates]:
-    """By namespace, those that are not zero."""
+def spread(began: float, ended: float) -> Iterator[tuple[int, float]]:
+    """The whole seconds that a span touches, each with its part of the span."""
+    for at in range(int(began), math.ceil(ended) if ended > began else 0):
+        yield at, (min(at + 1, ended) - max(at, began)) / (ended - began)
+
+
+def growth(old: Report, new: Report) -> dict[str | None, Rates]:
+    """By namespace, how much each count has grown, if it has."""
 
     def between(before: Mapping[str, float], after: Mapping[str, float]) -> Rates:
         grown = ((name, after[name] - before.get(name, 0)) for name in _RATED & after.keys())
-        return {name: amount / seconds for name, amount in grown if amount > 0}
+        return {name: amount for name, amount in grown if amount > 0}
 
     def total(report: Report) -> Rates:
         return {name: sum(each.get(name, 0) for each in report.stats.values()) for name in _RATED}
 
-    rates: dict[str | None, Rates] = {None: between(total(old), total(new))}
+    grown: dict[str | None, Rates] = {None: between(total(old), total(new))}
     for namespace, after in new.stats.items():
         if namespace in old.stats or not old.unlisted:  # Or its earlier counts are not known.
-            rates[namespace] = between(old.stats.get(namespace, {}), after)
-    return rates
+            grown[namespace] = between(old.stats.get(namespace, {}), after)
+    return grown

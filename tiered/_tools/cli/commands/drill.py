@@ -1,22 +1,24 @@
 """`tiered drill`: rehearse a fault, and see what the database goes through."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import msgspec
 
 from tiered._base.errors import ConfigError, TieredError
 from tiered._config.spelling import suggestion
 from tiered._tools.cli import connection
+from tiered._tools.cli.on_call import Subparsers
 from tiered._tools.cli.output import Output
-from tiered._tools.drill.options import LIVE, PLAN, THRESHOLDS, flag, read
+from tiered._tools.drill.live import drill as live
+from tiered._tools.drill.plan import LivePlan, Plan, Thresholds, flag, metavar, options_of, read
+from tiered._tools.drill.report import charts, page, terminal
+from tiered._tools.drill.report.model import Drill, Report
+from tiered._tools.drill.tuning import Tuning
 
-if TYPE_CHECKING:
-    from tiered._tools.drill.report.model import Drill, Report
-
-_ONLY_LIVE = (*LIVE, "node", "end", "url", "prefix", "timeout")
-_ONLY_THROWAWAY = (*PLAN, "all", "namespace", "set", "max_stale_age")
+_ONLY_LIVE = (*options_of(LivePlan), "node", "end", "url", "prefix", "timeout")
+_ONLY_THROWAWAY = (*options_of(Plan), "all", "namespace", "set", "max_stale_age")
 _EPILOG = (
     "The fault begins at 25 percent of the duration and ends at 65 percent. --config never uses "
     "the file's URL or credentials and imports none of its code: bloom and stale_on get the "
@@ -29,7 +31,7 @@ _EPILOG = (
 )
 
 
-def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "drill",
         help="rehearse an outage, and see what the database goes through",
@@ -55,12 +57,11 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     group.add_argument("--json", action="store_true", help="print the report as JSON")
     group.add_argument("--report", metavar="FILE", help="also write it as one HTML page")
     group.add_argument("--chart", metavar="FILE", help="also write the database's load as SVG")
-    for title, table in (("workload", PLAN), ("thresholds", THRESHOLDS), ("live", LIVE)):
+    for title, kind in ("workload", Plan), ("thresholds", Thresholds), ("live", LivePlan):
         group = parser.add_argument_group(title)
-        for name, option in table.items():
-            group.add_argument(
-                flag(name), metavar=option.metavar, help=option.help.replace("%", "%%")
-            )
+        for name, option in options_of(kind).items():
+            help = option.help.replace("%", "%%")
+            group.add_argument(flag(name), dest=name, metavar=metavar(option), help=help)
     group.add_argument("--node", metavar="ID", action="append", help="an id or a name; repeatable")
     group.add_argument("--end", action="store_true", help="end the live drill that is on")
     connection.add_arguments(parser, config=False)
@@ -68,20 +69,15 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(options: argparse.Namespace) -> int:
-    import msgspec
-
-    from tiered._tools.drill.report import terminal
-    from tiered._tools.drill.report.model import Report
-
     if options.list:
         return _list(options)
-    for name in ("report", "chart"):
+    for name in filter(vars(options).get, ("report", "chart")):
         _check_writable(getattr(options, name), flag(name))
-    live = _is_live(options)
+    is_live = _is_live(options)
     if options.end:
         return _end(options)
     drills = []
-    for drill in [_live(options)] if live else _throwaway(options):
+    for drill in [_live(options)] if is_live else _throwaway(options):
         drills.append(drill)
         if not options.json:
             terminal.show_drill(drill)
@@ -97,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
-    from tiered._tools.drill.scenarios import SCENARIOS
+    from tiered._tools.drill.scenarios import SCENARIOS  # They do not import on Windows.
 
     stories = {name: scenario.story for name, scenario in SCENARIOS.items()}
     lines = (f"{name:<20}{story}" for name, story in stories.items())
@@ -107,32 +103,24 @@ def _list(options: argparse.Namespace) -> int:
 
 def _is_live(options: argparse.Namespace) -> bool:
     """An option of the other kind of drill is refused: ignored, it would mislead."""
-    live = "live" in map(str.lower, options.scenarios)
-    if live and len(options.scenarios) > 1:
+    is_live = "live" in map(str.lower, options.scenarios)
+    if is_live and len(options.scenarios) > 1:
         raise ConfigError("`live` drills a running fleet, and takes no scenario")
-    for name in _ONLY_THROWAWAY if live else _ONLY_LIVE:
+    for name in _ONLY_THROWAWAY if is_live else _ONLY_LIVE:
         if getattr(options, name) not in (None, False):
-            where = "a throwaway fleet, not for `live`" if live else "`tiered drill live` only"
+            where = "a throwaway fleet, not for `live`" if is_live else "`tiered drill live` only"
             raise ConfigError(f"{flag(name)} is for {where}")
-    return live
+    return is_live
 
 
-def _live(options: argparse.Namespace) -> "Drill":
-    from tiered._tools.drill.live.drill import LivePlan, drill
-    from tiered._tools.drill.plan import Thresholds
-    from tiered._tools.drill.report.terminal import progress
-    from tiered._tools.operator.hints import about_fleet
-
-    given, limits = read(LIVE, vars(options)), Thresholds(**read(THRESHOLDS, vars(options)))
-    if "for" not in given:
+def _live(options: argparse.Namespace) -> Drill:
+    plan, limits = LivePlan(**read(LivePlan, options)), Thresholds(**read(Thresholds, options))
+    if options.seconds is None:
         raise ConfigError("say for how long, as in `tiered drill live --for 60s --share 0.25`")
-    if options.node and "share" in given:
+    if options.node and options.share:
         raise ConfigError("give --node or --share, not both")
-    plan = LivePlan(seconds=given.pop("for"), names=options.node or (), **given)
-    with connection.connect(options) as operator, progress() as show:
-        if not (fleet := operator.nodes()):
-            raise TieredError("\n".join(about_fleet(operator, fleet)))
-        return drill(operator, fleet, plan, limits, show)
+    with connection.connect(options) as operator, terminal.progress("live") as show:
+        return live.drill(operator, options.node or (), plan, limits, show)
 
 
 def _end(options: argparse.Namespace) -> int:
@@ -143,13 +131,10 @@ def _end(options: argparse.Namespace) -> int:
     return 0
 
 
-def _throwaway(options: argparse.Namespace) -> Iterator["Drill"]:
+def _throwaway(options: argparse.Namespace) -> Iterator[Drill]:
     from tiered._rig import find_server
-    from tiered._tools.drill.plan import Plan, Thresholds
-    from tiered._tools.drill.report.terminal import progress
     from tiered._tools.drill.scenarios import SCENARIOS, TOUR, TOUR_DURATION
     from tiered._tools.drill.throwaway import drill
-    from tiered._tools.drill.tuning import Tuning
 
     names = list(dict.fromkeys(name.lower().replace("_", "-") for name in options.scenarios))
     for name in names:
@@ -159,7 +144,7 @@ def _throwaway(options: argparse.Namespace) -> Iterator["Drill"]:
         raise ConfigError("name scenarios or give --all, not both")
     if options.namespace and not options.config:
         raise ConfigError("--namespace picks a section of a file: give --config too")
-    sizes, limits = read(PLAN, vars(options)), Thresholds(**read(THRESHOLDS, vars(options)))
+    sizes, limits = read(Plan, options), Thresholds(**read(Thresholds, options))
     if not names and not options.all:
         names, sizes = list(TOUR), {"duration": TOUR_DURATION} | sizes
     own = None if options.config is None else Tuning.from_file(options.config, options.namespace)
@@ -175,30 +160,25 @@ def _throwaway(options: argparse.Namespace) -> Iterator["Drill"]:
     except TieredError as error:  # No drill ran, so none failed.
         raise ConfigError(str(error)) from None
     for each in runs:
-        with progress() as show:
+        with terminal.progress(each[0].name) as show:
             result = drill(*each, limits, show)
         yield result
 
 
-def _check_writable(name: str | None, option: str) -> None:
+def _check_writable(name: str, option: str) -> None:
     """Before the drill, so that its result is not lost."""
-    if name is None:
-        return
     path = Path(name)
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        raise ConfigError(f"{option} {name} is a folder: name a file")
     try:
         existed = path.exists()
         path.open("a").close()
         if not existed:
             path.resolve().unlink()
     except OSError as error:
-        raise ConfigError(f"{option} {name} cannot be written: {error.strerror}") from None
+        reason = "it is a folder" if isinstance(error, IsADirectoryError) else error.strerror
+        raise ConfigError(f"{option} {name} cannot be written: {reason}") from None
 
 
-def _save(report: "Report", options: argparse.Namespace) -> None:
-    from tiered._tools.drill.report import charts, page
-
+def _save(report: Report, options: argparse.Namespace) -> None:
     try:
         if options.report:
             Path(options.report).write_text(page.page(report), encoding="utf-8")

@@ -1,1 +1,1 @@
-"""A throwaway fleet: its database, its nodes, its Redis, and the faults that strike it."""
+"""A throwaway fleet: its database, its nodes and their workload."""

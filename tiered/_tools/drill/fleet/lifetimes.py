@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tiered._tools.drill.plan import Plan
 
-_LONGEST = 86_400.0
 _TOO_NEAR = 0.2
 """A share of the fault. An entry loaded this near a moment has just expired early, by jitter."""
 
@@ -18,17 +17,12 @@ class Expiry(NamedTuple):
     keys: float = math.inf
     """How many keys expire, hottest first."""
 
-    def times(self, plan: Plan) -> list[float]:
-        """The moments, in seconds from the start."""
-        length = plan.fault_ends - plan.fault_begins
-        return [plan.fault_begins + share * length for share in self.moments]
-
 
 @dataclass
 class Lifetimes:
     plan: Plan
     expiry: Expiry | None
-    ttl: float | None
+    usual: float
     start: float = 0.0
     """While warming up, when the drill is expected to start."""
     warming: bool = True
@@ -37,17 +31,11 @@ class Lifetimes:
         """The ttl for an entry that is stored now."""
         if self.expiry and key < self.expiry.keys:
             elapsed = min(time.monotonic() - self.start, 0 if self.warming else math.inf)
-            length = self.plan.fault_ends - self.plan.fault_begins
-            for moment in self.expiry.times(self.plan):
-                left = moment - elapsed
-                if left > _TOO_NEAR * length:
-                    return min(left, self.usual)
+            for share in self.expiry.moments:
+                if elapsed < self.plan.into_fault(share - _TOO_NEAR):
+                    return min(self.plan.into_fault(share) - elapsed, self.usual)
         return self.usual
 
     def at_most(self, key: int) -> float:
         """No less than `of` gives for a load that ends now, however late its result is stored."""
         return self.of(key) if self.warming else self.usual
-
-    @property
-    def usual(self) -> float:
-        return self.ttl or _LONGEST

@@ -1,7 +1,7 @@
 """One node's process. It serves its share of the workload and records all that it sees.
 
 The conductor sends a Brief, the expected start (to warm up for), and the true start. The node
-answers None, None and its History. It ends as soon as the conductor does.
+answers None, None and its History.
 """
 
 import gc
@@ -13,16 +13,15 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple
 
 from tiered._base.errors import Overloaded
 from tiered._tools.drill.fleet.lifetimes import Expiry, Lifetimes
 from tiered._tools.drill.fleet.shop import DatabaseError, Product, Shop
 from tiered._tools.drill.fleet.stored_calls import StoredCalls
-from tiered._tools.drill.fleet.subjects import SUBJECTS, SubjectClass
+from tiered._tools.drill.fleet.subjects import Subject
 from tiered._tools.drill.fleet.workload import PlannedCall, Surge, schedule
 from tiered._tools.drill.history import (
     ABSENT,
@@ -44,9 +43,8 @@ _BACKLOG = 10.0
 """A request that finds no thread for this long has failed: its user has left."""
 
 
-@dataclass(frozen=True)
-class Brief:
-    subject: str
+class Brief(NamedTuple):
+    subject: type[Subject]
     number: int
     url: str
     directory: Path
@@ -56,8 +54,6 @@ class Brief:
     expiry: Expiry | None
     patience: float
     """How long after the workload to wait for the node to recover."""
-    instead: SubjectClass | None = None
-    """Takes the place of the subject's usual class."""
 
 
 class Worker:
@@ -66,16 +62,13 @@ class Worker:
         self._brief, self._number = brief, brief.number
         self._shop = Shop(brief.directory, brief.plan)
         settings = brief.tuning.effective()[1]
-        ttl = settings.ttl if isinstance(settings.ttl, float) else None
+        ttl = settings.ttl if isinstance(settings.ttl, float) else 86_400.0
         self._lifetimes = Lifetimes(brief.plan, brief.expiry, ttl)
         self._absent_ttl = settings.absent_ttl
-        make = brief.instead or SUBJECTS[brief.subject]
-        self._subject = make(brief.url, brief.tuning, self._lifetimes, self._shop)
+        self._subject = brief.subject(brief.url, brief.tuning, self._lifetimes, self._shop)
         self._requests = list(schedule(brief.plan, brief.number, brief.surge))
         self._reading = threading.local()
-        self._stored = StoredCalls(
-            self._subject, brief.plan, brief.number, lambda: self._subject.health()[0]
-        )
+        self._stored = StoredCalls(self._subject, brief.plan, brief.number)
         self.history.stored = self._stored.calls
 
     def warm(self, expected_start: float) -> None:
@@ -207,36 +200,18 @@ def _run(conductor: Connection) -> None:
 
 
 def main() -> None:
-    """Forks a node for each pipe, and ends them when the lifeline closes."""
-    lifeline, *pipes = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
-    nodes = []
-    try:
-        while pipes:
-            with pipes.pop() as pipe:
-                if pid := os.fork():
-                    nodes.append(pid)
-                else:
-                    _become_a_node(pipe, pipes, lifeline)
-        lifeline.poll(None)
-    finally:
-        for pid in nodes:
-            os.kill(pid, signal.SIGKILL)
-        for pid in nodes:
-            os.waitpid(pid, 0)
+    """Forks a node for each pipe. A SIGTERM to the process group ends them all."""
+    pipes = [Connection(int(descriptor)) for descriptor in sys.argv[1:]]
+    while pipes:
+        with pipes.pop() as pipe:
+            if not os.fork():
+                pipes.clear()  # Closes the others, or the conductor would miss their nodes' death.
+                try:
+                    _run(pipe)
+                except Exception:
+                    logging.exception("The node failed")
+                os._exit(1)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # To wait for them, and leave no zombie.
+    for _ in sys.argv[1:]:
+        os.wait()
     os._exit(0)
-
-
-def _become_a_node(pipe: Connection, others: list[Connection], lifeline: Connection) -> NoReturn:
-    def end_with_the_conductor() -> None:  # In case the parent is killed too.
-        lifeline.poll(None)
-        os._exit(0)
-
-    try:
-        threading.Thread(target=end_with_the_conductor, daemon=True).start()
-        for other in others:  # Or the conductor would not notice the death of their nodes.
-            other.close()
-        _run(pipe)
-    except Exception:
-        logging.exception("The node failed")
-    finally:
-        os._exit(1)

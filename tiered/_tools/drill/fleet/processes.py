@@ -1,60 +1,60 @@
 """The conductor's side of the node processes."""
 
-import subprocess
+import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import tiered
 from tiered._base.errors import TieredError
+from tiered._rig.sandbox import Sandbox
 
 _MAIN = "from tiered._tools.drill.fleet.node import main; main()"
+_GIVE_UP = 120.0
+"""Seconds that a node may be late with an answer."""
 
 
-class NodeProcess:
-    def __init__(self, name: str, pipe: Connection, log: Path) -> None:
-        self._name, self._pipe, self._log = name, pipe, log
+class NodeProcesses:
+    """One new interpreter forks them all, to import only once. They end with `resources`."""
 
-    def tell(self, message: object) -> None:
+    def __init__(self, count: int, resources: ExitStack, meanwhile: Callable[[], None]) -> None:
+        self._sandbox = resources.enter_context(closing(Sandbox(signal.SIGTERM)))
+        self.directory, self._meanwhile = self._sandbox.directory, meanwhile
+        ours, theirs = zip(*(Pipe() for _ in range(count)), strict=True)
+        self._pipes = [resources.enter_context(pipe) for pipe in ours]
+        with ExitStack() as handed_over:
+            descriptors = [handed_over.enter_context(pipe).fileno() for pipe in theirs]
+            self._sandbox.spawn(
+                [sys.executable, "-c", _MAIN, *map(str, descriptors)],
+                cwd=Path(tiered.__file__).parents[1],  # It imports this very copy of tiered.
+                pass_fds=descriptors,
+            )
+
+    def tell(self, messages: Iterable[object]) -> None:
+        """One message to each node."""
         try:
-            self._pipe.send(message)
+            for pipe, message in zip(self._pipes, messages, strict=True):
+                pipe.send(message)
         except OSError:
             raise self._death() from None
 
-    def answer(self, meanwhile: Callable[[], None]) -> Any:
-        try:
-            while not self._pipe.poll(0.1):
-                meanwhile()
-            return self._pipe.recv()
-        except (EOFError, OSError):
-            raise self._death() from None
+    def gather(self, patience: float = 0) -> list[Any]:
+        deadline, answers = time.monotonic() + patience + _GIVE_UP, []
+        for pipe in self._pipes:
+            while not pipe.poll(0.1):
+                self._meanwhile()
+                if time.monotonic() > deadline:
+                    raise TieredError(f"A node of the drill has hung for {_GIVE_UP:g} s")
+            try:
+                answers.append(pipe.recv())
+            except (EOFError, OSError):
+                raise self._death() from None
+        return answers
 
     def _death(self) -> TieredError:
-        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-12:]
-        return TieredError("\n".join([f"The drill's {self._name} ended too early.", *last_lines]))
-
-
-def start_nodes(names: Sequence[str], log: Path, resources: ExitStack) -> list[NodeProcess]:
-    """One new interpreter forks them all, to import only once. They end with `resources`."""
-    # Nothing is sent on the lifeline. The kernel closes it however this process ends.
-    (lifeline, *ours), theirs = zip(*(Pipe() for _ in range(1 + len(names))), strict=True)
-    with ExitStack() as handed_over:
-        for pipe in (lifeline, *ours):
-            resources.enter_context(pipe)
-        descriptors = [handed_over.enter_context(pipe).fileno() for pipe in theirs]
-        parent = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, *map(str, descriptors)],
-            cwd=Path(tiered.__file__).parents[1],  # It imports this very copy of tiered.
-            stdin=subprocess.DEVNULL,
-            stdout=handed_over.enter_context(log.open("ab")),
-            stderr=subprocess.STDOUT,
-            pass_fds=descriptors,
-            start_new_session=True,  # Ctrl-C is the conductor's to handle.
-        )
-    resources.callback(parent.wait)
-    resources.callback(lifeline.close)
-    return [NodeProcess(name, pipe, log) for name, pipe in zip(names, ours, strict=True)]
+        last_lines = self._sandbox.log().strip().splitlines()[-12:]
+        return TieredError("\n".join(["A node of the drill ended too early.", *last_lines]))

@@ -7,9 +7,6 @@ import sqlite3
 import struct
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +23,11 @@ PRAGMA journal_mode = WAL;
 CREATE TABLE products (id INTEGER PRIMARY KEY, version INTEGER, cents INTEGER, description TEXT);
 CREATE TABLE history (id INTEGER, version INTEGER, digest INTEGER, began REAL);
 """
-_GATE = struct.Struct("dq?")
+_TIME = struct.Struct("d")
 
 
 class DatabaseError(Exception):
     """The database is down, or too busy."""
-
-
-@dataclass
-class _Gate:
-    """The one queue that all nodes' queries stand in, kept in a file that they lock."""
-
-    next_turn: float
-    queries: int
-    down: bool
 
 
 class Shop:
@@ -47,8 +35,11 @@ class Shop:
 
     def __init__(self, directory: Path, plan: Plan) -> None:
         self._plan = plan
-        self._gate_file = os.open(directory / "gate", os.O_RDWR | os.O_CREAT)
-        self._gate_lock = threading.Lock()
+        # All nodes' queries stand in one queue. This file holds the time of the next free turn.
+        self._queue = os.open(directory / "queue", os.O_RDWR | os.O_CREAT)
+        self._queue_lock = threading.Lock()
+        # The database is down while this file exists.
+        self.down = directory / "down"
         self.path = directory / "shop.db"
         self._reader, self._writer = self.connect(), self.connect()
         self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
@@ -61,20 +52,15 @@ class Shop:
     def stock(self) -> None:
         """Create the tables, with products 0 to `keys` - 1."""
         self._writer.executescript(_SCHEMA)
-        with self._transaction():
+        with self._write_lock, self._writer:
+            self._writer.execute("BEGIN IMMEDIATE")
             for key in range(self._plan.keys):
                 self._store(key, 1)
 
     def find(self, key: int) -> Product | None:
         """Wait for a turn, read the row, and take the query's latency to hand it back."""
-        with self._gate() as gate:
-            gate.queries += 1
-            now = time.monotonic()
-            down, wait = gate.down, max(gate.next_turn - now, 0)
-            if not down and wait <= POOL_TIMEOUT:
-                gate.next_turn = now + wait + 1 / self._plan.origin_capacity
-        if down:
-            raise DatabaseError("the database is down")
+        self._check_up()
+        wait = self._take_turn()
         time.sleep(min(wait, POOL_TIMEOUT))
         if wait > POOL_TIMEOUT:
             raise DatabaseError(f"the database had no free connection for {POOL_TIMEOUT:g} s")
@@ -94,10 +80,9 @@ class Shop:
 
     def update(self, key: int) -> int:
         """Change or insert a product, commit, and return its new version."""
-        with self._gate() as gate:
-            if gate.down:
-                raise DatabaseError("the database is down")
-        with self._transaction():
+        self._check_up()
+        with self._write_lock, self._writer:
+            self._writer.execute("BEGIN IMMEDIATE")
             query = "SELECT coalesce(max(version), 0) + 1 FROM products WHERE id = ?"
             [(version,)] = self._writer.execute(query, (key,)).fetchall()
             self._store(key, version)
@@ -107,19 +92,10 @@ class Shop:
         with self._read_lock:
             return [Version(*row) for row in self._reader.execute("SELECT * FROM history")]
 
-    def queries(self) -> int:
-        """How many queries the whole fleet has sent."""
-        with self._gate() as gate:
-            return gate.queries
-
-    def set_down(self, down: bool) -> None:
-        with self._gate() as gate:
-            gate.down = down
-
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
-        os.close(self._gate_file)
+        os.close(self._queue)
 
     def _store(self, key: int, version: int) -> None:
         dice = random.Random(f"{key}/{version}")
@@ -129,23 +105,20 @@ class Shop:
         self._writer.execute("REPLACE INTO products VALUES (?, ?, ?, ?)", row)
         self._writer.execute("INSERT INTO history VALUES (?, ?, ?, ?)", record)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._write_lock, self._writer:
-            self._writer.execute("BEGIN IMMEDIATE")
-            yield
+    def _check_up(self) -> None:
+        if self.down.exists():
+            raise DatabaseError("the database is down")
 
-    @contextmanager
-    def _gate(self) -> Iterator[_Gate]:
-        with self._gate_lock:  # flock tells processes apart, but not threads.
-            fcntl.flock(self._gate_file, fcntl.LOCK_EX)
-            try:
-                stored = os.pread(self._gate_file, _GATE.size, 0) or bytes(_GATE.size)
-                gate = _Gate(*_GATE.unpack(stored))
-                yield gate
-                os.pwrite(self._gate_file, _GATE.pack(*astuple(gate)), 0)
-            finally:
-                fcntl.flock(self._gate_file, fcntl.LOCK_UN)
+    def _take_turn(self) -> float:
+        """The seconds until the caller's turn. A turn that is too far off is not taken."""
+        with self._queue_lock:  # flock tells processes apart, but not threads.
+            fcntl.flock(self._queue, fcntl.LOCK_EX)
+            [free] = _TIME.unpack(os.pread(self._queue, _TIME.size, 0) or _TIME.pack(0))
+            now = time.monotonic()
+            if (wait := max(free - now, 0.0)) <= POOL_TIMEOUT:
+                os.pwrite(self._queue, _TIME.pack(now + wait + 1 / self._plan.origin_capacity), 0)
+            fcntl.flock(self._queue, fcntl.LOCK_UN)
+        return float(wait)
 
 
 def _product(key: int, version: int, cents: int, description: str) -> Product:

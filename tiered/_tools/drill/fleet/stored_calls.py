@@ -3,7 +3,6 @@
 import math
 import random
 import time
-from collections.abc import Callable
 from typing import Any
 
 from tiered._tools.drill.fleet.subjects import Subject
@@ -19,10 +18,9 @@ _PAUSE, _PAUSE_AFTER_A_FAILURE = 0.03, 0.25
 class StoredCalls:
     """One at a time. Every node uses every key, so their calls race."""
 
-    def __init__(self, subject: Subject, plan: Plan, node: int, state: Callable[[], str]) -> None:
-        """`state` gives the node's health, which tells a plain False from that of an outage."""
+    def __init__(self, subject: Subject, plan: Plan, node: int) -> None:
         self.calls: list[Call] = []
-        self._subject, self._node, self._state = subject, node, state
+        self._subject, self._node = subject, node
         self._own = SESSIONS[node :: plan.nodes]
         self._dice = random.Random(f"stored/{plan.seed}/{node}")
         # The fleet as a whole calls about as often, however large it is.
@@ -62,6 +60,6 @@ class StoredCalls:
         except self._subject.unreachable:
             call.known = False
         call.ended = time.monotonic()
-        if not call.answer and self._state() == "outage":
-            call.known = False
+        if not call.answer and self._subject.health()[0] == "outage":
+            call.known = False  # False and None are also what a call answers in an outage.
         return call.answer

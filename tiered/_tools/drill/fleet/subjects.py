@@ -1,11 +1,10 @@
-"""The two caches that a drill compares, behind one interface."""
+"""The two caches that a drill compares. They have the same methods."""
 
 import json
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import redis
@@ -20,6 +19,8 @@ from tiered._tools.drill.tuning import Tuning
 
 Loader = Callable[[int], Product | None]
 BulkLoader = Callable[[Sequence[int]], dict[int, Product]]
+Reply = tuple[Product | None, str, bool]
+"""The value, where it came from, and whether it is marked as stale."""
 
 PREFIX, NAMESPACE, STORED = "drill", "products", "stored"
 RELAY_EVERY = 0.25
@@ -28,39 +29,11 @@ _STORED_TTL = 86_400
 _TROUBLE = (RedisError, RedisClusterException, OSError)
 
 
-class Reply(NamedTuple):
-    value: Product | None
-    source: str
-    stale: bool = False
-
-
-class Subject(ABC):
-    isolates_values = True
-    """A caller may change the value that it got."""
-    stored: object
-    """Has the `get`, `set`, `add`, `incr`, `touch` and `delete` of a namespace."""
-    unreachable: tuple[type[Exception], ...]
-    """What those raise when Redis gives no answer."""
-
-    @abstractmethod
-    def warm(self, keys: Sequence[int], loader: BulkLoader) -> None: ...
-
-    @abstractmethod
-    def read(self, key: int, loader: Loader) -> Reply: ...
-
-    @abstractmethod
-    def invalidate(self, key: int) -> bool:
-        """Whether Redis has the invalidation."""
-
-    def health(self) -> tuple[str, int]:
-        """The state, and how many invalidations wait to be delivered."""
-        return "ok", 0
-
-
-class Tiered(Subject):
+class Tiered:
     """Uses nothing but the public interface."""
 
     unreachable = (tiered.Unreachable,)
+    """What the calls on `stored` raise when Redis gives no answer."""
 
     def __init__(self, url: str, tuning: Tuning, lifetimes: Lifetimes, shop: Shop) -> None:
         settings = tuning.namespace
@@ -70,7 +43,7 @@ class Tiered(Subject):
             settings["stale_on"] = DatabaseError
         if tuning.switched_on("bloom"):
             settings["bloom"] = tiered.Bloom(keys=shop.keys, capacity=2 * len(shop.keys()) + 100)
-        self.isolates_values = settings.get("copy", True)
+        self.isolates_values = settings.get("copy", True)  # A caller may change what it got.
         self._cache = tiered.Cache(url, prefix=PREFIX, **tuning.cache)
         self._products = self._cache.namespace(NAMESPACE, **settings)
         self.stored = self._cache.namespace(STORED, tiers="redis", ttl=_STORED_TTL)
@@ -87,12 +60,14 @@ class Tiered(Subject):
 
     def read(self, key: int, loader: Loader) -> Reply:
         result = self._products.lookup(key, loader)
-        return Reply(result.value, str(result.source), result.stale)
+        return result.value, str(result.source), result.stale
 
     def invalidate(self, key: int) -> bool:
+        """Whether Redis has the invalidation."""
         return self._products.invalidate(key)
 
     def health(self) -> tuple[str, int]:
+        """The state, and how many invalidations wait to be delivered."""
         health = self._cache.health()
         return health.state, health.pending
 
@@ -121,7 +96,7 @@ class TieredWithOutbox(Tiered):
         return self.health() == ("ok", 0)
 
 
-class CacheAside(Subject):
+class CacheAside:
     """What a careful team writes by hand: GET, or else query and SET, and DEL after a write.
 
     It has the same ttl and timeout as tiered, caches absent rows, and turns to the database
@@ -130,6 +105,7 @@ class CacheAside(Subject):
 
     prefix = "plain"
     unreachable = _TROUBLE
+    isolates_values = True
 
     def __init__(self, url: str, tuning: Tuning, lifetimes: Lifetimes, shop: Shop) -> None:
         cache, namespace = tuning.effective()
@@ -148,13 +124,13 @@ class CacheAside(Subject):
         try:
             stored = self._redis.get(f"{self.prefix}:{key}")
         except _TROUBLE:
-            return Reply(loader(key), "origin")
+            return loader(key), "origin", False
         if stored is not None:
-            return Reply(json.loads(stored), "redis")
+            return json.loads(stored), "redis", False
         product = loader(key)
         with suppress(*_TROUBLE):
             self._store(self._redis, key, product)
-        return Reply(product, "origin")
+        return product, "origin", False
 
     def invalidate(self, key: int) -> bool:
         try:
@@ -162,6 +138,9 @@ class CacheAside(Subject):
         except _TROUBLE:
             return False
         return True
+
+    def health(self) -> tuple[str, int]:
+        return "ok", 0
 
     def _store(self, client: Any, key: int, product: Product | None) -> None:
         ttl = self._absent_ttl if product is None else self._lifetimes.of(key)
@@ -196,8 +175,7 @@ class _PlainValues:
         return f"{self._prefix}:{{{PREFIX}:{STORED}:{key}}}"
 
 
-SubjectClass = Callable[[str, Tuning, Lifetimes, Shop], Subject]
-SUBJECTS: dict[str, SubjectClass] = {"tiered": Tiered, "baseline": CacheAside}
+Subject = Tiered | CacheAside
 
 
 def _client(url: str, timeout: float) -> Any:

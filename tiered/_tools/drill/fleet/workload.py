@@ -31,7 +31,7 @@ def schedule(plan: Plan, node: int, surge: Surge | None) -> Iterator[PlannedCall
     while (due := due + dice.expovariate(plan.rate / plan.nodes)) < plan.duration:
         [key] = dice.choices(range(plan.keys), cum_weights=weights)
         write = dice.random() < plan.writes
-        match surge if plan.fault_begins <= due < plan.fault_ends else None:
+        match surge if plan.into_fault(0) <= due < plan.into_fault(1) else None:
             case "hot-key" if dice.random() < SURGE_SHARE:
                 key, write = HOT_KEY, False
             case "absent-keys" if write or dice.random() < 0.05:

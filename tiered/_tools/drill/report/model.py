@@ -1,6 +1,7 @@
 """The report, exactly as `--json` prints it. Times are seconds. None: it was not measured."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -8,10 +9,9 @@ VERSION = 1
 SLICES = 56
 """The most points in a timeline."""
 
-SOURCES = ("local", "stale", "redis", "bloom", "origin", "error")
-"""How a read can end. "stale" is an old value from either tier."""
-
 Verdict = Literal["passed", "failed", "too busy"]
+Progress = Callable[[str, float, float], None]
+"""Is told the phase, the seconds that have passed, and the whole duration."""
 
 
 class Evidence(Struct):
@@ -46,6 +46,7 @@ class Point(Struct):
     loads_per_second: float
     p99: float | None
     sources: dict[str, int]
+    """The reads by how they ended: local, stale, redis, bloom, origin or error."""
 
 
 class BrokenPromise(Struct):
@@ -102,20 +103,8 @@ class Drill(Struct, kw_only=True):
             return "too busy"
         return "passed" if self.passed else "failed"
 
-    @property
-    def fault(self) -> Phase:
-        return self.tiered.phases[1]
-
 
 class Report(Struct, kw_only=True):
     version: int = VERSION
     passed: bool
     drills: list[Drill]
-
-
-class Progress(NamedTuple):
-    scenario: str
-    phase: str
-    elapsed: float
-    duration: float
-    loads_per_second: dict[str, float]

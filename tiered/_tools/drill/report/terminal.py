@@ -1,150 +1,90 @@
-"""The report and its progress as text: in colour on a terminal with rich, and else plain."""
+"""The report and its progress as text: in colour on a terminal, and plain when piped."""
 
 import importlib.util
+import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
 
 from tiered._base.text import printable
 from tiered._tools.drill.report import words
 from tiered._tools.drill.report.model import Drill, Progress, Report
-
-Line = list[tuple[str, str]]
-"""Pieces of text, each with a rich style."""
+from tiered._tools.drill.report.words import Cell
 
 _WIDTH = 100
-_NAMES = {"baseline": "plain Redis"}
-_STYLES = {"passed": "bold green", "failed": "bold red", "too busy": "bold yellow"}
+# The ANSI codes of each tone.
+_TONES = {"bold": "1", "pass": "1;32", "bad": "1;31", "fail": "1;31", "busy": "1;33"}
 
 
 def show_drill(drill: Drill) -> None:
-    _write(list(_drill_lines(drill)))
+    print(f"\n{_painted(f'{drill.scenario}: {drill.story}', 'bold')}")
+    _say("", drill.setup)
+    titles = [Cell(title.lower(), "bold") for title in ("Phase", "Cache", *words.COLUMNS)]
+    _table([titles, *words.rows(drill)])
+    _say("", words.STALE_AND_WRONG)
+    print()
+    for term, text in words.details(drill):
+        _say(f"{term}: ", text)
+    print()
+    for check in drill.checks:
+        label, tone = words.mark(check, drill)
+        _say(f"  {label:<6}", check.finding, tone)
+    print(f"\n{_painted(drill.verdict.upper(), words.TONES[drill.verdict])}  {drill.scenario}")
+    for advice in drill.advice:
+        _say("  - ", advice)
+    print(flush=True)
 
 
 def show_summary(report: Report) -> None:
-    rows: list[Line] = [
-        [
-            (title, "bold")
-            for title in ("scenario", "verdict", "errors", "peak db loads/s", "wrong reads")
-        ]
-    ]
+    columns = ("errors", "peak", "wrong reads")
+    rows = [[Cell(title, "bold") for title in ("scenario", "verdict", *columns)]]
     for drill in report.drills:
-        totals = [side.total for side in drill.sides.values()]
-        figures: list[list[float | None]] = [
-            [total.errors for total in totals],
-            [total.peak_loads_per_second for total in totals],
-            [total.wrong_reads for total in totals],
-        ]
-        pairs = [(" / ".join(map(words.count, pair)), "") for pair in figures]
-        rows.append([(drill.scenario, ""), _verdict(drill), *pairs])
-    closing = f"{words.tally(report.drills)}. Figures are tiered / plain Redis."
-    _write([*_aligned(rows), [], [(closing, "bold")]])
+        rows.append([Cell(drill.scenario), Cell(drill.verdict.upper(), words.TONES[drill.verdict])])
+        for column in columns:
+            both = (words.COLUMNS[column](side.total, drill) for side in drill.sides.values())
+            rows[-1].append(Cell(" / ".join(cell.text for cell in both)))
+    _table(rows)
+    print(f"\n{words.tally(report.drills)}. Figures are tiered / plain Redis.")
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[Progress], None]]:
-    """Shows progress on stderr: a bar that goes away, or else a line for each phase."""
-    if not _is_rich(sys.stderr):
-        shown = set()
+def progress(name: str) -> Iterator[Progress]:
+    """Shows progress on stderr: with rich a bar that goes away, or else a line for each phase."""
+    if sys.stderr.isatty() and importlib.util.find_spec("rich"):
+        from rich import console, progress
 
-        def say(now: Progress) -> None:
-            if now.phase not in shown:
-                shown.add(now.phase)
-                print(f"{now.scenario}: {now.elapsed:4.1f} s  {now.phase}", file=sys.stderr)
-
-        yield say
-        return
-
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(20),
-        bars.TextColumn("{task.fields[loads]}", markup=False),
-    )
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", loads="")
-
-        def draw(now: Progress) -> None:
-            rates = now.loads_per_second.items()
-            loads = ", ".join(f"{_NAMES.get(name, name)} {rate:3,.0f}" for name, rate in rates)
-            bar.update(
-                task,
-                description=f"{now.scenario}: {now.phase:<13}",
-                completed=now.elapsed,
-                total=now.duration,
-                loads=loads and f"db loads/s: {loads}",
+        with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(name)
+            yield lambda phase, elapsed, duration: bar.update(
+                task, description=f"{name}: {phase:<13}", completed=elapsed, total=duration
             )
-
-        yield draw
-
-
-def _drill_lines(drill: Drill) -> Iterator[Line]:
-    yield []
-    yield [(drill.scenario, "bold cyan"), (f": {drill.story}", "bold")]
-    for text in (drill.setup, f"Settings: {words.settings(drill)}."):
-        yield from _wrapped("", text, "dim")
-    yield []
-    rows: list[Line] = [[(title, "bold") for title in ("phase", "cache", *words.COLUMNS)]]
-    for phase, name, cells in words.rows(drill):
-        plain = "" if phase else "dim"
-        figures = [(cell.text, "bold red" if cell.alarming else plain) for cell in cells]
-        rows.append([(phase, "bold"), (name, plain), *figures])
-    yield from _aligned(rows)
-    yield from _wrapped("", words.STALE_AND_WRONG, "dim")
-    yield []
-    yield from _wrapped("Seen: ", f"{words.evidence(drill)}.")
-    for name, side in drill.sides.items():
-        yield from _wrapped(f"{name}: ", f"{words.aftermath(side)}.")
-    for note in drill.notes:
-        yield from _wrapped("Note: ", note)
-    yield []
-    for check in drill.checks:
-        label, verdict = words.mark(check, drill)
-        yield from _wrapped(f"  {label:<6}", check.finding, label_style=_STYLES[verdict])
-    yield []
-    yield [_verdict(drill), (f"  {drill.scenario}", "bold")]
-    for advice in drill.advice:
-        yield from _wrapped("  - ", advice, "yellow")
-    yield []
-
-
-def _verdict(drill: Drill) -> tuple[str, str]:
-    return drill.verdict.upper(), _STYLES[drill.verdict]
-
-
-def _wrapped(label: str, text: str, style: str = "", label_style: str = "bold") -> Iterator[Line]:
-    for line in textwrap.wrap(printable(text), _WIDTH - len(label), break_on_hyphens=False):
-        yield [(label, label_style), (line, style)]
-        label = " " * len(label)
-
-
-def _aligned(rows: list[Line]) -> Iterator[Line]:
-    """Two columns of names, then figures."""
-    widths = [max(len(text) for text, _ in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield [
-            (f"{text:<{width}}  " if index < 2 else f"{text:>{width + 2}}", style)
-            for index, ((text, style), width) in enumerate(zip(row, widths, strict=True))
-        ]
-
-
-def _is_rich(stream: TextIO) -> bool:
-    return stream.isatty() and importlib.util.find_spec("rich") is not None
-
-
-def _write(lines: list[Line]) -> None:
-    if not _is_rich(sys.stdout):
-        print("\n".join("".join(text for text, _ in line) for line in lines), flush=True)
         return
+    shown = set()
 
-    from rich.console import Console
-    from rich.text import Text
+    def say(phase: str, elapsed: float, duration: float) -> None:
+        if phase not in shown:
+            shown.add(phase)
+            print(f"{name}: {elapsed:4.1f} s  {phase}", file=sys.stderr)
 
-    console = Console()
-    for line in lines:
-        console.print(Text.assemble(*line), soft_wrap=True)
+    yield say
+
+
+def _say(label: str, text: str, tone: str = "bold") -> None:
+    lines = textwrap.wrap(printable(text), _WIDTH - len(label), break_on_hyphens=False)
+    print(_painted(label, tone) + f"\n{' ' * len(label)}".join(lines))
+
+
+def _table(rows: list[list[Cell]]) -> None:
+    """Two columns of names, then figures."""
+    widths = [max(len(cell.text) for cell in column) + 2 for column in zip(*rows, strict=True)]
+    print()
+    for row in rows:
+        for index, ((text, tone), width) in enumerate(zip(row, widths, strict=True)):
+            print(_painted(text.ljust(width) if index < 2 else text.rjust(width), tone), end="")
+        print()
+
+
+def _painted(text: str, tone: str) -> str:
+    in_colour = tone and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[{_TONES[tone]}m{text}\x1b[0m" if in_colour else text

@@ -1,13 +1,15 @@
 """Figures as people read them, the same in the terminal and on the page."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tiered._base.text import counted
-from tiered._tools.drill.report.model import Check, Drill, Phase, Side, Verdict
+from tiered._tools.drill.report.model import Check, Drill, Phase, Side
 
 UNKNOWN = "-"
+TONES = {"passed": "pass", "failed": "fail", "too busy": "busy"}
 STALE_AND_WRONG = (
     "A stale answer is an old value that the settings allow, as in an outage. "
     "A wrong read is an answer that breaks a promise."
@@ -37,83 +39,79 @@ def recovery(side: Side) -> str:
     return "not yet" if side.recovery is None else duration(side.recovery)
 
 
-def setting(name: str, value: Any) -> str:
-    """As in a TOML file."""
-    if isinstance(value, bool):
-        return f"{name} = {str(value).lower()}"
-    if isinstance(value, int | float):
-        return f"{name} = {value:.12g}"
-    return f'{name} = "{"none" if value is None else value}"'
-
-
-def settings(drill: Drill) -> str:
-    return ", ".join(setting(*item) for item in drill.settings.items()) or "the defaults"
-
-
 def tally(drills: list[Drill]) -> str:
     text = f"{sum(drill.passed for drill in drills)} of {len(drills)} drills passed"
     busy = sum(drill.verdict == "too busy" for drill in drills)
     return f"{text}, and the machine was too busy to judge {busy}" if busy else text
 
 
-def mark(check: Check, drill: Drill) -> tuple[str, Verdict]:
-    """The label of a check, and what it amounts to."""
+def mark(check: Check, drill: Drill) -> tuple[str, str]:
+    """The label of a check, and its tone."""
     if drill.verdict == "too busy" and not (check.passed and check.name in ("fault", "promises")):
-        return "BUSY" if check.name == "machine" else "?", "too busy"
-    return ("ok", "passed") if check.passed else ("FAIL", "failed")
-
-
-def evidence(drill: Drill) -> str:
-    return "; ".join(each.what + ("" if each.seen else " (NOT SEEN)") for each in drill.evidence)
+        return "BUSY" if check.name == "machine" else "?", "busy"
+    return ("ok", "pass") if check.passed else ("FAIL", "fail")
 
 
 class Cell(NamedTuple):
     text: str
-    alarming: bool = False
+    tone: str = ""
+
+
+def _judged(text: str, figure: float | None, limit: float | None = 0) -> Cell:
+    return Cell(text, "bad" if limit is not None and (figure or 0) > limit else "")
 
 
 def _loads(rate: float, drill: Drill) -> Cell:
-    limit = drill.thresholds["max_origin_load"]
-    return Cell(count(rate), limit is not None and rate > limit)
+    return _judged(count(rate), rate, drill.thresholds["max_origin_load"])
 
 
 def headlines(side: Side, drill: Drill) -> dict[str, Cell]:
-    """The main figures by title. One that is over its limit is alarming."""
+    """The main figures by title."""
     total, limits, p99 = side.total, drill.thresholds, side.phases[1].p99
+    took = math.inf if side.recovery is None else side.recovery
     return {
-        "Errors": Cell(count(total.errors), total.errors > limits["max_errors"] * total.reads),
+        "Errors": _judged(count(total.errors), total.errors, limits["max_errors"] * total.reads),
         "Wrong reads": COLUMNS["wrong reads"](total, drill),
         "Peak database loads a second": COLUMNS["peak"](total, drill),
-        "p99 during the fault": Cell(duration(p99), (p99 or 0) > (limits["max_p99"] or math.inf)),
-        "Time to recover": Cell(
-            recovery(side), side.recovery is None or side.recovery > limits["max_recovery"]
-        ),
+        "p99 during the fault": _judged(duration(p99), p99, limits["max_p99"]),
+        "Time to recover": _judged(recovery(side), took, limits["max_recovery"]),
     }
 
 
 COLUMNS: dict[str, Callable[[Phase, Drill], Cell]] = {
     "reads": lambda phase, _: Cell(count(phase.reads)),
-    "errors": lambda phase, _: Cell(count(phase.errors), phase.errors > 0),
+    "errors": lambda phase, _: _judged(count(phase.errors), phase.errors),
     "p50": lambda phase, _: Cell(duration(phase.p50)),
     "p99": lambda phase, _: Cell(duration(phase.p99)),
     "db loads/s": lambda phase, drill: _loads(phase.loads_per_second, drill),
     "peak": lambda phase, drill: _loads(phase.peak_loads_per_second, drill),
     "stale": lambda phase, _: Cell(share(phase.stale_reads, phase.reads)),
-    "wrong reads": lambda phase, _: Cell(count(phase.wrong_reads), bool(phase.wrong_reads)),
+    "wrong reads": lambda phase, _: _judged(count(phase.wrong_reads), phase.wrong_reads),
 }
 
 
-def rows(drill: Drill) -> Iterator[tuple[str, str, list[Cell]]]:
+def rows(drill: Drill) -> Iterator[list[Cell]]:
     """The table's rows: the phase (named once), the cache, and a cell for each of COLUMNS."""
-    for index in range(len(drill.tiered.phases)):
+    for index, phase in enumerate(drill.tiered.phases):
         for name, side in drill.sides.items():
-            phase = side.phases[index]
-            cells = [cell(phase, drill) for cell in COLUMNS.values()]
-            yield phase.name if name == "tiered" else "", name, cells
+            names = [Cell(phase.name if name == "tiered" else "", "bold"), Cell(name)]
+            yield names + [cell(side.phases[index], drill) for cell in COLUMNS.values()]
 
 
-def aftermath(side: Side) -> str:
-    """What the table leaves out."""
+def details(drill: Drill, *, examples: bool = False) -> Iterator[tuple[str, str]]:
+    """What the table leaves out, as terms and their texts."""
+    given = (f"{name} = {json.dumps(value)}" for name, value in drill.settings.items())
+    yield "Settings", ", ".join(given).replace("= null", '= "none"') or "the defaults"
+    seen = (each.what + ("" if each.seen else " (NOT SEEN)") for each in drill.evidence)
+    yield "Seen", f"{'; '.join(seen)}."
+    for name, side in drill.sides.items():
+        yield name, f"{_aftermath(side)}."
+        for broken in side.broken_promises if examples else ():
+            yield from (("Example", f"{broken.name}, {each}") for each in broken.examples)
+    yield from (("Note", note) for note in drill.notes)
+
+
+def _aftermath(side: Side) -> str:
     total = side.total
     took = f"recovered in {recovery(side)}" if side.recovery else "recovered at once"
     parts = ["had not recovered by the end" if side.recovery is None else took]
