@@ -201,6 +201,9 @@ class Program:
         types = sorted({type(each).__name__ for each in twins})
         if {*types} <= {"int", "str", "bool", "tuple"} and chance.random() < 0.5:
             annotation = Source(" | ".join(types))
+        elif chance.random() < 0.5:  # One that most of the arguments do not keep to.
+            self._defaults[f"type of {name}"] = type(chance.choice(twins))
+            annotation = Source(f"DEFAULTS['type of {name}']")
         return Parameter(name, kind, default=default, annotation=annotation)
 
     def _draw_wrappers(self):
@@ -229,7 +232,10 @@ class Program:
             options.append(chance.choice(["tags='t'", f"tags=lambda {named[0]}: 't'"]))
         if chance.random() < 0.15:
             self.always_stores = False
-            refusals = [f"condition=lambda {named[0]}: {named[0]}", "unless=lambda r: len(r) % 2"]
+            refusals = [
+                f"condition=lambda {named[0]}: len(repr({named[0]})) % 3",
+                "unless=lambda r: len(r) % 2",
+            ]
             options.append(chance.choice(refusals))
         owner = "cache" if self.memoized else "cache.namespace('things')"
         decorator = f"{owner}.cached({', '.join(options)})"

@@ -1,6 +1,8 @@
 """Groups of arguments that a cache might confuse, and that a function can tell apart."""
 
 import functools
+import math
+import typing
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
@@ -10,6 +12,9 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from uuid import UUID
 from zoneinfo import ZoneInfo
+
+import numpy
+import pandas
 
 Point = namedtuple("Point", "x y")
 Size = namedtuple("Size", "x y")
@@ -81,6 +86,8 @@ EQUAL_KEYS = [
     [date(2026, 1, 1), "2026-01-01"],
     [NOON, NOON.astimezone(PARIS), NOON.astimezone(timezone(timedelta(hours=1)))],
     [TWICE, TWICE.replace(fold=1)],
+    [NOON, NOON.astimezone(ZoneInfo("UTC")), *map(pandas.Timestamp(NOON).as_unit, ["s", "us"])],
+    [math.nan, -math.nan, "NaN"],
     [b"a", bytearray(b"a")],
     [(1, 2), Point(1, 2), Size(1, 2), (1.0, 2), ("1", 2)],
 ]
@@ -101,7 +108,11 @@ OTHERS = [
     [timedelta(days=1), timedelta(days=1, microseconds=1)],
     [time(12), time(12, tzinfo=UTC), time(12, fold=1)],
     [range(0), range(1, 1)],
-    [int, "int", bool, list[int], list[str]],
+    [int, "int", bool, list[int], list[str], typing.List[int]],  # noqa: UP006
+    [{0, 8}, {8, 0}, [{0, 8}, {8, 0}], [{8, 0}, {0, 8}]],
+    [basket_with(a=1, b=2), basket_with(b=2, a=1)],
+    [numpy.eye(2), numpy.eye(2).T, numpy.eye(2, dtype="f4")],
+    [pandas.RangeIndex(2), pandas.Index([0, 1])],
 ]
 
 
@@ -109,5 +120,7 @@ def describe(value):
     """All that a function can see of it."""
     if isinstance(value, Basket):
         discount = value.discount
-        return f"Basket({discount!r}, {sorted(vars(value).items())})"
-    return f"{type(value).__name__} {value!r}"
+        return f"Basket({discount!r}, {vars(value)})"
+    more = getattr(value, "strides", getattr(value, "unit", ""))
+    sign = math.copysign(1, value) if isinstance(value, float) else ""
+    return f"{type(value).__name__} {value!r} {more}{sign}"

@@ -1,13 +1,16 @@
 """Arguments that a function can tell apart share no value, and equal ones go together."""
 
 import dataclasses
+import enum
 import functools
 import itertools
+import math
 import os
+import typing
 from collections import Counter, OrderedDict, namedtuple
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Literal, Optional, TypeVar
+from typing import Annotated, Any, Generic, Literal, NewType, Optional, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -38,7 +41,9 @@ class Filter(pydantic.BaseModel):
 
 
 def describe(value):
-    return f"{type(value).__name__} {value!r} {getattr(value, 'model_fields_set', '')}"
+    more = [getattr(value, name, "") for name in ("model_fields_set", "strides", "unit")]
+    more += [getattr(value, "axes", ""), isinstance(value, float) and math.copysign(1, value)]
+    return f"{type(value).__name__} {value!r} {more}"
 
 
 KEYS = [
@@ -47,6 +52,9 @@ KEYS = [
     [9.9, Decimal("9.9"), Decimal("9.90")],
     [b"a", bytearray(b"a")],
     [("a", 1), ("a", 1.0)],
+    [NINE, NINE.astimezone(ZoneInfo("UTC"))],
+    [math.nan, -math.nan],
+    [pandas.Timestamp(NINE).as_unit(unit) for unit in ("s", "us")],
 ]
 EXACT = [
     [{"name": 1, "price": 1}, {"price": 1, "name": 1}],
@@ -54,6 +62,10 @@ EXACT = [
     [Filter(), Filter(limit=20)],
     ["<b>", Safe("<b>")],
     [["x" * 999, 1], ["x" * 999, 1.0]],
+    [{0, 8}, {8, 0}],
+    [numpy.eye(2), numpy.eye(2).T],
+    [pandas.Series([1, 2]), pandas.Series([1, 2], [0, 1])],
+    [list[int], typing.List[int]],  # noqa: UP006
 ]
 MIXED = [[7, "7"], [AN_ID, str(AN_ID), DriverUUID(int=7)], ["<b>", Safe("<b>")], [(7,), ("7",)]]
 
@@ -128,16 +140,30 @@ def test_a_writer_without_the_function_invalidates_every_form(server, node, sett
     assert read() == ("1", 1)
 
 
+Level = enum.IntEnum("Level", {"high": 7})
+
+
+@pytest.mark.parametrize("first", [0, 1])
 @pytest.mark.parametrize(
-    ("annotation", "apart"),
+    ("annotation", "usual", "other"),
     [
-        *((each, True) for each in (int | str, Any, Literal[7, "7"], "Missing | int")),
-        *((each, False) for each in (int, Optional[int], Annotated[str, 1], "Missing | None")),  # noqa: UP045
+        *((each, 7, "7") for each in (int | str, Any, Literal[7, "7"], "Missing | None", int)),
+        *((each, "7", 7) for each in (str, Optional[str], Annotated[str, 1], Literal["7"])),  # noqa: UP045
+        (NewType("Zip", str), "7", 7),
+        (str, str(AN_ID), AN_ID),
+        (UUID, AN_ID, DriverUUID(int=7)),
+        (Level, Level.high, 7),
+        (int, 7, Level.high),
+        (tuple[str, int], ("7", 7), (7, "7")),
+        (tuple[str, ...], ("7", "7"), ("7", 7)),
     ],
 )
-def test_a_number_and_its_text_differ_only_where_both_are_admitted(cache, annotation, apart):
-    show = shown(annotation, False)(cache, {"version": 0})
-    assert (show(7) != show("7")) is apart
+def test_the_annotated_type_shares_the_namespaces_entry(cache, annotation, usual, other, first):
+    show, ns = shown(annotation, False)(cache, {"version": 0}), cache.namespace("n")
+    ns.set((usual, other)[first], "set")
+    for _ in range(2):
+        assert [ns.get(other), show(other)] == ["set", f"0 {describe(other)}"]
+        assert [ns.get(usual), show(usual)] == ["set", "set"]
 
 
 def test_the_namespaces_own_reads_do_not_mix_them_up(ns):

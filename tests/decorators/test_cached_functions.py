@@ -159,6 +159,27 @@ def test_key_gets_the_arguments_that_it_names_or_else_all(ns, key):
     assert product(object(), 7) == ns.get(7) == product.key(None, id=7) == 7
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda shop: shop.country,
+        lambda id, shop: ("$our {0}'", shop.country, id, -1, id),
+        lambda shop, id: ((shop.country, id), None),
+        lambda id, shop: (id.real, shop.country.upper()),
+    ],
+)
+def test_a_key_that_only_reads_its_arguments_is_the_same_when_inlined(ns, calls, key):
+    class Shop:
+        @property
+        def country(self):
+            calls.append("read")
+            return "fr"
+
+    product = ns.cached(lambda shop, id: repr(id), key=key)
+    assert (product(Shop(), 1), product(Shop(), 1), calls) == ("1", "1", ["read"] * 2)
+    assert ns.get(product.key(Shop(), 1)) == "1"
+
+
 def test_key_runs_once_a_call_and_is_blamed_for_what_it_returns(ns, calls):
     product = ns.cached(lambda id: "found", key=lambda id: calls.append(id) or id)
     assert (product(1), product(1), calls) == ("found", "found", [1, 1])

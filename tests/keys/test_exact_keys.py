@@ -1,9 +1,15 @@
 """The keys of `@cache.cached`: by exact type and value, or refused."""
 
+import contextlib
+import copy
 import dataclasses
 import enum
 import functools
+import io
 import ipaddress
+import math
+import operator
+import pickle
 import re
 import threading
 import typing
@@ -29,11 +35,14 @@ from hypothesis import strategies as st
 
 from tiered import Cache
 from tiered._keys.alias import alias_of
-from tiered._keys.exact import EqualKeys, ExactKeys
+from tiered._keys.exact import Exact, equal_text, whole_text
 from tiered._keys.text import key_text
 
-text = ExactKeys().text
 Pair = namedtuple("Pair", "a b")
+
+
+def text(value):
+    return Exact(value).text
 
 
 class One(enum.IntEnum):
@@ -150,8 +159,66 @@ def test_values_differ_by_type_at_any_depth_and_equal_ones_agree(nest):
     assert len(set(aliases)) == len(aliases)
 
 
-def test_the_order_of_a_set_does_not_count():
-    assert text({0, 8}) == text({8, 0})
+def pickled(value):
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.fast = True  # Or it would also show which parts are one object.
+    pickler.dump(value)
+    return file.getvalue()
+
+
+# Each may give an equal value that is represented in another way.
+REMAKES = [
+    copy.deepcopy,
+    lambda v: v[::-1][::-1],
+    lambda v: type(v)(reversed(list(v))),
+    lambda v: v.T.copy().T,
+    lambda v: numpy.broadcast_to(v, v.shape) if type(v) is numpy.ndarray else v,
+    lambda v: v.repeat(2)[::2],
+    lambda v: v.set_axis(v.index.to_numpy()),
+    lambda v: v.set_flags(allows_duplicate_labels=False),
+    lambda v: v.append(v[-1:].set_levels(v.levels[1] + 5, level=1))[:-1],
+    lambda v: v.set_sorted() if v.is_sorted() else v,
+    lambda v: polars.concat([v[:1], v[1:]], rechunk=False),
+    lambda v: v.as_unit("ms"),
+    lambda v: -v,
+    lambda v: typing.List[v.__args__],  # noqa: UP006
+    lambda v: next(iter(v)),
+]
+VIEWS = [
+    repr,
+    lambda v: pickled(v) if isinstance(v, float | complex | set | Query) else None,
+    *map(operator.attrgetter, ["strides", "flags", "unit", "axes", "levels", "values.strides"]),
+    operator.methodcaller("n_chunks"),
+]
+
+
+def attempts(functions, value):
+    for function in functions:
+        with contextlib.suppress(Exception):
+            yield function(value)
+
+
+def test_what_a_function_can_tell_apart_has_two_whole_texts():
+    square, days = numpy.arange(4).reshape(2, 2), pandas.date_range("2024", periods=2)
+    values = [math.nan, complex(math.nan, 1), {0, 8}, frozenset({0.0, 8}), list[int], tuple[int]]
+    values += [square, square[0], days[0], days[1] - days[0], pandas.RangeIndex(0, 3, 2)]
+    values += [pandas.RangeIndex(0, 4, 2), pandas.Series([1, 2]), pandas.DataFrame(square)]
+    values += [pandas.MultiIndex.from_arrays(square), polars.Series([1, 2])]
+    values += [having(Query(1), a=1, b=2), having(Query(1), b=2, a=1)]
+    seen, texts = {}, set()
+    values += [each for value in values for each in attempts(REMAKES, value)]
+    for value in values:
+        with contextlib.suppress(TypeError):
+            view = re.sub(r"OWNDATA : \w+", "", repr(list(attempts(VIEWS, value))))
+            assert seen.setdefault(whole_text([value]), view) == view
+            texts.add(text(value))
+    assert len(seen) > len(texts) + 20
+
+
+def test_ordinary_values_have_no_details():
+    tables = pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]}), polars.DataFrame({"a": [2, 1]})
+    values = {1, 2}, math.nan, numpy.eye(2), Query(1), Model(term=1, a=1, b=2), list[int], *tables
+    assert not Exact(values).has_details
 
 
 def test_how_a_frame_or_a_message_was_put_together_does_not_count():
@@ -204,7 +271,7 @@ EQUALS = [
 
 @pytest.mark.parametrize("nest", [lambda v: v, lambda v: {"a": [Query((v,))], "long": "x" * 999}])
 def test_equal_values_have_one_name_to_be_invalidated_by(nest):
-    names = [{EqualKeys().text(nest(value)) for value in group} for group in EQUALS]
+    names = [{equal_text(nest(value)) for value in group} for group in EQUALS]
     assert [len(each) for each in names] == [1] * len(EQUALS)
     assert len(set.union(*names)) == len(EQUALS)
     assert len({text(nest(value)) for group in EQUALS for value in group}) == sum(map(len, EQUALS))
@@ -298,10 +365,10 @@ def test_two_classes_of_one_name_are_not_confused():
 
         return Table
 
-    keys, first = ExactKeys(), make()
-    assert keys.text(first) == keys.text(first)
+    classes, first = {}, make()
+    assert Exact(first, classes).text == Exact(first, classes).text
     with pytest.raises(TypeError, match="two different classes"):
-        keys.text(make())
+        Exact(make(), classes)
 
 
 def identity(value):

@@ -16,8 +16,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tiered._keys.alias import alias_of
-from tiered._keys.exact import ExactKeys, plain_text
-from tiered._keys.text import argument_text, key_text, key_texts, name_text, unsealed
+from tiered._keys.exact import Exact
+from tiered._keys.text import argument_text, key_text, key_texts, name_text, plain_text, unsealed
 
 
 class Order(enum.Enum):
@@ -111,7 +111,7 @@ def test_a_huge_int_is_not_written_in_decimal():
     assert unsealed(key_text(10**5000)) == "#c95c0b4b7a2722d953bdbab52c43ecb7"
 
 
-@pytest.mark.parametrize("spell", [argument_text, ExactKeys().text])
+@pytest.mark.parametrize("spell", [argument_text, lambda key: Exact(key).text])
 @pytest.mark.parametrize(
     "make",
     [
@@ -168,7 +168,6 @@ ATOMS = [
 
 def assert_sound(keys):
     by_text, by_meaning, by_alias = {}, {}, {}
-    exact = ExactKeys()
     for key in keys:
         text = key_text(key)
         assert 0 < len(text.encode()) <= 233
@@ -176,7 +175,7 @@ def assert_sound(keys):
         assert by_text.setdefault(text, meaning(key)) == meaning(key)
         assert by_meaning.setdefault(meaning(key), text) == text
         if (alias := alias_of(key)) is not None:
-            texts = text, exact.text(key)
+            texts = text, Exact(key).text
             assert by_alias.setdefault(alias, texts) == texts
 
 
@@ -227,4 +226,4 @@ def test_names_stay_apart_and_hold_no_separator():
 @example(("7", ""))
 def test_the_shortcut_spells_as_the_long_way_does(key):
     assert plain_text(key, False) in (None, key_text(key))
-    assert plain_text(key, True) in (None, ExactKeys().text(key))
+    assert plain_text(key, True) in (None, Exact(key).text)

@@ -87,10 +87,11 @@ def test_exact_arguments_are_distinct_in_both_tiers(nodes):
 
 
 PROGRAM = """
-import sys
+import sys, pydantic
 from tiered import Cache
 
 cache = Cache(sys.argv[1])
+Filter = pydantic.create_model("Filter", size=int, colour=int, shop=int, __module__="shop")
 
 def make(factor, words=frozenset("abcdef")):
     @cache.cached
@@ -98,7 +99,7 @@ def make(factor, words=frozenset("abcdef")):
         return f"{sys.argv[2]} {factor * number * len(words)}"
     return scaled
 
-@cache.cached
+@cache.cached(key=lambda words, filters: (sorted(words), filters))
 def search(words, filters):
     return sys.argv[2]
 
@@ -108,7 +109,7 @@ def member(word):
 
 short = cache.cached(lambda number: sys.argv[2])
 words = set("abcdefgh")
-print(search(words, {word: frozenset(words) for word in sorted(words)}), member("a"), short(1))
+print(search(words, Filter(size=1, colour=2, shop=3)), member("a"), short(1))
 print(make(2)(1), make(int(sys.argv[3]))(1))
 """
 
@@ -128,6 +129,31 @@ def test_keys_and_default_names_are_the_same_in_every_process(server, tmp_path, 
 
     assert run(starts[how][0], "1", "first", "3") == "first first first\nfirst 12 first 18\n"
     assert run(starts[how][1], "2", "second", "4") == "first first first\nfirst 12 second 24\n"
+
+
+SETS = """
+import sys
+from tiered import Cache
+
+listed = Cache(sys.argv[1]).cached(lambda words: (sys.argv[2], list(words)), name="listed")
+words = set("abcdefgh")
+if sys.argv[2] == "writer":
+    listed.invalidate(words)
+else:
+    assert listed(words)[1] == list(words)
+    print(listed(words)[0], end="")
+"""
+
+
+def test_a_set_is_shared_where_it_has_the_same_order_and_invalidated_everywhere(server):
+    def run(name, seed):
+        command = [sys.executable, "-c", SETS, server.url, name]
+        return subprocess.check_output(
+            command, env={**os.environ, "PYTHONHASHSEED": seed}, text=True
+        )
+
+    nodes = {"first": "1", "twin": "1", "other": "2", "writer": "3", "late": "1"}
+    assert list(map(run, nodes, nodes.values())) == ["first", "first", "other", "", "late"]
 
 
 def test_filters_and_tags_go_by_a_long_keys_first_spelling(server, nodes):

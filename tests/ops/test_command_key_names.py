@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tiered import ConfigError
-from tiered._keys.exact import ExactKeys
+from tiered._keys.exact import Exact
 from tiered._keys.text import key_text
 from tiered._tools.operator.key_names import readings, shown, written
 
@@ -30,8 +30,8 @@ arguments = st.recursive(
 @settings(max_examples=300)
 @given(
     keys.map(key_text)
-    | st.tuples(arguments).map(ExactKeys().text)
-    | arguments.map(ExactKeys().text)
+    | st.tuples(arguments).map(lambda key: Exact(key).text)
+    | arguments.map(lambda key: Exact(key).text)
 )
 @example(key_text(('"' + "\u2028" * 40,)))
 @example(key_text(("0" * 16 + '"' + "\u2028" * 40,)))

@@ -16,7 +16,7 @@ from value_samples import Anything, Line, Order, Route, coder_for
 
 import tiered
 from tiered import Cache, EncodeError, SignedPickle
-from tiered._keys.exact import ExactKeys
+from tiered._keys.exact import Exact
 from tiered._values.coder import Unreadable
 from tiered.contrib._backends.sealing import thaw
 
@@ -76,7 +76,7 @@ def test_at_every_line_of_encoding_decoding_and_copying(value, settings):
 
 def test_at_every_line_of_spelling_a_key():
     def spell():
-        ExactKeys().text([Line("a", []), {"token": np.ones(2)}])
+        Exact([Line("a", []), {"token": np.ones(2)}])
 
     spell()
     assert sum(interrupted_at(step, spell) for step in range(400)) > 50

@@ -6,7 +6,6 @@ bracket or comma, and a class's name holds a dot, so no two values share a text.
 """
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import re
@@ -25,30 +24,13 @@ import msgspec
 
 from tiered._base.modules import loaded
 from tiered._base.secrets import Secret, concealed
-from tiered._keys.alias import is_native
+from tiered._keys import spelling
 from tiered._keys.code import code_digest
+from tiered._keys.details import details_of
 from tiered._keys.equality import compared, representative
-from tiered._keys.forms import may_look_alike
 from tiered._keys.libraries import Parts, parts_of
-from tiered._keys.spelling import (
-    DEEPEST,
-    SHORT_INT,
-    WHOLE,
-    Digest,
-    SharedParts,
-    bytes_text,
-    class_text,
-    escaped,
-    find_unsafe,
-    int_text,
-    member_text,
-    module_name,
-    quick,
-    secure,
-    shortened,
-    string_text,
-)
-from tiered._keys.text import Argument, key_text
+from tiered._keys.spelling import DEEPEST, Digest, class_text, quick, secure
+from tiered._keys.text import Argument, key_text, plain_text
 
 # Strings that read like the text of an int, a UUID or a date.
 _lookalike = re.compile(r"-?[0-9]+|[0-9a-f]{8}-[0-9a-f-]{27}|[0-9]{4}-[0-9]{2}-[0-9]{2}").fullmatch
@@ -72,167 +54,128 @@ _SPELLED = frozenset(
 # What a record holds beside its value.
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 # The `int` of `Box[int](7)`, and which of its zone's offsets a pytz object stands for.
-_DETAILS = ("__orig_class__", "_utcoffset", "_tzname")
-_FEW = 8  # Items of a key whose alias is small enough to keep, whatever they are.
+_NOTES = frozenset({"__orig_class__", "_utcoffset", "_tzname"})
+_NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
-
-def plain_text(key: Any, strict: bool) -> str | None:
-    """The text of the commonest keys, which have no other form and nothing to escape. Else None.
-
-    If `strict`, a string that reads like a key of another type is not among them.
-    """
-    if type(key) is int and -SHORT_INT < key < SHORT_INT:
-        return str(key)
-    if type(key) is str and not strict and key.isalnum() and key.isascii() and len(key) <= WHOLE:
-        return key
-    items = []
-    for item in key if type(key) is tuple else (key,):
-        kind = type(item)
-        if kind is str and item.isascii() and 0 < len(item) <= WHOLE:
-            if (not item.isalnum() and find_unsafe(item)) or (strict and may_look_alike(item)):
-                return None
-            items.append(item)
-        elif (kind is int and -SHORT_INT < item < SHORT_INT) or kind is UUID:
-            items.append(str(item))
-        elif item is None or kind is bool:
-            items.append(f"<{item}>")
-        else:
-            return None
-    text = f"({','.join(items)})" if type(key) is tuple else items[0]
-    return text if len(text) <= WHOLE and len(items) <= _FEW else None
+# By name, the classes that keys have named and that cannot be imported.
+LocalClasses = dict[str, weakref.ref[type]]
 
 
 class NoIdentity(TypeError):
     """A call has a key, but state that cannot be spelled may set it apart from others."""
 
 
-class _Seen(SharedParts):
-    # Whether state that `==` ignores is spelled too, and whether some was left out.
-    whole = omitted = False
+class _Unordered(set[str]):
+    """A model's note of which fields were given. Its order would keep all processes apart."""
 
 
-class ExactKeys:
-    """Spells the keys of one namespace."""
+class Exact(spelling.SharedParts):
+    """Spells one value. Raises TypeError if that cannot be told from others by what it holds.
 
-    def __init__(self, digest: Digest = secure) -> None:
-        self._digest = digest
-        self.local_classes: dict[str, weakref.ref[type]] = {}
+    The `text` leaves out the value's details, such as what a `cached_property` holds. It has to, or
+    using an object would change the key that invalidates it.
+    """
 
-    def text(self, value: Any) -> str:
-        """Raises TypeError for a value that cannot be told from others by what it holds."""
-        return shortened(self._text(value, 0, _Seen()), self._digest)
+    has_details = False
 
-    def text_and_omission(self, value: Any) -> tuple[str, bool]:
-        """Also whether the text leaves out state, such as what a `cached_property` holds.
+    def __init__(self, value: Any, classes: LocalClasses | None = None, digest: Digest = secure):
+        self._classes, self._digest = {} if classes is None else classes, digest
+        self.text = spelling.shortened(self._text(value, 0), digest)
 
-        It has to, or using an object would change the key that invalidates it.
-        """
-        seen = _Seen()
-        return shortened(self._text(value, 0, seen), self._digest), seen.omitted
+    def _text(self, value: Any, depth: int) -> str:
+        return (self and self.recall(value, depth)) or self.remember(
+            value, depth, self._read(value, depth)
+        )
 
-    def whole_text(self, value: Any) -> str:
-        """With the state that `text` leaves out, since the function can read it."""
-        seen = _Seen()
-        seen.whole = True
-        try:
-            return shortened(self._text(value, 0, seen), self._digest)
-        except TypeError as error:
-            raise NoIdentity(error) from None
-
-    def state_text(self, instance: Any) -> str:
-        """`whole_text`, which takes an instance of any Python class for its attributes."""
-        with contextlib.suppress(NoIdentity):
-            kind: type = type(instance)
-            if not is_native(kind):
-                return self.whole_text((kind, self._attributes(instance)))
-        return self.whole_text(instance)
-
-    def _text(self, value: Any, depth: int, seen: _Seen) -> str:
-        if seen and (known := seen.recall(value, depth)):
-            return known
-        return seen.remember(value, depth, self._read(value, depth, seen))
-
-    def _read(self, value: Any, depth: int, seen: _Seen) -> str:
+    def _read(self, value: Any, depth: int) -> str:
         kind: Any = type(value)
         if kind is str:
-            text = string_text(value, self._digest)
+            text = spelling.string_text(value, self._digest)
             return f"str({text})" if _lookalike(value) else text
         if kind is int:
-            return int_text(value, self._digest)
+            return spelling.int_text(value, self._digest)
         if value is None or kind in (bool, UUID, date):
             return key_text(value)
-        if kind is float:
+        if kind is float and value == value:
             return f"float({value!r})"
         if kind in (bytes, bytearray):
-            return f"{kind.__name__}({bytes_text(value, self._digest)})"
+            return f"{kind.__name__}({spelling.bytes_text(value, self._digest)})"
         if isinstance(value, Enum):
-            return self._member(value, depth, seen)
+            return self._member(value, depth)
         if isinstance(value, type):
             return f"type({self._class(value)})"
-        if depth == DEEPEST:
+        if depth >= DEEPEST:
             raise TypeError(f"it nests more than {DEEPEST} deep, or contains itself")
         depth += 1
         if kind is tuple:
             if depth > 1 and len(value) == 2:  # Headers often come as a list of pairs.
                 value = value[0], concealed(*value)
-            return _spell("", self._each(value, depth, seen))
+            return _spell("", self._each(value, depth))
         if kind is list:
-            return _spell("list", self._each(value, depth, seen))
-        if kind in (set, frozenset):
-            return _spell(kind.__name__, sorted(self._each(value, depth, seen)))
+            return _spell("list", self._each(value, depth))
         if kind is dict:
-            return _spell("dict", self._items(value, depth, seen))
+            return _spell("dict", self._items(value, depth))
+        return self._uncommon(value, depth) + self._details(details_of(value), depth)
+
+    def _uncommon(self, value: Any, depth: int) -> str:
+        kind: Any = type(value)
+        if kind is float:
+            return "float(nan)"
+        if kind in (set, frozenset, _Unordered):
+            members = sorted(self._each(value, depth))
+            return _spell("frozenset" if kind is frozenset else "set", members)
         if kind is Secret:
-            return f"secret(#{secure(self._text(value.value, depth, seen).encode())})"
+            return f"secret(#{secure(self._text(value.value, depth).encode())})"
         if callable(value) and kind is not MethodType and (name := _importable_name(value)):
             return self._function(name, value)
         if (origin := typing.get_origin(value)) is not None:
-            return _spell("generic", self._each((origin, *typing.get_args(value)), depth, seen))
+            return _spell("generic", self._each((origin, *typing.get_args(value)), depth))
         name, parts, properties = _reading(kind)
-        items = self._each(parts(value), depth, seen)
+        items = self._each(parts(value), depth)
         if properties is not None:
-            attributes = self._attributes(value)
-            seen.omitted |= not properties.isdisjoint(attributes)
             items += sorted(
-                f"{key_text(attribute)}({self._text(concealed(attribute, held), depth, seen)})"
-                for attribute, held in attributes.items()
-                if attribute not in _BOOKKEEPING and (seen.whole or attribute not in properties)
+                f"{key_text(attribute)}({self._text(concealed(attribute, held), depth)})"
+                for attribute, held in self._attributes(value).items()
+                if attribute not in properties
             )
-        is_library = properties is None and name not in _SPELLED and kind is not SimpleNamespace
-        if kind.__dictoffset__ and (details := _details(vars(value), is_library)):
-            seen.omitted = True
-            items += [self._text(details, depth, seen)] if seen.whole else []
-        return _spell(name, items)
+        if not kind.__dictoffset__ or kind is SimpleNamespace or name in _SPELLED:
+            return _spell(name, items)
+        return _spell(name, items) + self._details(_other_attributes(value, properties), depth)
 
-    def _each(self, values: Iterable[Any], depth: int, seen: _Seen) -> list[str]:
+    def _details(self, details: Any, depth: int) -> str:
+        self.has_details |= bool(details)
+        return ""
+
+    def _each(self, values: Iterable[Any], depth: int) -> list[str]:
         return [
-            (type(value) in (int, str) and plain_text(value, True))
-            or self._text(value, depth, seen)
+            (type(value) in (int, str) and plain_text(value, True)) or self._text(value, depth)
             for value in values
         ]
 
-    def _items(self, mapping: dict[Any, Any], depth: int, seen: _Seen) -> list[str]:
+    def _items(self, mapping: dict[Any, Any], depth: int) -> list[str]:
         # As pairs, each of which is a level of its own.
-        values = self._each(
-            map(concealed, mapping, mapping.values()), min(depth + 1, DEEPEST), seen
-        )
-        names = self._each(mapping, min(depth + 1, DEEPEST), seen)
+        values = self._each(map(concealed, mapping, mapping.values()), depth + 1)
+        names = self._each(mapping, depth + 1)
         return [f"({name},{value})" for name, value in zip(names, values, strict=True)]
 
-    def _attributes(self, value: Any) -> dict[str, Any]:
+    @staticmethod
+    def _attributes(value: Any) -> dict[str, Any]:
         """Every attribute, declared as a field or not, since the function may read any of them."""
         state: Any = object.__getstate__(value)
-        return {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
+        found = {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
+        if given := found.get("__pydantic_fields_set__"):
+            found["__pydantic_fields_set__"] = _Unordered(given)
+        return found
 
     def _function(self, name: str, function: Any) -> str:
         code = getattr(inspect.unwrap(function), "__code__", None)
         return f"function({name},{code_digest(code)})" if code else f"function({name})"
 
-    def _member(self, member: Enum, depth: int, seen: _Seen) -> str:
-        text = member_text(member)
+    def _member(self, member: Enum, depth: int) -> str:
+        text = spelling.member_text(member)
         if depth < DEEPEST and member is not Argument.default and not _is_importable(type(member)):
             with contextlib.suppress(TypeError):  # Others may have its name.
-                return _spell(text, [self._text(member._value_, depth + 1, seen)])
+                return _spell(text, [self._text(member._value_, depth + 1)])
         return text
 
     def _class(self, kind: type) -> str:
@@ -240,41 +183,67 @@ class ExactKeys:
         if (
             not _is_importable(kind)
             and kind.__module__ != "builtins"
-            and self.local_classes.setdefault(name, weakref.ref(kind))() is not kind
+            and self._classes.setdefault(name, weakref.ref(kind))() is not kind
         ):
             raise TypeError(f"two different classes are named {kind.__qualname__}")
         return name
 
 
-class EqualKeys(ExactKeys):
-    """Gives equal values one text, by which they are invalidated together.
+class _Whole(Exact):
+    def _details(self, details: Any, depth: int) -> str:
+        return f"+{self._text(details, depth)}" if details else ""
 
-    For most values that is their exact text.
-    """
 
-    def __init__(self) -> None:
-        super().__init__(quick)
-
-    def _items(self, mapping: dict[Any, Any], depth: int, seen: _Seen) -> list[str]:
-        return sorted(super()._items(mapping, depth, seen))
+class _Equal(Exact):
+    def _items(self, mapping: dict[Any, Any], depth: int) -> list[str]:
+        return sorted(super()._items(mapping, depth))
 
     def _function(self, name: str, function: Any) -> str:
         return f"function({name})"
 
-    def _read(self, value: Any, depth: int, seen: _Seen) -> str:
+    def _read(self, value: Any, depth: int) -> str:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             value = tuple(map(concealed, value._fields, value))
-        return super()._read(representative(value), depth, seen)
+        return super()._read(representative(value), depth)
 
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        return compared(value, super()._attributes(value))
+    @staticmethod
+    def _attributes(value: Any) -> dict[str, Any]:
+        return compared(value, Exact._attributes(value))
 
 
-def _details(state: dict[str, Any], is_library: bool) -> dict[str, Any]:
-    """What a function can read of an object, beyond its parts and a record's attributes."""
-    details = {name: repr(state[name]) for name in _DETAILS if name in state}
-    # A library keeps its own state under private names, so a public one was assigned.
-    return details | {name: state[name] for name in state if is_library and name[:1] != "_"}
+def equal_text(value: Any) -> str:
+    """One text for all equal values, which invalidates them together. Mostly the exact text."""
+    return _Equal(value, digest=quick).text
+
+
+def whole_text(value: Any, classes: LocalClasses | None = None) -> str:
+    """The exact text with the details, which is all that a function can see."""
+    try:
+        return _Whole(value, classes).text
+    except TypeError as error:
+        raise NoIdentity(error) from None
+
+
+def state_text(instance: Any, classes: LocalClasses) -> str:
+    """`whole_text`, which takes an instance of any Python class for its attributes."""
+    with contextlib.suppress(NoIdentity):
+        if not _is_native(type(instance)):
+            return whole_text((type(instance), Exact._attributes(instance)), classes)
+    return whole_text(instance, classes)
+
+
+def _other_attributes(value: Any, properties: frozenset[str] | None) -> dict[str, Any]:
+    """The details in an object's `vars`. With no `properties`, the object is a library's."""
+    state = vars(value)
+    details: dict[str, Any] = {name: repr(state[name]) for name in state if name in _NOTES}
+    if properties is None:  # A library keeps its own state under private names.
+        return details | {name: state[name] for name in state if name[:1] != "_"}
+    details |= {name: state[name] for name in state if name in properties - _BOOKKEEPING}
+    names = [name for name in state if name not in properties]
+    fields = [name for name in _fields(type(value)) or () if name in state]
+    if names != fields and names != fields + sorted({*names} - {*fields}):
+        details[""] = names
+    return details
 
 
 def _is_importable(kind: type) -> bool:
@@ -289,7 +258,7 @@ def _importable_name(function: Any) -> str | None:
     module = getattr(getattr(function, "__objclass__", function), "__module__", None) or ""
     found = loaded(module, qualname)
     if function is (found.__func__ if isinstance(found, staticmethod | classmethod) else found):
-        return escaped(f"{module_name(module)}.{qualname}")
+        return spelling.escaped(f"{spelling.module_name(module)}.{qualname}")
     return None
 
 
@@ -327,8 +296,8 @@ _SCALARS: Mapping[type, Callable[[Any], Any]] = {
 
 @functools.lru_cache(maxsize=512)
 def _reading(kind: Any) -> tuple[str, Parts, frozenset[str] | None]:
-    """How to spell a less common class: its name, its simpler parts, and its cached
-    properties, or None if no attribute counts."""
+    """How to spell a less common class: its name, its simpler parts, and the attributes that its
+    text leaves out, or None for all of them."""
     name = class_text(kind)
     if kind in _CONTAINERS:
         return name, _CONTAINERS[kind], None
@@ -347,7 +316,7 @@ def _reading(kind: Any) -> tuple[str, Parts, frozenset[str] | None]:
         for attribute, member in vars(base).items()
         if isinstance(member, functools.cached_property)
     }
-    return name, _own_parts(kind), frozenset(properties)
+    return name, _own_parts(kind), _BOOKKEEPING | properties
 
 
 def _own_parts(kind: Any) -> Parts:
@@ -365,7 +334,7 @@ def _own_parts(kind: Any) -> Parts:
     if kind.__eq__ is not object.__eq__:
         if hasattr(kind, "__struct_fields__"):
             return lambda value: _named(msgspec.structs.asdict(value).items())
-        if _is_record(kind):
+        if _fields(kind) is not None and not _is_native(kind):
             return lambda _: ()
     raise TypeError(f"{kind.__qualname__} objects cannot be told apart by their value")
 
@@ -383,10 +352,14 @@ def _zone(zone: tzinfo) -> tuple[Any, ...]:
     return offset, zone.tzname(None)
 
 
-def _is_record(kind: type) -> bool:
-    declared = (
-        dataclasses.is_dataclass(kind)
-        or hasattr(kind, "__attrs_attrs__")
-        or hasattr(kind, "__pydantic_fields__")
-    )
-    return declared and not is_native(kind)
+def _fields(kind: type) -> Iterable[str] | None:
+    """Of a dataclass, an attrs class or a pydantic model."""
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__]
+    return getattr(kind, "__dataclass_fields__", getattr(kind, "__pydantic_fields__", None))
+
+
+def _is_native(kind: type) -> bool:
+    """A base written in C, such as `list`, holds state that no attribute shows."""
+    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
+    return any(base.__flags__ & _NATIVE for base in bases)

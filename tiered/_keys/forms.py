@@ -1,54 +1,78 @@
-"""What a function can tell apart in arguments that are one key of a namespace."""
+"""What a function can tell apart in arguments that are one key of a namespace.
 
-import re
-from datetime import date, datetime
+Of the arguments with one text, such as 7, "7" and 7.0, only the *usual* one has no form. That is
+the one of the annotated type, or else the plainest: an int, a UUID or a date before its string.
+"""
+
+from datetime import UTC, date, datetime
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
-# Strings that may read like a number, a UUID or a date.
-may_look_alike = re.compile(
-    r"-?(?:[0-9][-+:.0-9ET]*|[0-9a-f]{8}-[0-9a-f-]{27}|Infinity)|NaN"
-).fullmatch
+from tiered._keys.details import details_of
+from tiered._keys.exact import whole_text
+from tiered._keys.text import may_look_alike
+
+# In place of a type, for what `key=` gives: 7, "7" and an instance of a subclass are all usual.
+ANY_TYPE: Any = object()
+_SIMPLE = frozenset({int, bytes, UUID, date})
 
 
-def looks_alike(item: object) -> bool:
-    return type(item) is str and (
-        (item.isdigit() and item.isascii()) or may_look_alike(item) is not None
+def displaces(usual: Any) -> bool:
+    """Whether this annotation takes the place of the plainest type, as `str` does for "7"."""
+    return (
+        isinstance(usual, type)
+        and issubclass(usual, str | int | UUID | date | tuple)
+        and usual not in (int, bool, UUID, date, datetime, tuple)
     )
 
 
-def has_attributes(key: Any) -> bool:
-    """Whether it holds an instance of a subclass, such as of `str`, with state of its own."""
-    if isinstance(key, tuple) and any(map(has_attributes, key)):
-        return True
-    return bool(getattr(key, "__dict__", None)) and not isinstance(key, Enum)
+def form_of(key: Any, usual: Any) -> str:
+    """Empty for the usual argument. Raises `NoIdentity` for one with state that has no text.
 
-
-def form_of(key: Any, *, mixed: bool) -> str:
-    """How the key differs from the usual one with its text. Empty if it does not.
-
-    Only if `mixed`, as for a parameter that is annotated with several types, does a string differ
-    from the number that it spells, or an instance of a subclass from the plain value.
+    `usual` is the annotated type, or None. For a tuple it has a type for each item, and the last
+    one stands for any further items.
     """
     kind = type(key)
+    expected = kind is usual or usual is ANY_TYPE
     if kind is str:
-        return "str" if mixed and may_look_alike(key) else ""
-    if isinstance(key, tuple):
-        forms = [form_of(item, mixed=mixed) for item in key]
-        name = kind.__qualname__ if mixed and kind is not tuple else ""
-        return f"{name}{forms}" if name or any(forms) else ""
-    if isinstance(key, datetime):
-        usual = kind is datetime and not key.fold and key.tzname() in (None, "UTC")
-        return "" if usual and not key.utcoffset() else f"{key.isoformat()} {key!r}"
-    if key is None or kind in (int, bool, bytes, UUID, date):
+        form = "" if expected or not may_look_alike(key) else "str"
+    elif kind in _SIMPLE:
+        form = ""
+    elif key is None or kind is bool:
         return ""
+    elif kind is tuple:
+        form = _items(key, usual)
+    else:
+        form = _uncommon(key, usual, expected)
+        if details := details_of(key):
+            form += repr(details)
+        if getattr(key, "__dict__", None) and not isinstance(key, Enum):
+            form += whole_text(key)
+    return form or ("" if expected or not (usual and displaces(usual)) else kind.__qualname__)
+
+
+def _items(key: tuple[Any, ...], usual: Any) -> str:
+    if not (usual and type(usual) is tuple):
+        usual = (usual if usual is ANY_TYPE else None,)
+    forms = [*map(form_of, key, usual + usual[-1:] * (len(key) - len(usual)))]
+    return repr(forms) if any(forms) else ""
+
+
+def _uncommon(key: Any, usual: Any, expected: bool) -> str:
+    kind = type(key)
+    if isinstance(key, tuple):
+        forms = _items(key, usual)
+        return forms if expected else kind.__qualname__ + (forms or repr([""] * len(key)))
+    if isinstance(key, datetime):
+        is_plain = kind is datetime and not key.fold and (key.tzinfo is None or key.tzinfo is UTC)
+        return "" if is_plain else f"{key.isoformat()} {key!r}"
     if isinstance(key, str | int | UUID | date):
         # Markup passes for a `str`, but is not escaped as one is.
-        differs = mixed or hasattr(kind, "__html__")
+        differs = not expected or hasattr(kind, "__html__")
         return f"{kind.__module__}.{kind.__qualname__}" if differs else ""
-    if isinstance(key, bytearray | memoryview):
-        return kind.__name__
+    if kind is memoryview:
+        return f"memoryview {key.format} {key.shape} {key.strides} {key.readonly}"
     if isinstance(key, Enum) or (kind is float and not key.is_integer()):
         return ""
-    return f"{kind.__qualname__} {key}"
+    return kind.__name__ if isinstance(key, bytearray) else f"{kind.__qualname__} {key}"

@@ -8,18 +8,18 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tiered._keys.code import code_digest, nested
-from tiered._keys.exact import ExactKeys
-from tiered._keys.spelling import module_name
+from tiered._keys.exact import Exact, LocalClasses
+from tiered._keys.spelling import Digest, module_name, secure
 
 WRAPPER_FILE = "<tiered.cached>"  # Of the code that the decorators write.
 _contents = operator.attrgetter("cell_contents")  # `content`, with no Python call.
 _UNSET = object()  # In a cell that has not been assigned yet.
 
 
-def constant_text(value: object, keys: ExactKeys) -> str | None:
+def constant_text(value: object, classes: LocalClasses, digest: Digest = secure) -> str | None:
     try:
         hash(value)  # What can change, such as a list of calls made, is no constant.
-        return keys.text(value)
+        return Exact(value, classes, digest).text
     except (TypeError, ValueError):
         return None
 
@@ -73,6 +73,7 @@ class Makeup:
             return any(map(operator.is_not, map(content, self.cells), self._contents))
 
     def _add(self, value: Any, *, harmless: bool = False) -> None:
+        classes: LocalClasses = {}
         if type(value) is FunctionType:
             self._add_function(value)
         elif type(value) is MethodType:
@@ -83,7 +84,7 @@ class Makeup:
             self.texts.append(())
         elif isinstance(value, ModuleType | logging.Logger):
             self.texts.append([value.name if isinstance(value, logging.Logger) else value.__name__])
-        elif (text := constant_text(value, keys := ExactKeys())) and not keys.local_classes:
+        elif (text := constant_text(value, classes)) and not classes:
             self.texts.append(text)
         else:
             self.texts.append(None)

@@ -1,7 +1,7 @@
 """What tells apart the arguments of numpy, pandas, polars and protobuf. No library is imported.
 
-Each reader gives simpler values for `ExactKeys` to spell. They do not depend on how the argument
-lies in memory, so an equal one finds the same entry and invalidates it.
+Each reader gives simpler values for `Exact` to spell. They do not depend on how the argument
+lies in memory, so that an equal one invalidates its entry. See `details.py` for that.
 """
 
 import contextlib
@@ -73,15 +73,15 @@ def _column(column: Any) -> list[Any]:
     """Of a series or an index."""
     dtype, cells = column.dtype, column.array
     if dtype.name == "category":
-        return [cells.codes, _pandas(dtype.categories), dtype.ordered]
+        return [_array(cells.codes), _pandas(dtype.categories), dtype.ordered]
     if hasattr(cells, "asi8"):  # Times, spans and periods.
-        return [repr(dtype), cells.asi8]
+        return [repr(dtype), _array(cells.asi8)]
     gaps = None
     if type(dtype).__module__.partition(".")[0] != "numpy":
         gaps = cells.isna()
         cells = cells[~gaps]
     cells = sys.modules["numpy"].asarray(cells)
-    return [repr(dtype), gaps, _cells(cells.tolist()) if cells.dtype.hasobject else cells]
+    return [repr(dtype), gaps, _cells(cells.tolist()) if cells.dtype.hasobject else _array(cells)]
 
 
 def _polars(table: Any) -> list[Any]:

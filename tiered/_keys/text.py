@@ -23,29 +23,19 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from tiered._keys import spelling
 from tiered._keys.ends import remembering
 from tiered._keys.equality import representative
-from tiered._keys.spelling import (
-    DEEPEST,
-    SEAL,
-    SHORT_INT,
-    WHOLE,
-    Digest,
-    SharedParts,
-    bytes_text,
-    find_unsafe,
-    int_text,
-    member_text,
-    quick,
-    secure,
-    shortened,
-    string_text,
-)
+from tiered._keys.spelling import DEEPEST, SHORT_INT, WHOLE, SharedParts, find_unsafe, secure
 
 _USUAL = frozenset({str, int, tuple, bool, type(None), UUID, date})
 # As a namespace's key, these are usually a mistake: an id from JSON, or a name from redis-py.
 _SLIPS = (float, bytes, bytearray, memoryview)
 _INNERMOST = re.compile(r"\([^()]*\)")
+# Strings that may read like a number, a UUID or a date.
+may_look_alike = re.compile(
+    r"-?(?:[0-9][-+:.0-9ET]*|[0-9a-f]{8}-[0-9a-f-]{27}|Infinity)|NaN"
+).fullmatch
 
 
 class Argument(Enum):
@@ -78,11 +68,33 @@ def key_text(key: Any) -> str:
     return argument_text(key, _SLIPS)
 
 
+def plain_text(key: Any, exact: bool) -> str | None:
+    """A short cut to the text of the commonest keys, which have nothing to escape. Else None.
+
+    If `exact`, a string that reads like a key of another type is not among them.
+    """
+    items = []
+    for item in key if type(key) is tuple else (key,):
+        kind = type(item)
+        if kind is str and item.isascii() and 0 < len(item) <= WHOLE:
+            if (not item.isalnum() and find_unsafe(item)) or (exact and may_look_alike(item)):
+                return None
+            items.append(item)
+        elif (kind is int and -SHORT_INT < item < SHORT_INT) or kind is UUID:
+            items.append(str(item))
+        elif item is None or kind is bool:
+            items.append(f"<{item}>")
+        else:
+            return None
+    text = f"({','.join(items)})" if type(key) is tuple else items[0]
+    return text if len(text) <= WHOLE else None
+
+
 def argument_text(key: Any, refused: tuple[type, ...] = ()) -> str:
     """`key_text` in the namespace of a cached function, which also takes floats and bytes."""
     if type(key) is ExactKey:
         return str(key)
-    text = shortened(_text(key, 0, remembering, refused), remembering)
+    text = spelling.shortened(_text(key, 0, remembering, refused), remembering)
     return f"{text}#{secure(_text(key, 0, secure, ()).encode())}" if "#" in text else text
 
 
@@ -108,12 +120,13 @@ def key_texts(keys: Iterable[Any]) -> list[str]:
 
 def name_text(name: str) -> str:
     """A namespace's name inside a Redis key: a key's text, without colons."""
-    return shortened(string_text(name, quick).replace(":", "%3A"), quick)
+    text = spelling.string_text(name, spelling.quick).replace(":", "%3A")
+    return spelling.shortened(text, spelling.quick)
 
 
 def unsealed(text: str) -> str:
     """A key's text without its secure digest: enough where a collision gives no wrong value."""
-    return text[:-SEAL] if "#" in text else text
+    return text[: -spelling.SEAL] if "#" in text else text
 
 
 def length_of(text: str) -> int | None:
@@ -127,18 +140,22 @@ def length_of(text: str) -> int | None:
 
 
 def _text(
-    key: Any, depth: int, digest: Digest, refused: tuple[type, ...], seen: SharedParts | None = None
+    key: Any,
+    depth: int,
+    digest: spelling.Digest,
+    refused: tuple[type, ...],
+    seen: SharedParts | None = None,
 ) -> str:
     part = key
     kind: type | None = type(key)
     if kind not in _USUAL:
         if isinstance(key, Enum) and not isinstance(key, str | int):
-            return member_text(key)
+            return spelling.member_text(key)
         kind = None if isinstance(key, refused) else type(key := representative(key))
     if kind is str:
-        return string_text(key, digest)
+        return spelling.string_text(key, digest)
     if kind is int:
-        return int_text(key, digest)
+        return spelling.int_text(key, digest)
     if kind is tuple:
         if depth == DEEPEST:
             raise TypeError(f"a key may nest tuples {DEEPEST} deep, and this one goes deeper")
@@ -161,9 +178,9 @@ def _text(
     if kind is date or kind is datetime:
         return key.isoformat()  # type: ignore[no-any-return]
     if kind is float or kind is Decimal:
-        return string_text(str(Decimal(str(key))), digest)
+        return spelling.string_text(str(Decimal(str(key))), digest)
     if kind is bytes:
-        return f"bytes({bytes_text(key, digest)})"
+        return f"bytes({spelling.bytes_text(key, digest)})"
     raise TypeError(
         "a key is a str, int, Decimal, UUID, date, enum, bool, None or a tuple of "
         f"those, not {type(part).__qualname__}"

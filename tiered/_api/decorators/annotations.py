@@ -10,8 +10,9 @@ from collections import abc
 from collections.abc import Callable, Hashable
 from types import FrameType, GenericAlias, NoneType, SimpleNamespace, UnionType
 from typing import Any
+from uuid import UUID
 
-from tiered._api.decorators.names import label_of
+from tiered._api.decorators.callables import label_of
 from tiered._base.errors import ConfigError
 from tiered._base.interrupts import reraise_interrupt
 from tiered._values.frames import enclosing_frames
@@ -98,30 +99,31 @@ def _resolve(annotation: Any, function: Callable[..., Any], frames: list[FrameTy
     return _replace_self(hint, lambda: _resolve(owner, function, frames)) if owner else hint
 
 
-def admits_several_types(parameter: inspect.Parameter, function: Callable[..., Any]) -> bool:
-    """Whether its annotation leaves the type of the argument, or of its items, open."""
+def usual_type(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """The one class that its annotation admits beside None, or a tuple of its items'. Else None."""
     if parameter.annotation is parameter.empty:
-        return True
+        return None
     try:
-        return _is_open(_resolve(parameter.annotation, function, _defining_frames(function)))
+        return _usual(_resolve(parameter.annotation, function, _defining_frames(function)))
     except Exception as error:  # Any expression may stand there, with names only checkers know.
         reraise_interrupt(error)
-        text = re.sub(r"\|\s*None|None\s*\|", "", str(parameter.annotation))
-        return bool(re.search(r"\||Union|Any", text))
+        return UUID if parameter.annotation in ("UUID", "uuid.UUID") else None
 
 
-def _is_open(hint: Any) -> bool:
-    if type(hint).__name__ == "TypeAliasType":
-        hint = hint.__value__
+def _usual(hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if type(hint).__name__ == "TypeAliasType":
+        return _usual(hint.__value__)
+    if isinstance(hint, typing.NewType):
+        return _usual(hint.__supertype__)
     if origin is typing.Annotated:
-        return _is_open(arguments[0])
-    if origin is typing.Literal:
-        return len(set(map(type, arguments)) - {NoneType}) > 1
-    if origin in (typing.Union, UnionType) and sum(each is not NoneType for each in arguments) > 1:
-        return True
-    vague = hint in (Any, object, Hashable, typing.Hashable) or isinstance(hint, typing.TypeVar)
-    return vague or any(map(_is_open, arguments))
+        return _usual(arguments[0])
+    if origin in (typing.Literal, typing.Union, UnionType):
+        kinds = set(map(type if origin is typing.Literal else _usual, arguments)) - {NoneType}
+        return kinds.pop() if len(kinds) == 1 else None
+    if origin:
+        return tuple(_usual(each) for each in arguments if each is not ...)
+    return hint if isinstance(hint, type) and hint not in (Any, object, Hashable) else None
 
 
 def _replace_self(hint: Any, owner: Callable[[], Any]) -> Any:

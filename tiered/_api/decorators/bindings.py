@@ -14,7 +14,7 @@ from itertools import chain, combinations, islice
 from typing import Any
 
 from tiered._api.decorators.parameters import Call, Parameters
-from tiered._keys.exact import ExactKeys
+from tiered._keys.exact import whole_text
 
 _MOST_TRIED = 4096  # Sets of injected parameters, for one way to write a call.
 
@@ -89,7 +89,7 @@ class Binder:
         ):
             return ""
         extra = {name: value for name, value in named.items() if self._is_extra(name)}
-        return f"{len(args)} {list(named)} {ExactKeys().whole_text(extra) if extra else 'dict()'}"
+        return f"{len(args)} {list(named)} {whole_text(extra) if extra else 'dict()'}"
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -3,26 +3,38 @@
 import operator
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from tiered._api.decorators.annotations import ReturnType
-from tiered._api.decorators.identity import Identifier
+from tiered._api.decorators.callables import Kind
+from tiered._api.decorators.identity import Binding, Identifier
 from tiered._api.decorators.names import Definition
-from tiered._api.decorators.parameters import Call, Kind, Options, Parameters
+from tiered._api.decorators.parameters import Call, Options, Parameters, several
 from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.responses import ResponseWatch, responses_in
-from tiered._api.decorators.tags import texts_of
+from tiered._api.decorators.streams import Stream
+from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, at_once
 from tiered._core.local.tier import MISS
-from tiered._core.targets import input_tag
+from tiered._core.space import MAX_TAGS, tag_texts
+from tiered._core.targets import ANY_TAG, input_tag
 from tiered._keys.alias import alias_of
-from tiered._keys.exact import NoIdentity, plain_text
-from tiered._keys.forms import may_look_alike
+from tiered._keys.exact import NoIdentity
 from tiered._keys.spelling import SHORT_INT, WHOLE
+from tiered._keys.text import ExactKey, may_look_alike, plain_text
 
 Flow = Coroutine[Any, Any, Any]
 # Begins a read, given the arguments of `Namespace._load`.
 Start = Callable[..., Any]
+
+
+class _Unknown:
+    """Stands for an argument that the key does not tell. Any use of it raises."""
+
+    def __getattribute__(self, *_: object) -> NoReturn:
+        raise LookupError
+
+    __repr__ = __bool__ = __eq__ = __hash__ = __getattribute__
 
 
 class CachedFunction:
@@ -47,15 +59,17 @@ class CachedFunction:
         self.kind = kind
         self.runtime: Runtime = ASYNC if kind.is_async else BLOCKING
         self.call = partial(partial, function)
-        self.identifier = Identifier(function, parameters, options, registry.keys)
-        # Whether a call's identity is all that a miss has to work out.
-        self.is_simple = self.identifier.is_plain and not (
-            options.tags or parameters.left_out or self.identifier.required
-        )
-        self._digits_suffix = self.identifier.digits_suffix() if self.is_simple else ""
+        self.stream = partial(Stream, self)
+        self.identifier = identifier = Identifier(parameters, options, registry.keys)
+        shape = identifier.shape
+        self._required = shape if shape and shape.required and not parameters.exact else None
+        # If the key is all that a miss needs: what follows an int, digits and a word in a name.
+        self.suffixes: list[str | None] = []
+        if identifier.is_plain and not (options.tags or parameters.left_out):
+            for key in (7, "7", "a") if options.key or parameters.single else ():
+                name, texts = identifier.identify(self.call(), [(key, self.call())], "")
+                self.suffixes.append(name[1:] if texts == [str(key)] else None)
         self.return_type = ReturnType(function, partial(registry.declare, definition))
-        # The namespace refers to it weakly, so as not to keep the function alive.
-        self.tagger: Callable[[Any], tuple[str, ...]] | None = None
         self._watch = ResponseWatch(space, self.runtime, parameters.label, options.unless)
 
     def rejects(self, key: Any) -> bool:
@@ -63,50 +77,42 @@ class CachedFunction:
         space, definition = self.space, self.definition
         if definition.replaced or definition.may_differ or space.varies:
             return False
-        text = plain_text(key, self.identifier.exact)
+        text = plain_text(key, self.parameters.exact)
         return text is not None and bool(space.rejects(text))
 
-    def load_word(self, memo_key: Any, key: Any, call: Call, tags: None) -> Flow | None:
-        """`load` for a function that `is_simple`, with a short cut for an int or a word."""
-        definition, kind = self.definition, type(key)
-        if definition.replaced or definition.may_differ or self.return_type.pending:
-            return self.load(memo_key, key, call, tags)
-        space, name, given = self.space, key, None
-        if kind is int and -SHORT_INT < key < SHORT_INT:
-            name = str(key)
-        elif kind is not str or not (key.isalnum() and key.isascii() and len(key) <= WHOLE):
-            return self.load(memo_key, key, call, tags)
-        elif self._digits_suffix and key.isdigit() and not space.taggers:
-            name, given = key + self._digits_suffix, (input_tag(space.name, key),)
-        elif self.identifier.is_strict and may_look_alike(key):
-            return self.load(memo_key, key, call, tags)
+    def load_word(self, memo_key: Any, call: Call, key: Any) -> Flow | None:
+        """`load`, with a short cut for an int or a word."""
+        definition, space, suffix = self.definition, self.space, None
+        if type(key) is int and -SHORT_INT < key < SHORT_INT:
+            suffix = self.suffixes[0]
+        elif type(key) is str and key.isalnum() and key.isascii() and len(key) <= WHOLE:
+            if key.isdigit():
+                suffix = self.suffixes[1]
+            elif not may_look_alike(key):
+                suffix = self.suffixes[2]
+        is_changing = definition.replaced or definition.may_differ or self.return_type.pending
+        if suffix is None or is_changing or (suffix and space.taggers):
+            return self.load(memo_key, call, key)
+        name, tags = f"{key}{suffix}", (input_tag(space.name, key),) if suffix else None
         unless = self.options.unless
-        flow: Flow = self.namespace._load(self.runtime, name, memo_key, key, call, given, unless)
+        flow: Flow = self.namespace._load(self.runtime, name, memo_key, key, call, tags, unless)
         return flow
 
     def load(
         self,
         memo_key: Any,
-        key: Any,
         call: Call,
-        tags: Any,
-        bound: Call | None = None,
-        other_keys: Sequence[tuple[Any, Call]] = (),
+        key: Any,
+        bindings: Sequence[Binding] = (),
         start: Start | None = None,
     ) -> Flow | None:
-        """After the wrapper's lookup has missed. None means that the call goes around the cache.
-
-        `bound` is the call's first binding, and `other_keys` come from its further ones.
-        """
-        identifier, space, definition = self.identifier, self.space, self.definition
+        """After the wrapper's lookup has missed. None means that the call goes around the cache."""
+        space, definition, bindings = self.space, self.definition, bindings or [(key, call)]
         if definition.replaced:
             return None
         form = self.registry.form_of(definition) if definition.may_differ else ""
         try:
-            if other_keys:  # Any binding may be the true one, so the entry stands for them all.
-                others = [identifier.identify(k, call, b, "") for k, b in other_keys]
-                form += repr([name for name, _ in others])
-            name, texts = identifier.identify(key, call, bound or call, form)
+            name, texts = self.identifier.identify(call, bindings, form)
         except NoIdentity as error:
             self.report_uncached(f"{error}. Use key= or ignore= to say what identifies a call")
             return None
@@ -116,49 +122,39 @@ class CachedFunction:
                 return at_once(value)
         if self.return_type.pending:
             self.return_type.settle()
-        tags = self._tag_texts(tags) if self.options.tags else None
-        responses = self.parameters.left_out and responses_in(call)
         if len(texts) > 1 and space.guard and space.guard.excludes(texts[0]):
             return None  # The filter may have been given an equal key.
-        for (_, more), (_, binding) in zip(others, other_keys, strict=True) if other_keys else ():
-            texts = [*texts, *more]
-            if tags is not None:
-                tags += self._tag_texts(identifier.hooks.tags(*binding.args, **binding.keywords))
-        if identifier.required:
-            texts = [*texts, identifier.required_text(key)]
-        if len(texts) > 1 or name != texts[0]:
+        if self._required:
+            texts.append(self._required.required_text(key))
+        tags = self._tags(bindings) if self.options.tags else None
+        if texts != [name]:
             if tags is None:
                 tags = space.decorators_tags(key) if space.taggers else ()
-            for text in texts:
-                if text != name:
-                    tags += (input_tag(space.name, text),)
+            tags += tuple([input_tag(space.name, text) for text in texts if text != name])
         start = start or self.namespace._load
-        if responses:
+        if self.parameters.left_out and (responses := responses_in(call)):
             begin = partial(start, self.runtime, name, memo_key, key, tags=tags)
             return self._watch.read(responses, call, begin)
         return start(self.runtime, name, memo_key, key, call, tags, self.options.unless)  # type: ignore[no-any-return]
 
     def load_call(self, memo_key: Any, call: Call, start: Start | None = None) -> Flow | None:
         """`load`, where the wrapper has not bound the arguments."""
-        hooks = self.identifier.hooks
-        if bindings := self.identifier.bindings(call):
-            if not all(hooks.condition(*each.args, **each.keywords) for each in bindings):
-                return None
-            (key, bound), *others = [(hooks.key(*b.args, **b.keywords), b) for b in bindings]
-            tags = hooks.tags(*bound.args, **bound.keywords)
-            # The memo key left out the arguments at the positions of ignored parameters.
-            in_place = all(map(operator.is_, bound.args, call.args))
-            exact = in_place and not others and not self.parameters.sentinels
-            return self.load(memo_key if exact else None, key, call, tags, bound, others, start)
-        for key in self.identifier.unbound_key(call):
-            self.registry.keys.shape = None
-            fixed = self.options.tags() if self.options.tags else None
-            return self.load(None if call.keywords else memo_key, key, call, fixed, None, (), start)
-        self.report_uncached(
-            "it is unclear which parameters its arguments are for. Put the cache below the other "
-            "decorator"
-        )
-        return None
+        identifier = self.identifier
+        found = identifier.bindings(call)
+        if not all(identifier.hooks.condition(*each.args, **each.keywords) for each in found):
+            return None
+        if not (bindings := identifier.keyed(call, found)):
+            self.report_uncached(
+                "it is unclear which parameters its arguments are for. Put the cache below the "
+                "other decorator"
+            )
+            return None
+        if found:  # The memo key left out the arguments at the positions of ignored parameters.
+            in_place = all(map(operator.is_, found[0].args, call.args))
+            is_exact = in_place and len(found) == 1 and not self.parameters.sentinels
+        else:
+            self.registry.keys.shape, is_exact = None, not call.keywords
+        return self.load(memo_key if is_exact else None, call, bindings[0][0], bindings, start)
 
     async def refresh(self, call: Call) -> Any:
         texts = self.identifier.texts(call)
@@ -182,8 +178,30 @@ class CachedFunction:
         message = f"a call of {self.parameters.label} was not cached: {reason}"
         self.space.report_once("uncacheable", message)
 
-    def _tag_texts(self, tags: Any) -> tuple[str, ...]:
-        try:
-            return texts_of(tags)
-        except TypeError as error:
-            raise TypeError(f"tags= of {self.parameters.label} gave a bad tag: {error}") from None
+    def tags_of(self, key: Any) -> tuple[str, ...]:
+        """For the namespace's own calls. If the key does not tell them, any tag ends its entry."""
+        parameters, shape = self.parameters, self.identifier.shape
+        with suppress_failure():
+            is_known = not parameters.variadic and type(key) is not ExactKey
+            known = dict(shape.items(key)) if shape and is_known else {}
+            arguments = [known.get(each.name, _Unknown()) for each in parameters.all]
+            return _texts_of(self.identifier.hooks.tags_in_order(*arguments))
+        return (ANY_TAG,)
+
+    def _tags(self, bindings: Sequence[Binding]) -> tuple[str, ...]:
+        hook, texts = self.identifier.hooks.tags, tuple[str, ...]()
+        for _, bound in bindings:
+            tags = self.options.tags
+            tags = hook(*bound.args, **bound.keywords) if callable(tags) else tags
+            try:
+                texts += _texts_of(tags)
+            except TypeError as error:
+                label = self.parameters.label
+                raise TypeError(f"tags= of {label} gave a bad tag: {error}") from None
+        return texts
+
+
+def _texts_of(tags: Any) -> tuple[str, ...]:
+    if not (tags is None or isinstance(tags, tuple | list)):
+        tags = [*several(tags, MAX_TAGS + 1)]
+    return tag_texts(tags)

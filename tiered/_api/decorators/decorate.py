@@ -7,18 +7,12 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
-from tiered._api.decorators import methods, shape_mismatch, tags
+from tiered._api.decorators import methods, shape_mismatch
 from tiered._api.decorators.cached import CachedFunction
+from tiered._api.decorators.callables import PLAIN, Kind, kind_of, label_of, layers
 from tiered._api.decorators.first_call import inner_kind, wrap_until_first_call
-from tiered._api.decorators.names import Definition, label_of
-from tiered._api.decorators.parameters import (
-    PLAIN,
-    Kind,
-    Options,
-    Parameters,
-    kind_of,
-    layers,
-)
+from tiered._api.decorators.names import Definition
+from tiered._api.decorators.parameters import Options, Parameters
 from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.wrappers import wrap
 from tiered._base.errors import ConfigError
@@ -69,7 +63,7 @@ class Decorate:
     def _decorate(self, function: Any, options: Options) -> Any:
         _check_function(function)
         exact, unnamed = self.exact, self.exact and self.name is None
-        parameters = Parameters(function, label_of(function), options, exact=exact)
+        parameters = Parameters(function, options, exact=exact)
         namespace = self.open_namespace(function)
         space, is_first = namespace._space, namespace._registry is None
         registry = Registry.of(namespace, exact=exact)
@@ -82,8 +76,7 @@ class Decorate:
         def make(kind: Kind) -> tuple[CachedFunction, Any]:
             cached = CachedFunction(definition, parameters, options, namespace, registry, kind)
             registry.expect_type(cached.return_type, parameters.signature, inner.is_generator)
-            private = cached.identifier.has_forms or parameters.variadic or (exact and not is_first)
-            wrapper: Any = wrap(cached, space.local, object() if private else None)
+            wrapper: Any = wrap(cached, private=exact and not is_first)
             wrapper.clear = namespace.aclear if kind.is_async else namespace.clear
             return cached, wrapper
 
@@ -97,9 +90,9 @@ class Decorate:
             space.key_fits = registry.keys.fits_text
             shape_mismatch.watch(namespace._node)
         if options.tags:
-            cached.tagger = tags.by_key(parameters, options)
+            # Weakly, so that the node does not keep the function alive.
             living = [each for each in space.taggers if each()]
-            space.taggers[:] = [*living, weakref.ref(cached.tagger)]
+            space.taggers[:] = [*living, weakref.WeakMethod(cached.tags_of)]
         methods.install(wrapper)
         return wrapper
 

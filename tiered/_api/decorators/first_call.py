@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
-from tiered._api.decorators.parameters import PLAIN, Kind, is_variadic, kind_of, layers
+from tiered._api.decorators.callables import PLAIN, Kind, is_variadic, kind_of, layers
 from tiered._keys.functions import Makeup
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from tiered._api.decorators import methods
 from tiered._api.decorators.annotations import ReturnType
-from tiered._api.decorators.names import Definition, label_of
-from tiered._api.decorators.parameters import kind_of, several
+from tiered._api.decorators.callables import kind_of, label_of
+from tiered._api.decorators.names import Definition
+from tiered._api.decorators.parameters import several
 from tiered._api.decorators.registry import Registry
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, drive

@@ -102,12 +102,17 @@ def install(function: Callable[..., Any]) -> None:
         Installer(function, frame.f_locals)
 
 
-def check_receiver(receiver: Any, function: Any) -> None:
+def check_receiver(receiver: Any, function: Any, parameters: list[inspect.Parameter]) -> None:
     """Refuse a helper's call whose `self` is another argument, moved up by one place.
 
     Nothing binds the helpers of a method that was set on a finished class, or that lies below a
     decorator which is a descriptor of its own.
     """
+    positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
+    if not (positional and positional[0].name in ("self", "cls")) or all(
+        each.kind < each.VAR_POSITIONAL and each.default is each.empty for each in positional
+    ):
+        return  # Python itself refuses a call that is one argument short.
     if receiver is None or inspect.getattr_static(receiver, function.__name__, None) is not None:
         return
     for base in (receiver if isinstance(receiver, type) else type(receiver)).__mro__:

@@ -62,7 +62,9 @@ class NamespaceDecorator:
         alone, which drops their calls with any optional arguments.
 
         Equal arguments that the function can tell apart, such as 7 and 7.0, have separate entries
-        and are invalidated together. The namespace's `get` and `set` use the simplest form, here 7.
+        and are invalidated together. The namespace's `get` and `set` use the entry of the annotated
+        type, or else of the simplest, here 7.
+
         If a call changes a `Response` or `BackgroundTasks` argument, its result is not stored.
 
         The `tags` also apply to `set` and `warm`. If they cannot be worked out from the key alone,

@@ -10,21 +10,13 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from tiered._api.decorators.parameters import layers
+from tiered._api.decorators.callables import layers
 from tiered._base.errors import ConfigError
 from tiered._keys.code import code_digest, context_digest, parsed
-from tiered._keys.exact import ExactKeys
 from tiered._keys.functions import Makeup, cells, constant_text, content, defaults, rebound, same
 from tiered._keys.spelling import digest_of, module_name, quick
 
 _serials = itertools.count()
-
-
-def label_of(function: Any) -> str:
-    """For messages. A repr could show arguments or addresses."""
-    if isinstance(function, functools.partial):
-        return label_of(function.func)
-    return getattr(function, "__qualname__", None) or type(function).__qualname__
 
 
 def default_name(function: Any) -> str:
@@ -73,14 +65,14 @@ def _constants(values: dict[str, Any], seen: set[int]) -> list[Any]:
     for name, value in values.items():
         if isinstance(value, FunctionType | MethodType):
             marks.append((name, _full_name(value), _marks(value, seen)))
-        elif (text := constant_text(value, ExactKeys(quick))) is not None:
+        elif (text := constant_text(value, {}, quick)) is not None:
             marks.append((name, text))
     return marks
 
 
 def _bytecode(code: CodeType) -> list[Any]:
     constants = [
-        _bytecode(each) if isinstance(each, CodeType) else constant_text(each, ExactKeys(quick))
+        _bytecode(each) if isinstance(each, CodeType) else constant_text(each, {}, quick)
         for each in code.co_consts
     ]
     return [code.co_code, code.co_names, code.co_varnames, constants]

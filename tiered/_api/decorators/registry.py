@@ -5,7 +5,8 @@ import threading
 from typing import Any, Self, Union
 
 from tiered._api.decorators.annotations import ReturnType
-from tiered._api.decorators.names import Definition, label_of
+from tiered._api.decorators.callables import label_of
+from tiered._api.decorators.names import Definition
 from tiered._api.decorators.parameters import Parameters
 from tiered._api.decorators.shape import KeyShape, NamespaceKeys
 from tiered._base.errors import ConfigError

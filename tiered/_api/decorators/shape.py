@@ -5,24 +5,19 @@ holds its namespace, and the namespace keeps a dropped cache open.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import date
-from inspect import Parameter
+from operator import itemgetter
 from typing import Any
 from uuid import UUID
 
 from tiered._api.decorators.parameters import Parameters
 from tiered._base.interrupts import suppress_failure
 from tiered._base.secrets import Secret, concealed, is_secret
-from tiered._keys.exact import ExactKeys, plain_text
-from tiered._keys.text import ExactKey, argument_text, key_text, key_texts, length_of
+from tiered._keys.exact import Exact, LocalClasses
+from tiered._keys.text import ExactKey, argument_text, key_text, key_texts, length_of, plain_text
 
 _WORDS = frozenset({int, str})
-_SCALARS = [
-    form
-    for kind in (int, str, bool, UUID, date)
-    for form in (kind, kind | None, kind.__name__, f"{kind.__name__} | None")
-]
 
 
 class KeyShape:
@@ -31,49 +26,54 @@ class KeyShape:
     def __init__(self, parameters: Parameters) -> None:
         keyed = parameters.keyed
         self.label = parameters.label
-        self.names = [each.name for each in keyed]
+        self.names = tuple(parameters.usual)
         self.single = parameters.single
-        self.scalar = self.single and keyed[0].annotation in _SCALARS
-        self.has_keywords = any(each.kind is each.VAR_KEYWORD for each in keyed)
-        self.has_varargs = any(each.kind is each.VAR_POSITIONAL for each in keyed)
-        self._kinds = [each.kind for each in keyed]
+        self.scalar = self.single and parameters.usual[self.names[0]] in (*_WORDS, bool, UUID, date)
+        # The names of `*args` and `**kwargs`, if they are part of the key.
+        self.varargs = next((each.name for each in keyed if each.kind is each.VAR_POSITIONAL), "")
+        self.keywords = next((each.name for each in keyed if each.kind is each.VAR_KEYWORD), "")
         self._relayed = parameters.relayed
+        self._has_secret = any(map(is_secret, self.names))
         # The positions of the required parameters, if there are optional ones too.
         required = [at for at, each in enumerate(keyed) if each.default is each.empty]
         self.required = required if len(required) < len(keyed) and not parameters.variadic else []
 
-    def items(self, key: Any) -> Iterator[tuple[str, str, Any]]:
-        """The arguments in a key that fits, each with its parameter's name and its own."""
-        items = [key] if self.single else list(key)
-        extra = len(items) - len(self.names) + 1
-        for name, kind in zip(self.names, self._kinds, strict=True):
-            if kind is Parameter.VAR_KEYWORD:
-                yield from ((name, keyword, item) for keyword, item in items.pop(0))
-            else:
-                count = extra if kind is Parameter.VAR_POSITIONAL else 1
-                yield from ((name, name, item) for item in items[:count])
-                del items[:count]
+    def spread(self, values: tuple[Any, ...], key: Any) -> tuple[Any, ...]:
+        """Turns one value for each parameter into one for each item of the key."""
+        if not (self.varargs and self.fits(key)):
+            return values
+        at, count = self.names.index(self.varargs), len(key) - len(self.names) + 1
+        return values[:at] + values[at : at + 1] * count + values[at + 1 :]
+
+    def items(self, key: Any) -> list[tuple[str, Any]]:
+        """The key's items with the names of their parameters. Empty if it does not fit."""
+        items = [key] if self.single else key if self.fits(key) else ()
+        return list(zip(self.spread(self.names, key), items, strict=False))
+
+    def required_text(self, key: Any) -> str:
+        """The key without its optional arguments, by which an older release may invalidate it."""
+        part = itemgetter(*self.required)(key) if self.fits(key) else key
+        return plain_text(part, False) or argument_text(part)
 
     def conceal(self, key: Any) -> Any:
-        """The key, with each argument that is named like a secret marked as one."""
-        secret = any(map(is_secret, self.names))
-        if secret and self._relayed:  # Any argument may end up in that parameter.
-            return Secret(key)
-        if not (secret or self.has_keywords):
+        """The key, with each argument that is named like a secret marked as one.
+
+        The pairs of `**kwargs` are left as they are: spelling a pair conceals its value.
+        """
+        if not (self._has_secret or self.keywords):
             return key
-        if not (self.single or self.fits(key)):
+        pairs = self.items(key)
+        if not (pairs or self.fits(key)) or (
+            self._has_secret and self._relayed
+        ):  # Any item may be that argument.
             return Secret(key)
-        pairs = [(name, concealed(name, item)) for _, name, item in self.items(key)]
-        named = len(key[-1]) if self.has_keywords else 0
-        items = [item for _, item in pairs[: len(pairs) - named]]
-        if self.has_keywords:
-            items.append(tuple(pairs[len(items) :]))
+        items = [item if name == self.keywords else concealed(name, item) for name, item in pairs]
         return items[0] if self.single else tuple(items)
 
     def check(self, key: object) -> None:
         if self.fits(key):
             return
-        names = ", ".join(self.names) + (" as a tuple of pairs" if self.has_keywords else "")
+        names = ", ".join(self.names) + (" as a tuple of pairs" if self.keywords else "")
         wanted = f"{names} itself" if self.single else f"the tuple ({names})"
         given = f"a tuple of {len(key)}" if isinstance(key, tuple) else type(key).__qualname__
         raise TypeError(
@@ -87,9 +87,9 @@ class KeyShape:
         if self.single:
             return not self.scalar
         spare = len(key) - len(self.names)
-        if spare < -1 if self.has_varargs else spare:
+        if spare < -1 if self.varargs else spare:
             return False
-        return not self.has_keywords or (
+        return not self.keywords or (
             isinstance(key[-1], tuple)
             and all(isinstance(pair, tuple) and len(pair) == 2 for pair in key[-1])
         )
@@ -100,12 +100,14 @@ class NamespaceKeys:
 
     def __init__(self, *, exact: bool) -> None:
         self.exact = exact
-        self.exact_keys = ExactKeys()
-        self.spell: Callable[[Any], str] = self.exact_keys.text if exact else argument_text
+        self.classes: LocalClasses = {}
         self.shape: KeyShape | None = None
         # Whether the namespace's own calls may have stored entries.
         self._used = False
         self._preparations: list[weakref.WeakMethod[Callable[[], object]]] = []
+
+    def spell(self, key: Any) -> str:
+        return Exact(key, self.classes).text if self.exact else argument_text(key)
 
     def before_use(self, method: Callable[[], object]) -> None:
         """Run a method once, ahead of the next call on the namespace itself."""
@@ -119,7 +121,7 @@ class NamespaceKeys:
             given = None
         elif shape.single:
             return not shape.scalar
-        elif (given := length_of(text)) is None or shape.has_varargs:
+        elif (given := length_of(text)) is None or shape.varargs:
             return True
         if shape.single or given == len(shape.names):
             return True

@@ -24,7 +24,6 @@ from tiered._core.reading.request import Query
 from tiered._core.targets import input_tag, version_tag
 from tiered._values.limits import MAX_BYTES
 
-END: Any = object()
 _SCALARS = frozenset({str, bytes, int, float})
 
 
@@ -38,6 +37,8 @@ async def _acollect(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 class Stream:
     """One caller's pass over a generator. The wrapper yields what `start` and `step` return."""
+
+    END: Any = object()
 
     def __init__(self, cached: Any, call: partial[Any]) -> None:
         self._cached = cached
@@ -93,14 +94,14 @@ class Stream:
                     await self._advance(None, None)
         if self._replay is not None:
             self._given += 1
-            return next(self._replay, END)
+            return next(self._replay, self.END)
         if self._read is None:
             return await self._advance(sent, thrown)
-        item = END
+        item = self.END
         try:
             item = await self._record(self._read)
         finally:
-            if item is END:  # After an error too, which must not pass for the end of the items.
+            if item is self.END:  # After an error too, which must not pass for the items' end.
                 self._stop_recording()
         return item
 
@@ -158,7 +159,7 @@ class Stream:
         """By the arguments as they are now: the caller may change them between two items."""
         identifier = self._cached.identifier
         with suppress_failure():
-            return str(identifier.identify(self._key, self._call, self._call, "")[0])
+            return str(identifier.identify(self._call, [(self._key, self._call)], "")[0])
         return None
 
     def _begin_replay(self, items: object) -> None:
@@ -176,7 +177,7 @@ class Stream:
                 raise
             self._begin_replay(await read.fail(error))
             return await self._step(None, None)
-        if item is not END:
+        if item is not self.END:
             self._keep(item)
         elif self._name() != self._first_name:
             self._cached.report_uncached("an argument changed while it ran. Pass it a copy")
@@ -215,4 +216,4 @@ class Stream:
             return await (generator.asend(sent) if thrown is None else generator.athrow(thrown))
         except StopIteration if self._blocking else StopAsyncIteration as stop:  # noqa: B030
             self.returned = getattr(stop, "value", None)
-            return END
+            return self.END

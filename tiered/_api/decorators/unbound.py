@@ -38,4 +38,7 @@ def called_unbound(base: Any) -> Any:
     slots = (Slot * 2)(Slot(_DESCR_GET, get_slot(base, _DESCR_GET)))  # An empty one ends the list.
     kind = make(c.byref(Spec(b"tiered.Method", (0, 0), _METHOD_DESCRIPTOR, slots)), (base,))
     kind.__get__ = base.__get__  # The slot looks this up, and would otherwise find itself.
+    if hasattr(api, "PyType_Freeze"):  # Since 3.14. Only then is the look-up of a method cached.
+        for each in base, kind:
+            c.PYFUNCTYPE(c.c_int, c.py_object)(("PyType_Freeze", api))(each)
     return kind
