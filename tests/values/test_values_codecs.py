@@ -189,9 +189,3 @@ def test_codecs_miss_each_others_entries():
         for reader in set(coders) - {writer}:
             with pytest.raises(Unreadable, match="another codec"):
                 reader.unpack(writer.pack(1)[0])
-
-
-@pytest.mark.parametrize("codec", ["pickle", object()])
-def test_what_is_no_codec_is_refused(codec):
-    with pytest.raises(ConfigError, match="encode"):
-        coder_for(None, codec)

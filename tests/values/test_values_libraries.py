@@ -99,6 +99,13 @@ def test_frames_and_series_are_the_same_and_each_callers_own(table):
             back.iloc[0] = back.iloc[-1]
 
 
+def test_a_large_array_that_appears_twice_comes_back_twice():
+    array = np.arange(10_000.0)
+    for one, other in copies([[array]] * 2):
+        one[0][:] = 0
+        assert np.array_equal(other[0], array)
+
+
 def test_mutable_cells_are_isolated_too():
     frame = pd.DataFrame({"tags": [["a"], []], "n": [1, 2]})
     for value in frame, frame["tags"], frame["tags"].to_numpy():

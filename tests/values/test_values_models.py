@@ -22,11 +22,13 @@ from typing_extensions import TypeAliasType
 from value_samples import (
     Colour,
     DataRow,
+    Event,
     Line,
     Money,
     Order,
     Point,
     Row,
+    Slotted,
     check_round_trip,
     coder_for,
     hit,
@@ -243,9 +245,13 @@ def test_an_undeclared_model_that_gains_a_field_is_a_miss(monkeypatch, hint, cod
         coder_for(hint, codec).unpack(payload)
 
 
-def test_a_model_that_lacks_a_field_is_refused():
-    with pytest.raises(EncodeError, match="lacks a field"):
-        coder_for(Order).pack(Order.model_construct())
+def test_a_model_that_lacks_a_field_comes_back_without_it():
+    slotted, struct = Slotted(1), Event(event_id=1)
+    del slotted.item, struct.detail
+    for value in Order.model_construct(), slotted:
+        check_round_trip(value, Order | Slotted)
+    with pytest.raises(EncodeError):
+        coder_for(Event).pack(struct)
 
 
 def test_a_frozen_model_that_can_still_change_is_not_shared():

@@ -52,7 +52,7 @@ class SignedPickle:
     def decode(self, data: bytes, /) -> Any:
         from tiered._values import pickling
 
-        return pickling.loads(self._signer.verified(data))
+        return pickling.loads(self._signer.verified(data))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SignedPickle) and self._signer.keys == other._signer.keys

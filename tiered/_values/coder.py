@@ -17,11 +17,11 @@ from io import BytesIO, StringIO
 from types import NoneType
 from typing import Any
 
-from tiered._base.errors import ConfigError
+from tiered._base.errors import ConfigError, EncodeError
 from tiered._base.interrupts import reraise_interrupt
 from tiered._values import absence, compression
 from tiered._values.absence import Raised
-from tiered._values.codecs import Codec
+from tiered._values.codecs import Codec, SignedPickle
 from tiered._values.format import FIXED_BYTES, VERSION, Data, Format, Opener, Packed, Unpacked
 from tiered._values.limits import MAX_BYTES, too_deep
 from tiered._values.memory import footprint
@@ -79,21 +79,25 @@ class Coder:
         self._fallback: Fallback | None = None
         if codec is None and (shared or copy):
             self._format = self._exact = ExactFormat(declared, copy=copy)
-            self._fallback = Fallback(declared, secrets, on_local_only, copy=copy, shared=shared)
+            self._fallback = Fallback(
+                declared.fingerprint, secrets, on_local_only, copy=copy, shared=shared
+            )
         elif codec is not None and (shared or copy):
             self._format = self._named_format(codec, copy)
 
     def _named_format(self, codec: Codec | str, copy: bool) -> Format:
         from tiered._values.foreign import CodecFormat
-        from tiered._values.json_format import JsonFormat
+        from tiered._values.json_format import json_format
 
-        if isinstance(codec, Codec) and not isinstance(codec, str):
-            return CodecFormat(codec, self.declared, copy=copy)
-        if codec == "json":
-            return JsonFormat(self.declared, copy=copy)
-        raise ConfigError(
-            'codec must be "json", tiered.SignedPickle(secret), or an object with'
-            " encode(value) -> bytes and decode(bytes) -> value."
+        if isinstance(codec, str):
+            return json_format(self.declared, copy=copy)
+        code = 2 if isinstance(codec, SignedPickle) else 3
+        name = getattr(codec, "__name__", type(codec).__name__)
+        # The backends' codec takes only scalars, and gives them back exactly.
+        proven = getattr(codec, "_exact_for_scalars", False)
+        decoders, fingerprint = {ascii(name).encode()[:64]: codec.decode}, self.declared.fingerprint
+        return CodecFormat(
+            code, name, codec.encode, decoders, fingerprint, copy=copy, proven=proven
         )
 
     absence = staticmethod(absence.absence)
@@ -117,12 +121,8 @@ class Coder:
                 return b"", value.copy(), dict.copy, size
         if cls not in self._ordinary:
             if cls is Raised:
-                return (
-                    value.encode() if self._shared else b"",
-                    value,
-                    Raised.throw,
-                    footprint(value),
-                )
+                payload = value.encode() if self._shared else b""
+                return payload, value, Raised.throw, footprint(value)
             if isinstance(value, _USED_UP) and cls not in self._files:
                 fix = "Await it" if isinstance(value, abc.Coroutine) else "Collect it into a list"
                 raise TypeError(
@@ -141,7 +141,7 @@ class Coder:
                     raise
                 payload, held, thaw, size = self._fallback.write(value, _refusal(error, cls))
         except Exception as error:
-            raise _refusal(error, cls).error() from None
+            raise EncodeError(str(_refusal(error, cls))) from None
         if not self._shared:
             return b"", held, thaw, size
         return compression.compress(payload) if self._compress else payload, held, thaw, size
@@ -196,12 +196,8 @@ class Coder:
         exact = self._exact if reader is self._exact and not compressed else None
         if direct := exact and exact.decoder(header[FIXED_BYTES:]):
             decode, skipped = direct
-
-            def read_with_care(data: bytes) -> Any:
-                value = decode(data)
-                return value if type(value) is declared.hint else self._of_our_type(value)
-
-            self.readers[header] = decode if trusted else read_with_care, len(header) + skipped
+            read = decode if trusted else lambda data: self._of_our_type(decode(data))
+            self.readers[header] = read, len(header) + skipped
         return opener
 
     def _of_our_type(self, value: Any) -> Any:

@@ -15,7 +15,7 @@ from tiered._values.refusal import Refusal, key_step, name_of
 
 _EQUAL = {str, int, bool, bytes, NoneType, date, timedelta, UUID}
 _SPELLED = {float, complex, Decimal}  # nan is unequal to itself; -0.0 and 1.0 equal 0.0 and 1.00
-IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
+_IMMUTABLE = _EQUAL | _SPELLED | {datetime, time}
 _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _FLAT = _EQUAL | {float}
@@ -29,7 +29,7 @@ def is_immutable(value: Any, seen: set[int]) -> bool:
             return True
         seen.add(id(value))
         return all(is_immutable(item, seen) for item in value)
-    return cls in IMMUTABLE or isinstance(value, Enum)
+    return cls in _IMMUTABLE or isinstance(value, Enum)
 
 
 def check_same(value: Any, back: Any) -> bool:
@@ -99,8 +99,7 @@ def _check_object(value: Any, back: Any, seen: dict[tuple[int, int], object]) ->
         try:
             _check(mine, theirs, seen)
         except Refusal as refusal:
-            refusal.steps.append(step if type(step) is str else key_step(*step))
-            raise
+            raise refusal.inside(step if type(step) is str else key_step(*step)) from None
     return True
 
 

@@ -6,7 +6,6 @@ from collections import abc
 from enum import Enum
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, get_args, get_origin
-from weakref import WeakKeyDictionary
 
 import xxhash
 
@@ -156,14 +155,8 @@ def _resolve(hint: Any, owner: type, known: dict[str, Any]) -> Any:
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     nested = {name: item for name, item in vars(owner).items() if isinstance(item, type)}
     parameters = {item.__name__: item for item in getattr(owner, "__type_params__", ())}
-    names = {
-        **known,
-        **module,
-        **_neighbours(owner, module),
-        **nested,
-        **parameters,
-        owner.__name__: owner,
-    }
+    names = known | module | _neighbours(owner, module) | nested | parameters
+    names[owner.__name__] = owner
     holder = SimpleNamespace(__annotations__={"field": hint})
     with suppress_failure():
         return typing.get_type_hints(holder, {}, names)["field"]
@@ -191,7 +184,12 @@ def _fits(value: Any, hint: Any) -> bool:
     if cls is Any or not isinstance(cls, type) or getattr(cls, "_is_protocol", False):
         return True
     if classes.is_typed_dict(cls):
-        return _fits_typed_dict(value, cls)
+        hints = _typed_dict_hints(cls)
+        return (
+            isinstance(value, dict)
+            and cls.__required_keys__ <= value.keys() <= hints.keys()  # type: ignore[attr-defined]
+            and all(_fits(item, hints[name]) for name, item in value.items())
+        )
     if not isinstance(value, (int, float) if cls is float else cls):
         return False
     if not args or cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
@@ -206,15 +204,4 @@ def _fits(value: Any, hint: Any) -> bool:
     return True
 
 
-def _fits_typed_dict(value: Any, cls: Any) -> bool:
-    if cls not in _typed_dict_hints:
-        _typed_dict_hints[cls] = field_hints(cls, {})
-    hints = _typed_dict_hints[cls]
-    return (
-        isinstance(value, dict)
-        and cls.__required_keys__ <= value.keys() <= hints.keys()
-        and all(_fits(item, hints[name]) for name, item in value.items())
-    )
-
-
-_typed_dict_hints: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
+_typed_dict_hints = classes.by_class(lambda cls: field_hints(cls, {}))

@@ -1,40 +1,24 @@
 """Pickle, for the values that the exact format cannot hold.
 
 A node may always unpickle its own bytes. They go to Redis only under the signature of the cache's
-secret. The body is the signature, then in MessagePack the shapes of the classes and the pickle.
+secret. The body is the signature, then the pickle with the labels of its classes.
 """
 
-import dis
 import io
 import pickle
 from collections.abc import Callable
 from functools import partial
-from sys import getsizeof
 from types import FunctionType
 from typing import Any
 
-from msgspec.msgpack import Decoder, encode
-
 from tiered._base.interrupts import reraise_interrupt
-from tiered._base.modules import loaded
-from tiered._values import classes, labels, pickling, registry
-from tiered._values.comparison import check_same
-from tiered._values.declared import Declared
-from tiered._values.format import Converted, Data, Opener, Packed, Thaw, Unpacked, header, same
-from tiered._values.limits import MAX_MEMORY, too_large
-from tiered._values.memory import footprint
-from tiered._values.refusal import WAYS_OUT, OverLimit, Refusal, Unreadable, name_of
-from tiered._values.responses import (
-    has_credentials,
-    is_request,
-    is_response,
-    refuse_personal_response,
-)
+from tiered._values import classes, pickling, registry, responses
+from tiered._values.foreign import hold, hold_checked
+from tiered._values.format import Data, Opener, Packed, Unpacked, header
+from tiered._values.refusal import WAYS_OUT, OverLimit, Refusal, name_of
 from tiered._values.signing import Signer
 
 Name = tuple[str, str]  # a module, and a qualified name in it
-_BY_NAME = (type, FunctionType)
-_read = Decoder(tuple[dict[Name, bytes], bytes]).decode
 
 
 class Fallback:
@@ -42,29 +26,26 @@ class Fallback:
 
     def __init__(
         self,
-        declared: Declared,
+        fingerprint: bytes,
         secrets: tuple[bytes, ...],
         on_local_only: Callable[[str], None] | None,
         *,
         copy: bool,
         shared: bool,
     ) -> None:
-        self._header = header(self.code, declared.fingerprint)
+        self._header = header(self.code, fingerprint)
         self._signer = Signer(secrets, b"tiered.pickles")
-        self._on_local_only = on_local_only
-        self._copy = copy
-        self._shared = shared
+        self._on_local_only, self._copy, self._shared = on_local_only, copy, shared
 
     def write(self, value: Any, refusal: Refusal) -> Packed:
         """`refusal` is the exact format's, which tells where in the value the cause lies."""
         if isinstance(refusal, OverLimit):
             raise refusal
-        pickler, found, pickled = _Pickler(), dict[Name, Any](), b""
+        pickler, load, pickled = _Pickler(), partial(_load, {}), b""
         try:
             pickler.dump(value)
             pickled = pickler.file.getvalue()
-            back = _load(found, pickled)
-            converted = check_same(value, back) or pickler.inexact
+            held = hold_checked(value, load(pickled), pickled, load, self._copy, pickler.inexact)
         except Refusal as own:
             own.fix = own.fix or WAYS_OUT
             if own.reason == refusal.reason:
@@ -74,26 +55,19 @@ class Fallback:
             raise
         except Exception as error:
             reraise_interrupt(error)
+            last = pickler.last
+            culprit = last if issubclass(type(last), type | FunctionType) else type(last)
             # Only the error's class is passed on: its message may quote the value.
-            failure = f"pickle raised {name_of(type(error))}"
-            if not pickled:
-                last = pickler.last
-                failure += (
-                    f" at {name_of(last if issubclass(type(last), _BY_NAME) else type(last))}"
-                )
-            refusal.reason += f", and {failure}"
+            refusal.reason += f", and pickle raised {name_of(type(error))}"
+            refusal.reason += "" if pickled else f" at {name_of(culprit)}"
             refusal.fix = refusal.fix or WAYS_OUT
             raise refusal from None
-        held, thaw, size = self._hold(back if converted else value, pickled, found)
-        thaw = Converted(thaw or same) if converted else thaw
-        if not self._shared:
-            return b"", held, thaw, size
-        if pickler.secret or not self._signer.keys:
+        if self._shared and self._signer.keys and not pickler.secret:
+            data = pickling.with_labels(pickled, pickler.met)
+            return b"".join((self._header, self._signer.signature(data), data)), *held
+        if self._shared:
             self._keep_local(pickler.secret, refusal)
-            return b"", held, thaw, size
-        shapes = {(cls.__module__, cls.__qualname__): _shape(cls) for cls in pickler.met}
-        data = encode((shapes, pickled))
-        return b"".join((self._header, self._signer.signature(data), data)), held, thaw, size
+        return b"", *held
 
     def _keep_local(self, secret: str, refusal: Refusal) -> None:
         why = (
@@ -110,22 +84,9 @@ class Fallback:
         return self._open
 
     def _open(self, payload: Data, start: int) -> Unpacked:
-        shapes, pickled = _read(self._signer.verified(memoryview(payload)[start:]))
-        found: dict[Name, Any] = {}
-        value = _load(found, pickled)
-        for name, shape in shapes.items():  # Only now, since the pickle imports them.
-            if isinstance(cls := loaded(*name), type) and _shape(cls) != shape:
-                raise Unreadable("a class that has other fields here")
-        return value, *self._hold(value, pickled, found)
-
-    def _hold(
-        self, value: Any, pickled: bytes, found: dict[Name, Any]
-    ) -> tuple[object, Thaw | None, int]:
-        if self._copy:
-            return pickled, partial(_load, found), getsizeof(pickled)
-        if (size := footprint(value)) > MAX_MEMORY:
-            raise too_large()
-        return value, None, size
+        load = partial(_load, {})
+        value, pickled = pickling.loads(self._signer.verified(memoryview(payload)[start:]), load)
+        return value, *hold(value, bytes(pickled), load, self._copy)
 
 
 class _Pickler(pickling.Pickler):
@@ -142,12 +103,12 @@ class _Pickler(pickling.Pickler):
             return NotImplemented
         if cls is object:
             raise Refusal("is of type object", "No copy would equal it: use an enum member")
-        refuse_personal_response(value)
+        responses.refuse_personal_response(value)
         if classes.is_secret(cls):
             self.secret = f"a {name_of(cls)}"
         elif name := classes.excluded_field(value):
             self.secret = f"{cls.__name__}.{name}, a field with exclude=True"
-        elif has_credentials(value):
+        elif responses.has_credentials(value):
             self.secret = "an HTTP request with credentials"
         if kind is None:
             return NotImplemented
@@ -158,7 +119,9 @@ class _Pickler(pickling.Pickler):
 @classes.by_class
 def _is_ordinary(cls: type) -> bool:
     has_secrets = classes.is_secret(cls) or classes.excluded_fields(cls)
-    return not (cls is object or has_secrets or is_response(cls) or is_request(cls))
+    return not (
+        cls is object or has_secrets or responses.is_response(cls) or responses.is_request(cls)
+    )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -176,17 +139,3 @@ def _load(found: dict[Name, Any], pickled: bytes) -> Any:
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.found = found
     return unpickler.load()
-
-
-@classes.by_class
-def _shape(cls: type) -> bytes:
-    """Changes when a class gains or loses a field, or an attribute that its `__init__` sets."""
-    if classes.is_model(cls) or registry.kind_for(cls):
-        return labels.label_of(cls)[2]
-    if hasattr(cls, "__setstate__"):  # It restores its older states by itself.
-        return b""
-    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
-    steps = (step for code in codes if code for step in dis.get_instructions(code))
-    return labels.digest(
-        str(sorted({each.argval for each in steps if each.opname == "STORE_ATTR"}))
-    )

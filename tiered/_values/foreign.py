@@ -1,96 +1,94 @@
-"""The format that wraps a plain `Codec`: SignedPickle, or the user's own."""
+"""The format of the codecs that promise nothing: JSON, SignedPickle and the user's own.
 
-from collections.abc import Callable
+Each value is decoded and compared with the original before it is stored.
+"""
+
+from collections.abc import Callable, Mapping
 from sys import getsizeof
 from typing import Any
 
 from tiered._base.interrupts import reraise_interrupt
-from tiered._values.codecs import Codec, SignedPickle
 from tiered._values.comparison import check_same, is_immutable
-from tiered._values.declared import Declared
-from tiered._values.format import Converted, Data, Opener, Packed, Thaw, Unpacked, header, same
-from tiered._values.limits import MAX_BYTES, too_large
+from tiered._values.format import Data, Opener, Packed, Thaw, Unpacked, converted, header
+from tiered._values.limits import MAX_BYTES, MAX_MEMORY, too_large
 from tiered._values.memory import footprint
 from tiered._values.refusal import Refusal, Unreadable, name_of
 
+TYPED = b"typed"  # The recipe of a body that needs the writer's declared type.
+
 
 class CodecFormat:
-    """The recipe is the codec's name."""
+    """`decoders` are by recipe. The first that gives a value back the same is used for it."""
 
-    def __init__(self, codec: Codec, declared: Declared, *, copy: bool) -> None:
-        self._codec = codec
-        self._copy = copy
-        self.code = 2 if isinstance(codec, SignedPickle) else 3
-        self._name = getattr(codec, "__name__", type(codec).__name__)
-        self._recipe = ascii(self._name).encode()[:64]
-        self._header = header(self.code, declared.fingerprint, self._recipe)
-        # The backends' codec takes only scalars, and gives them back exactly.
-        self._proven = getattr(codec, "_exact_for_scalars", False)
+    def __init__(
+        self,
+        code: int,
+        name: str,
+        encode: Callable[[Any], Any],
+        decoders: Mapping[bytes, Thaw],
+        fingerprint: bytes,
+        *,
+        copy: bool,
+        proven: bool = False,
+    ) -> None:
+        self.code, self._name, self._encode, self._decoders = code, name, encode, decoders
+        self._ways = [(header(code, fingerprint, at), each) for at, each in decoders.items()]
+        self._copy, self._proven = copy, proven
 
     def write(self, value: Any) -> Packed:
-        body = encoded(value, self._codec.encode, self._name)
-        if self._proven:
-            return self._header + body, value, None, getsizeof(value)
-        fix = "Change the value or the codec"
-        held = verify(value, body, self._codec.decode, self._copy, self._name, fix)
-        return self._header + body, *held
+        body = self._attempt(self._encode, value, "could not be encoded")
+        if type(body) is not bytes:
+            raise Refusal(f"was encoded by {self._name} as {name_of(type(body))}, not as bytes")
+        if len(body) > MAX_BYTES:
+            raise too_large()
+        for start, decode in self._ways:
+            if self._proven:
+                return start + body, value, None, getsizeof(value)
+            try:
+                back = self._attempt(decode, body, "could not be read back")
+                return start + body, *hold_checked(value, back, body, decode, self._copy)
+            except Refusal as refusal:
+                failure = refusal
+        failure.fix = f"With {self._name}, change the value, its declared type or the codec"
+        raise failure
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
-        if recipe != self._recipe:
-            raise Unreadable("another codec")
-        return opener_for(self._codec.decode, self._copy)
+        if recipe not in self._decoders or (recipe == TYPED and not same_type):
+            raise Unreadable("another codec or type")
+        decode, copy = self._decoders[recipe], self._copy
+
+        def open_body(payload: Data, start: int) -> Unpacked:
+            value = decode(body := bytes(payload[start:]))
+            return value, *hold(value, body, decode, copy)
+
+        return open_body
+
+    def _attempt(self, step: Callable[[Any], Any], given: Any, failure: str) -> Any:
+        try:
+            return step(given)
+        except (Refusal, RecursionError):
+            raise
+        except Exception as error:
+            reraise_interrupt(error)
+            # The message may quote the value, so only its class is passed on.
+            reason = f"{failure}: {self._name} raised {name_of(type(error))}"
+            raise Refusal(reason, "Change the value, its declared type or the codec") from None
 
 
-def encoded(value: Any, encode: Callable[[Any], Any], codec: str) -> bytes:
-    body = _attempt(encode, value, "could not be encoded", codec)
-    if type(body) is not bytes:
-        raise Refusal(f"was encoded by {codec} as {name_of(type(body))}, not as bytes")
-    if len(body) > MAX_BYTES:
-        raise too_large()
-    return body
-
-
-def verify(
-    value: Any, body: bytes, decode: Thaw, copy: bool, codec: str, fix: str
-) -> tuple[object, Thaw | None, int]:
-    """Such a codec promises nothing, so each value is decoded and compared before it is held."""
-    back = _attempt(decode, body, "could not be read back", codec)
-    try:
-        converted = check_same(value, back)
-    except Refusal as refusal:
-        refusal.reason += f" from {codec}"
-        refusal.fix = fix
-        raise
-    if not converted:
-        return _hold(value, body, decode, copy)
-    held, thaw, size = _hold(back, body, decode, copy)
-    return held, Converted(thaw or same), size
-
-
-def _hold(value: Any, body: bytes, decode: Thaw, copy: bool) -> tuple[object, Thaw | None, int]:
+def hold(value: Any, body: bytes, decode: Thaw, copy: bool) -> tuple[object, Thaw | None, int]:
+    """What the local tier holds, how a hit copies that, and its memory."""
     if copy and not is_immutable(value, set()):
         return body, decode, getsizeof(body)
-    return value, None, getsizeof(value) if type(value) in (str, bytes) else footprint(value)
+    if (size := getsizeof(value) if type(value) in (str, bytes) else footprint(value)) > MAX_MEMORY:
+        raise too_large()
+    return value, None, size
 
 
-def opener_for(decode: Thaw, copy: bool) -> Opener:
-    def open_body(payload: Data, start: int) -> Unpacked:
-        body = bytes(payload[start:])
-        value = decode(body)
-        return value, *_hold(value, body, decode, copy)
-
-    return open_body
-
-
-def _attempt(step: Callable[[Any], Any], given: Any, failure: str, codec: str) -> Any:
-    try:
-        return step(given)
-    except (Refusal, RecursionError):
-        raise
-    except Exception as error:
-        reraise_interrupt(error)
-        # The message may quote the value, so only its class is passed on.
-        raise Refusal(
-            f"{failure}: {codec} raised {name_of(type(error))}",
-            "Change the value, its declared type or the codec",
-        ) from None
+def hold_checked(
+    value: Any, back: Any, body: bytes, decode: Thaw, copy: bool, inexact: bool = False
+) -> tuple[object, Thaw | None, int]:
+    """As `hold`, but it raises Refusal unless what came `back` is the same as the value."""
+    if not (check_same(value, back) or inexact):
+        return hold(value, body, decode, copy)
+    held, thaw, size = hold(back, body, decode, copy)
+    return held, converted(thaw), size

@@ -22,7 +22,6 @@ Opener = Callable[[Data, int], Unpacked]  # from a payload, and where its body s
 
 VERSION = 1
 FIXED_BYTES = 12
-LONGEST_RECIPE = 240
 
 
 def header(code: int, fingerprint: bytes, recipe: bytes = b"") -> bytes:
@@ -33,8 +32,8 @@ class Converted(partial[Any]):
     """Marks a thaw whose copies differ from the loader's result. Its own caller gets a copy too."""
 
 
-def same(held: Any) -> Any:
-    return held
+def converted(thaw: Thaw | None) -> Converted:
+    return Converted(thaw or (lambda held: held))
 
 
 class Format(Protocol):

@@ -1,55 +1,36 @@
 """codec="json". The recipe says whether the text stands alone or needs the declared type."""
 
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from tiered._base.errors import ConfigError
-from tiered._values import classes, foreign, limits
+from tiered._values import classes, limits
 from tiered._values.declared import Declared
-from tiered._values.format import Opener, Packed, Thaw, header
+from tiered._values.foreign import TYPED, CodecFormat
+from tiered._values.format import Thaw
 from tiered._values.limits import CONTAINER, MAX_BYTES, MAX_DEPTH, MAX_ITEMS, too_deep, too_large
-from tiered._values.refusal import Refusal, Unreadable, name_of
+from tiered._values.refusal import name_of
 
-_PLAIN, _TYPED = b"plain", b"typed"
-_FIX = "Declare its exact type, or use the default codec"
+CODE = 1
 _LEVELS = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 
 
-class JsonFormat:
-    code = 1
+def json_format(declared: Declared, *, copy: bool) -> CodecFormat:
+    for cls in filter(classes.is_orm, declared.outermost + declared.models):
+        raise ConfigError(f'codec="json" cannot cache {name_of(cls)}: it is an ORM model.')
+    try:
+        typed = msgspec.json.Decoder(declared.hint, dec_hook=_load_model)
+    except (TypeError, NameError) as error:
+        raise ConfigError(f'codec="json" cannot read this type: {error}') from None
+    decoders = {b"plain": bounded(msgspec.json.decode), TYPED: bounded(typed.decode)}
+    return CodecFormat(CODE, "JSON", _encode, decoders, declared.fingerprint, copy=copy)
 
-    def __init__(self, declared: Declared, *, copy: bool) -> None:
-        for cls in filter(classes.is_orm, declared.outermost + declared.models):
-            raise ConfigError(f'codec="json" cannot cache {name_of(cls)}: it is an ORM model.')
-        try:
-            typed = msgspec.json.Decoder(declared.hint, dec_hook=_load_model)
-        except (TypeError, NameError) as error:
-            raise ConfigError(f'codec="json" cannot read this type: {error}') from None
-        self._header = partial(header, self.code, declared.fingerprint)
-        self._copy = copy
-        self._encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
-        self._readers = {_PLAIN: bounded(msgspec.json.decode), _TYPED: bounded(typed.decode)}
 
-    def write(self, value: Any) -> Packed:
-        _least_length(value, 0, {})
-        body = foreign.encoded(value, self._encode, "JSON")
-
-        def read_back(recipe: bytes) -> Packed:
-            held = foreign.verify(value, body, self._readers[recipe], self._copy, "JSON", _FIX)
-            return self._header(recipe) + body, *held
-
-        try:
-            return read_back(_PLAIN)
-        except Refusal:
-            return read_back(_TYPED)
-
-    def opener(self, recipe: bytes, same_type: bool) -> Opener:
-        if recipe == _TYPED and not same_type:
-            raise Unreadable("another type")
-        return foreign.opener_for(self._readers[recipe], self._copy)
+def _encode(value: Any) -> bytes:
+    _least_length(value, 0, {})
+    return msgspec.json.encode(value, enc_hook=_dump_model)
 
 
 def bounded(decode: Thaw) -> Thaw:

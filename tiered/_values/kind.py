@@ -19,8 +19,6 @@ _FIRST_LABELLED = 48
 FIRST_MODEL = 64
 OVERFLOW = 127
 
-LARGE = 64 << 10  # From here on, bytes are worth a `Buffer`.
-
 encode = Encoder().encode
 
 
@@ -41,13 +39,10 @@ def extensions(number: int, parts: list[Any]) -> list[Ext]:
 
 
 @dataclass(frozen=True, slots=True)
-class Buffer:
-    """Large bytes among a kind's parts. They go after the MessagePack, to be copied only once.
+class Cells:
+    """An array's contents among a kind's parts: a list of objects, or a view of large bytes."""
 
-    `build` gets a view of them.
-    """
-
-    data: memoryview
+    data: list[Any] | memoryview
 
 
 def decoder(builders: Mapping[int, Copy]) -> Copy:
@@ -61,10 +56,6 @@ def decoder(builders: Mapping[int, Copy]) -> Copy:
     return read
 
 
-def _unused(_: Any) -> Any:
-    raise TypeError
-
-
 def faithful_text(value: Any) -> str:
     """A split for a path or a URL, which its own parser may take differently a second time."""
     text = str(value)
@@ -76,9 +67,9 @@ def faithful_text(value: Any) -> str:
 @dataclass(frozen=True, slots=True)
 class Kind:
     cls: type
-    split: Callable[[Any], Any] = _unused
+    split: Any = None
     """A list or dict of the contents. Raises Refusal for an instance that cannot be stored."""
-    build: Callable[[Any], Any] = _unused
+    build: Any = None
     """The reverse of split. Its input is untrusted: it may raise, but must not run long."""
     frozen: bool = False
     """With immutable contents, callers may share an instance."""
@@ -101,8 +92,6 @@ class Kind:
     """A copy differs from the original, so a loader's caller gets a copy too."""
     opaque: bool = False
     """`build` may look into its parts, so an entity among them cannot be left as an index."""
-    copier_suffices: Callable[[Any], bool] | None = None
-    """For a mutable atom. An instance that its copier would not isolate is decoded for each hit."""
     reduce: Copy | None = None
     """Stands in for `__reduce__` in a value that is pickled."""
     blank: Callable[[], Any] | None = None

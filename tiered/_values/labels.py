@@ -4,8 +4,8 @@ A label holds a fingerprint of the class's fields, so a release in which they di
 class for it. Only classes that exist already are found: nothing is imported.
 """
 
+import dis
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,18 +18,29 @@ from tiered._values.refusal import Unreadable
 
 Label = tuple[str, str, bytes]  # the module, the qualified name and the fingerprint
 
-declared_alone = lru_cache(maxsize=1024)(Declared)
+declared_alone = classes.by_class(Declared)
 _searched: WeakValueDictionary[Label, type] = WeakValueDictionary()
-
-
-def digest(shape: str) -> bytes:
-    return xxhash.xxh3_64_digest(shape.encode())
 
 
 def label_of(cls: type) -> Label:
     kind = registry.kind_for(cls)
-    shape = digest(kind.shape) if kind else declared_alone(cls).fingerprint
-    return cls.__module__, cls.__qualname__, shape
+    return cls.__module__, cls.__qualname__, _digest(kind.shape) if kind else _fingerprint(cls)
+
+
+def _digest(shape: str) -> bytes:
+    return xxhash.xxh3_64_digest(shape.encode())
+
+
+@classes.by_class
+def _fingerprint(cls: type) -> bytes:
+    """The fields of an ordinary class are the attributes that its `__init__` sets."""
+    if classes.is_model(cls):
+        return declared_alone(cls).fingerprint
+    if hasattr(cls, "__setstate__"):  # It restores its older states by itself.
+        return b""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
+    steps = (step for code in codes if code for step in dis.get_instructions(code))
+    return _digest(str(sorted({each.argval for each in steps if each.opname == "STORE_ATTR"})))
 
 
 def find(label: Label, admits: Callable[[type], bool] = lambda _: True) -> Any:
@@ -47,6 +58,7 @@ def find(label: Label, admits: Callable[[type], bool] = lambda _: True) -> Any:
     return found[0]
 
 
+@classes.by_class
 def leads_back(cls: type) -> bool:
     """Whether looking up the class's label gives this class, and not another of its name."""
     try:

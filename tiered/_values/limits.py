@@ -12,6 +12,7 @@ MAX_DEPTH = 100
 MAX_ITEMS = MAX_MEMORY // 8
 CONTAINER = 4  # what a container counts for, beside its members
 MAX_ENTITIES = 500_000  # ORM instances
+LARGE = 64 << 10  # from here on, bytes are worth the work to avoid a copy
 HARMLESS = 4096  # a body this short can neither fill the memory nor overflow the C stack
 
 

@@ -16,9 +16,9 @@ _SCHEMA = (
     "sqlalchemy.sql.",
 )
 _PLAIN = frozenset({list, tuple, set, frozenset, bytes, str})
-# In bytes. A str and a list without their contents, and what a dict adds to its `__sizeof__`.
-STR, LIST, DICT = getsizeof(""), getsizeof([]), getsizeof({}) - {}.__sizeof__()
-INT, FLOAT, POINTER = 32, 24, 8
+# In bytes: an empty str, and what a container adds to its `__sizeof__`.
+STR, GC = getsizeof(""), getsizeof([]) - [].__sizeof__()
+INT, FLOAT = 32, 24
 _LONG_TEXT = 256  # from here on, it is worth asking whether a str was counted already
 MOST_NAMES = 128  # Up to here a dict's str keys count as field names, which all dicts share.
 LONGEST_NAME = 32
@@ -46,7 +46,7 @@ def footprint(value: Any) -> int:
             break
         elif cls is dict:
             seen.add(identity)
-            size += item.__sizeof__() + DICT
+            size += item.__sizeof__() + GC
             waiting += item.values()
             keys = [*item]  # a copy, since another thread may be editing it
             for key in keys:

@@ -1,17 +1,21 @@
-"""Pickles that notice a changed model. Plain ones would restore it without its new field."""
+"""Pickles that notice a changed class. Plain ones would restore a model without its new field."""
 
 import io
 import pickle
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
+from msgspec.msgpack import Decoder, encode
 
+from tiered._base.modules import loaded
 from tiered._values import classes, labels
+from tiered._values.format import Data
 from tiered._values.limits import MAX_BYTES, too_large
+from tiered._values.refusal import Unreadable
 
 PROTOCOL = 5  # fixed, so that nodes on different Pythons read each other
 _LABELLED = b"\xff"  # no opcode of pickle's. The labels and the pickle follow, in MessagePack.
-_read = msgspec.msgpack.Decoder(tuple[list[labels.Label], memoryview]).decode
+_read = Decoder(tuple[list[labels.Label], memoryview]).decode
 
 
 class _LimitedFile(io.BytesIO):
@@ -34,23 +38,29 @@ class Pickler(pickle.Pickler):
         return NotImplemented
 
 
-@classes.by_class
-def _needs_label(cls: type) -> bool:
-    is_model = classes.is_orm(cls) or classes.field_names(cls) is not None
-    return is_model and labels.leads_back(cls)
+def with_labels(pickled: bytes, checked: Iterable[type]) -> bytes:
+    """`loads` refuses the result where one of these classes has other fields."""
+    names = list(map(labels.label_of, checked))
+    return _LABELLED + encode((names, pickled)) if names else pickled
 
 
 def dumps(value: Any) -> bytes:
+    """Only models are checked."""
     pickler = Pickler()
     pickler.dump(value)
-    if models := [labels.label_of(cls) for cls in pickler.met if _needs_label(cls)]:
-        return _LABELLED + msgspec.msgpack.encode((models, pickler.file.getbuffer()))
-    return pickler.file.getvalue()
+    return with_labels(pickler.file.getvalue(), filter(_is_named_model, pickler.met))
 
 
-def loads(data: memoryview) -> Any:
-    models, pickled = _read(data[1:]) if data[:1] == _LABELLED else ([], data)
-    value = pickle.loads(pickled)  # first, since it imports the models
-    for label in models:
-        labels.find(label)
-    return value
+@classes.by_class
+def _is_named_model(cls: type) -> bool:
+    return (classes.is_orm(cls) or classes.field_names(cls) is not None) and labels.leads_back(cls)
+
+
+def loads(data: Data, load: Callable[[Any], Any] = pickle.loads) -> tuple[Any, Data]:
+    """The value, and the pickle without its labels."""
+    names, pickled = _read(data[1:]) if data[:1] == _LABELLED else ([], data)
+    value = load(pickled)  # first, since it imports the classes
+    for module, qualname, shape in names:
+        if isinstance(cls := loaded(module, qualname), type) and labels.label_of(cls)[2] != shape:
+            raise Unreadable("a class that has other fields here")
+    return value, pickled

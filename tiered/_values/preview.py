@@ -1,5 +1,6 @@
 """A payload as far as it can be read without the program's classes. No codec's code is run."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ from tiered._values import absence, compression
 from tiered._values.exact import inspection, legend, standard
 from tiered._values.exact.format import SIZE, ExactFormat
 from tiered._values.fallback import Fallback
-from tiered._values.format import FIXED_BYTES, VERSION, Thaw
-from tiered._values.json_format import JsonFormat, bounded
-from tiered._values.kind import BUFFER, ENTITY, OVERFLOW
+from tiered._values.format import FIXED_BYTES, VERSION, Data, Thaw
+from tiered._values.json_format import CODE as JSON
+from tiered._values.json_format import bounded
+from tiered._values.kind import BUFFER, ENTITY, decoder
 
 
 class Preview(NamedTuple):
@@ -52,29 +54,23 @@ def preview(payload: bytes) -> Preview:
     return Preview(codec)
 
 
-def _exact(body: bytes) -> Any:
-    def build(code: int, data: memoryview) -> Any:
-        parts = read(data)
-        if code == OVERFLOW:
-            code, parts = parts
-        if code == ENTITY:
-            return Model(f"#{parts}")
-        if code == BUFFER:
-            return ...
-        if not 0 <= code < len(standard.KINDS):
-            return Model(parts)
-        try:
-            return standard.KINDS[code].build(parts)
-        except (KeyError, TypeError):  # It needs pydantic, or a zone that this machine lacks.
+class _Builders(dict[int, Thaw]):
+    def __missing__(self, code: int) -> Thaw:
+        def build(parts: Any) -> Any:
+            with suppress(KeyError, TypeError):  # It needs a class or a zone that is not here.
+                return standard.KINDS[code].build(parts)
             return parts
 
-    read = msgspec.msgpack.Decoder(ext_hook=build).decode
+        return build if 0 <= code < len(standard.KINDS) else Model
+
+
+def _exact(body: Data) -> Any:
     inspection.inspect(body)
-    return read(body)
+    return decoder(_Builders({ENTITY: lambda n: Model(f"#{n}"), BUFFER: lambda _: ...}))(body)
 
 
 _READERS: dict[int, tuple[str, Thaw]] = {
     ExactFormat.code: ("default", lambda body: _exact(body[SIZE.size :])),
-    JsonFormat.code: ("json", bounded(msgspec.json.decode)),
+    JSON: ("json", bounded(msgspec.json.decode)),
     absence.CODE: ("raised", msgspec.msgpack.Decoder(tuple[str, str, list[str]]).decode),
 }

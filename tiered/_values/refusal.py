@@ -1,6 +1,7 @@
 """Why a value cannot be stored, and where in it the cause lies."""
 
-from tiered._base.errors import EncodeError
+from typing import Self
+
 from tiered._base.text import printable
 
 WAYS_OUT = (
@@ -26,8 +27,9 @@ class Refusal(Exception):
         place = "".join(steps[:_SHOWN_STEPS]) + ("..." if len(steps) > _SHOWN_STEPS else "")
         return printable(f"value{place} {self.reason}.{self.fix and f' {self.fix}.'}")
 
-    def error(self) -> EncodeError:
-        return EncodeError(str(self))
+    def inside(self, step: str) -> Self:
+        self.steps.append(step)
+        return self
 
 
 class OverLimit(Refusal):

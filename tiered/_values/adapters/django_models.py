@@ -5,7 +5,6 @@ relation that a `Prefetch` filtered stays among the prefetched rows, and lacks t
 annotations.
 """
 
-import copy
 import weakref
 from functools import partial
 from typing import Any
@@ -24,13 +23,23 @@ from tiered._values.pickling import PROTOCOL
 from tiered._values.refusal import Refusal
 
 _PREFETCHED = "_prefetched_objects_cache"
-# `_state.tiered_read` is this marker and the invalidator's digest of the fields as they were read.
-# Another library's pickle replaces the marker, so its digest, which may be old, is not trusted.
-HERE = object()
 _new = object.__new__
 # From Django 6.1 on.
 _FETCH_MODES = {name: getattr(models, name, None) for name in ("FETCH_PEERS", "FETCH_RAISE")}
 _FETCH_ONE = getattr(models, "FETCH_ONE", None)
+
+
+class _Here:
+    """`_state.tiered_read` is this marker, and the invalidator's digest of the fields as read.
+
+    Another library's pickle replaces the marker, so its digest, which may be old, is not trusted.
+    """
+
+    def __reduce__(self) -> Any:
+        return int, ()
+
+
+HERE = _Here()  # Do not rename it: stored pickles refer to it by name.
 
 
 class _Prefetched(dict[str, Any]):
@@ -126,25 +135,9 @@ def _model(cls: Any) -> Kind | None:
 def _reduce(instance: Any) -> Any:
     """The model's own pickle, less the clear password."""
     make, given, parts, *rest = instance.__reduce_ex__(PROTOCOL)
-    if type(parts) is dict and "_state" in parts:
-        state = copy.copy(parts["_state"])
-        state.fields_cache = state.fields_cache.copy()  # A state clears it when it is freed.
-        parts = parts | {"_state": state}
-        if "_password" in parts:
-            parts["_password"] = None
-        where, digest = vars(state).pop("tiered_read", (None, None))
-        state.tiered_read = _Here(), digest if where is HERE else None
+    if type(parts) is dict and "_password" in parts:
+        parts = parts | {"_password": None}
     return make, given, parts, *rest
-
-
-class _Here:
-    def __reduce__(self) -> Any:
-        return _here, ()
-
-
-def _here() -> object:
-    """Do not rename it: stored pickles refer to it by name."""
-    return HERE
 
 
 def _rows(queryset: Any) -> list[Any]:
@@ -179,7 +172,8 @@ _ROW = Kind(
     copier=lambda copy_parts: lambda row: _build_row(copy_parts(_split_row(row))),
 )
 _QUERYSET = Kind(QuerySet, convert=_rows, reduce=_reduce_queryset)
-registry.add(_ROW, Kind(RawQuerySet, convert=_rows, reduce=_reduce_queryset))
+registry.add(_ROW, Kind(_Here, reduce=lambda _: "HERE"))
+registry.add(Kind(RawQuerySet, convert=_rows, reduce=_reduce_queryset))
 registry.add_family(tuple, lambda cls: _ROW if cls.__module__ == "django.db.models.utils" else None)
 registry.add_family(QuerySet, lambda _: _QUERYSET)
 registry.add_family(Model, _model)

@@ -1,15 +1,14 @@
 """Arrays and scalars, as their bytes. An array of objects goes cell by cell."""
 
 from copy import deepcopy
-from enum import Enum
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tiered._values import registry
-from tiered._values.comparison import IMMUTABLE
-from tiered._values.kind import LARGE, Buffer, Copy, Kind, atom
+from tiered._values.kind import Cells, Copy, Kind, atom
+from tiered._values.limits import LARGE
 from tiered._values.refusal import Refusal
 
 _STRINGS = "T"  # numpy 2's text of any length
@@ -27,11 +26,11 @@ def _split(array: Any) -> list[Any]:
     if turned:
         array = array.T
     if array.dtype.hasobject:
-        cells = array.ravel().tolist()
+        cells = Cells(array.ravel().tolist())
     elif array.nbytes < LARGE:
         cells = array.tobytes()
     else:
-        cells = Buffer(array.ravel().view(np.uint8).data)
+        cells = Cells(array.ravel().view(np.uint8).data)
     return [_split_dtype(array.dtype), list(array.shape), turned, cells]
 
 
@@ -56,18 +55,6 @@ def _copy(array: Any) -> Any:
     return twin.view(deepcopy(array.dtype)) if array.dtype.names else twin
 
 
-def is_flat(array: Any) -> bool:
-    """Whether it holds nothing that can change, so that a copy of the array is enough."""
-    return array.dtype != object or all(map(_is_immutable, set(map(type, array.flat))))
-
-
-def _is_immutable(cls: type) -> bool:
-    if cls in IMMUTABLE or issubclass(cls, Enum):
-        return True
-    kind = registry.kind_for(cls)
-    return kind is not None and kind.frozen and kind.atom
-
-
 def _scalar(cls: Any) -> Kind | None:
     def build(parts: list[Any]) -> Any:
         (value,) = np.frombuffer(parts[1], str.__str__(parts[0]))
@@ -78,16 +65,16 @@ def _scalar(cls: Any) -> Kind | None:
     return atom(cls, lambda value: [value.dtype.str, value.tobytes()], build)
 
 
-def mutable(cls: Any, split: Copy, build: Copy, copy: Copy, flat: Any = None) -> Kind:
-    """A class with a quick copy of its own, which is enough for the instances that are `flat`."""
-    return Kind(cls, split, build, atom=True, copier=lambda _: copy, copier_suffices=flat)
+def mutable(cls: Any, split: Copy, build: Copy, copy: Copy) -> Kind:
+    """A class with a quick copy of its own, which is used unless it has mutable cells."""
+    return Kind(cls, split, build, atom=True, copier=lambda _: copy)
 
 
 _DTYPE = atom(np.dtype, _split_dtype, descr_to_dtype)
 registry.add_family(np.dtype, lambda _: _DTYPE)
 registry.add_family(np.generic, _scalar)
 registry.add(
-    mutable(np.ndarray, _split, _build, _copy, is_flat),
+    mutable(np.ndarray, _split, _build, _copy),
     mutable(type(np.dtype("V")), _split_dtype, descr_to_dtype, deepcopy),
     atom(np.str_, str.__str__, lambda text: np.str_(str.__str__(text))),
     atom(np.bytes_, bytes.__bytes__, lambda data: np.bytes_(bytes.__bytes__(data))),

@@ -11,11 +11,10 @@ from pandas import arrays
 from pandas.tseries.frequencies import to_offset
 
 from tiered._values import registry
-from tiered._values.adapters.numpy import is_flat, mutable
+from tiered._values.adapters.numpy import mutable
 from tiered._values.kind import Copy, Kind, atom
 from tiered._values.refusal import Refusal
 
-_OBJECT = np.dtype(object)
 _MOST_BLOCKS = 50  # pandas warns of a frame that grows past 100.
 # From pandas 3 on. It makes a frame several times quicker than the constructor.
 _from_blocks = getattr(getattr(pd.api, "internals", None), "create_dataframe_from_blocks", None)
@@ -162,13 +161,8 @@ def _copy(value: Any) -> Any:
     return twin
 
 
-def _is_flat_frame(frame: Any) -> bool:
-    places = [place for place, dtype in enumerate(frame.dtypes.tolist()) if dtype == _OBJECT]
-    return not places or is_flat(frame.iloc[:, places].to_numpy())
-
-
-def _kind(cls: Any, split: Copy, build: Callable[..., Any], flat: Any = None) -> Kind:
-    return mutable(cls, split, lambda parts: build(*list.copy(parts)), _copy, flat)
+def _kind(cls: Any, split: Copy, build: Callable[..., Any]) -> Kind:
+    return mutable(cls, split, lambda parts: build(*list.copy(parts)), _copy)
 
 
 def _scalar(cls: Any, split: Copy, build: Callable[..., Any]) -> Kind:
@@ -177,12 +171,11 @@ def _scalar(cls: Any, split: Copy, build: Callable[..., Any]) -> Kind:
 
 _PLAIN_INDEXES = pd.Index, pd.CategoricalIndex, pd.PeriodIndex, pd.IntervalIndex
 registry.add(
-    _kind(pd.DataFrame, _split_frame, _build_frame, _is_flat_frame),
+    _kind(pd.DataFrame, _split_frame, _build_frame),
     _kind(
         pd.Series,
         lambda series: [_cells(series), series.name, *_metadata(series)],
         _build_series,
-        lambda series: is_flat(_cells(series)),
     ),
     *(_kind(cls, lambda index: [_cells(index), index.name], _index) for cls in _PLAIN_INDEXES),
     *map(_index_with_frequency, (pd.DatetimeIndex, pd.TimedeltaIndex)),

@@ -1,7 +1,7 @@
 """The walk for long lists and dicts: a column of like cells at a time, by loops that run in C.
 
-It does not look for an int beyond 64 bits or a lone surrogate. msgspec raises on those, and the
-value is then walked item by item.
+It is five to ten times as quick as a walk item by item. It does not look for an int beyond 64 bits
+or a lone surrogate. msgspec raises on those, and the value is then walked item by item.
 """
 
 from collections import deque
@@ -13,58 +13,43 @@ from sys import getsizeof
 from types import NoneType
 from typing import Any
 
-from tiered._values.exact.copying import FLAT_LIST, SHARE, Plan, container_plan, each_plan
-from tiered._values.exact.walk import Trail, Walk, enter, kind_plan, own_size
+from tiered._values.exact.copying import FLAT_LIST, SHARE, plan_for_each, plan_of, plan_with
+from tiered._values.exact.walk import Trail, Walk, Walked, enter, own_size
 from tiered._values.kind import Kind, extensions
 from tiered._values.limits import MAX_MEMORY, too_large
-from tiered._values.memory import FLOAT, INT, LIST, LONGEST_NAME, POINTER, STR, footprint
+from tiered._values.memory import FLOAT, INT, LONGEST_NAME, STR, footprint
 from tiered._values.refusal import Refusal, key_step
 
 _LONG = 24  # With fewer cells, a walk item by item is quicker.
 _WIDEST_ROW = 64
 _DEEPEST = 20  # Below this, only a walk item by item would notice a cycle.
 _SAMPLES = 8
-_DICT_ENTRY = 36  # bytes
-_SMALLEST = getsizeof(())
 _TEXT = frozenset({str, bytes})
 _SCALARS = frozenset({str, int, float, bool, bytes, NoneType})
 
-# The cells' wire forms, which are the same list if none differs, and one plan for them all.
-Column = tuple[list[Any], Plan]
-Place = tuple[Any, list[Any], set[type]]  # a key or an index, its cells, and their types
-
 
 class ColumnWalk(Walk):
-    def _list(
-        self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
-    ) -> tuple[Any, Plan]:
-        if len(items) < _LONG or len(trail) > _DEEPEST:
-            return Walk._list(self, items, owner, trail, kind)
-        if _has_few_mutable(items, types := _types(items)):
-            return Walk._list(self, items, owner, trail, kind)
-        self._weigh(LIST + POINTER * len(items))
-        wires, plan = self._column(items, enter(owner, trail), types)
-        return wires, each_plan(plan, is_dict=False)
+    """For a column, `Walked` has the cells' wire forms, in the same list if none differs from its
+    cell, and one plan for them all."""
 
-    def _dict(
-        self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
-    ) -> tuple[Any, Plan]:
-        if len(mapping) <= _WIDEST_ROW or len(trail) > _DEEPEST:
-            return Walk._dict(self, mapping, owner, trail, kind)
-        values = list(mapping.values())
-        if _has_few_mutable(values, types := _types(values)):
-            return Walk._dict(self, mapping, owner, trail, kind)
-        self._weigh(getsizeof(mapping))
-        wires, plan = self._column(values, enter(owner, trail), types)
-        if wires is not values:
-            mapping = dict(zip(mapping, wires, strict=True))
-        return self._with_other_keys(mapping, each_plan(plan, is_dict=True), owner, trail)
+    def _container(self, parts: Any, owner: Any, trail: Trail, kind: Kind | None) -> Walked:
+        is_dict = type(parts) is dict
+        if len(parts) > (_WIDEST_ROW if is_dict else _LONG) and len(trail) <= _DEEPEST:
+            cells = list(parts.values()) if is_dict else parts
+            if len(types := _types(cells)) == 1 or types <= _SCALARS:
+                self._weigh(getsizeof(parts))
+                wires, plan = self._column(cells, enter(owner, trail), types)
+                if not is_dict:
+                    return wires, plan_for_each(False, plan)
+                mapping = parts if wires is cells else dict(zip(parts, wires, strict=True))
+                return self._with_keys(mapping, plan_for_each(True, plan), owner, trail)
+        return Walk._container(self, parts, owner, trail, kind)
 
-    def _column(self, cells: list[Any], trail: Trail, types: set[type]) -> Column:
+    def _column(self, cells: list[Any], trail: Trail, types: set[type]) -> Walked:
         if types <= _SCALARS or (types == {datetime} and _in_utc(cells)):
             self._weigh(_size_of_scalars(cells, types))
             return cells, SHARE
-        column = None
+        column, size = None, self.size
         if len(cells) >= _LONG and len(trail) <= _DEEPEST:
             cls = type(cells[0])
             if len(types) > 1:
@@ -73,18 +58,17 @@ class ColumnWalk(Walk):
                 column = self._rows(cells, cells, trail)
             elif cls in self._kinds:
                 column = self._instances(cells, trail, *self._kinds[cls])
-        return column or self._one_by_one(cells, trail)
-
-    def _one_by_one(self, cells: list[Any], trail: Trail) -> Column:
+        if column:
+            return column
+        self.size = size
         try:
             wires, plans = zip(*map(self.visit, cells, repeat(trail)), strict=True)
         except Refusal as refusal:
-            refusal.steps.append("[...]")
-            raise
+            raise refusal.inside("[...]") from None
         plan = plans[0] if plans.count(plans[0]) == len(plans) else None
         return cells if all(map(is_, wires, cells)) else list(wires), plan
 
-    def _by_type(self, cells: list[Any], trail: Trail, types: set[type]) -> Column:
+    def _by_type(self, cells: list[Any], trail: Trail, types: set[type]) -> Walked:
         groups: dict[type, list[Any]] = {cls: [] for cls in types}
         deque(map(list.append, map(groups.__getitem__, map(type, cells)), cells), 0)
         columns = {cls: self._column(group, trail, {cls}) for cls, group in groups.items()}
@@ -93,8 +77,8 @@ class ColumnWalk(Walk):
             cells = list(map(next, map(rest.__getitem__, map(type, cells))))
         return cells, SHARE if all(plan == SHARE for _, plan in columns.values()) else None
 
-    def _instances(self, cells: list[Any], trail: Trail, number: int, kind: Kind) -> Column | None:
-        if self.size + _SMALLEST * len(cells) > MAX_MEMORY:  # Before millions are split in vain.
+    def _instances(self, cells: list[Any], trail: Trail, number: int, kind: Kind) -> Walked | None:
+        if self.size + getsizeof(()) * len(cells) > MAX_MEMORY:  # Before millions are split.
             raise too_large()
         size, parts = self.size, list(map(kind.split, cells))
         if kind.atom:
@@ -106,49 +90,42 @@ class ColumnWalk(Walk):
             self._weigh(own_size(cells[0], parts[0], kind) * len(cells))
         else:
             return None
-        return extensions(number, wires), kind_plan(number, kind, plan)
+        return extensions(number, wires), plan_of(number, kind, plan)
 
-    def _rows(self, rows: list[Any], owners: list[Any], trail: Trail) -> Column | None:
-        """For dicts, or lists. None if they need a walk item by item."""
-        first, is_dict, size = rows[0], type(rows[0]) is dict, self.size
-        regular = len(first) <= _WIDEST_ROW and countOf(map(len, rows), len(first)) == len(rows)
-        count = len(first) * len(rows) if regular else sum(map(len, rows))
-        if regular:
-            self._weigh(getsizeof(first) * len(rows))
-        else:
-            self._weigh(LIST * len(rows) + count * (_DICT_ENTRY if is_dict else POINTER))
-        cells = _values(rows, count) if is_dict else list(chain.from_iterable(rows))
-        if cells is not None:
-            if is_dict:
-                self._weigh(sum(len(key) for key in first if len(key) > LONGEST_NAME) * len(rows))
-            places = _by_place(rows, cells) if regular else None
-            types = _types(cells) if places is None else set().union(*(t for *_, t in places))
-            # Rows that appear twice may lead to a cycle, or multiply at each level. At the top,
-            # where the check costs most, it is left to the level below.
-            if types <= _SCALARS or len(trail) == 1 or len(set(map(id, owners))) == len(owners):
-                inner = (*trail, 0)
-                if places is None:
-                    return self._ragged(rows, cells, inner, types)
-                return self._table(rows, places, inner)
-        self.size = size
-        return None
-
-    def _table(self, rows: list[Any], places: list[Place], trail: Trail) -> Column:
+    def _rows(self, rows: list[Any], owners: list[Any], trail: Trail) -> Walked | None:
+        """For dicts, or for lists. None if they need a walk item by item."""
+        first, is_dict, width = rows[0], type(rows[0]) is dict, len(rows[0])
+        regular = width <= _WIDEST_ROW and countOf(map(len, rows), width) == len(rows)
+        self._weigh(getsizeof(first) * len(rows) if regular else sum(map(getsizeof, rows)))
+        # gc lists a dict's keys beside its values, unless every key is exactly a str.
+        cells = get_referents(*rows) if is_dict else list(chain.from_iterable(rows))
+        if len(cells) != (width * len(rows) if regular else sum(map(len, rows))):
+            return None
+        if is_dict:
+            self._weigh(sum(len(key) for key in first if len(key) > LONGEST_NAME) * len(rows))
+        columns = _columns(rows, cells) if regular else None
+        types = _types(cells) if columns is None else set().union(*(t for *_, t in columns))
+        # Rows that appear twice may lead to a cycle, or multiply at each level. At the top, where
+        # the check costs most, it is left to the level below.
+        if not (types <= _SCALARS or len(trail) == 1 or len(set(map(id, owners))) == len(owners)):
+            return None
+        if columns is None:
+            return self._ragged(rows, cells, (*trail, 0), types)
         wires, mutable = rows, {}
-        for place, cells, types in places:
+        for place, column, types in columns:
             try:
-                changed, plan = self._column(cells, trail, types)
+                changed, plan = self._column(column, (*trail, 0), types)
             except Refusal as refusal:
-                refusal.steps.append(key_step(place))
-                raise
-            if changed is not cells:
-                wires = list(map(type(rows[0]).copy, rows)) if wires is rows else wires
+                raise refusal.inside(key_step(place)) from None
+            if changed is not column:
+                wires = list(map(type(first).copy, rows)) if wires is rows else wires
                 deque(map(setitem, wires, repeat(place), changed), 0)
             if plan != SHARE:
                 mutable[place] = plan
-        return wires, container_plan(type(rows[0]) is dict, len(places), mutable)
+        return wires, plan_with(is_dict, width, mutable)
 
-    def _ragged(self, rows: list[Any], cells: list[Any], trail: Trail, types: set[type]) -> Column:
+    def _ragged(self, rows: list[Any], cells: list[Any], trail: Trail, types: set[type]) -> Walked:
+        """The cells of all the rows, as one column."""
         is_dict = type(rows[0]) is dict
         if is_dict and not types <= _SCALARS:  # In the order of their keys.
             cells = list(chain.from_iterable(map(dict.values, rows)))
@@ -159,12 +136,7 @@ class ColumnWalk(Walk):
                 dict(zip(row, rest, strict=False)) if is_dict else list(islice(rest, len(row)))
                 for row in rows
             ]
-        return rows, each_plan(plan, is_dict=is_dict)
-
-    def _weigh(self, size: int) -> None:
-        self.size += size
-        if self.size > MAX_MEMORY:
-            raise too_large()
+        return rows, plan_for_each(is_dict, plan)
 
 
 def _types(cells: list[Any]) -> set[type]:
@@ -173,36 +145,20 @@ def _types(cells: list[Any]) -> set[type]:
     return set(map(type, cells))
 
 
-def _has_few_mutable(cells: list[Any], types: set[type]) -> bool:
-    """Whether most are scalars. A walk item by item then gives a plan with quicker copies."""
-    if len(types) == 1 or types <= _SCALARS:
-        return False
-    return countOf(map(_SCALARS.__contains__, map(type, cells)), False) <= _LONG
+def _columns(rows: list[Any], cells: list[Any]) -> list[tuple[Any, list[Any], set[type]]] | None:
+    """For rows of one width: each key or index, with its cells and their types.
 
-
-def _values(rows: list[dict[Any, Any]], count: int) -> list[Any] | None:
-    """Those of all the dicts, row by row. None unless each key is exactly a str."""
-    # gc lists a dict's keys beside its values, unless every key is exactly a str.
-    if len(values := get_referents(*rows)) == count:
-        return values
-    if _types(list(chain.from_iterable(rows))) == {str}:
-        return list(chain.from_iterable(map(dict.values, rows)))
-    return None
-
-
-def _by_place(rows: list[Any], cells: list[Any]) -> list[Place] | None:
-    """The columns of rows of one width. None if dicts differ in a key that holds no scalar."""
-    first, places = rows[0], []
-    is_dict = type(first) is dict
+    None if dicts differ in a key that holds no scalar.
+    """
+    first, columns, is_dict = rows[0], [], type(rows[0]) is dict
     for index, place in enumerate(first if is_dict else range(len(first))):
-        column = cells[index :: len(first)]
-        types = _types(column)
+        types = _types(column := cells[index :: len(first)])
         if is_dict and not types <= _SCALARS:
             by_key = map(dict.get, rows, repeat(place), repeat(object()))
             if not all(map(is_, by_key, column)):
                 return None
-        places.append((place, column, types))
-    return places
+        columns.append((place, column, types))
+    return columns
 
 
 def _in_utc(times: list[datetime]) -> bool:

@@ -28,10 +28,11 @@ SHARE, FLAT_DICT, FLAT_LIST, EACH_VALUE, EACH_ITEM, AT_KEYS, AT_INDEXES, KIND, L
 _MOST_PLACES = 24
 
 entities: ContextVar[Sequence[Any]] = ContextVar("entities")  # of the value that is being built
-
-
-def entity_at(index: int) -> Any:
-    return entities.get()[index]
+_SIMPLE: dict[int, Copy] = {
+    FLAT_DICT: dict.copy,
+    FLAT_LIST: list.copy,
+    LINK: lambda index: entities.get()[index],
+}
 
 
 class Deferred:
@@ -55,12 +56,12 @@ class Deferred:
         return make(source)
 
 
-def container_plan(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan:
+def plan_with(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan:
     """The plan for a dict or list, from those of its mutable members by key or index."""
     if not mutable:
         return FLAT_DICT if is_dict else FLAT_LIST
     if length == len(mutable) and len(plans := set(mutable.values())) == 1:
-        return each_plan(plans.pop(), is_dict)
+        return plan_for_each(is_dict, plans.pop())
     plan: Plan = (AT_KEYS if is_dict else AT_INDEXES,)
     for place, inner in mutable.items():
         is_named = not is_dict or (type(place) is str and place.isascii())
@@ -70,40 +71,40 @@ def container_plan(is_dict: bool, length: int, mutable: dict[Any, Plan]) -> Plan
     return plan
 
 
-def each_plan(plan: Plan, is_dict: bool) -> Plan:
+def plan_for_each(is_dict: bool, plan: Plan) -> Plan:
     """The plan for a container whose members all follow this one."""
     if plan == SHARE:
         return FLAT_DICT if is_dict else FLAT_LIST
     return plan and (EACH_VALUE if is_dict else EACH_ITEM, plan)
 
 
+def plan_of(number: int, kind: Kind, parts: Plan) -> Plan:
+    """The plan for an instance, from that for its parts."""
+    flat = parts in (FLAT_DICT, FLAT_LIST)
+    if flat and kind.frozen:
+        return SHARE
+    # A set's order differs from one process to the next.
+    if parts is None or (not flat and kind.cls in (set, frozenset)):
+        return None
+    return KIND, number, parts
+
+
 def compile_plan(plan: Plan, kinds: Mapping[int, Kind]) -> Copy:
-    if plan == FLAT_DICT:
-        return dict.copy
-    if plan == FLAT_LIST:
-        return list.copy
-    if plan == LINK:
-        return entity_at
+    if type(plan) is int:
+        return _SIMPLE[plan]
     step, *rest = plan
+    if step in (AT_KEYS, AT_INDEXES):
+        copies = (compile_plan(inner, kinds) for inner in rest[1::2])
+        shallow = _SIMPLE[FLAT_DICT if step == AT_KEYS else FLAT_LIST]
+        return _at_places(shallow, list(zip(rest[::2], copies, strict=True)))
+    copy, iterate, pairs = compile_plan(rest[-1], kinds), list.__iter__, dict.items
     if step == KIND:
-        return _kind_copier(kinds[rest[0]], compile_plan(rest[1], kinds))
-    if step == EACH_ITEM:
-        return _each_item(compile_plan(rest[0], kinds))
+        return _kind_copier(kinds[rest[0]], copy)
     if step == EACH_VALUE:
-        return _each_value(compile_plan(rest[0], kinds))
-    shallow = {AT_KEYS: dict.copy, AT_INDEXES: list.copy}[step]
-    copies = [compile_plan(inner, kinds) for inner in rest[1::2]]
-    return _at_places(shallow, list(zip(rest[::2], copies, strict=True)))  # type: ignore[arg-type]
-
-
-def _each_item(copy: Copy) -> Copy:
-    iterate = list.__iter__
+        return lambda mapping: {key: copy(item) for key, item in pairs(mapping)}
+    if rest == [LINK]:
+        return lambda items: [*map(entities.get().__getitem__, iterate(items))]
     return lambda items: [*map(copy, iterate(items))]
-
-
-def _each_value(copy: Copy) -> Copy:
-    pairs = dict.items
-    return lambda mapping: {key: copy(item) for key, item in pairs(mapping)}
 
 
 def _at_places(shallow: Copy, places: list[tuple[Any, Copy]]) -> Copy:

@@ -1,13 +1,7 @@
 """Checks a large body's size and depth before it is decoded, as one byte can make a dict."""
 
-from tiered._values.limits import (
-    CONTAINER,
-    MAX_DEPTH,
-    MAX_ITEMS,
-    stack_is_guarded,
-    too_deep,
-    too_large,
-)
+from tiered._values import limits
+from tiered._values.limits import CONTAINER, HARMLESS, MAX_DEPTH, MAX_ITEMS, too_deep, too_large
 
 _OTHERS = bytes(sorted(set(range(256)) - {*range(0x80, 0xA0), *range(0xDC, 0xE0)}))
 _WIRE_DEPTH = 4 * MAX_DEPTH + 16  # a level of the value takes up to four on the wire
@@ -28,7 +22,9 @@ _ITEMS[0xDC:0xE0] = [(sort, width, 0) for sort in (_ARRAY, _MAP) for width in (2
 
 def inspect(body: bytes | memoryview) -> None:
     """Raises if the items are too many or too deep. The quickest proof is tried first."""
-    if stack_is_guarded() and (
+    if len(body) <= HARMLESS:
+        return
+    if limits.stack_is_guarded() and (
         len(body) * (1 + CONTAINER) <= MAX_ITEMS
         or _scan(body, _FEW_STEPS)
         or len(body) + CONTAINER * len(bytes(body).translate(None, _OTHERS)) <= MAX_ITEMS

@@ -6,7 +6,6 @@ one that is not idempotent cannot change the value, and aliases play no part.
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum, Flag
 from functools import partial
 from sys import getsizeof
@@ -16,27 +15,30 @@ from typing import Any
 import msgspec
 
 from tiered._values import classes
-from tiered._values.kind import Copy, Kind, faithful_text
+from tiered._values.kind import Copy, Kind, atom, faithful_text
 from tiered._values.refusal import Refusal, name_of
 
 _HASH_CACHE = "_attrs_cached_hash"  # a hash is wrong in any other process
 _NOT_STATE = ("__dict__", "__weakref__", "__msgspec_cached_hash__")
 _new = object.__new__
+_COPY = """def copy(value):
+    try:
+        twin = blank(); {}return twin
+    except AttributeError:  # a slot that is not set
+        return build(copy_parts(split(value)))"""
 
 
 def kind_of(cls: Any) -> Kind:
-    """Raises Refusal for a model whose instances cannot come back the same."""
+    """Raises for a model whose instances cannot come back the same."""
     if issubclass(cls, Enum):
         return _enum(cls)
     if classes.is_url(cls):
-        return _url(cls)
+        return atom(cls, faithful_text, cls)
     if classes.is_named_tuple(cls):
         return _named_tuple(cls)
     if not classes.compares_by_value(cls):
         raise Refusal("compares by identity")
-    if classes.is_pydantic(cls):
-        return _pydantic(cls)
-    return _instance(cls)
+    return _pydantic(cls) if classes.is_pydantic(cls) else _instance(cls)
 
 
 def _enum(cls: Any) -> Kind:
@@ -52,11 +54,7 @@ def _enum(cls: Any) -> Kind:
     def build(parts: Any) -> Any:
         return cls(parts) if type(parts) is int and issubclass(cls, Flag) else members[parts]
 
-    return Kind(cls, split, build, frozen=True, atom=True)
-
-
-def _url(cls: Any) -> Kind:
-    return Kind(cls, faithful_text, cls, frozen=True, atom=True)
+    return atom(cls, split, build)
 
 
 def _named_tuple(cls: Any) -> Kind:
@@ -101,12 +99,6 @@ def refuse_excluded(value: Any) -> None:
         raise Refusal("is a field with exclude=True", place=f".{name}")
 
 
-def _complete(parts: dict[str, Any], required: set[str]) -> dict[str, Any]:
-    if not parts.keys() >= required:
-        raise Refusal("lacks a field")
-    return parts
-
-
 def _pydantic(cls: Any) -> Kind:
     slots = slots_of(cls)
     set_fields = slots.pop("__pydantic_fields_set__").__set__
@@ -119,7 +111,7 @@ def _pydantic(cls: Any) -> Kind:
     excludes = classes.excluded_fields(cls)
 
     def split(model: Any) -> dict[str, Any]:
-        parts = _complete(model.__dict__.copy(), names)
+        parts: dict[str, Any] = model.__dict__.copy()
         if excludes:
             refuse_excluded(model)
         if model.__pydantic_fields_set__ != names:
@@ -131,16 +123,10 @@ def _pydantic(cls: Any) -> Kind:
         return parts
 
     def build(parts: dict[str, Any]) -> Any:
-        _complete(parts, names)
-        model = _new(cls)
-        unset, extra, private = (
-            parts.pop("(unset)", ()),
-            parts.pop("(extra)", None),
-            parts.pop("(private)", None),
-        )
+        model, unset = _new(cls), parts.pop("(unset)", ())
         set_fields(model, names ^ set(tuple.__iter__(unset)) if unset else names.copy())
-        set_extra(model, extra if extra is None else dict.copy(extra))
-        set_private(model, private if private is None else dict.copy(private))
+        set_extra(model, dict.copy(parts.pop("(extra)")) if "(extra)" in parts else None)
+        set_private(model, dict.copy(parts.pop("(private)")) if "(private)" in parts else None)
         set_dict(model, parts)
         return model
 
@@ -165,12 +151,10 @@ def _pydantic(cls: Any) -> Kind:
 def _instance(cls: Any) -> Kind:
     """A dataclass, an attrs class or a Struct: state in slots, in a __dict__, or in both."""
     fields = classes.field_names(cls) or ()
-    slots = slots_of(cls)
-    blank = _blank_maker(cls)
-    set_dict = dict_setter(cls) if hasattr(cls, "__dict__") and cls.__dictoffset__ else None
-    # A name that the class has too is a default or a descriptor, and need not be in the state.
-    required = {name for name in fields if name in slots or not hasattr(cls, name)}
-    required -= _fields_outside_init(cls)
+    slots, is_struct = slots_of(cls), issubclass(cls, msgspec.Struct)
+    blank = _blank_struct(cls) if is_struct else partial(_new, cls)
+    blank()  # Raises for a subclass of a built-in type, whose state cannot be read.
+    set_dict = dict_setter(cls) if cls.__dictoffset__ else None
     excludes = classes.excluded_fields(cls)
     setters = {name: slot.__set__ for name, slot in slots.items()}
 
@@ -183,15 +167,15 @@ def _instance(cls: Any) -> Kind:
             try:
                 parts[name] = slot.__get__(value)
             except AttributeError:
-                continue
+                if is_struct:  # A blank Struct has every field.
+                    raise
         if _HASH_CACHE in parts:
             parts[_HASH_CACHE] = None
         if excludes:
             refuse_excluded(value)
-        return _complete(parts, required)
+        return parts
 
     def build(parts: dict[str, Any]) -> Any:
-        _complete(parts, required)
         value = blank()
         if set_dict is None:
             for name, item in parts.items():
@@ -204,71 +188,34 @@ def _instance(cls: Any) -> Kind:
         return value
 
     def copier(copy_parts: Copy) -> Copy | None:
-        if set_dict is not None and not slots:
-            return _dict_copier(cls, blank, set_dict, copy_parts)
-        if set_dict is None and copy_parts is dict.copy:
-            if issubclass(cls, msgspec.Struct):
-                return msgspec.Struct.__copy__  # type: ignore[attr-defined,no-any-return]
-            if slots.keys() == required:
-                return _slot_copier(cls, slots)
-        return None
+        """Straight-line code, as dataclasses write: several times quicker than a loop."""
+        if set_dict and not slots:
+            sources = {"__dict__": "copy_parts(value.__dict__)"}
+        elif set_dict or copy_parts is not dict.copy or _HASH_CACHE in slots:
+            return None
+        elif is_struct:
+            return msgspec.Struct.__copy__  # type: ignore[attr-defined,no-any-return]
+        else:
+            sources = {name: f"value.{name}" for name in slots}
+        line = "twin.{} = {}; " if cls.__setattr__ is object.__setattr__ else "set_{}(twin, {}); "
+        scope: Any = {f"set_{name}": setters.get(name, set_dict) for name in sources}
+        scope.update(blank=blank, copy_parts=copy_parts, split=split, build=build)
+        exec(_COPY.format("".join(map(line.format, sources, sources.values()))), scope)
+        return scope["copy"]  # type: ignore[no-any-return]
 
     frozen = _is_frozen(cls) and not _caches(cls) and slots.keys() <= {*fields, _HASH_CACHE}
     return Kind(cls, split, build, frozen, fields=fields, copier=copier)
 
 
-def _dict_copier(
-    cls: Any, blank: Callable[[], Any], set_dict: Callable[[Any, Any], None], copy_parts: Copy
-) -> Copy:
-    def copy_guarded(value: Any) -> Any:
-        twin = blank()
-        set_dict(twin, copy_parts(value.__dict__))
-        return twin
-
-    def copy(value: Any) -> Any:
-        twin = _new(cls)
-        twin.__dict__ = copy_parts(value.__dict__)
-        return twin
-
-    return copy if cls.__setattr__ is object.__setattr__ else copy_guarded
-
-
-def _slot_copier(cls: Any, slots: dict[str, Any]) -> Copy:
-    """Straight-line code, as dataclasses write: several times quicker than a loop."""
-    scope = {"new": _new, "cls": cls, **{f"set_{name}": slots[name].__set__ for name in slots}}
-    unguarded = cls.__setattr__ is object.__setattr__
-    line = "twin.{0} = value.{0}" if unguarded else "set_{0}(twin, value.{0})"
-    body = ["twin = new(cls)", *map(line.format, slots), "return twin"]
-    exec("def copy(value):\n " + "\n ".join(body), scope)
-    return scope["copy"]  # type: ignore[no-any-return]
-
-
-def _blank_maker(cls: Any) -> Callable[[], Any]:
-    """A function that makes an instance without running the user's code."""
-    if not issubclass(cls, msgspec.Struct):
-        with suppress(TypeError):
-            _new(cls)
-            return partial(_new, cls)
-        if getattr(cls, "__abstractmethods__", None):
-            return partial(_new, cls)  # never called: only its subclasses have instances
-        raise Refusal("inherits from a built-in type, whose state cannot be read")
-    # Only its constructor makes a Struct, and that calls __post_init__: borrow a quiet subclass's.
+def _blank_struct(cls: Any) -> Callable[[], Any]:
+    """Only its constructor makes a Struct, and that calls __post_init__: use a quiet subclass's."""
     quiet = cls
     if hasattr(cls, "__post_init__"):
-        try:
-            quiet = type(cls)(cls.__name__, (cls,), {"__post_init__": lambda _: None})
-        except TypeError:
-            raise Refusal("is a Struct with __post_init__ that allows no subclass") from None
+        quiet = type(cls)(cls.__name__, (cls,), {"__post_init__": lambda _: None})
     # The lists make the collector track the template, and so its copies.
     template = quiet(**{name: [] for name in cls.__struct_fields__})
     vars(object)["__class__"].__set__(template, cls)
     return partial(msgspec.Struct.__copy__, template)  # type: ignore[attr-defined]
-
-
-def _fields_outside_init(cls: Any) -> set[str]:
-    if dataclasses.is_dataclass(cls):
-        return {field.name for field in dataclasses.fields(cls) if not field.init}
-    return {field.name for field in getattr(cls, "__attrs_attrs__", ()) if not field.init}
 
 
 def _is_frozen(cls: Any) -> bool:

@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType, SimpleNamespace
@@ -28,16 +29,21 @@ _MOST_BITS = 1 << 16  # division takes quadratic time
 _MOST_COLLISIONS = 256
 
 
+def stand_in(cls: type) -> Any:
+    """The class whose kind stores the instances of this one, if any."""
+    if cls is getattr(sys.modules.get("pydantic_core"), "TzInfo", None):
+        return ForeignZone
+    if undeclared.is_storable(cls):
+        return undeclared.Record if issubclass(cls, tuple) else Enum
+    return None
+
+
 class ForeignZone:
     """Stands for pydantic's TzInfo, which every datetime that pydantic parsed has."""
 
 
 def _text(cls: type) -> Kind:
     return atom(cls, str, lambda text: cls(str.__str__(text)))
-
-
-def _path(cls: type) -> Kind:
-    return atom(cls, faithful_text, cls)
 
 
 def _if_flat(clone: Copy) -> Callable[[Copy], Copy | None]:
@@ -73,7 +79,7 @@ def _split_clock(value: Any) -> Any:
     if plain_zone and not value.fold:
         return value.isoformat()
     cls: type = type(zone)
-    if not (zone is None or cls in LISTED or is_foreign_zone(cls) or registry.kind_for(cls)):
+    if not (zone is None or cls in LISTED or stand_in(cls) or registry.kind_for(cls)):
         raise Refusal(f"is of type {name_of(cls)}", place=".tzinfo")
     return [value.replace(tzinfo=None).isoformat(), value.fold, zone]
 
@@ -100,10 +106,6 @@ def _split_zone(zone: ZoneInfo) -> str:
     if zone.key is None or not ZONE_KEY.fullmatch(zone.key) or ZoneInfo(zone.key) is not zone:
         raise Refusal("has a time zone that ZoneInfo(key) does not give")
     return zone.key
-
-
-def is_foreign_zone(cls: type) -> bool:
-    return cls is getattr(sys.modules.get("pydantic_core"), "TzInfo", None)
 
 
 def _build_uuid(data: bytes) -> UUID:
@@ -216,15 +218,10 @@ KINDS = [
     ),
     Kind(SimpleNamespace, vars, _build_namespace, fields=()),
     Kind(array, _split_array, _build_array, atom=True, copier=lambda _: array.__copy__),
-    _path(PurePosixPath),
-    _path(PureWindowsPath),
-    _path(type(Path())),
-    _text(ipaddress.IPv4Address),
-    _text(ipaddress.IPv6Address),
-    _text(ipaddress.IPv4Network),
-    _text(ipaddress.IPv6Network),
-    _text(ipaddress.IPv4Interface),
-    _text(ipaddress.IPv6Interface),
+    *(atom(cls, faithful_text, cls) for cls in (PurePosixPath, PureWindowsPath, type(Path()))),
+    *map(_text, (ipaddress.IPv4Address, ipaddress.IPv6Address)),
+    *map(_text, (ipaddress.IPv4Network, ipaddress.IPv6Network)),
+    *map(_text, (ipaddress.IPv4Interface, ipaddress.IPv6Interface)),
     atom(msgspec.UnsetType, lambda _: None, lambda _: msgspec.UNSET),
     undeclared.MEMBER,
     undeclared.RECORD,

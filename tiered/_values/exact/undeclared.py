@@ -4,7 +4,6 @@ They travel with a label: their class's module, name and fingerprint. A reader l
 among the modules that are loaded already, and imports nothing.
 """
 
-import functools
 from enum import Enum
 from typing import Any
 
@@ -15,42 +14,27 @@ from tiered._values.exact import models
 from tiered._values.kind import Copy, Kind
 
 # What the local tier holds as bytes has to stay readable after its module was reloaded.
-_found: dict[str, Kind] = {}
+_kinds: dict[str, Kind] = {}
 
 
-class _Member:
-    """Stands for every such enum."""
+def is_storable(cls: Any) -> bool:
+    """Whether it is an enum or a named tuple, and its name leads back to it."""
+    plain = issubclass(cls, Enum) or (classes.is_named_tuple(cls) and not cls.__dictoffset__)
+    return plain and loaded(cls.__module__, cls.__qualname__) is cls
 
 
-class _Record:
-    """Stands for every such named tuple."""
-
-
-def stand_in(cls: type) -> type | None:
-    """The class whose kind stores this one's instances, if its label leads back to it."""
-    if not (_qualifies(cls) and loaded(cls.__module__, cls.__qualname__) is cls):
-        return None
-    return _Member if issubclass(cls, Enum) else _Record
-
-
-def _qualifies(cls: type) -> bool:
-    return issubclass(cls, Enum) or (classes.is_named_tuple(cls) and not cls.__dictoffset__)
-
-
-@functools.lru_cache(maxsize=512)
+@classes.by_class
 def _described(cls: Any) -> tuple[str, Kind]:
     label = f"{cls.__module__}:{cls.__qualname__}:{Declared(cls).fingerprint.hex()}"
-    _found[label] = kind = models.kind_of(cls)
+    _kinds[label] = kind = models.kind_of(cls)
     return label, kind
 
 
 def _kind_at(label: str) -> Kind:
-    module, qualname, _ = str.split(label, ":")
-    cls: Any = loaded(module, qualname)
-    if issubclass(type(cls), type) and _qualifies(cls):
-        own_label, kind = _described(cls)
-        _found[own_label] = kind
-    return _found[label]
+    cls: Any = loaded(*str.split(label, ":")[:2])
+    if issubclass(type(cls), type) and is_storable(cls):
+        _kinds.update([_described(cls)])
+    return _kinds[label]
 
 
 def _split_member(member: Any) -> list[Any]:
@@ -58,23 +42,20 @@ def _split_member(member: Any) -> list[Any]:
     return [kind.split(member), label]
 
 
-def _build_member(parts: list[Any]) -> Any:
-    name, label = parts
-    return _kind_at(label).build(name)
-
-
-def _split_record(record: Any) -> list[Any]:
-    return [*record, _described(record.__class__)[0]]
-
-
-def _build_record(parts: list[Any]) -> Any:
-    return _kind_at(list.pop(parts)).build(parts)
-
-
 def _record_copier(copy_parts: Copy) -> Copy:
     new, iterate = tuple.__new__, tuple.__iter__
     return lambda record: new(type(record), copy_parts([*iterate(record), None])[:-1])
 
 
-MEMBER = Kind(_Member, _split_member, _build_member, frozen=True, atom=True)
-RECORD = Kind(_Record, _split_record, _build_record, frozen=True, copier=_record_copier)
+class Record:
+    """Stands for every such named tuple, as `Enum` does for the enums."""
+
+
+MEMBER = Kind(Enum, _split_member, lambda p: _kind_at(list.pop(p)).build(*p), True, atom=True)
+RECORD = Kind(
+    Record,
+    lambda record: [*record, _described(record.__class__)[0]],
+    lambda parts: _kind_at(list.pop(parts)).build(parts),
+    frozen=True,
+    copier=_record_copier,
+)

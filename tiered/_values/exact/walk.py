@@ -1,112 +1,78 @@
 """One pass over a value: check its types, convert it for msgspec, plan its copies and size it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from sys import getsizeof
 from typing import Any
 
 from tiered._values import classes
-from tiered._values.exact import undeclared
-from tiered._values.exact.copying import (
-    FLAT_DICT,
-    FLAT_LIST,
-    KIND,
-    LINK,
-    SHARE,
-    Plan,
-    container_plan,
-)
-from tiered._values.exact.legend import NamedClasses
-from tiered._values.exact.standard import ForeignZone, is_foreign_zone
-from tiered._values.kind import BUFFER, ENTITY, Buffer, Kind, extension
-from tiered._values.limits import MAX_DEPTH, MAX_ENTITIES, MAX_MEMORY, too_deep, too_large
-from tiered._values.memory import (
-    DICT,
-    FLOAT,
-    INT,
-    LIST,
-    LONGEST_NAME,
-    MOST_NAMES,
-    POINTER,
-    STR,
-    footprint,
-)
+from tiered._values.exact import standard
+from tiered._values.exact.copying import FLAT_DICT, FLAT_LIST, LINK, SHARE, Plan, plan_of, plan_with
+from tiered._values.exact.legend import Legend
+from tiered._values.kind import BUFFER, Cells, Kind, extension
+from tiered._values.limits import MAX_DEPTH, MAX_MEMORY, too_deep, too_large
+from tiered._values.memory import FLOAT, GC, INT, LONGEST_NAME, MOST_NAMES, STR, footprint
 from tiered._values.refusal import Refusal, key_step, name_of
 
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 _WORTH_REMEMBERING = 2048  # bytes
 
 Trail = tuple[int, ...]  # the ids of the enclosing objects
+Walked = tuple[Any, Plan]  # a part's *wire* form, which msgspec can encode, and its copy plan
 
 
 class Walk:
-    """`visit` gives a part's *wire* form, which msgspec can encode, and its copy plan.
-
-    A plain container is its own wire form, and is not rebuilt.
-    """
+    """For one value. A plain container is its own wire form, and is not rebuilt."""
 
     size = 0  # of the value in memory, a shared part counted each time it appears
     # Class-level defaults, since most values change none of them.
     ascii = True
     converted = False  # whether the stored form differs from the loader's
-    named: NamedClasses | None = None
-    _in_atom = False  # Inside an atom's parts, whose plans are not used and may be wrong.
-    _links = 0  # rises whenever an entity may have been met
+    legend: Legend | None = None
+    # Counts the parts that an opaque kind cannot copy: ORM instances, and mutable array cells.
+    _uncopied = 0
+    _buffers = 0
 
     def __init__(self, kinds: Mapping[type, tuple[int, Kind]], declared: list[type]) -> None:
         self._kinds = kinds
         self._declared = declared
-        self._visited: dict[int, tuple[Any, Plan, int, int, object]] = {}
-        self.buffers: list[memoryview] = []
+        self._visited: dict[int, tuple[Walked, int, int, object]] = {}
 
-    def states(self) -> list[tuple[int, Any, Plan]]:
-        """For each ORM instance that can be reached: its kind's number, wire form and plan."""
-        states = []
-        for entity, number, kind in self._entities:  # which grows meanwhile
-            try:
-                states.append((number, *self._dict(kind.split(entity), entity, (), kind)))
-            except Refusal as refusal:
-                refusal.steps.append(f"<{type(entity).__name__}>")
-                raise
-            if self.size > MAX_MEMORY or len(self._entities) > MAX_ENTITIES:
-                raise too_large()
-        return states
+    def state_of(self, entity: Any, kind: Kind) -> Walked:
+        try:
+            walked = self._container(kind.split(entity), entity, (), kind)
+        except Refusal as refusal:
+            raise refusal.inside(f"<{type(entity).__name__}>") from None
+        self._weigh(0)
+        return walked
 
-    def visit(self, value: Any, trail: Trail) -> tuple[Any, Plan]:
-        before = self.size
+    def visit(self, value: Any, trail: Trail) -> Walked:
         # Large parts are remembered, so x = [x, x] fifty times over meets the limit at once.
-        known = self._visited.get(id(value)) if self._visited else None
-        if known is not None and len(trail) <= known[3]:
-            wire, plan, size = known[:3]
-            self.size += size
-            self._links += bool(self._links)
+        if self._visited and (known := self._visited.get(id(value))) and len(trail) <= known[2]:
+            self._weigh(known[1])
+            self._uncopied += bool(self._uncopied)  # The part may hold one.
+            return known[0]
+        size, buffers, cls = self.size, self._buffers, type(value)
+        if cls is dict or cls is list:
+            walked = self._container(value, value, trail, None)
+        elif self._is_native(value, cls):
+            walked = value, SHARE
         else:
-            cls = type(value)
-            if cls is dict:
-                wire, plan = self._dict(value, value, trail, None)
-            elif cls is list:
-                wire, plan = self._list(value, value, trail, None)
-            elif self._is_native(value, cls):
-                wire, plan = value, SHARE
-            else:
-                wire, plan = self._other(value, trail)
-            if self.size - before > _WORTH_REMEMBERING:
-                sure = None if self._in_atom else plan
-                self._visited[id(value)] = wire, sure, self.size - before, len(trail), value
+            walked = self._other(value, trail)
+        # A reader uses each buffer only once.
+        if self.size - size > _WORTH_REMEMBERING and self._buffers == buffers:
+            self._visited[id(value)] = walked, self.size - size, len(trail), value
         if self.size > MAX_MEMORY:
             raise too_large()
-        return wire, plan
+        return walked
 
-    def _members(
-        self, pairs: Iterable[tuple[Any, Any]], owner: Any, trail: Trail, kind: Kind | None
-    ) -> tuple[dict[Any, Any], dict[Any, Plan]]:
-        """By place: the wire forms that differ from their members, and the mutable ones' plans."""
+    def _container(self, parts: Any, owner: Any, trail: Trail, kind: Kind | None) -> Walked:
+        """A dict or a list. `owner` is the same, or the instance of `kind` that has these parts."""
         if len(trail) >= MAX_DEPTH:
             raise too_deep()
-        changed, mutable = {}, {}
-        size = 0
+        is_dict, size, wires, mutable = type(parts) is dict, GC + parts.__sizeof__(), parts, {}
         inner: Trail = ()
-        for place, item in pairs:
+        for place, item in parts.items() if is_dict else enumerate(parts):
             cls = type(item)
             if cls is str and item.isascii():
                 size += STR + len(item)
@@ -120,153 +86,110 @@ class Walk:
                 try:
                     wire, plan = self.visit(item, inner)
                 except Refusal as refusal:
-                    refusal.steps.append(_step(owner, kind, place))
-                    raise
+                    raise refusal.inside(_step(owner, kind, place)) from None
                 if wire is not item:
-                    changed[place] = wire
+                    wires = parts.copy() if wires is parts else wires
+                    wires[place] = wire
                 if plan != SHARE:
                     mutable[place] = plan
         self.size += size
-        return changed, mutable
-
-    def _list(
-        self, items: list[Any], owner: Any, trail: Trail, kind: Kind | None
-    ) -> tuple[Any, Plan]:
-        self.size += LIST + POINTER * len(items)
-        changed, mutable = self._members(enumerate(items), owner, trail, kind)
-        if changed:
-            items = items.copy()
-            for index, wire in changed.items():
-                items[index] = wire
-        return items, container_plan(False, len(items), mutable) if mutable else FLAT_LIST
-
-    def _dict(
-        self, mapping: dict[Any, Any], owner: Any, trail: Trail, kind: Kind | None
-    ) -> tuple[Any, Plan]:
-        self.size += DICT + mapping.__sizeof__()
-        changed, mutable = self._members(mapping.items(), owner, trail, kind)
-        plan = container_plan(True, len(mapping), mutable) if mutable else FLAT_DICT
-        if changed:
-            mapping = mapping | changed
-        if len(mapping) <= MOST_NAMES:
-            for key in mapping:
+        if not is_dict:
+            return wires, plan_with(False, len(parts), mutable) if mutable else FLAT_LIST
+        plan = plan_with(True, len(parts), mutable) if mutable else FLAT_DICT
+        if len(parts) <= MOST_NAMES:
+            for key in parts:
                 if type(key) is not str or len(key) > LONGEST_NAME or not key.isascii():
                     break
             else:
-                return mapping, plan
-        return self._with_other_keys(mapping, plan, owner, trail)
+                return wires, plan
+        return self._with_keys(wires, plan, owner, trail)
 
-    def _with_other_keys(
-        self, mapping: dict[Any, Any], plan: Plan, owner: Any, trail: Trail
-    ) -> tuple[Any, Plan]:
+    def _with_keys(self, mapping: dict[Any, Any], plan: Plan, owner: Any, trail: Trail) -> Walked:
+        """Walks a dict's keys, which are more than field names."""
         keys = list(mapping)
-        self.size -= LIST + POINTER * len(keys)
+        self.size -= getsizeof(keys)
         try:
-            wire, key_plan = self._list(keys, owner, trail, None)
+            wire, key_plan = self._container(keys, owner, trail, None)
         except Refusal as refusal:
             refusal.steps[-1:] = ["[a key]"]
             raise
-        if wire is not keys:
-            number, kind = self._kinds[dict]
-            wire = extension(number, [wire, kind.split(mapping)[1]])
-        return mapping if wire is keys else wire, plan if key_plan == FLAT_LIST else None
-
-    def _other(self, value: Any, trail: Trail) -> tuple[Any, Plan]:
-        cls = type(value)
-        if cls is Buffer:
-            self.size += value.data.nbytes
-            self.buffers.append(value.data)
-            return extension(BUFFER, len(self.buffers) - 1), SHARE
-        number, kind = self._kinds.get(cls) or self._unlisted(cls)
-        if number is None:
-            if kind.convert and (plain := kind.convert(value)) is not value:
-                self.converted = True
-                return self.visit(plain, trail)
-            self.converted |= kind.inexact
-            number = self._named_classes().number(kind)
-            if kind.blank:
-                return self._link(value, number, kind), LINK
-        size, links = self.size, self._links
-        parts = kind.split(value)
-        plan: Plan
-        if kind.atom:
-            inner, self._in_atom = self._in_atom, True
-            wire, plan = self.visit(parts, ())[0], FLAT_LIST
-            self._in_atom = inner
-            if kind.frozen:
-                self.size = size + footprint(value)
-            suffices = inner or not kind.copier_suffices or kind.copier_suffices(value)
-            if self._links != links or not suffices:
-                plan = None
-        else:
-            visit = self._dict if type(parts) is dict else self._list
-            wire, plan = visit(parts, value, trail, kind)
-            self.size += own_size(value, parts, kind)
-            if kind.opaque and self._links != links:
-                plan = None
-        if self.size > MAX_MEMORY:
-            raise too_large()
-        return extension(number, wire), kind_plan(number, kind, plan)
-
-    def _link(self, entity: Any, number: int, kind: Kind) -> Any:
-        self._links += 1
-        if id(entity) not in self._indexes:
-            self._indexes[id(entity)] = len(self._entities)
-            self._entities.append((entity, number, kind))
-        return extension(ENTITY, self._indexes[id(entity)])
-
-    def _named_classes(self) -> NamedClasses:
-        if self.named is None:
-            self.named = NamedClasses(self._declared)
-            self._entities: list[tuple[Any, int, Kind]] = []
-            self._indexes: dict[int, int] = {}
-        return self.named
+        plan = plan if key_plan == FLAT_LIST else None
+        if wire is keys:
+            return mapping, plan
+        number, kind = self._kinds[dict]
+        return extension(number, [wire, kind.split(mapping)[1]]), plan
 
     def _is_native(self, value: Any, cls: type) -> bool:
         """Whether MessagePack has this scalar as it is."""
-        if cls is str or cls is bytes:
-            self.size += value.__sizeof__()
-            if cls is str and not value.isascii():
-                self.ascii = False
-                try:
-                    value.encode()
-                except UnicodeEncodeError:
-                    return False
-            return True
-        if cls is datetime and value.tzinfo is UTC and not value.fold:
+        if cls is str and not value.isascii():
+            self.ascii = False
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                return False
+        if (
+            cls is str
+            or cls is bytes
+            or (cls is datetime and value.tzinfo is UTC and not value.fold)
+        ):
             self.size += value.__sizeof__()
             return True
         if cls is int:
             return bool(_LEAST_INT <= value <= _MOST_INT)
         return value is None or cls is float or cls is bool
 
-    def _unlisted(self, cls: type) -> tuple[int | None, Kind]:
-        """A kind from the registry has no number yet."""
-        if is_foreign_zone(cls):
-            return self._kinds[ForeignZone]
-        if stand_in := undeclared.stand_in(cls):
-            return self._kinds[stand_in]
-        if kind := self._named_classes().kind_for(cls):
-            return None, kind
-        fix = f"Name {cls.__name__} in the return annotation or in type=, in a union if need be"
-        raise Refusal(f"is of type {name_of(cls)}", fix if classes.is_model(cls) else "")
+    def _other(self, value: Any, trail: Trail) -> Walked:
+        cls = type(value)
+        if listed := self._kinds.get(cls) or self._kinds.get(standard.stand_in(cls)):
+            return self._instance(value, trail, *listed)
+        legend = self.legend = self.legend or Legend(self._declared)
+        if cls is Cells:
+            return self._cells(value.data, trail, legend.buffers)
+        if not (kind := legend.kind_for(cls)):
+            fix = f"Name {cls.__name__} in the return annotation or in type=, in a union if need be"
+            raise Refusal(f"is of type {name_of(cls)}", fix if classes.is_model(cls) else "")
+        if kind.convert and (plain := kind.convert(value)) is not value:
+            self.converted = True
+            return self.visit(plain, trail)
+        self.converted |= kind.inexact
+        if kind.blank:
+            self._uncopied += 1
+            return legend.link(value, kind), LINK
+        return self._instance(value, trail, legend.number(kind), kind)
+
+    def _instance(self, value: Any, trail: Trail, number: int, kind: Kind) -> Walked:
+        size, uncopied, parts = self.size, self._uncopied, kind.split(value)
+        if kind.atom:
+            wire, plan = self.visit(parts, ())[0], FLAT_LIST
+            if kind.frozen:
+                self.size = size + footprint(value)
+        else:
+            wire, plan = self._container(parts, value, trail, kind)
+            self._weigh(own_size(value, parts, kind))
+        if self._uncopied != uncopied and (kind.atom or kind.opaque):
+            return extension(number, wire), None
+        return extension(number, wire), plan_of(number, kind, plan)
+
+    def _cells(self, cells: Any, trail: Trail, buffers: list[memoryview]) -> Walked:
+        if type(cells) is list:
+            wire, plan = self.visit(cells, trail)
+            self._uncopied += plan != FLAT_LIST
+            return wire, plan
+        self.size += cells.nbytes
+        self._buffers += 1
+        buffers.append(cells)
+        return extension(BUFFER, len(buffers) - 1), SHARE
+
+    def _weigh(self, size: int) -> None:
+        self.size += size
+        if self.size > MAX_MEMORY:
+            raise too_large()
 
 
 def enter(owner: Any, trail: Trail) -> Trail:
     if id(owner) in trail:
         raise Refusal("contains itself")
     return (*trail, id(owner))
-
-
-def kind_plan(number: int, kind: Kind, parts: Plan) -> Plan:
-    """The plan for an instance, from that for its parts."""
-    flat = parts in (FLAT_DICT, FLAT_LIST)
-    if flat and kind.frozen:
-        return SHARE
-    # A set's order differs from one process to the next.
-    if parts is None or (not flat and kind.cls in (set, frozenset)):
-        return None
-    return KIND, number, parts
 
 
 def own_size(value: Any, parts: Any, kind: Kind) -> int:
@@ -281,6 +204,4 @@ def own_size(value: Any, parts: Any, kind: Kind) -> int:
 def _step(owner: Any, kind: Kind | None, place: Any) -> str:
     if kind is not None and kind.fields is not None:
         return f".{kind.fields[place] if type(place) is int else place}"
-    if type(owner) in (list, tuple):
-        return f"[{place}]"
-    return key_step(place) if type(place) is str else "[...]"
+    return f"[{place}]" if type(owner) in (list, tuple) else key_step(place)
