@@ -10,6 +10,7 @@ from services import Service, refusal, scripts_without, sharded
 from support import eventually, fill
 
 from tiered import Cache
+from tiered._store.redis import scripts
 
 KEYS = range(20)
 FIRST_CALLS = {
@@ -151,3 +152,26 @@ def test_a_value_over_the_limit_is_counted_and_leaves_nothing_behind(
         kept = ["tiered:blobs:2", "tiered:blobs:3"]
         eventually(lambda: sorted(server.call("KEYS", "tiered:blobs:*")) == kept)
         eventually(lambda: [event.kind for event in events] == ["uncacheable"])
+
+
+@pytest.mark.parametrize("with_a_key", [False, True])
+def test_a_second_copy_of_a_clear_on_shards_frees_no_later_lock(server, node, with_a_key):
+    writes = []
+
+    def recording(words):
+        if words[1:2] == [scripts.WRITE]:
+            writes.append(words)
+        return sharded(words)
+
+    with Service(server, recording) as service:
+        cache = node(service.url)
+        items = cache.namespace("items")
+        items.set("warm", 1)
+        with cache.transaction():
+            items.clear()
+            if with_a_key:
+                cache.namespace("other").invalidate(1)
+        clear = writes[-1]
+        assert items.add("lock", "holder")
+        server.client().execute_command(*clear)
+        assert not items.add("lock", "second holder")

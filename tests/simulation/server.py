@@ -3,11 +3,12 @@
 from copy import copy
 from math import inf
 
+from msgspec.structs import replace
+
 from tiered._store import events, protocol
 from tiered._store.memory.edits import Call
 from tiered._store.memory.store import MemoryStore
 from tiered._store.protocol import NOWHERE, Action, Bookmark, Full, Loss, Poll
-from tiered._store.writes import Receipt
 
 PREFIX = "sim"
 # Of the scheduler's clock.
@@ -203,10 +204,7 @@ class Server(MemoryStore):
         return replies
 
     async def log_only(self, commit, logged):
-        stale, expired = self.is_stale(commit), self.clock() > commit.deadline
-        if logged and not expired:
-            self.append(commit.id, list(logged))
-        return Receipt(*self.head[:2], self.clock(), bool(logged) and not expired, stale, expired)
+        return await self.write(None, replace(commit, changes=list(logged), edits=[]))
 
     def _receipt(self, id):
         answer, until = self.receipts.get(id, (None, inf))

@@ -78,8 +78,7 @@ class StoredClient:
         if "MAX_TARGETS" in world.plan.shrunk and self._chance.random() < 0.3:
             with suppress(TieredError):  # Its node may be closing.
                 await self._whole.ainvalidate_many(range(100, 105))  # To overflow a queue.
-        # On shards, a call that overlaps a clear may take effect on both sides of it.
-        if self._chance.random() < 0.03 and not world.plan.sharded:
+        if self._chance.random() < 0.03:
             await self._call("clear", lambda _: self._whole.aclear())
             return
         kind = self._chance.choice(CALLS[self._role])

@@ -353,3 +353,29 @@ def test_a_held_up_save_of_a_session_outlasts_a_later_overflow(world, monkeypatc
     finish(world, 1, other.writer.send(Budget(ASYNC, 0.5), [(Kind.CLEAR, "a", "")], Cause.OVERFLOW))
     wait(world, 0.1)
     assert (saved, finish(world, 1, there.aget(1))) == ([True], "session")
+
+
+@pytest.mark.parametrize("call", ["set", "save"])
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_set_below_a_shards_floor_is_stored_again_only_over_itself(monkeypatch, call, overtaken):
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (here, there), member = spaces(world), world.members[0]
+        finish(world, 0, here.aget(1))
+        member.network.subscribed, real = False, member.network.log
+        assert finish(world, 1, there.aclear())
+
+        async def held_up(*arguments):
+            monkeypatch.setattr(member.network, "log", real)
+            await world.scheduler.sleep(0.05)
+            return await real(*arguments)
+
+        monkeypatch.setattr(member.network, "log", held_up)
+        save = member.node.edits.put(Key(Budget(ASYNC, 0.5), here._space, 1), 50, 60, if_live=None)
+        stored = begin(world, 0, save if call == "save" else save.close() or here.aset(1, 50))
+        wait(world, 0.02)
+        if overtaken:
+            assert finish(world, 1, there.aincr(1)) == 1
+        wait(world, 0.2)
+        assert stored == [not overtaken]
+        assert finish(world, 1, there.aincr(1)) == (2 if overtaken else 51)
+        assert finish(world, 0, here.aget(1)) == (2 if overtaken else 51)

@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tiered._base.budget import Budget
-from tiered._store.events import Change
+from tiered._store.events import KEY, Change
 
 
 class Verb(IntEnum):
@@ -112,6 +112,10 @@ class Reply(msgspec.Struct, gc=False):
     entry: bytes = b""
 
 
+# The entry may have changed.
+NO_ANSWER = Reply(UNKNOWN, True)
+
+
 class Receipt(msgspec.Struct, gc=False):
     # The log's head afterwards, and the server's time.
     epoch: bytes
@@ -149,9 +153,11 @@ async def write_on_shards(shards: Shards, budget: Budget, commit: Commit) -> Rec
     if not commit.edits:
         return await shards.log(budget, commit, commit.changes)
     replies = await shards.edit(budget, commit)
-    # The entries have changed, so their event has to follow however late it is.
-    receipt = await shards.log(
-        budget, replace(commit, late=True, deadline=math.inf), logged_changes(commit, replies)
-    )
-    receipt.replies = replies
+    logged = logged_changes(commit, replies)
+    # The entries have changed, so their event has to follow however late it is. But a floor must
+    # not be raised late or twice, since it would end the values stored meanwhile.
+    if all(change.kind is KEY for change in logged):
+        commit = replace(commit, late=True, deadline=math.inf)
+    receipt = await shards.log(budget, commit, logged)
+    receipt.replies = [NO_ANSWER] * len(replies) if receipt.expired else replies
     return receipt

@@ -32,6 +32,9 @@ def judge_stored(timeline):
     for time in history.breaks + losses if plan.sharded else ():
         puts = (each for each in calls if each.value and each.known)
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
+    # A call that races a clear is made again after it, and others may have seen both attempts.
+    repeatable = (each for each in calls if each.value or each.kind == "incr")
+    retried += [each for each in repeatable if _races_a_clear(timeline, each)]
     calls += [replace(each, known=False) for each in retried]
     changes = [(event, each) for event in history.events for each in event.changes]
     replays = sorted({e.landed for e, each in changes if each.late and each.namespace == STORED})
@@ -45,6 +48,16 @@ def judge_stored(timeline):
         yield from _conduct(timeline, attempt)
         if attempt.call.kind == "get" and "MAX_TARGETS" not in plan.shrunk:
             yield from _own_writes(history, attempt)
+
+
+def _races_a_clear(timeline, call):
+    """On shards: whether its node may not have heard of a clear when it sent the call."""
+    clears = (each.call for each in timeline.history.attempts if each.call.kind == "clear")
+    return timeline.plan.sharded and any(
+        clear.began < call.ended
+        and (clear.ended + timeline.plan.window > call.began or not clear.answer)
+        for clear in clears
+    )
 
 
 def _as_known(timeline, attempt):
@@ -183,6 +196,16 @@ def _conduct(timeline, attempt):
         other.key == call.key and other.began < call.ended and other.ended > call.began
         for other in (
             each.call for each in history.attempts if each.error or each.call.kind in deletes
+        )
+    )
+    # So does one that a shard stored below a clear's floor, if another write then replaced it.
+    overlapping = (each.call for each in history.attempts if each.call is not call)
+    refused &= not (
+        timeline.plan.sharded
+        and any(each.call.kind == "clear" for each in history.attempts)
+        and any(
+            other.key == call.key and other.began < call.ended and other.ended > call.began
+            for other in overlapping
         )
     )
     if refused and not timeline.troubled(call.began, call.ended):

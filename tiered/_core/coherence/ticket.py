@@ -1,7 +1,8 @@
 """One call's write, from the call to its acknowledgement."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from types import MappingProxyType
 
 import msgspec
 
@@ -77,6 +78,8 @@ class Ticket(msgspec.Struct, eq=False):
     attempt: bytes = b""
     # The stamps of values to remove: an `add` got no reply, and told its caller False.
     undo: tuple[bytes, ...] = ()
+    # The stamps of its values that a shard stored below a floor. Only those may be stored again.
+    below_floor: Mapping[Target, bytes] = MappingProxyType({})
     # For a clear: an overflow of the same namespace, which is sent along with it.
     overflow: "Ticket | None" = None
 

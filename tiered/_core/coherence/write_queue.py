@@ -239,7 +239,7 @@ class WriteQueue:
             return self._repeats.next_due()
 
     def send_again(self, changes: Iterable[Change], *, apply: bool = False) -> None:
-        """Under the lock, in a new epoch: Redis may have lost these. Oldest first."""
+        """Under the lock: Redis may have lost these, as in a new epoch. Oldest first."""
         for change in changes:
             targets = [(change.kind, change.namespace, name) for name in change.names]
             ticket = Ticket.of(targets, change.cause, self._clock.now())

@@ -51,6 +51,8 @@ class Composer(Part):
                 continue
             if edit.verb is DROP:
                 self._date_drop(budget, commit, edit, latest)
+            elif ticket.below_floor and (stamp := ticket.below_floor.get(target)):
+                edit.terms = Terms(math.inf, b"", b"", if_live=True, seen=stamp, seen_live=True)
             size += len(edit.data)
             commit.edits.append(edit)
             edited.append(item)

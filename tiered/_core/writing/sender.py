@@ -20,15 +20,17 @@ from tiered._core.parts import Part, Services
 from tiered._core.space import Space
 from tiered._core.writing.commits import Composer
 from tiered._store import record
-from tiered._store.events import KEY, Change, Target
+from tiered._store.events import KEY, Cause, Change, Target
 from tiered._store.record import Record
 from tiered._store.writes import (
     AGAIN,
     DONE,
     DROP,
     FULL,
+    NO_ANSWER,
     PUT,
     UNKNOWN,
+    UNMET,
     UNSURE,
     Commit,
     Edit,
@@ -43,8 +45,7 @@ MOST_ATTEMPTS = 64
 # A larger write is sent alone, so that other tasks do not wait for it.
 _SHARED_BYTES, _SHARED_TARGETS = 1 << 16, 16
 _WITNESS_PAUSE = 0.02
-_AGAIN, _UNKNOWN = Reply(AGAIN), Reply(UNKNOWN, True)
-_DONE = Reply(DONE, True)
+_AGAIN, _DONE = Reply(AGAIN), Reply(DONE, True)
 
 
 class Sender(Part):
@@ -187,7 +188,7 @@ class Sender(Part):
                 doubled = resent != store.counters.resent
                 if await self._catch_up(budget, commit, receipt, items, sent):
                     is_lost = receipt.position > self._log.cursor.position  # In a rollback.
-                replies = await self._valid_replies(budget, commit, receipt, doubled=doubled)
+                replies = await self._valid_replies(budget, commit, receipt, edited, doubled)
             answers: Iterable[tuple[Item, Reply]] = zip(edited, replies)  # noqa: B905
             if commit.late or len(edited) < len(items):
                 unedited = _DONE if receipt.logged else _AGAIN
@@ -217,11 +218,13 @@ class Sender(Part):
             ticket.allowance = max(ticket.allowance, 2 * (clock.now() - sent))
         behind = receipt.epoch != log.cursor.epoch or receipt.position > log.cursor.position
         # A failover or a suspended machine can leave the node wrong about the server's clock.
-        misdated = receipt.time > clock.on_server(clock.now()) + items[0][1].allowance / 2
+        mistimed = receipt.time > clock.on_server(clock.now()) + items[0][1].allowance / 2
         if commit.late or self._health.closed:
             self._pulse.nudge()  # This may be the heartbeat, or there may be none.
-            return False
-        if misdated or commit.touches or receipt.position < commit.known:
+            if commit.late or not receipt.stale:
+                return False
+            reached = False
+        elif mistimed or commit.touches or receipt.position < commit.known:
             reached = await self._pulse.catch_up(budget)
         else:
             reached = not behind or await self._check.now(budget)
@@ -230,7 +233,7 @@ class Sender(Part):
         return reached
 
     async def _valid_replies(
-        self, budget: Budget, commit: Commit, receipt: Receipt, *, doubled: bool
+        self, budget: Budget, commit: Commit, receipt: Receipt, edited: list[Item], doubled: bool
     ) -> list[Reply]:
         """The replies that are valid now that the node has caught up. `doubled`: sent twice."""
         clock = self._clock
@@ -239,15 +242,21 @@ class Sender(Part):
             if reply.outcome is AGAIN:
                 # The receipt of a first copy lasts only until the deadline.
                 if doubled and clock.on_server(clock.now(), latest=True) > commit.deadline:
-                    replies[index] = _UNKNOWN
+                    replies[index] = NO_ANSWER
             elif unchecked and not await self._is_valid(budget, commit, edit, reply):
-                replies[index] = _AGAIN if budget.left > 0 else _UNKNOWN
+                replies[index] = _AGAIN if budget.left > 0 else NO_ANSWER
+                target, ticket = edited[index]
+                if reply.outcome is DONE and (not edit.terms or target in ticket.below_floor):
+                    stamp = edit.data[: record.STAMP_BYTES]
+                    ticket.below_floor = {**ticket.below_floor, target: stamp}
         return replies
 
     async def _is_valid(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
         """Whether an edit holds, although a shard made it by the node's outdated floors."""
         if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):
             return True
+        if budget.left <= 0:  # It could not read the log, so its floors may still be outdated.
+            return False
         entry = reply.outcome is DONE and record.unpack(reply.entry or edit.data)
         space = self._spaces.get(commit.changes[edit.change].namespace)
         if not (entry and space):
@@ -277,7 +286,12 @@ class Sender(Part):
             if queue.pending.get(target) is ticket:
                 queue.pending.move_to_end(target)  # A dead shard holds up no other.
             return
-        if not late:
+        if outcome in (UNMET, UNSURE) and target in ticket.below_floor and not late:
+            # Another write has replaced the value, and may have built on it.
+            ticket.refused = True
+            queue.release(target, ticket)
+            queue.send_again([Change(KEY, target[1], [target[2]], cause=Cause.TOUCH)], apply=True)
+        elif not late:
             if ticket.condition:
                 ticket.condition.reply = reply
             if outcome is FULL:

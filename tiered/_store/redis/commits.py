@@ -12,7 +12,7 @@ from tiered._store.link.refusals import LARGE
 from tiered._store.redis import scripts
 from tiered._store.redis.calls import CrossSlot
 from tiered._store.redis.entries import Entries
-from tiered._store.writes import Commit, Edit, Outcome, Receipt, Reply, write_on_shards
+from tiered._store.writes import NO_ANSWER, Commit, Edit, Outcome, Receipt, Reply, write_on_shards
 
 _HEADER = struct.Struct("<16s8sddddBBBH").pack
 _EDIT = struct.Struct("<HBBBQdd").pack
@@ -20,8 +20,6 @@ _RECEIPT = struct.Struct("<d8sQB")
 _LENGTH = struct.Struct("<I")
 # By the byte that a script answers with. If that is odd, an entry comes with it.
 _REPLIES = [Reply(outcome, bool(bits & 2)) for outcome in Outcome for bits in range(4)]
-# The shard gave no reply, so the entry may have changed.
-_NO_ANSWER = Reply(Outcome.UNKNOWN, True)
 # By a receipt's last byte: logged, stale, expired. Its next bit tells that the event is held back.
 _FACTS = [(bool(bits & 1), bool(bits & 2), bool(bits & 4)) for bits in range(16)]
 _HELD = 8
@@ -30,6 +28,12 @@ _SHARDS_SHARE = 7 / 8, 2 / 3
 # A shard keeps a receipt so many seconds longer, as its clock may be behind. That of a `delete`
 # also tells the heartbeat's retry that it has run.
 _SKEW, _RETRY_COMES = 1.0, 5.0
+# By script, as its digest or its source: how many keys it has on shards. The last is the receipt.
+_KEYS_WITH_RECEIPT: dict[Argument, int] = {
+    script: count
+    for digest, count in ((scripts.EDIT_ON_SHARD, 2), (scripts.WRITE, 5))
+    for script in (digest, scripts.SOURCES[digest])
+}
 
 
 class Commits(Entries):
@@ -60,7 +64,7 @@ class Commits(Entries):
     ) -> tuple[list[bytes], list[Argument], int]:
         """The keys and arguments of `write.lua`, and the size of the values among them."""
         keys, size = [*self.log_keys], 0
-        if not self.sharded:
+        if not (self.sharded and commit.late):
             keys.append(self._own + commit.id.hex().encode())
         arguments: list[Argument] = [
             self._channel,
@@ -97,7 +101,7 @@ class Commits(Entries):
         latest, replies = commit.sent + monotonic() - sent, []
         for answer in answers:
             if isinstance(answer, Exception):
-                replies.append(_NO_ANSWER)
+                replies.append(NO_ANSWER)
             else:
                 if not commit.late:
                     self._ahead = max(self._ahead, _RECEIPT.unpack_from(answer)[0] - latest)
@@ -137,8 +141,10 @@ def _header(
 
 def _without_receipt(words: Words) -> Words:
     """While a slot is being moved, a Cluster refuses a missing key beside another."""
-    is_edit = words[1] in (scripts.EDIT_ON_SHARD, scripts.SOURCES[scripts.EDIT_ON_SHARD])
-    return (*words[:2], b"1", words[3], *words[5:]) if is_edit and words[2] == b"2" else words
+    count = _KEYS_WITH_RECEIPT.get(words[1])
+    if not count or words[2] != b"%d" % count:
+        return words
+    return *words[:2], b"%d" % (count - 1), *words[3 : 2 + count], *words[3 + count :]
 
 
 def _arguments(edit: Edit) -> tuple[bytes, ...]:

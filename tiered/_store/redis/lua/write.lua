@@ -1,6 +1,6 @@
--- One commit: see `writes.py`. KEYS[5] is its receipt and KEYS[6..] its entries, unless they are on
--- shards. ARGV[2..5]: the channel, its header, and the groups and tags to check. Then its changes,
--- and its edits.
+-- One commit: see `writes.py`. KEYS[5] is its receipt, if it leaves one, and KEYS[6..] its entries,
+-- unless they are on shards. ARGV[2..5]: the channel, its header, and the groups and tags to check.
+-- Then its changes, and its edits.
 -- Lua makes each function anew at each run, so the rarely needed ones are included where they are.
 -- include clock
 local meta, log, tags, channel = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
