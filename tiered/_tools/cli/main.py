@@ -1,10 +1,8 @@
 """The entry point of the tiered command."""
 
 import argparse
-import importlib
 import io
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -13,7 +11,8 @@ from typing import NoReturn
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.text import printable
 from tiered._config.urls import redact_text
-from tiered._tools.cli import commands
+from tiered._tools.cli.commands import actions, config, console, drill, entries, status, tail
+from tiered._tools.cli.output import Output
 
 LEADING_OPTIONS = ("--url", "--config", "--prefix", "--timeout", "--json")
 
@@ -29,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="tiered", description="Drill, inspect and operate a tiered cache.")
     parser.add_argument("--version", action="version", version=f"tiered {version('tiered')}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    for module in status, entries, tail, actions, console, drill, config:
+        module.register(subparsers)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # Options may come before the command too, as in `tiered --url URL status`.
     at = 0
@@ -40,9 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = int(options.run(options))
+        code = int(options.run(options, Output(options.json)))
         sys.stdout.flush()
-        return status
+        return code
     except BrokenPipeError:
         # The reader has gone. Without this, the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,8 +1,8 @@
-"""What the on-call commands print: plain text that is safe in a terminal, or JSON."""
+"""What the commands print: plain text that is safe in a terminal, or JSON."""
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tiered._base.text import printable
@@ -61,3 +61,7 @@ def table(rows: Iterable[Row], heading: str | None = None) -> list[str]:
 def spell(cell: Cell) -> str:
     text = ": ".join(filter(None, (cell.state, cell.text)))
     return printable(" ".join(filter(None, (text, cell.namespace, cell.key))))
+
+
+def did_you_mean(keys: Sequence[str]) -> list[str]:
+    return [f"did you mean {' or '.join(keys)}?"] if keys else []

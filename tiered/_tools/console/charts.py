@@ -1,8 +1,7 @@
-"""Counts a second as stacked areas, in a box of 100 by 100 that the page stretches."""
+"""Counts a second as stacked bars. The page stretches a box of `seconds` by `top` to fit."""
 
 import math
 from collections.abc import Mapping
-from itertools import groupby
 from typing import NamedTuple
 
 from tiered._fleet import reporter
@@ -34,34 +33,15 @@ class Chart(NamedTuple):
 def draw(history: Mapping[int, Mapping[str, float]], layers: Layers, now: float) -> Chart:
     # The last few seconds are no gap: their reports are still to come.
     end = max(max(history, default=0) + 1, int(now - reporter.IDLE_INTERVAL - report_delay()))
-    seconds = min(max(end - min(history, default=end), _SHORTEST), HISTORY)
-    counted = [name for _, names in layers.values() for name in names]
-
-    def height(at: int, names: list[str]) -> float:
-        return sum(history[at].get(name, 0) for name in names)
-
-    def x(at: int) -> str:
-        return f"{100 - (end - at) / seconds * 100:.2f}"
-
-    top = _round_up(max((height(at, counted) for at in history), default=0))
-    runs = [list(run) for _, run in groupby(range(end - seconds, end), history.__contains__)]
-    areas = []
+    start = max(min([*history, end - _SHORTEST]), end - HISTORY)
+    heights, areas = {at: 0.0 for at in history if at >= start}, []
     for tone, (label, names) in layers.items():
-        below = counted[: counted.index(names[-1]) + 1]
-        path = "".join(
-            f"M{x(run[0])} 100"
-            + "".join(f"V{100 - height(at, below) / top * 100:.1f}H{x(at + 1)}" for at in run)
-            + "V100Z"
-            for run in runs
-            if run[0] in history
-        )
+        for at in heights:
+            heights[at] += sum(history[at].get(name, 0) for name in names)
+        path = "".join(f"M{at - start} 0v{height:.2f}h1V0z" for at, height in heights.items())
         areas.append((tone, label, path))
-    gaps = "".join(
-        f"M{x(r[0])} 0H{x(r[-1] + 1)}V100H{x(r[0])}Z" for r in runs if r[0] not in history
-    )
-    return Chart(top, seconds, [*areas, ("unknown", "no data", gaps)] if gaps else areas)
-
-
-def _round_up(highest: float) -> float:
-    unit = 10.0 ** math.floor(math.log10(max(highest, 2)))
-    return next(unit * each for each in (1, 2, 3, 4, 6, 8, 10) if unit * each >= max(highest, 2))
+    highest = max([2, *heights.values()])
+    unit = 10.0 ** math.floor(math.log10(highest))
+    top = next(unit * each for each in (1, 2, 3, 4, 6, 8, 10) if unit * each >= highest)
+    gaps = "".join(f"M{at - start} 0v{top}h1V0z" for at in range(start, end) if at not in history)
+    return Chart(top, end - start, [*areas, ("unknown", "no data", gaps)] if gaps else areas)

@@ -1,6 +1,5 @@
 """The settings that a drill's nodes run with: the scenario's, or those of the user's file."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -99,33 +98,22 @@ class Tuning:
 
     def bounds(self, plan: Plan) -> Bounds:
         cache, own = self.effective()
-        return Bounds(
-            coherence_window=cache.coherence_window,
-            redis_timeout=cache.redis_timeout,
-            recovery=cache.recovery,
-            stale_ttl=_limit(own.stale_ttl),
-            max_loads=_limit(own.max_loads),
-            load_rate=_limit(own.load_rate),
-            outage_max_loads=_limit(own.outage_max_loads),
-            outage_refresh_rate=own.outage_refresh_rate,
-            invalidate_again_after=own.invalidate_again_after,
-            shares_loads=own.tiers != "local",
-            keeps_all=own.tiers != "redis"
-            and own.local_size >= plan.keys * 2
-            and own.local_bytes >= local_bytes_for(plan),
-            detaches_loads=own.detaches_loads,
-            enabled=own.enabled,
-        )
+        names = Bounds.__struct_fields__
+        given: dict[str, Any] = {
+            name: getattr(cache if name in _CACHE else own, name, None) for name in names
+        }
+        has_room = own.local_size >= plan.keys * 2 and own.local_bytes >= local_bytes_for(plan)
+        given |= {
+            "shares_loads": own.tiers != "local",
+            "keeps_all": own.tiers != "redis" and has_room,
+        }
+        # None is no limit, and one that adapts ("auto") promises no number.
+        return Bounds(**{name: each for name, each in given.items() if each not in (None, "auto")})
 
 
 def local_bytes_for(plan: Plan) -> int:
     """A `local_bytes` that surely holds all the workload's keys."""
     return plan.keys * (2 * plan.value_size + _ENTRY_OVERHEAD)
-
-
-def _limit(value: float | str | None) -> float:
-    """A limit that adapts ("auto") promises no number."""
-    return math.inf if value is None or isinstance(value, str) else value
 
 
 def _choose(sections: Sequence[str], wanted: str | None, path: str) -> str | None:

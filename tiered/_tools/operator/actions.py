@@ -128,48 +128,42 @@ def rebuild(operator: Operator, namespace: str) -> Action:
 
 def bypass(operator: Operator, namespace: str, seconds: float) -> Action:
     """Zero seconds end it."""
-    length = units.duration_text(seconds)
     warnings = _warnings(operator, operator.nodes(namespace), namespace, ends_sessions=seconds > 0)
+    title, effect = f"End the bypass of {namespace}", "Reads use the cache again."
+    state = "no longer bypassed"
+    if seconds:
+        terms = f"for {units.duration_text(seconds)}"
+        title, state = f"Bypass {namespace} {terms}", f"bypassed {terms}"
+        effect = "Every read misses, so the database gets the namespace's whole traffic."
+
+    def obeys(node: Report) -> bool:
+        return (namespace in node.bypassed) == (seconds > 0)
 
     def perform() -> Outcome:
         operator.bypass(namespace, seconds)
-        state = f"bypassed for {length}" if seconds else "no longer bypassed"
-        return _confirm(
-            operator,
-            namespace,
-            seconds,
-            state,
-            lambda n: (namespace in n.bypassed) == (seconds > 0),
-        )
+        return _confirm(operator, namespace, seconds, state, obeys)
 
-    if not seconds:
-        return Action(
-            f"End the bypass of {namespace}", ["Reads use the cache again."], perform, warnings
-        )
-    effect = "Every read misses, so the database gets the namespace's whole traffic."
-    return Action(f"Bypass {namespace} for {length}", [effect], perform, warnings)
+    return Action(title, [effect], perform, warnings)
 
 
 def audit(operator: Operator, namespace: str, seconds: float, share: float) -> Action:
     """Zero seconds, with a share of zero, end it."""
     nodes = operator.nodes(namespace)
     own = {id: each.get("audit", 0) for id, each in operator.settings_of(nodes, namespace).items()}
-    terms = f"at {share * 100:g}% for {units.duration_text(seconds)}"
+    title, effect = f"End the audit of {namespace}", "Nodes go back to their own audit setting."
+    state = "no longer audited by order"
+    if seconds:
+        terms = f"at {share * 100:g}% for {units.duration_text(seconds)}"
+        title, state = f"Audit {namespace} {terms}", f"audited {terms}"
+        effect = "That share of the hits also runs the loader. A stale entry is dropped."
 
     def obeys(node: Report) -> bool:
         return node.auditing.get(namespace, 0) == max(own.get(node.id, 0), share)
 
     def perform() -> Outcome:
         operator.audit(namespace, seconds, share)
-        state = f"audited {terms}" if seconds else "no longer audited by order"
         return _confirm(operator, namespace, seconds, state, obeys)
 
-    title, effect = f"End the audit of {namespace}", "Nodes go back to their own audit setting."
-    if seconds:
-        title = f"Audit {namespace} {terms}"
-        effect = (
-            "That share of the hits also runs the loader. An entry that proves stale is dropped."
-        )
     return Action(title, [effect], perform, _warnings(operator, nodes, namespace))
 
 

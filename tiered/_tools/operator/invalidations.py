@@ -3,7 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+from cachetools.func import ttl_cache
 
 from tiered._base.errors import TieredError
 from tiered._fleet import messages
@@ -16,9 +19,6 @@ from tiered._tools.operator.operator import Operator
 _LAST = 2**63
 _POLL = 0.05
 _RETRY = 0.5
-_MOST_NAMES = 10_000
-# How long a node goes by its id before its name is sought again.
-_NAMELESS_FOR = 1.0
 
 
 class Invalidation(NamedTuple):
@@ -37,21 +37,10 @@ class Names:
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
-        self._names: dict[str, tuple[str, float]] = {}
-        self._listed: dict[str, str] = {}
-        self._listed_at = -math.inf
-
-    def of(self, node: str) -> str:
-        name, until = self._names.get(node, (node, -math.inf))
-        if time.monotonic() > until:
-            try:
-                name = self._find(node)
-            except TieredError:
-                return node
-            if len(self._names) > _MOST_NAMES:
-                self._names = {}
-            self._names[node] = name, time.monotonic() + _NAMELESS_FOR if name == node else math.inf
-        return name
+        # A name is kept. Its lack is kept for a second: the node may only just have started.
+        self._name = lru_cache(10_000)(self._find)
+        self.of = ttl_cache(10_000, 1)(self._name_or_id)
+        self._listed = ttl_cache(1, 1)(lambda: {each.id: each.name for each in operator.nodes()})
 
     def describe(self, each: Invalidation, now: float) -> dict[str, Any]:
         kind, namespace, name = each.target or (None, "", "")
@@ -65,14 +54,15 @@ class Names:
             **(_origin(each.change, each.time) if each.change else {}),
         }
 
+    def _name_or_id(self, node: str) -> str:
+        try:
+            return self._name(node)
+        except (KeyError, TieredError):
+            return node
+
     def _find(self, node: str) -> str:
-        operator = self._operator
-        if stored := operator.run(operator.store.get_blob, messages.name_blob(node)):
-            return stored.decode(errors="replace")
-        if time.monotonic() > self._listed_at + _NAMELESS_FOR:  # It may only just have written.
-            self._listed_at = time.monotonic()
-            self._listed = {each.id: each.name for each in operator.nodes()}
-        return self._listed.get(node, node)
+        stored = self._operator.run(self._operator.store.get_blob, messages.name_blob(node))
+        return stored.decode(errors="replace") if stored else self._listed()[node]
 
 
 class Search(NamedTuple):

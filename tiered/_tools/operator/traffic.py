@@ -14,7 +14,6 @@ _RATED = {*_HITS, "shared", "misses", "loads", "load_errors", "overloaded"}
 
 Rates = dict[str, float]
 _Second = defaultdict[str | None, defaultdict[str, float]]
-_IDLE = _Second()
 
 
 def report_delay() -> float:
@@ -30,12 +29,13 @@ class Traffic:
         self._reports: dict[str, deque[Report]] = {}
         self._grown: dict[str, tuple[dict[str | None, Rates], float]] = {}
         self._seconds: dict[int, _Second] = {}
-        self._known: deque[int] = deque(maxlen=HISTORY)
-        self._known_until = self._now = math.inf
+        # Since when there has been no gap, and until when the nodes have reported.
+        self._since = self._until = math.inf
 
     def add(self, nodes: Sequence[Report], now: float) -> None:
         """With no nodes, as when Redis is down, the time until the next report is a gap."""
-        self._now = now
+        self._since = min(self._since, math.ceil(now)) if nodes else math.inf
+        self._until = min(now - report_delay(), max((node.time for node in nodes), default=now))
         self._reports = {node.id: self._reports.get(node.id) or deque([node]) for node in nodes}
         grown = {}
         for node in nodes:
@@ -48,12 +48,6 @@ class Traffic:
             if (seconds := max(node.time, now - report_delay()) - reports[0].time) > 0:
                 grown[node.id] = growth(reports[0], node), seconds
         self._grown = grown
-        if nodes and self._known_until < math.inf:
-            until = math.floor(min(now - report_delay(), max(node.time for node in nodes)))
-            self._known.extend(range(max(int(self._known_until), until - HISTORY), until))
-            self._known_until = max(self._known_until, until)
-        else:
-            self._known_until = math.ceil(now) if nodes else math.inf
         self._seconds = {at: each for at, each in self._seconds.items() if at > now - HISTORY}
 
     def recent(self, nodes: Iterable[Report], namespace: str | None) -> Rates | None:
@@ -69,13 +63,15 @@ class Traffic:
 
     def history(self, namespace: str | None) -> dict[int, Mapping[str, float]]:
         """The counts in each second for which there is data."""
-        known = (at for at in list(self._known) if at > self._now - HISTORY)
-        return {at: dict(self._seconds.get(at, _IDLE).get(namespace, ())) for at in known}
+        known = ((at, each) for at, each in list(self._seconds.items()) if at + 1 <= self._until)
+        return {at: dict(each.get(namespace, ())) for at, each in known}
 
     def _spread(self, old: Report, new: Report) -> None:
         """Shares out what was counted between two reports over the seconds between them."""
         grown = growth(old, new)
-        for at, part in spread(max(old.time, new.time - HISTORY), new.time):
+        for at, part in spread(old.time, new.time):
+            if at < self._since:
+                continue
             second = self._seconds.setdefault(at, _Second(lambda: defaultdict(float)))
             for namespace, counts in grown.items():
                 for name, count in counts.items():

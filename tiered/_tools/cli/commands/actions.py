@@ -7,8 +7,8 @@ from typing import Any
 
 from tiered._base.errors import ConfigError, TieredError
 from tiered._config import units
-from tiered._tools.cli.on_call import Subparsers, add_command, did_you_mean
-from tiered._tools.cli.output import Output
+from tiered._tools.cli.output import Output, did_you_mean
+from tiered._tools.cli.parsers import Subparsers, add_fleet_command
 from tiered._tools.operator import actions, filters, hints, words
 from tiered._tools.operator.actions import Action
 from tiered._tools.operator.operator import Operator
@@ -31,7 +31,7 @@ _ORDERS = (
 
 
 def register(subparsers: Subparsers) -> None:
-    add = partial(add_command, subparsers)
+    add = partial(add_fleet_command, subparsers)
     summary = "invalidate keys or tags on every node"
     parser = add("invalidate", invalidate, summary, f"{_KEYS} {_DELIVERY}", namespace="?")
     parser.add_argument("keys", metavar="KEY", nargs="*", help="as `tiered keys` prints it")

@@ -13,19 +13,16 @@ from tiered._config.files import section
 from tiered._config.layers import as_text
 from tiered._config.sources import Config, Effective
 from tiered._store.link.connect import connect
-from tiered._tools.cli.on_call import Subparsers
 from tiered._tools.cli.output import Output
+from tiered._tools.cli.parsers import Subparsers, add_command
 
 _WIDEST_COLUMN = 40
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "config",
-        help="check a settings file and show each value with its source",
-        description="Check a settings file and the TIERED_ variables, and show each effective "
-        "value with its source. Never connects to Redis. Exits with 2 if a setting is wrong.",
-    )
+    summary = "check a settings file and the TIERED_ variables, and show each value's source"
+    details = "It never connects to Redis. Exits with 2 if a setting is wrong."
+    parser = add_command(subparsers, "config", run, summary, details)
     parser.add_argument("file", metavar="FILE", nargs="?", help="default: $TIERED_CONFIG")
     parser.add_argument("--namespace", metavar="NAME", help="show only this namespace")
     parser.add_argument(
@@ -34,16 +31,13 @@ def register(subparsers: Subparsers) -> None:
         action="store_true",
         help='also import the code that settings name as "module:name", which runs it',
     )
-    parser.add_argument("--json", action="store_true", help="print JSON, in seconds and bytes")
-    parser.set_defaults(run=run)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace, output: Output) -> int:
     path = options.file or os.environ.get("TIERED_CONFIG")
     if not path:
         raise ConfigError("name a settings file, as in `tiered config tiered.toml`")
     config = Config.from_file(path)
-    output = Output(options.json)
     if (server := config.server()) is None:
         output.note("there is no url: the program will need TIERED_URL")
     elif not server[0].startswith("memory://"):

@@ -6,12 +6,12 @@ import logging
 
 from tiered._base.errors import ConfigError, TieredError
 from tiered._tools.cli import connection
-from tiered._tools.cli.on_call import Subparsers
 from tiered._tools.cli.output import Output
+from tiered._tools.cli.parsers import Subparsers, add_command
 from tiered._tools.operator.operator import Operator
 
 _DESCRIPTION = (
-    "Show the fleet in a browser: nodes, charts of each namespace, keys and the log. It listens "
+    "It has the nodes, charts of each namespace, the keys and the log. It listens "
     "on 127.0.0.1, so from elsewhere use an SSH tunnel. It lets in only the link that it prints, "
     "whose token is new for each run, and refuses other host names and posts from other sites. "
     "Its pages fetch nothing from anywhere else. Each write asks first, and is logged to stderr "
@@ -20,8 +20,7 @@ _DESCRIPTION = (
 
 
 def register(subparsers: Subparsers) -> None:
-    summary = "show the fleet in a browser"
-    parser = subparsers.add_parser("console", help=summary, description=_DESCRIPTION)
+    parser = add_command(subparsers, "console", run, "show the fleet in a browser", _DESCRIPTION)
     parser.add_argument("--port", metavar="N", type=int, default=0, help="default: a free one")
     parser.add_argument(
         "--allow-writes", action="store_true", help="offer to invalidate, clear, bypass and audit"
@@ -29,12 +28,10 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--demo", action="store_true", help="show a throwaway fleet under load, with writes"
     )
-    parser.add_argument("--json", action="store_true", help="print the link as JSON")
     connection.add_arguments(parser)
-    parser.set_defaults(run=run)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace, output: Output) -> int:
     if not 0 <= options.port <= 65535:
         raise ConfigError(f"--port must be from 0 to 65535, not {options.port}")
     if options.demo and (options.url or options.config or options.prefix):
@@ -44,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     except ImportError:
         raise TieredError("the console needs an extra: pip install 'tiered[console]'") from None
 
-    output, handler = Output(options.json), logging.StreamHandler()
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     app.logger.addHandler(handler)
 

@@ -9,8 +9,8 @@ import msgspec
 from tiered._base.errors import ConfigError, TieredError
 from tiered._config.spelling import suggestion
 from tiered._tools.cli import connection
-from tiered._tools.cli.on_call import Subparsers
 from tiered._tools.cli.output import Output
+from tiered._tools.cli.parsers import Subparsers, add_command
 from tiered._tools.drill.live import drill as live
 from tiered._tools.drill.plan import LivePlan, Plan, Thresholds, flag, metavar, options_of, read
 from tiered._tools.drill.report import charts, page, terminal
@@ -19,6 +19,13 @@ from tiered._tools.drill.tuning import Tuning
 
 _ONLY_LIVE = (*options_of(LivePlan), "node", "end", "url", "prefix", "timeout")
 _ONLY_THROWAWAY = (*options_of(Plan), "all", "namespace", "set", "max_stale_age")
+_USAGE = """%(prog)s [SCENARIO ... | --all | --list] [options]
+       %(prog)s live --for TIME [--node ID | --share SHARE] [options]"""
+_DETAILS = (
+    "It runs a fault on a throwaway fleet, beside a plain Redis cache-aside, and checks every "
+    "read. With no scenario, it runs a short tour. Only `live` ever connects to your Redis. Exits "
+    "with 0 for a pass, 1 for a failure, 2 for wrong use, and 3 if this machine was too busy."
+)
 _EPILOG = (
     "The fault begins at 25 percent of the duration and ends at 65 percent. --config never uses "
     "the file's URL or credentials and imports none of its code: bloom and stale_on get the "
@@ -32,17 +39,9 @@ _EPILOG = (
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "drill",
-        help="rehearse an outage, and see what the database goes through",
-        usage="%(prog)s [SCENARIO ... | --all | --list] [options]\n"
-        "       %(prog)s live --for TIME [--node ID | --share SHARE] [options]",
-        description="Run a fault on a throwaway fleet, beside a plain Redis cache-aside, and check "
-        "every read. With no scenario, run a short tour. Only `live` ever connects to your Redis. "
-        "Exits with 0 for a pass, 1 for a failed drill, 2 for wrong use, and 3 if this machine "
-        "was too busy to judge.",
-        epilog=_EPILOG,
-    )
+    summary = "rehearse an outage, and see what the database goes through"
+    parser = add_command(subparsers, "drill", run, summary, _DETAILS)
+    parser.usage, parser.epilog = _USAGE, _EPILOG
     parser.add_argument("scenarios", metavar="SCENARIO", nargs="*", help="see --list")
     parser.add_argument("--list", action="store_true", help="list the scenarios")
     parser.add_argument("--all", action="store_true", help="run every scenario")
@@ -54,7 +53,6 @@ def register(subparsers: Subparsers) -> None:
         "--set", metavar="NAME=VALUE", action="append", help="change one setting; may be repeated"
     )
     group = parser.add_argument_group("output")
-    group.add_argument("--json", action="store_true", help="print the report as JSON")
     group.add_argument("--report", metavar="FILE", help="also write it as one HTML page")
     group.add_argument("--chart", metavar="FILE", help="also write the database's load as SVG")
     for title, kind in ("workload", Plan), ("thresholds", Thresholds), ("live", LivePlan):
@@ -65,17 +63,16 @@ def register(subparsers: Subparsers) -> None:
     group.add_argument("--node", metavar="ID", action="append", help="an id or a name; repeatable")
     group.add_argument("--end", action="store_true", help="end the live drill that is on")
     connection.add_arguments(parser, config=False)
-    parser.set_defaults(run=run)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace, output: Output) -> int:
     if options.list:
-        return _list(options)
+        return _list(output)
     for name in filter(vars(options).get, ("report", "chart")):
         _check_writable(getattr(options, name), flag(name))
     is_live = _is_live(options)
     if options.end:
-        return _end(options)
+        return _end(options, output)
     drills = []
     for drill in [_live(options)] if is_live else _throwaway(options):
         drills.append(drill)
@@ -92,12 +89,12 @@ def run(options: argparse.Namespace) -> int:
     return 0 if report.passed else 3
 
 
-def _list(options: argparse.Namespace) -> int:
+def _list(output: Output) -> int:
     from tiered._tools.drill.scenarios import SCENARIOS  # They do not import on Windows.
 
     stories = {name: scenario.story for name, scenario in SCENARIOS.items()}
     lines = (f"{name:<20}{story}" for name, story in stories.items())
-    Output(options.json).result({"scenarios": stories}, lines)
+    output.result({"scenarios": stories}, lines)
     return 0
 
 
@@ -123,11 +120,10 @@ def _live(options: argparse.Namespace) -> Drill:
         return live.drill(operator, options.node or (), plan, limits, show)
 
 
-def _end(options: argparse.Namespace) -> int:
+def _end(options: argparse.Namespace, output: Output) -> int:
     with connection.connect(options) as operator:
         ended = operator.end_drill() is not None
-    said = "The drill is called off." if ended else "No drill is on."
-    Output(options.json).result({"ended": ended}, [said])
+    output.result({"ended": ended}, ["The drill is called off." if ended else "No drill is on."])
     return 0
 
 

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from tiered._config import units
-from tiered._tools.cli.on_call import Subparsers, add_command, did_you_mean
-from tiered._tools.cli.output import Output, spell, table
+from tiered._tools.cli.output import Output, did_you_mean, spell, table
+from tiered._tools.cli.parsers import Subparsers, add_fleet_command
 from tiered._tools.operator import hints, key_names, search, tables, words
 from tiered._tools.operator.entries import SERVED, Examiner
 from tiered._tools.operator.operator import Operator
@@ -40,8 +40,8 @@ _KEY = (
 def register(subparsers: Subparsers) -> None:
     summary = "show a key in Redis and on each node, and what has invalidated it"
     for parser in (
-        add_command(subparsers, "why", why, summary, _WHY),
-        add_command(subparsers, "inspect", inspect, "show one entry in Redis", _INSPECT),
+        add_fleet_command(subparsers, "why", why, summary, _WHY),
+        add_fleet_command(subparsers, "inspect", inspect, "show one entry in Redis", _INSPECT),
     ):
         parser.add_argument("key", metavar="KEY", help=_KEY)
         parser.add_argument("--string", action="store_true", help="take the key as a string")
@@ -55,7 +55,7 @@ def register(subparsers: Subparsers) -> None:
         )
 
     summary = "list a namespace's keys that have a live value in Redis"
-    parser = add_command(subparsers, "keys", keys, summary, _KEYS)
+    parser = add_fleet_command(subparsers, "keys", keys, summary, _KEYS)
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--absent", action="store_true", help='list the cached "absent"s instead')
     group.add_argument("--all", action="store_true", help="list every entry, with its state")

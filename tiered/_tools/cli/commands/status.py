@@ -9,8 +9,8 @@ from typing import Any
 from tiered._base.errors import ConfigError, TieredError
 from tiered._base.text import counted
 from tiered._config import units
-from tiered._tools.cli.on_call import Subparsers, add_command
 from tiered._tools.cli.output import Output, table
+from tiered._tools.cli.parsers import Subparsers, add_fleet_command
 from tiered._tools.operator import actions, tables, traffic, words
 from tiered._tools.operator.operator import Operator
 from tiered._tools.operator.overview import Overview
@@ -28,7 +28,7 @@ _DETAILS = (
 
 def register(subparsers: Subparsers) -> None:
     summary = "list the nodes, their traffic and the settings on which they differ"
-    parser = add_command(subparsers, "status", run, summary, _DETAILS, namespace=False)
+    parser = add_fleet_command(subparsers, "status", run, summary, _DETAILS, namespace=False)
     parser.add_argument(
         "--watch", metavar="TIME", nargs="?", const="2s", help="again every 2s or TIME"
     )

@@ -7,8 +7,8 @@ from itertools import chain
 
 from tiered._config import units
 from tiered._store.protocol import NOWHERE
-from tiered._tools.cli.on_call import Subparsers, add_command
 from tiered._tools.cli.output import Output, spell
+from tiered._tools.cli.parsers import Subparsers, add_fleet_command
 from tiered._tools.operator import hints, invalidations, tables, words
 from tiered._tools.operator.operator import Operator
 
@@ -22,7 +22,7 @@ _DETAILS = (
 
 def register(subparsers: Subparsers) -> None:
     summary = "show or search the log of invalidations"
-    parser = add_command(subparsers, "tail", run, summary, _DETAILS, namespace="?")
+    parser = add_fleet_command(subparsers, "tail", run, summary, _DETAILS, namespace="?")
     for name in "key", "tag", "node":
         parser.add_argument(f"--{name}", default="", help=f"only events whose {name} has this text")
     parser.add_argument("--last", metavar="N", help="begin with so many from the past")

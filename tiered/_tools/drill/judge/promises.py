@@ -30,7 +30,7 @@ class Bounds(Struct, frozen=True, kw_only=True):
     coherence_window: float
     redis_timeout: float
     recovery: float
-    stale_ttl: float
+    stale_ttl: float = math.inf
     max_loads: float = math.inf
     load_rate: float = math.inf
     outage_max_loads: float = math.inf
