@@ -54,6 +54,11 @@ def test_a_wrapper_gets_the_arguments_as_they_were_given(cache, ns, kind, exact)
     assert cached.refresh(id=7) == repr(ways[1])
 
 
+def test_a_wrapper_sees_whether_an_ignored_argument_was_given(cached):
+    count = cached(functools.wraps(lambda id, db=None: 0)(lambda *args: len(args)), ignore="db")
+    assert [count(7), count(7, object())] == [1, 2]
+
+
 def test_the_ways_to_write_a_wrapped_call_are_invalidated_together(cached, calls):
     @cached
     @passing()

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import sys
 import threading
 import weakref
 from unittest import mock
@@ -283,7 +284,7 @@ def test_in_a_method_decorators_list_the_cache_has_to_come_last(cache, calls):
         Report().first(1)
 
 
-def test_a_call_binds_nothing_and_leaves_no_trace_on_the_instance(ns, monkeypatch):
+def test_a_call_binds_nothing_and_leaves_no_trace_on_the_instance(ns):
     class Shop:
         @ns.cached(ignore=["self"])
         def price(self, id):
@@ -297,8 +298,12 @@ def test_a_call_binds_nothing_and_leaves_no_trace_on_the_instance(ns, monkeypatc
     with mock.patch.object(shop, "price", return_value=0):
         assert shop.price(7) == 0
     assert slotted.price.key(7) == shop.price.key(7) == 7
-    monkeypatch.setattr("tiered._api.decorators.methods.BoundMethod", None)
-    prices = shop.price(7), shop.price(id=7), slotted.price(7), Shop.price(shop, 7)
-    assert (prices, vars(shop)) == ((7,) * 4, {})
+    frames = []
+    sys.setprofile(lambda frame, *_: frames.append(frame.f_code.co_name))
+    try:
+        prices = shop.price(7), shop.price(id=7), slotted.price(7)
+    finally:
+        sys.setprofile(None)
+    assert (prices, vars(shop), "__get__" in frames) == ((7, 7, 7), {}, False)
     gone, shop = weakref.ref(shop), None
     assert gone() is None

@@ -82,7 +82,7 @@ class Binder:
         spare = [(each, args[-1]) for each in last] + [(each, named[each.name]) for each in only]
         if (
             [each.name for each in only] == list(named)
-            and not any(_is_default(value, each.default) for each, value in spare)
+            and not any(self._is_needless(each, value) for each, value in spare)
             # Or else `f(1, 2)` could pass for `f((1, 2))`, where one of them has no binding.
             and (len(args) < 2 or len(self._positional) > 1 or self._has_varargs)
             and (len(args) != 1 or len(self._positional) < 2 or not isinstance(args[0], tuple))
@@ -91,8 +91,10 @@ class Binder:
         extra = {name: value for name, value in named.items() if self._is_extra(name)}
         return f"{len(args)} {list(named)} {whole_text(extra) if extra else 'dict()'}"
 
-
-def _is_default(value: Any, default: Any) -> bool:
-    if value is default or type(value) is not type(default):
-        return value is default
-    return not isinstance(value, Hashable) or bool(value == default)
+    def _is_needless(self, parameter: Parameter, value: Any) -> bool:
+        """Whether the call would have the same key without this argument."""
+        default = parameter.default
+        if value is default or (default is not parameter.empty and parameter in self._left_out):
+            return True
+        same_type = type(value) is type(default)
+        return same_type and (not isinstance(value, Hashable) or bool(value == default))
