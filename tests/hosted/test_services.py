@@ -175,3 +175,12 @@ def test_a_second_copy_of_a_clear_on_shards_frees_no_later_lock(server, node, wi
         assert items.add("lock", "holder")
         server.client().execute_command(*clear)
         assert not items.add("lock", "second holder")
+
+
+def test_a_delete_on_shards_does_not_fetch_the_value(server, node):
+    with Service(server, sharded) as service:
+        items = node(service.url).namespace("items", version="2")
+        items.set("page", os.urandom(1 << 20), tags=["t"])
+        sent = int(server.info()["total_net_output_bytes"])
+        assert items.delete("page")
+        assert int(server.info()["total_net_output_bytes"]) - sent < 1 << 16

@@ -63,7 +63,7 @@ class OnShards:
 
 def comparable(entry):
     """A lock or a count may be dated by the clock of the store that took it."""
-    found = record.unpack(entry)
+    found = record.unpack(entry, whole=False)
     if found and abs(found.leased_until + time.time()) < 1000:
         return record.pack_lock(found.stamp, -1) + entry[record.DEADLINE_AT + 8 :]
     return entry

@@ -78,6 +78,7 @@ _MOST_STEPS = 32
 # From this size on, a copy of the bytes costs more than the means to avoid one.
 _LARGE = 1 << 14
 _CONTEXT_BEGINS, _IN_CONTEXT = "%@", b"\0context:"
+LONGEST_VERSION = len(_IN_CONTEXT) + 9
 
 
 class Record(msgspec.Struct, gc=False):
@@ -253,6 +254,10 @@ def plain_values(
 
 
 # What the scripts do to an entry's bytes, for the store in memory.
+
+
+def without_value(entry: bytes) -> bytes:
+    return entry[: HEADER_BYTES + _HEADER.unpack_from(entry)[-1] + LONGEST_VERSION]
 
 
 def tally_of(counter: bytes) -> bytes:

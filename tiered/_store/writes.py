@@ -108,7 +108,7 @@ class Commit(msgspec.Struct, gc=False):
 class Reply(msgspec.Struct, gc=False):
     outcome: Outcome
     ends_copies: bool = False
-    # The counter that it has left, or the entry that it is unsure of.
+    # The counter that it has left, or the entry that it is unsure of: after a DROP, only its start.
     entry: bytes = b""
 
 

@@ -333,7 +333,7 @@ class Edits(Part):
         if outcome is not UNSURE:
             changed = outcome is UNMET and edit.verb is REWRITE and terms and terms.seen
             return outcome is not AGAIN and not changed
-        old = record.unpack(reply.entry)
+        old = record.unpack(reply.entry, whole=not reply.ends_copies)
         # A read may treat the entry as a miss, but here that would hand out a lock or restart a
         # count.
         if (

@@ -90,7 +90,9 @@ def _drop(call: Call, edit: Edit, entry: bytes, old: Record | None, live: bool |
     # A full shard takes a fence only from a script that has a receipt's key to begin writing with.
     fence = b"" if call.full and not (edit.terms or edit.attempt) else edit.data
     if edit.terms and live is None:
-        return Effect(Reply(Outcome.UNSURE, True, entry), fence, edit.milliseconds)
+        return Effect(
+            Reply(Outcome.UNSURE, True, record.without_value(entry)), fence, edit.milliseconds
+        )
     outcome = Outcome.UNMET if live is False else Outcome.DONE
     return Effect(Reply(outcome, True), fence, edit.milliseconds)
 

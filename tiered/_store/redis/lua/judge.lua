@@ -1,6 +1,6 @@
 -- Reads the entry, and if it holds a value sets `kind`, `marks`, `since` and `stored_at`. For an
 -- edit with terms, `live` is whether the value meets them, or nil if only the client can tell.
--- Then, and for a counter, `entry` is whole.
+-- Then, and for a counter, `entry` is whole. Of one that is being dropped, the start is enough.
 entry = redis.pcall('GETRANGE', name, 0, LAST_PEEKED)
 if type(entry) ~= 'string' then -- A key of another type counts as empty.
   entry = string.find(entry.err, 'WRONGTYPE') and '' or redis.call('GETRANGE', name, 0, LAST_PEEKED)
@@ -29,7 +29,9 @@ if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31)
     else
       live = (string.byte(entry, tags_end + 1) == 0 and string.sub(entry, tags_end + 1, tags_end + 9) or '') == version
     end
-    if #entry > LAST_PEEKED and (live == nil or only ~= '' or verb == COUNT or kind == COUNTER) then
+    if drops and live == nil then
+      entry = redis.call('GETRANGE', name, 0, tags_end + LONGEST_VERSION - 1)
+    elseif not drops and #entry > LAST_PEEKED and (live == nil or only ~= '' or verb == COUNT or kind == COUNTER) then
       entry = redis.call('GETRANGE', name, 0, -1)
     end
     if only ~= '' and string.sub(entry, tags_end + 1) ~= only then live = false end
