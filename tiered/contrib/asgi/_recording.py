@@ -7,10 +7,10 @@ from typing import Any
 import anyio
 from xxhash import xxh3_128_hexdigest
 
-from tiered.contrib.asgi._fields import Fields, Headers, fields_of, number_in
+from tiered.contrib.asgi._fields import Fields, fields_of, number_in
 from tiered.contrib.asgi._protocol import Message, Receive, Scope, Send, headers_of
 from tiered.contrib.asgi._request import HttpRequest
-from tiered.contrib.asgi._rules import Page, Terms, page_of, terms_of, validators_of, without_body
+from tiered.contrib.asgi._rules import Page, draft_of, finished, validators_of, without_body
 
 # The bytes that a server buffers, and the seconds that a client may take to read a larger body.
 _BUFFERED = 32 << 10
@@ -38,20 +38,16 @@ class Recording:
         clock: Callable[[], float],
         decided: Callable[[Page | str, bool], Awaitable[None]],
     ) -> None:
-        self._request = request
-        self._scope, self._receive, self._send = scope, receive, send
+        self._request, self._scope, self._receive, self._send = request, scope, receive, send
+        self._max_body, self._clock, self._decided = max_body, clock, decided
         self._has_outer_session = "session" in scope
-        self._max_body = max_body
-        self._clock = clock
-        self._decided = decided
         self._open = True
         # False if this client left, sent a body or was slow, which says nothing about the URL.
         self._is_ordinary = True
         self._start: Message = {}
         self._holds_start = self._sent_304 = False
         self._status = 0
-        self._headers: Headers = ()
-        self._terms: Terms | None = None
+        self._draft: Page  # once the headers allow a page
         self._length: int | None = None
         self._body = bytearray()
         # Made at the page's last byte, and set once the page is stored.
@@ -105,18 +101,17 @@ class Recording:
 
     def _begin(self, start: Message) -> str | None:
         """Returns why the response will not be stored, as `_add` does."""
-        self._start, self._status, self._headers = start, int(start["status"]), headers_of(start)
-        fields = fields_of(self._headers)
+        self._start, self._status = start, int(start["status"])
+        fields = fields_of(headers := headers_of(start))
         if start.get("trailers") or b"event-stream" in fields.get(b"content-type", b""):
             return "it is streamed"
-        terms = terms_of(self._request, self._status, fields, self._clock())
-        if isinstance(terms, str):
-            return terms
+        if isinstance(draft := draft_of(self._request, self._status, headers, self._clock()), str):
+            return draft
         if b"content-length" in fields:
             self._length = number_in(fields[b"content-length"])
             if self._length > self._max_body:
                 return "it is larger than max_body"
-        self._terms = terms
+        self._draft = draft
         if self._status == 200:
             self._holds_start = b"etag" not in fields or self._request.is_conditional()
         return None
@@ -136,25 +131,23 @@ class Recording:
 
     def _validate(self, is_whole: bool) -> None:
         """Give the held headers an ETag, and make them a 304 if the client has this page."""
-        if b"etag" not in fields_of(self._headers):
+        request, draft = self._request, self._draft
+        if b"etag" not in fields_of(draft.headers):
             # A hash outlasts the next render. It is weak, since outer middleware may compress.
             tag = xxh3_128_hexdigest(self._body) if is_whole else secrets.token_hex(16)
-            self._headers += ((b"etag", b'W/"%b"' % tag.encode()),)
-            self._start["headers"].append(self._headers[-1])
-        request = self._request
-        if request.is_conditional() and request.already_has(
-            *validators_of(fields_of(self._headers))
-        ):
-            self._start = {**self._start, "status": 304, "headers": without_body(self._headers)}
+            draft.headers += ((b"etag", b'W/"%b"' % tag.encode()),)
+            self._start["headers"].append(draft.headers[-1])
+        if request.already_has(*validators_of(fields_of(draft.headers))):
+            self._start = {**self._start, "status": 304, "headers": without_body(draft.headers)}
             self._sent_304 = True
 
     async def _send_and_store(self, message: Message) -> None:
         self._stored = anyio.Event()
         try:
             await self._pass_on(message)
-            if self._open and self._terms:
-                response = self._status, self._headers, bytes(self._body)
-                await self._decide(page_of(self._request, self._terms, *response, self._as_sent()))
+            if self._open and self._status:
+                body, sent = bytes(self._body), self._as_sent()
+                await self._decide(finished(self._request, self._draft, body, sent))
         finally:
             self._stored.set()
 

@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 from urllib.parse import quote, urljoin, urlsplit
 
 from msgspec import msgpack
 
+from tiered._base.text import printable
 from tiered.contrib.asgi._fields import Fields, directives_of, entity_tags_in, fields_of, time_in
 from tiered.contrib.asgi._identity import Names, kinds_of
+from tiered.contrib.asgi._protocol import Scope
 
 CONDITIONS = frozenset({b"if-none-match", b"if-modified-since"})
 _FOR_THE_APPLICATION = frozenset(
@@ -30,9 +31,10 @@ def _origin(scheme: str, host: str) -> str:
 class HttpRequest:
     """A snapshot of the request as it arrived, since the application may change its scope."""
 
-    __slots__ = ("_target", "directives", "fields", "kinds", "method", "origin", "url")
+    __slots__ = ("_target", "directives", "fields", "kinds", "method", "origin", "scope", "url")
 
-    def __init__(self, scope: Mapping[str, Any]) -> None:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
         self.method: str = scope["method"]
         self.fields = fields = fields_of(scope["headers"])
         self.kinds = kinds_of(tuple(fields))
@@ -49,6 +51,10 @@ class HttpRequest:
         self.url = self.origin + rest
         # Two requests can spell one URL, and outer middleware may have rewritten the path.
         self._target = self.origin, root, path, raw_path, query
+
+    def logged_path(self) -> str:
+        """The query is left out, since it may hold a secret."""
+        return printable(self.scope["path"][:200])
 
     def selector(self, vary: Names, is_public: bool) -> str:
         """Equal for the requests that one response can answer (§4.1).

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tiered.contrib.asgi._fields import (
     Fields,
@@ -69,18 +69,6 @@ class Page(Struct, array_like=True, gc=False, tag=1):
     if_error: int = 0
 
 
-class Terms(NamedTuple):
-    """The terms on which a response may be stored. The fields are those of `Page`."""
-
-    vary: Names
-    is_public: bool
-    born: float
-    lifetime: float
-    conditions: Headers
-    while_revalidating: int
-    if_error: int
-
-
 def _why_it_is_personal(status: int, response: Fields, directives: Fields) -> str | None:
     if b"set-cookie" in response:
         return "it sets a cookie"
@@ -106,8 +94,9 @@ def _lifetime_of(response: Fields, directives: Fields, date: float) -> float | N
     return None
 
 
-def terms_of(request: HttpRequest, status: int, response: Fields, now: float) -> Terms | str:
-    """The terms for storing the response, or the reason why it may not be stored (§3)."""
+def draft_of(request: HttpRequest, status: int, headers: Headers, now: float) -> Page | str:
+    """The page without its body, or the reason why the response may not be stored (§3)."""
+    response = fields_of(headers)
     directives = directives_of(response)
     if status in _NEVER_STORED:
         return f"its status is {status}"
@@ -124,7 +113,6 @@ def terms_of(request: HttpRequest, status: int, response: Fields, now: float) ->
     is_public = b"public" in directives or b"s-maxage" in directives
     if not is_public and request.has_credentials(tuple(vary)):
         return "the request has a cookie or a credential, and the page says neither public nor Vary"
-    conditions = tuple((ask, response[of]) for of, ask in _CONDITION_FOR.items() if of in response)
     if status >= 400 and status not in _LASTING_ERRORS:
         # Only an equal request gets the error, or one bad header would break the page for all.
         vary.update(request.kinds.stable)
@@ -136,16 +124,10 @@ def terms_of(request: HttpRequest, status: int, response: Fields, now: float) ->
     age = max(wall_time - date, number_in(response.get(b"age", b"").partition(b",")[0].strip()))
     if age >= lifetime + while_revalidating and not (status == 200 and b"etag" in response):
         return "it is stale from the start, by no-cache, max-age, Age or an invalid or past Expires"
-    conditions = conditions if status == 200 else ()
-    return Terms(
-        tuple(sorted(vary)),
-        is_public,
-        now - age,
-        lifetime,
-        conditions,
-        while_revalidating,
-        if_error,
-    )
+    conditions = tuple((ask, response[of]) for of, ask in _CONDITION_FOR.items() if of in response)
+    stale = conditions if status == 200 else (), while_revalidating, if_error
+    names = tuple(sorted(vary))
+    return Page(names, "", is_public, now - age, lifetime, b"", 0, status, headers, b"", *stale)
 
 
 def validators_of(response: Fields) -> tuple[bytes, int]:
@@ -156,41 +138,33 @@ def validators_of(response: Fields) -> tuple[bytes, int]:
     return b"".join(entity_tags_in(response.get(b"etag", b""))), modified
 
 
-def page_of(
-    request: HttpRequest, terms: Terms, status: int, headers: Headers, body: bytes, sent: Fields
-) -> Page | str:
-    """`sent` is what outer middleware made of the headers, which can only narrow the terms."""
-    fields, directives = fields_of(headers), directives_of(sent)
-    if reason := _why_it_is_personal(status, sent, directives):
+def finished(request: HttpRequest, draft: Page, body: bytes, sent: Fields) -> Page | str:
+    """`sent` is what outer middleware made of the headers, which can only limit the page's use."""
+    fields, directives = fields_of(draft.headers), directives_of(sent)
+    if reason := _why_it_is_personal(draft.status, sent, directives):
         return f"{reason}, once outer middleware has seen it"
-    if b"no-cache" in directives and terms.lifetime > 0:
+    if b"no-cache" in directives and draft.lifetime > 0:
         return "outer middleware says no-cache"
     dropped = _NOT_STORED | names_in(fields.get(b"connection", b""))
-    headers = tuple(header for header in headers if header[0].lower() not in dropped)
+    headers = tuple(header for header in draft.headers if header[0].lower() not in dropped)
     # Outer compression and CORS add their Vary to each hit. Session middleware does not, since a
     # hit reads no session, so the page itself must carry the rest of the outer Vary.
-    vary, outer = terms.vary, names_in(sent.get(b"vary", b""))
+    vary, outer = draft.vary, names_in(sent.get(b"vary", b""))
     if more := sorted(outer.difference(vary, (b"accept-encoding", b"origin"))):
         vary, headers = (*vary, *more), (*headers, (b"vary", b", ".join(more)))
-    entity_tag, modified = validators_of(fields)
-    return Page(
-        **terms._replace(vary=vary)._asdict(),
-        selector=request.selector(vary, terms.is_public),
-        entity_tag=entity_tag,
-        modified=modified,
-        status=status,
-        headers=headers,
-        body=body,
-    )
+    page = structs.replace(draft, vary=vary, headers=headers, body=body)
+    page.selector = request.selector(vary, page.is_public)
+    page.entity_tag, page.modified = validators_of(fields)
+    return page
 
 
-def revalidated(page: Page, not_modified: Headers) -> Headers:
+def revalidated(page: Page, not_modified: Headers) -> list[Any]:
     """The page's headers, updated by those of the application's 304 (§3.2)."""
     news = [(name, value) for name, value in not_modified if name.lower() not in _OF_THE_BODY]
     replaced = {b"date", *fields_of(news)}
     if b"if-none-match" not in dict(page.conditions):
         replaced.add(b"etag")  # It is the cache's own, and means nothing to the application.
-    return (*(header for header in page.headers if header[0].lower() not in replaced), *news)
+    return [header for header in page.headers if header[0].lower() not in replaced] + news
 
 
 def without_body(headers: Iterable[tuple[bytes, bytes]]) -> list[Any]:
