@@ -1,7 +1,7 @@
 """Tells an operator what this node's local tier holds of a key.
 
-The question comes through the log, so the node has applied all that was before it. Comparing
-values runs the program's codec, so it is done on a thread of its own.
+The question is announced in the log, so the node has applied every earlier invalidation when it
+answers. Comparing values runs the program's codec, so it is done on a thread of its own.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Answers:
         self._worker.submit(partial(self._run, blob))
 
     def _run(self, blob: str) -> None:
-        # The operator shows a node that stays silent. That is no reason to trouble the program.
+        # An error only means no answer, which the operator sees. The program need not know.
         with contextlib.suppress(Exception):
             drive(self._answer(self._node.remote.budget(BLOCKING), blob))
 
@@ -52,7 +52,7 @@ class Answers:
         question = messages.unpack(await store.get_blob(budget, blob), Question)
         if question is None:
             return
-        with node.spaces.lock:  # The event that asked may still be being applied.
+        with node.spaces.lock:  # Waits until the question's own event has been applied.
             space = node.spaces.get(question.namespace)
         answer = Answer(opened=space is not None)
         if space:

@@ -1,16 +1,16 @@
 """Finds forgotten invalidations, by running the loader for a share of the hits.
 
-A hit that differs from its loader proves nothing yet: the write may have been committed, with its
-invalidation on the way. So it is a *suspect*, and is cleared by any invalidation of its key, tags
-or inputs that this node hears after the read began. It is found stale only once a heartbeat sent
-after the grace has reached the head of the log, and there has been none.
+A hit that differs from its loader's answer proves nothing yet: the write may have been committed,
+with its invalidation still on the way. So it becomes a *suspect*, and is dropped from the list if
+this node hears of any invalidation of its key, tags or inputs after the read began. It is reported
+as stale only when a grace period has passed, and the node has read the log up to that moment.
 
-The grace is 3 s plus `invalidate_again_after`. A suspect whose loader then gives yet another answer
-counts as `audit_unsteady`, and stays. Values are compared by what they hold, not by `==`. A key
-that the Bloom filter turns away is audited too.
+The grace period is 3 s plus `invalidate_again_after`. The loader of a suspect runs twice. If its
+two answers differ, that counts as `audit_unsteady`, and the entry is kept. Values are compared by
+their contents, not by `==`. A key that the Bloom filter turns away is audited too.
 
-An audit is a load that never queues for the origin limits, and whose errors reach no caller. There
-is none in an outage or a recovery, in a transaction that has written, for a read with no loader, or
+An audit's load never queues for the origin limits, and its errors reach no caller. Nothing is
+audited in an outage or a recovery, in a transaction that has written, in a read with no loader, or
 in the HTTP cache.
 """
 
@@ -49,13 +49,14 @@ class _AuditLoad(Load):
 class _Loaded(NamedTuple):
     # By key, for the results that can be compared.
     fingerprints: dict[str, bytes]
+    # The tags of the cached values that the loader read, and the tick at which it read.
     read: tuple[str, ...]
     tick: int
 
 
 class _Suspect(NamedTuple):
     space: Space
-    # What clears it: an invalidation after that tick, of its key or one of the tags.
+    # An invalidation after this tick, of its key or one of these tags, explains the difference.
     tick: int
     tags: tuple[str, ...]
     due: float
@@ -85,7 +86,7 @@ class Auditor(Observer):
         self.suspects: dict[tuple[str, str], _Suspect] = {}
 
     def opened(self, namespace: str) -> None:
-        """Also when its share may have changed."""
+        """Switch the namespace's audit on or off. Also called when its share may have changed."""
         reader = self.node.readers[namespace]
         order = self._ordered.get(namespace)
         least = 1.0 if self.full_audit else order.share if order else 0.0
@@ -116,7 +117,7 @@ class Auditor(Observer):
             self.node.readers[namespace].space.local.hold("", 1)
 
     def judge(self, heard_until: float) -> None:
-        """The node has heard of all invalidations that were delivered before that time."""
+        """Report the suspects that are due. The node has read the log up to `heard_until`."""
         node, history, due = self.node, self.node.spaces.history, []
         with node.spaces.lock:
             for (name, text), each in list(self.suspects.items()):
@@ -125,7 +126,7 @@ class Auditor(Observer):
                     self.suspects.pop((name, text), None)
                 elif each.due <= heard_until:
                     due.append((text, each))
-            # Only now, so that none is cleared by another's invalidation.
+            # After the loop above, or dropping one suspect would excuse those made from it.
             for text, each in due:
                 if each.steady and not node.health.closed:
                     node.writer.owe([(Kind.KEY, each.space.name, context.plain(text))], Cause.AUDIT)
@@ -156,9 +157,9 @@ class Auditor(Observer):
         return message
 
     def _sample(self, request: Request) -> Callable[[], Awaitable[None]] | None:
-        """Before a read looks at the tiers: what to do afterwards, if it is to be audited."""
+        """Called before a read. If the read is to be audited, returns the check to run after it."""
         node, mode, name = self.node, request.query.mode, request.space.name
-        # The other modes are those of reloads, of warming, and of a render that cannot be repeated.
+        # Only ordinary reads: no reload, no warming, and no page whose render cannot be repeated.
         if not (request.query.loader and mode.due and mode.fallback and mode.expired):
             return None
         share, chance = self.shares.get(name, 0.0), node.host.random.random
@@ -217,7 +218,7 @@ class Auditor(Observer):
         return bool(guard and absent and guard.excludes(context.plain(text)))
 
     async def _load(self, request: Request, texts: list[str]) -> _Loaded:
-        """Never waits for a place under the origin's limits, nor raises the loader's error."""
+        """Run the loader if the origin limits allow it at once. Its errors are not raised."""
         node, space, loader = self.node, request.space, request.query.loader
         assert loader is not None
         permits, nothing = node.readers[space.name].origin.permits, _Loaded({}, (), 0)
@@ -240,7 +241,7 @@ class Auditor(Observer):
         finally:
             load.forget()
         used = [*request.transactions, *transactions.open_on(node.spaces), *load.transactions()]
-        # It may have seen a stale value or uncommitted rows. An old snapshot is as old as its tick.
+        # An answer made from a stale value or from uncommitted rows proves nothing.
         if load.vetoes - {"unstorable_input"} or any(each.writing for each in used):
             return nothing
         if any(is_outdated() for is_outdated in load.doubts):
@@ -254,7 +255,7 @@ class Auditor(Observer):
 
 
 def _hits(request: Request) -> dict[str, Entry]:
-    """The fresh entries that answered it."""
+    """The request's keys that were answered by a fresh entry."""
     return {
         text: answer.entry
         for text, answer in request.answers.items()
@@ -283,7 +284,7 @@ def _results(request: Request, load: Load, texts: list[str]) -> dict[str, Any]:
 
 
 def _fingerprint_as_cached(request: Request, value: Any) -> bytes | None:
-    """Of the value as a hit would give it. None if it would not be stored."""
+    """The fingerprint of the value as a hit would give it. None if it is not cacheable."""
     try:
         if request.query.unless and request.query.unless(value):
             return None

@@ -1,7 +1,7 @@
 """Which namespaces a report lists, so that ten thousand cost about as much as a few hundred.
 
-It lists the 256 most read, and for 10 minutes any that a command has named. The others count in the
-node's own totals, where each is brought up to date in turn, 500 a second.
+A report lists the 256 most read, and for 10 minutes any that a command has named. The others are
+summed in one entry. Each report reads the counts of 500 of those, in turn.
 """
 
 import heapq
@@ -21,7 +21,7 @@ _BATCH = 500
 WATCHED_FOR = 600.0
 
 
-def nonzero(stats: Stats) -> Figures:
+def _nonzero(stats: Stats) -> Figures:
     reasons = {NOT_STORED + reason: count for reason, count in stats.not_stored.items()}
     return {name: value for name in Stats.__slots__ if (value := getattr(stats, name))} | reasons
 
@@ -34,12 +34,12 @@ class Listing:
         self._listed: list[Space] = []
         self._turn = 0
         self._watched: dict[str, float] = {}
-        # The unlisted ones as they were last seen, and the sum of those.
+        # The counts of each unlisted namespace when they were last read, and their sum.
         self._seen: dict[str, Figures] = {}
         self._rest: Counter[str] = Counter()
 
     def watch(self, names: Iterable[str]) -> None:
-        """From any thread."""
+        """List these namespaces for a while. Any thread may call it."""
         self._watched.update(dict.fromkeys(names, self._spaces.clock.now() + WATCHED_FOR))
 
     def take(self) -> tuple[list[Space], dict[str, Figures], int]:
@@ -50,7 +50,7 @@ class Listing:
                 del watched[name]
         if len(spaces) <= MOST_LISTED:
             self._listed = spaces
-            return spaces, {space.name: nonzero(space.stats()) for space in spaces}, 0
+            return spaces, {space.name: _nonzero(space.stats()) for space in spaces}, 0
         turn = spaces[self._turn : self._turn + _BATCH]
         self._turn = self._turn + _BATCH if self._turn + _BATCH < len(spaces) else 0
         wanted = filter(None, map(self._spaces.get, list(watched)))
@@ -58,11 +58,11 @@ class Listing:
         self._listed = heapq.nlargest(
             MOST_LISTED, stats, lambda s: (s.name in watched or s.bypassed, stats[s].reads)
         )
-        listed = {space.name: nonzero(stats.pop(space)) for space in self._listed}
+        listed = {space.name: _nonzero(stats.pop(space)) for space in self._listed}
         for name in listed:
             self._note(name, {})
         for space, each in stats.items():
-            self._note(space.name, nonzero(each))
+            self._note(space.name, _nonzero(each))
         return self._listed, {**listed, UNLISTED: dict(+self._rest)}, len(spaces) - MOST_LISTED
 
     def _note(self, name: str, figures: Figures) -> None:

@@ -1,6 +1,6 @@
 """A node's duties in a fleet: it reports its state, and obeys an operator's timed orders.
 
-A command that fails here is tried again later, and never starts an outage.
+A Redis command that fails here is tried again later, and never starts an outage.
 """
 
 import math
@@ -53,7 +53,7 @@ class Member(Observer):
         self._reporter.repeat()
 
     async def before_trust(self, budget: Budget) -> None:
-        """So that a node which starts during a bypass serves nothing from the cache first."""
+        """Read the orders before the first read, so that a new node obeys a bypass at once."""
         if self._node.clock.now() >= self._read_at:
             await self._read_orders(budget)
 
@@ -81,7 +81,7 @@ class Member(Observer):
             await self._reporter.leave(budget)
 
     async def exiting(self, budget: Budget) -> None:
-        """Or else the node would count as lost."""
+        """Post a last report, or the node would count as lost."""
         if self._node.pulse.started:
             await self._reporter.leave(budget)
 

@@ -1,4 +1,4 @@
-"""What nodes and operators leave for each other in the shared tier, format 1.
+"""What nodes and operators leave for each other in Redis, format 1.
 
 Each message is MessagePack `[format, body]`. Times are on the log server's clock, to which a node
 knows its offset, so no two machines' clocks are compared. A reader skips the fields that it does
@@ -106,7 +106,7 @@ class Orders(Struct):
 
 
 class Question(Struct):
-    """What do the nodes hold of this key? With no key, it only has them list the namespace."""
+    """What do the nodes hold of this key? With no key, they only report on the namespace."""
 
     namespace: str
     text: str | None = None
@@ -127,11 +127,11 @@ class Copy(Struct, kw_only=True):
     age: float
     expires_in: float | None
     tags: list[str]
-    # Of its value, and comparable only within one question.
+    # A salted hash of its value, comparable only among the answers to one question.
     fingerprint: str | None
     # Whether Redis's entry holds the same. None if that is missing, or cannot be compared.
     same: bool | None
-    # If values were asked for, it is not the same, and it is small and could be in Redis anyway.
+    # The encoded value, if values were asked for, it differs from Redis's, and it is small.
     payload: bytes = b""
     # For a value that is kept out of Redis: its type and, with `show_values`, its repr.
     type: str = ""
@@ -141,6 +141,7 @@ class Copy(Struct, kw_only=True):
 class Answer(Struct):
     opened: bool
     copies: list[Copy] = []
+    # The key may have variants, one for each context of its callers.
     varies: bool = False
     # Its Bloom filter says that the key does not exist.
     rejects: bool = False

@@ -13,11 +13,11 @@ Order = TypeVar("Order", bound=Bypass)
 
 
 class TimedOrders(Generic[Order]):
-    """An order ends by the node's own clock or by a later one, not when Redis loses it."""
+    """An order ends when its time is up or a newer order replaces it, not when Redis loses it."""
 
     def __init__(self, node: Node, kind: str, apply: Callable[[Space, Order | None], None]) -> None:
         self._node, self._kind, self._apply = node, kind, apply
-        # By namespace, opened or not: the last order's id, and those in force with their ends.
+        # By namespace, opened or not: its last order's id, and the order in force with its end.
         self._obeyed: dict[str, str] = {}
         self._in_force: dict[str, tuple[Order, float]] = {}
         self._announced: set[str] = set()

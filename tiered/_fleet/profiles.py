@@ -1,4 +1,8 @@
-"""A node's settings as operators see them. A new tenant's namespace does not change them."""
+"""A node's profile: its settings, as operators see them.
+
+A program may open a namespace for each tenant. So that the profile stays small and seldom changes,
+it leaves out a namespace that has the same settings as one that it names.
+"""
 
 from typing import Any
 
@@ -22,7 +26,7 @@ _ALWAYS_NAMED, _MOST_NAMED = 32, 512
 
 
 def _settings(space: Space) -> dict[str, Any]:
-    """With the declared type, if any: a node that only writes has none to compare."""
+    """`type` is left out unless it is declared, which a node that only writes may not do."""
     settings, declared = describe(space.settings), space.coder.declared
     del settings["type"]
     settings[HAS_SECRETS] = space.has_secrets
@@ -44,7 +48,7 @@ class Profiler:
         self.packed, self.digest = b"", ""
 
     def describe(self, spaces: list[Space]) -> dict[str, str]:
-        """Bring the profile up to date for these. Returns `Report.alike`."""
+        """Add these namespaces. Returns, for each that is left out, one with the same settings."""
         named, described, changed = self._profile.namespaces, {}, not self.packed
         for space in spaces:
             # A function's return annotation gives a namespace a new coder.

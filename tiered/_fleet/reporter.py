@@ -25,7 +25,7 @@ LIFETIME = 8.0
 # In a node's first minute it is less, down to a tenth, so that short-lived ones do not pile up.
 KEPT_IF_LOST, KEPT_IF_LEFT = 1800.0, 300.0
 PROFILE_INTERVAL = 60.0
-# The log knows a node by its id. A writer's name is kept apart, so that it outlasts the node.
+# The log has only a node's id. A writer also stores its name, for longer than its reports last.
 NAME_LIFETIME = 6 * 3600.0
 _NAME_INTERVAL = 600.0
 
@@ -55,7 +55,7 @@ class Reporter:
         self._looked_at = self._posted_at = -math.inf
 
     def repeat(self) -> None:
-        """Redis may have lost all that was posted."""
+        """Post everything again, since Redis may have lost it."""
         self._looked_at = self._posted_at = self._profile_at = self._named_at = -math.inf
 
     async def post(self, budget: Budget, drill: LiveDrill | None) -> None:

@@ -4,9 +4,7 @@ It only saves work. If two nodes build at once, both filters are still complete.
 """
 
 from tiered._base.budget import Budget
-from tiered._core.clock import Clock
-from tiered._core.health import NodeHealth
-from tiered._core.remote import Remote
+from tiered._core.node import Node
 from tiered._guard.snapshots import blob_name
 
 SECONDS = 4.0
@@ -16,16 +14,14 @@ STALL = 300.0
 
 
 class BuildLease:
-    def __init__(self, namespace: str, remote: Remote, clock: Clock, health: NodeHealth) -> None:
-        self._remote = remote
-        self._clock = clock
-        self._health = health
+    def __init__(self, node: Node, namespace: str) -> None:
+        self._remote, self._clock, self._health = node.remote, node.clock, node.health
         self._name = blob_name(namespace, "lease")
         self._token = b""
         self._taken = self._renewed = 0.0
 
     async def take(self, budget: Budget, *, by_force: bool = False) -> bool:
-        """Whether to go ahead. With no room in Redis for a lease, each node does."""
+        """Whether this node may go ahead. If Redis is too full for a lease, every node may."""
         store, token = self._remote.store, self._remote.new_event_id()
         expect = None if by_force else b""
         if await store.put_blob(budget, self._name, token, SECONDS, expect=expect):
@@ -35,6 +31,7 @@ class BuildLease:
         return by_force or await store.get_blob(budget, self._name) is None
 
     async def renew(self, budget: Budget, progressed: float) -> None:
+        """`progressed` is when `keys()` last yielded a key."""
         now, token = self._clock.now(), self._token
         alive = now < max(self._taken, progressed) + STALL
         if token and alive and now >= self._renewed + _RENEW_EVERY:

@@ -1,4 +1,4 @@
-"""A namespace's Bloom filter as the core sees it: it excludes keys, and hears of changes."""
+"""Connects a namespace's Bloom filter to the engine's reads, changes and heartbeats."""
 
 from tiered._base.budget import Budget
 from tiered._base.runtime import loop_scheduler
@@ -19,7 +19,7 @@ class BloomGuard(Guard):
         self._node = node
         self._space = space
         self.settings = settings
-        self.replicas = Replicas(space.name, node.log, node.queue, node.spaces.lock)
+        self.replicas = Replicas(node, space.name)
         # A process that only writes, or only imports the namespace, needs no filter.
         self._used = False
         self.after_fork()
@@ -40,7 +40,7 @@ class BloomGuard(Guard):
         return bloom is not None and unsealed(text) not in bloom
 
     def visit(self, *, blocks: bool = False) -> None:
-        """On a caller's thread: note its loop, and start what work is due.
+        """Start any build or load that is due, and note the caller's event loop for it.
 
         Reads call this once a heartbeat at most. `blocks` says that the caller blocks its loop.
         """
@@ -58,22 +58,18 @@ class BloomGuard(Guard):
     def changed(self, change: Change, position: int | None) -> None:
         if change.namespace != self._space.name:
             return
-        if self.replicas.current and change.kind in CLEARS:
-            self.upkeep.reset_backoff()
-        elif (
-            self.replicas.current
-            and position
-            and change.kind is Kind.NOTICE
-            and change.names == [WANTED]
-        ):
-            self.upkeep.wanted_at = position
+        if self.replicas.current:
+            if change.kind in CLEARS:
+                self.upkeep.reset_backoff()
+            elif position and change.kind is Kind.NOTICE and change.names == [WANTED]:
+                self.upkeep.wanted_at = position
         self.replicas.absorb(change, position)
         if change.kind is not Kind.KEY:
-            self._call_for_work()
+            self._hurry_heartbeat()
 
     def rejoined(self) -> None:
         self.replicas.void()
-        self._call_for_work()
+        self._hurry_heartbeat()
 
     async def tend(self, budget: Budget) -> None:
         self._unvisited = True
@@ -86,6 +82,6 @@ class BloomGuard(Guard):
         self.replicas.void()
         await self.upkeep.lease.release(budget)
 
-    def _call_for_work(self) -> None:
+    def _hurry_heartbeat(self) -> None:
         if self._used and (self.replicas.current is None or self.upkeep.wanted_at):
             self._node.pulse.nudge()

@@ -1,4 +1,6 @@
-"""A replica is one node's copy of a Bloom filter. It is void once it may lack a key."""
+"""A replica is one node's copy of a Bloom filter. It is void, and unused, if it may lack a key."""
+
+import math
 
 import msgspec
 
@@ -13,7 +15,7 @@ CLEARS = (Kind.CLEAR, Kind.CLEAR_ABSENT)
 
 
 class Build(msgspec.Struct, frozen=True):
-    """One reading of the user's `keys()`."""
+    """One run of the user's `keys()` function, which fills a filter."""
 
     id: str
     # The log position that the builder had reached before it called `keys()`.
@@ -35,7 +37,8 @@ class Replica:
         self.filter: BloomFilter | None = None
         # Whether keys may exist that it does not have.
         self.void = False
-        self.added = 0
+        self._added_since_check, self._saturated = math.inf, False
+        # The keys that were invalidated while the snapshot was still being fetched.
         self._early: list[str] = []
 
     def attach(self, bloom: BloomFilter) -> None:
@@ -47,12 +50,19 @@ class Replica:
         if self.filter is None:
             self._early += texts
             return
-        self.added += len(texts)
+        self._added_since_check += len(texts)
         for text in texts:  # `update` would give up the GIL while the node's lock is held.
             self.filter.add(unsealed(text))
 
+    def is_saturated(self, error_rate: float) -> bool:
+        """Whether more keys get through than that. The bits are counted only after many adds."""
+        if self.filter and self._added_since_check > self.filter.capacity // 500:
+            self._added_since_check = 0
+            self._saturated = self.filter.estimated_error_rate > error_rate
+        return self._saturated
+
     def absorb(self, change: Change, position: int | None) -> None:
-        """Take a change of the namespace. No position: this node's own, not yet in the log."""
+        """Apply a change. It has no position if it is this node's own, not yet in the log."""
         if change.kind is Kind.KEY:
             self.add(change.names)
         elif change.kind in CLEARS:
@@ -61,7 +71,7 @@ class Replica:
             self.void |= any(map(self._outdated_by, change.names))
 
     def _outdated_by(self, notice: str) -> bool:
-        """Another build, unless it surely began earlier, may have found keys that this did not."""
+        """Whether it announces another build, which may have found keys that this one did not."""
         if not notice.startswith(_BUILT) or notice == self.build.notice:
             return False
         began = notice.removeprefix(_BUILT).partition(" ")[0]

@@ -1,46 +1,40 @@
-"""What a node's filter has, and so which keys it may turn away.
+"""Keeps a node's Bloom filter complete, so that it never turns away a key that exists.
 
 A replica is complete if it has (a) all that `keys()` yielded, and (b) every key that was
 invalidated or set after the log position at which `keys()` was called. A writer commits before it
 invalidates, so each key that exists is in one of the two.
 
-For (b), a replica begins as a *draft*. In one step under the node's lock it takes the keys that
-this node has yet to deliver, and starts to receive every change; only then is it filled, from
-`keys()`, or from a snapshot and the log behind that. So nothing falls between the two, and the
-draft replaces the current replica by one assignment.
+For (b), a new replica, the *draft*, starts to receive changes before it is filled. In one step
+under the node's lock, it takes the keys of this node's queued invalidations and subscribes to all
+later ones. It is then filled from `keys()`, or from a snapshot and the log after that snapshot.
+Finally it replaces the current replica.
 
-What hides keys from (b) makes a replica *void*: a clear, which stands for unnamed keys, a later
-build, a gap in the log, a new epoch. Without a replica the answer is "maybe".
+A replica becomes *void* when (b) can no longer be known: at a clear, which names no keys, at a
+later build, at a gap in the log, and in a new epoch. With no replica, every key gets through.
 """
-
-import threading
 
 from tiered._base.runtime import Signal
 from tiered._bloom.filter import BloomFilter
-from tiered._core.coherence.log import Log
-from tiered._core.coherence.write_queue import WriteQueue
+from tiered._core.node import Node
 from tiered._guard.replica import CLEARS, Build, Replica
 from tiered._store.events import Change, Kind, group_of
 
 
 class Replicas:
-    def __init__(self, namespace: str, log: Log, queue: WriteQueue, lock: threading.RLock) -> None:
-        self._namespace = namespace
-        self._log = log
-        self._queue = queue
-        self._lock = lock
+    def __init__(self, node: Node, namespace: str) -> None:
+        self._node, self._namespace, self._lock = node, namespace, node.spaces.lock
         self.current: Replica | None = None
+        # The current replica's filter, which each guarded read looks at.
         self.filter: BloomFilter | None = None
         self.after_fork()
 
     def after_fork(self) -> None:
-        """The child keeps the current replica, which is as complete as the cursor that it keeps."""
+        """The child keeps the current replica: it follows the log from the same position."""
         self.draft: Replica | None = None
         # Fires, and is replaced, whenever a waiter should look again.
         self.news = Signal()
 
     def wake_waiters(self) -> None:
-        """Have the waiters look again."""
         with self._lock:
             news, self.news = self.news, Signal()
         news.fire()
@@ -50,7 +44,7 @@ class Replicas:
         draft = self.draft = Replica(build)
         draft.void = not self.may_use(build)
         own = (Kind.KEY, self._namespace)
-        draft.add([target[2] for target in self._queue.pending if target[:2] == own])
+        draft.add([target[2] for target in self._node.queue.pending if target[:2] == own])
         return draft
 
     def close_draft(self) -> None:
@@ -59,12 +53,13 @@ class Replicas:
                 self.draft.void, self.draft = True, None
 
     def may_use(self, build: Build) -> bool:
-        floors = self._log.floors
+        """False if the namespace has been cleared since the build began."""
+        floors = self._node.log.floors
         cleared = max(floors.groups.get(group_of(kind, self._namespace), 0) for kind in CLEARS)
-        return bool(floors.epoch) and build.began >= cleared and not self.owes_a_clear()
+        return bool(floors.epoch) and build.began >= cleared and not self.has_queued_clear()
 
-    def owes_a_clear(self) -> bool:
-        return any((kind, self._namespace, "") in self._queue.pending for kind in CLEARS)
+    def has_queued_clear(self) -> bool:
+        return any((kind, self._namespace, "") in self._node.queue.pending for kind in CLEARS)
 
     def install(self, draft: Replica) -> bool:
         with self._lock:

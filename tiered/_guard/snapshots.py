@@ -1,4 +1,4 @@
-"""A replica in the shared tier, format 1: a manifest, and the filter's bytes in chunks.
+"""A replica's snapshot in Redis, format 1: a manifest, and the filter's bytes in chunks.
 
 The filter holds the texts of the namespace's keys. A snapshot expires after `rebuild_every`, kept
 within a minute and a day. Its names follow `PREFIX::{PREFIX}blob:bloom:NAMESPACE:1:`.
@@ -12,15 +12,12 @@ Two notices go through the log: `bloom built POSITION ID` ends older filters, an
 asks for a new snapshot.
 """
 
-import threading
-
 import msgspec
 
 from tiered._base.runtime import Runtime
 from tiered._bloom.filter import Assembly, pieces
 from tiered._bloom.layout import BadBytes
-from tiered._core.coherence.log import Log
-from tiered._core.remote import Remote
+from tiered._core.node import Node
 from tiered._guard.replica import Build, Replica
 from tiered._keys.text import name_text
 from tiered._store import events
@@ -52,14 +49,9 @@ def blob_name(namespace: str, part: str) -> str:
 class Snapshots:
     """Each method may raise `NoReply`."""
 
-    def __init__(
-        self, namespace: str, seconds: float, remote: Remote, log: Log, lock: threading.RLock
-    ) -> None:
-        self._remote = remote
-        self._log = log
-        self._lock = lock
-        self._namespace = namespace
-        self._seconds = seconds
+    def __init__(self, node: Node, namespace: str, lifetime: float = 0) -> None:
+        self._remote, self._log, self._lock = node.remote, node.log, node.spaces.lock
+        self._namespace, self._seconds = namespace, lifetime
 
     async def manifest(self, runtime: Runtime) -> Manifest | None:
         return _parse(await self._get(runtime, "manifest"))
@@ -68,7 +60,7 @@ class Snapshots:
         """False if the replica turned void, a later build is there, or Redis has no room."""
         bloom = replica.filter
         assert bloom is not None
-        with self._lock:  # The cursor first: the bits can only be newer.
+        with self._lock:  # The cursor is read before the bits, so they cover it.
             cursor, void = self._log.cursor, replica.void
         if void:
             return False
@@ -104,7 +96,7 @@ class Snapshots:
         return True
 
     async def _replay(self, runtime: Runtime, cursor: Cursor, draft: Replica) -> bool:
-        """Up to the present head. The draft, opened before, hears of all that comes later."""
+        """Apply the log from the cursor to its head. The open draft gets later changes anyway."""
         end = None
         while not draft.void:
             page = await self._remote.store.read_log(self._remote.budget(runtime), cursor)
@@ -129,6 +121,7 @@ class Snapshots:
         return False
 
     async def _publish(self, runtime: Runtime, manifest: Manifest) -> bool:
+        """Replace the stored manifest, unless that is of a later build."""
         raw = await self._get(runtime, "manifest")
         old = _parse(raw)
         rival = old and old.cursor.epoch == manifest.cursor.epoch and old.build

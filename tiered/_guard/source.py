@@ -29,8 +29,9 @@ class Source:
         self._clock = clock
         self._space = space
         self._keys = keys
-        # Runs a callback on the loop of a recent caller.
+        # Schedules a callback on the event loop of a recent caller.
         self.loop: Callable[[Callable[[], object]], object] | None = None
+        # When `keys()` last yielded a key, and the iterator that it last returned.
         self.progressed = -math.inf
         self._last: object = None
 
@@ -43,7 +44,10 @@ class Source:
         return await self._read(given, draft, pause=False)
 
     async def _on_a_loop(self, runtime: Runtime, given: Any, draft: Replica) -> int:
-        """The application's loop if there is one, since its connections work on no other."""
+        """Run an async `keys()` on the application's loop, where its connections work.
+
+        If there is no such loop, or it has stopped, `keys()` gets a loop of its own.
+        """
         outcome: Future[int] = Future()
         ended = Signal()
 
@@ -102,7 +106,7 @@ class Source:
     def _spelled(self, batch: list[Any]) -> list[Any]:
         spell = self._space.key_text
         if _is_row(batch[0]):
-            # Database rows of one column, most likely. Where both shapes are keys, both go in.
+            # Probably rows of one column. If `(7,)` is a valid key too, it is added beside `7`.
             bare = [row[0] if _is_row(row) else row for row in batch]
             try:
                 spell(batch[0])

@@ -1,7 +1,8 @@
 """Loads, builds and rebuilds the node's filter, on a thread that runs only while there is work.
 
-A node prefers, in this order: the snapshot in Redis, a fresh one from a node that has a replica,
-another node's build, its own.
+A node that needs a filter first tries the snapshot in Redis. If that is unusable, it asks the nodes
+that have a replica to upload a new one. Failing that, it waits for the node that holds the build
+lease, or takes the lease and builds the filter itself.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from tiered._guard.source import Source
 # How long other nodes get to start on an upload, and how often a waiting node looks again.
 _GRACE = 0.5
 _POLL = 0.25
-# Builds that fail, or whose result is soon lost, are spaced out to spare the origin.
+# Builds that fail, or that soon turn void, back off to spare the database.
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 60.0
 _SHORTEST_KEEP, _LONGEST_KEEP = 60.0, 86_400.0
@@ -46,8 +47,8 @@ class Upkeep:
         self._source = source
         self._lifetime = float(settings.rebuild_every or math.inf)  # type: ignore[arg-type]
         keep = min(max(self._lifetime, _SHORTEST_KEEP), _LONGEST_KEEP)
-        self._snapshots = Snapshots(namespace, keep, node.remote, node.log, node.spaces.lock)
-        self.lease = BuildLease(namespace, node.remote, node.clock, node.health)
+        self._snapshots = Snapshots(node, namespace, keep)
+        self.lease = BuildLease(node, namespace)
         self.orders: list[RebuildCall] = []
         # The log position at which a snapshot was asked for, or 0.
         self.wanted_at = 0
@@ -60,8 +61,6 @@ class Upkeep:
         self._pause = 0.0
         self._tried_at = -math.inf
         self._capacity = self._settings.capacity
-        # The last check for saturation: of which build, after how many adds, and its verdict.
-        self._saturation = ("", 0, False)
 
     def reset_backoff(self) -> None:
         """Let the next build begin without a pause."""
@@ -94,22 +93,15 @@ class Upkeep:
         return bool(self.orders or (wanted and not self._node.health.down))
 
     def _needs_another(self, replica: Replica | None) -> bool:
-        return replica is None or self._overdue(replica.build) or self._saturated(replica)
+        if replica is None:
+            return True
+        return self._overdue(replica.build) or replica.is_saturated(self._settings.error_rate)
 
     def _overdue(self, build: Build) -> bool:
         return self.age(build) >= self._lifetime
 
     def age(self, build: Build) -> float:
         return max(self._node.clock.log_time() - build.ended, 0.0)
-
-    def _saturated(self, replica: Replica) -> bool:
-        bloom = replica.filter
-        assert bloom is not None
-        build, added, verdict = self._saturation
-        if build != replica.build.id or abs(replica.added - added) > bloom.capacity // 500:
-            verdict = bloom.estimated_error_rate > self._settings.error_rate
-            self._saturation = replica.build.id, replica.added, verdict
-        return verdict
 
     async def _run(self, runtime: Runtime) -> None:
         replicas, node = self._replicas, self._node
@@ -148,7 +140,7 @@ class Upkeep:
         replicas, node = self._replicas, self._node
         if not await node.pulse.catch_up(node.remote.budget(runtime)):
             raise NoReply
-        if replicas.owes_a_clear():
+        if replicas.has_queued_clear():
             return _POLL
         current = replicas.current
         if orders:
@@ -167,7 +159,7 @@ class Upkeep:
             return pause
         if not await self.lease.take(node.remote.budget(runtime)):
             return _POLL
-        # Whoever had the lease may have finished just after the first look.
+        # The last holder of the lease may have stored a snapshot since the manifest was read.
         if await self._snapshots.manifest(runtime) == manifest:
             await self._build(runtime, [])
         return 0
@@ -184,7 +176,8 @@ class Upkeep:
     async def _delay_before_build(self, runtime: Runtime, manifest: Manifest | None) -> float:
         """How long to wait before this node builds."""
         replicas, node = self._replicas, self._node
-        # A node with a replica has announced it in the log, and a clear voids all replicas alike.
+        # No other node has a replica if the log is empty (a build is announced there), or after a
+        # clear, which voids them all.
         cleared = manifest and not replicas.may_use(manifest.build)
         logged = (
             node.log.cursor.position > node.log.floors.start
@@ -206,6 +199,7 @@ class Upkeep:
             self._unusable = manifest
 
     async def _share(self, runtime: Runtime, replica: Replica) -> None:
+        """Upload this node's replica for a node that asked, unless another already has."""
         node = self._node
         wanted_at = self.wanted_at
         if await self.lease.take(node.remote.budget(runtime)):
@@ -248,7 +242,7 @@ class Upkeep:
             saved = None
             raise
         finally:
-            if saved is None:  # Shared once Redis is back.
+            if saved is None:  # Redis did not answer, so the upload is repeated later.
                 self.wanted_at = draft.build.began + 1
         self._settle(orders, True)
 
@@ -273,7 +267,7 @@ class Upkeep:
         least = self._settings.capacity
         if outdated is None:
             return max(least, self._capacity)
-        wanted = self._capacity * (2 if self._saturated(outdated) else 1)
+        wanted = self._capacity * (2 if outdated.is_saturated(self._settings.error_rate) else 1)
         return max(least, min(wanted, 4 * max(least, outdated.build.keys)))
 
     def _install(self, draft: Replica) -> bool:

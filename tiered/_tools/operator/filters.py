@@ -27,8 +27,7 @@ def state(operator: Operator, namespace: str, live: Sequence[Report]) -> dict[st
 
 
 def _snapshot(operator: Operator, namespace: str) -> dict[str, Any] | None:
-    node = operator.node
-    snapshots = Snapshots(namespace, 0, node.remote, node.log, node.spaces.lock)
+    snapshots = Snapshots(operator.node, namespace)
     manifest = operator.run(lambda budget: snapshots.manifest(budget.runtime))
     page = operator.page()
     if manifest is None or page is None:
