@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from support import eventually
 
 from tiered._rig import RedisServer
+from tiered._rig.sandbox import Sandbox
 
 
 def listens(port):
@@ -90,6 +92,17 @@ def test_a_server_outlives_the_thread_that_started_it():
         server.close()
     assert not listens(server.port)
     assert not server.directory.exists()
+
+
+def test_a_sandbox_ends_the_children_of_a_process_that_has_died():
+    ours, theirs = socket.socketpair()
+    with ours, closing(Sandbox()) as sandbox:
+        with theirs:
+            sandbox.spawn(["sh", "-c", "sleep 20 & echo $$"], pass_fds=[theirs.fileno()])
+        os.waitid(os.P_PID, int(eventually(sandbox.log)), os.WEXITED | os.WNOWAIT)
+        sandbox.stop()
+        ours.settimeout(10)
+        assert ours.recv(1) == b""  # The orphan held the other end.
 
 
 def test_postgres_gives_each_test_an_empty_database(postgres):
