@@ -54,8 +54,8 @@ class ConnectionState(RawConnection):
         self._row_count: int | None = None
 
     @property
-    @abstractmethod
-    def trackers(self) -> Sequence[Tracker]: ...
+    def trackers(self) -> list[Tracker]:
+        return [each for each in self.database.trackers if not each.node.closed]
 
     @abstractmethod
     def run(self, flow: Callable[[Runtime], Coroutine[Any, Any, None]]) -> None: ...

@@ -142,6 +142,11 @@ class Node:
 
     # Writes
 
+    async def invalidate(self, targets: Sequence[Target], runtime: Runtime) -> None:
+        """Send them now, whatever transactions are open."""
+        if not self.closed:
+            await self._node.writer.send(self._node.remote.budget(runtime), targets)
+
     def send_soon(self, targets: Sequence[Target], again_after: Iterable[float] = ()) -> None:
         """Apply them here at once, and leave Redis to the heartbeat."""
         if targets and not self.closed:

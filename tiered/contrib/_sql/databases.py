@@ -89,6 +89,11 @@ class Database(ABC):
     # Stays the same when a test run puts another database in its place.
     key: object
 
+    @property
+    def trackers(self) -> Sequence[Any]:
+        """Of the `Invalidator`s that watch it."""
+        return ()
+
     def __init__(self) -> None:
         self.replica_of: Database | None = None
         self.identity: Identity | None = None

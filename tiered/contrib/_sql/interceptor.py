@@ -4,8 +4,10 @@ import contextlib
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
+from tiered._store.events import Target
 from tiered.contrib._sql.connection_state import ConnectionState
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.cursors import Call, follow_copies
@@ -14,13 +16,12 @@ from tiered.contrib._sql.execution import Execution
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.schema.locks import role_and_path
 from tiered.contrib._sql.sources import DataSource
-from tiered.contrib._sql.tags import ANY_CODE
-from tiered.contrib._sql.targets import as_targets, of_any_rows
+from tiered.contrib._sql.tags import ANY_CODE, as_targets
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
-from tiered.contrib._sql.text.steps import Effect, Step, script_of
+from tiered.contrib._sql.text.steps import Effect, Script, Step, script_of
 from tiered.contrib._sql.text.words import plain
-from tiered.contrib._sql.tracker import UNTRACKED, Tracker
+from tiered.contrib._sql.tracker import Tracker
 
 T = TypeVar("T")
 
@@ -48,71 +49,42 @@ class Interceptor(ConnectionState):
             follow_copies(driver, self)
 
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
-        """`run` has the driver execute the text that it is given.
-
-        Most statements need nothing before they run, and skip `follow`: outside a load, a query
-        that calls no routine, and a simple write.
-        """
-        script, trackers = script_of(call.sql, self.vendor), self.trackers
-        if len(trackers) == len(script.steps) == 1 and self._row_count is None:
-            (tracker,), (step,) = trackers, script.steps
-            try:
-                if tracker.node.loads():
-                    pass
-                elif script.only_reads:
-                    if not tracker.hidden_calls(self.catalog(tracker), self, step):
-                        self._note_a_statement(self.in_transaction())
-                        return run(call.sql)
-                elif step.effect is Effect.WRITE:
-                    plan = self.plan(tracker, step, call)
-                    if plan.is_simple and self._is_as_usual(tracker):
-                        return self._write_simply(tracker, plan, call, run)
-            except BaseException:
-                self._has_failed = True
-                raise
-        with self.follow(call):
+        """`run` has the driver execute the text that it is given."""
+        script = script_of(call.sql, self.vendor)
+        try:
+            if script.only_reads and self._has_nothing_to_follow(script.steps[0]):
+                self._note_a_statement(self.in_transaction())
+                return run(call.sql)
+        except BaseException:
+            self._has_failed = True
+            raise
+        with self.follow(call, script):
             return run(call.sql)
 
-    def _is_as_usual(self, tracker: Tracker) -> bool:
-        self.is_autocommit = not self.in_transaction()
-        if self.is_autocommit and (self.transactions or self.database.key in tracker.relays):
-            return False
-        return not (self.temporary or UNTRACKED.get() or self.transactions.keys() - {tracker})
-
-    def _write_simply(self, tracker: Tracker, plan: Plan, call: Call, run: Callable[[str], T]) -> T:
-        self._note_a_statement(not self.is_autocommit)
-        try:
-            result = run(call.sql)
-            count, targets = call.count(self.vendor, may_fetch=self.is_autocommit), []
-            for each in plan.table_writes:
-                targets = each.targets(call, Arguments(plan.slots, call.runs or [()]), count)
-        except BaseException as error:
-            execution = Execution(self, tracker, plan, call, [], True)
-            execution.before(in_transaction=False, has_written=False)
-            self._failed([plan.step], call, [[execution]], error)
-            self._settle(failed=True)
-            raise
-        self.transaction(tracker).declare(targets, hold=not self.is_autocommit)
-        if self.is_autocommit:
-            self.end(committed=True)
-        elif plan.step.locks:
-            self.note_a_lock(may_outlast=False)
-        return result
+    def _has_nothing_to_follow(self, query: Step) -> bool:
+        """Whether no loader is around the query, and it calls no routine."""
+        for tracker in self.trackers:
+            if tracker.node.loads() or tracker.hidden_calls(self.catalog(tracker), self, query):
+                return False
+        return True
 
     @contextlib.contextmanager
-    def follow(self, call: Call) -> Iterator[None]:
+    def follow(self, call: Call, script: Script) -> Iterator[None]:
         """Around the driver's work on a call."""
-        steps = script_of(call.sql, self.vendor).steps
-        if not steps or not (self.trackers or self.transactions):
+        # A transaction under way is followed to its end, though its `Invalidator` has closed.
+        trackers = {*self.trackers, *self.transactions}
+        if not (script.steps and trackers):
             yield
             return
-        first, vendor, alone = steps[0], self.vendor, len(steps) == 1
-        executions: list[list[Execution]] = []
+        steps, first, vendor = script.steps, script.steps[0], self.vendor
+        executions: list[Execution] = []
         wraps = sent = done = False
         try:
-            executions = [self._executions(step, call, alone) for step in steps]
+            for step in steps:
+                for tracker in trackers if step.uses_tables else ():
+                    executions.append(self._execution(tracker, step, call))
             self.is_autocommit = self._commits_itself(first)
-            if self.is_autocommit and alone and self._needs_wrapping(first, call, executions[0]):
+            if self.is_autocommit and self._needs_wrapping(first, call, executions):
                 self.query("BEGIN IMMEDIATE" if vendor == "sqlite" else "BEGIN")
                 wraps, self.is_autocommit, self._has_begun = True, False, True
             aborted = first.effect in _ENDINGS and self.is_aborted()
@@ -123,9 +95,9 @@ class Interceptor(ConnectionState):
             self._forget_the_count(first)
             if vendor == "sqlite" and first.effect is Effect.WRITE and not holds:
                 call.rows()  # It cannot commit until its RETURNING is fetched.
-            queries, count = self.queries, call.cursor.rowcount
-            for step, some in zip(steps, executions, strict=True):
-                self._after(step, call, some, holds=holds, aborted=aborted)
+            queries, count = self.queries, vendor == "mysql" and call.cursor.rowcount
+            for step in steps:
+                self._after(step, call, executions, holds=holds, aborted=aborted)
             if session and session != role_and_path(self):
                 self._set(self.settings.put("any", UNKNOWN))
             if wraps:
@@ -155,7 +127,7 @@ class Interceptor(ConnectionState):
         """After the second phase. Any process may have prepared it, with any writes."""
         for tracker in self.trackers:
             cause = "a prepared transaction was committed"
-            targets = [t for each in tracker.tracked.values() for t in of_any_rows(each, cause)]
+            targets = [t for each in tracker.tracked.values() for t in each.of_any_rows(cause)]
             owed = self.database.prepared.get(id, {}).get(tracker, ())
             targets += [*as_targets([ANY_CODE]), *owed]
             self.transaction(tracker).declare(targets, hold=False)
@@ -172,11 +144,10 @@ class Interceptor(ConnectionState):
 
     def plan(self, tracker: Tracker, step: Step, call: Call) -> Plan:
         catalog, style = self.catalog(tracker), None if call.runs is None else self.style
-        if (plan := catalog.plans.get((step.text, style))) is None:
+        if (plan := catalog.plans.get(key := (step.text, style, step.is_alone))) is None:
             plan = Plan(tracker, catalog, step, self, style)
-            tracker.is_migrating |= plan.is_migration
             if not step.looks_back:  # It was made without asking the catalog.
-                catalog.keep((step.text, style), plan, len(step.text))
+                catalog.keep(key, plan, len(step.text))
         return plan
 
     def _note_a_statement(self, in_transaction: bool) -> None:
@@ -184,18 +155,11 @@ class Interceptor(ConnectionState):
             self.begin()
             self._has_run = True
 
-    def _executions(self, step: Step, call: Call, alone: bool) -> list[Execution]:
-        if step.effect not in (Effect.READ, Effect.WRITE, Effect.DEFINE) and step.verb != "LOCK":
-            return []
-        found = []
-        # A transaction under way is followed to its end, though its `Invalidator` has closed.
-        for tracker in {*self.trackers, *self.transactions}:
-            loads = tracker.node.loads()
-            if loads and step.effect is Effect.READ and not step.looks_back:
-                self._check_the_server(tracker, loads[0], call.scope)
-            plan = self.plan(tracker, step, call)
-            found.append(Execution(self, tracker, plan, call, loads, alone))
-        return found
+    def _execution(self, tracker: Tracker, step: Step, call: Call) -> Execution:
+        loads = tracker.node.loads()
+        if loads and step.effect is Effect.READ and not step.looks_back:
+            self._check_the_server(tracker, loads[0], call.scope)
+        return Execution(self, step, self.plan(tracker, step, call), call, loads)
 
     def check_the_login(self) -> None:
         """Once: whether it has reached the database that its engine usually does."""
@@ -237,19 +201,21 @@ class Interceptor(ConnectionState):
 
     def _needs_wrapping(self, step: Step, call: Call, executions: list[Execution]) -> bool:
         """Whether a statement in autocommit needs a transaction, and does the same in one."""
-        if step.verb not in _ATOMIC or not (call.is_plain or step.verb == "COPY"):
+        for each in executions:
+            if each.needs_a_transaction(self.database.key):
+                break
+        else:
+            return False
+        if not (step.is_alone and step.verb in _ATOMIC and (call.is_plain or step.verb == "COPY")):
             return False
         # psycopg2 commits each run of an `executemany`, and an error would now undo them all.
         if call.is_many and self.vendor == "postgresql" and not hasattr(self.driver, "pipeline"):
             return False
         # MySQL's BEGIN would release the locks, and reset what the statement asks about.
-        if self._has_locked or (step.looks_back and self.vendor == "mysql"):
-            return False
-        key = self.database.key
-        return any(e.needs_a_transaction(outbox=key in e.tracker.relays) for e in executions)
+        return not (self._has_locked or (step.looks_back and self.vendor == "mysql"))
 
     def _before(
-        self, first: Step, call: Call, executions: list[list[Execution]], *, aborted: bool
+        self, first: Step, call: Call, executions: list[Execution], *, aborted: bool
     ) -> object:
         """Returns the session's role and search path, if a routine may change them."""
         if self.transactions and self.is_autocommit and not self.in_transaction():
@@ -258,12 +224,9 @@ class Interceptor(ConnectionState):
         if first.looks_back and self._row_count is not None:
             call.sql = _ROW_COUNT.sub(lambda found: found[1] or f"({self._row_count})", call.sql)
         sets = False
-        for each in (each for some in executions for each in some):
-            transaction = self.transactions.get(each.tracker)
-            each.before(
-                in_transaction=not self.is_autocommit,
-                has_written=bool(transaction and transaction.has_written),
-            )
+        for each in executions:
+            transaction = self.transactions.get(each.plan.tracker)
+            each.before(has_written=bool(transaction and transaction.has_written))
             sets |= each.plan.writing.sets
         commits = first.effect in _ENDINGS or self._commits_first(first)
         if commits and not (aborted or self._in_two_phases):
@@ -273,29 +236,37 @@ class Interceptor(ConnectionState):
     def _after(
         self, step: Step, call: Call, executions: list[Execution], *, holds: bool, aborted: bool
     ) -> None:
+        effect, plan = step.effect, None
         if self._commits_first(step):
             self.end(committed=True)
-            self._has_locked = step.verb == "LOCK" or (
-                self._has_locked and step.effect is Effect.DEFINE
-            )
+            self._has_locked = step.verb == "LOCK" or (self._has_locked and effect is Effect.DEFINE)
         for each in executions:
-            targets = each.after(self.source(call.scope))
-            if targets is not None:
-                self.transaction(each.tracker).declare(targets, hold=holds)
-                self._is_unsure |= each.is_unsure
-                self._may_commit_unseen |= step.verb == "COPY"
+            if each.step is step:
+                plan, targets = each.plan, each.after()
+                if each.reads:
+                    each.reads.note(self.source(call.scope), each.touched)
+                if targets is not None:
+                    self._declare(each, targets, holds=holds)
         if step.locks:
-            self.note_a_lock(may_outlast=step.effect is Effect.READ and bool(step.calls))
-        if executions:
-            self._note_its_session(step, call, executions[0].plan)
-        if step.effect is Effect.DEFINE and step.commits:
+            self.note_a_lock(may_outlast=effect is Effect.READ and bool(step.calls))
+        if plan and plan.may_change_the_session:
+            self._note_its_session(step, call, plan)
+        if effect is Effect.DEFINE and step.commits:
             self._settle_committed()
-        elif step.effect is Effect.SET:
+        elif effect is Effect.SET:
             self.choose(self.settings.after(step, call.runs or (), self.vendor))
-        elif not self._in_two_phases:
-            self._note_its_transaction(step, call, aborted=aborted)
-        if step.effect in (Effect.SET, Effect.BEGIN):
             self.isolation.note(step.text)
+        elif not (step.uses_tables or self._in_two_phases):
+            self._note_its_transaction(step, call, aborted=aborted)
+
+    def _declare(self, execution: Execution, targets: list[Target], *, holds: bool) -> None:
+        tracker, step = execution.plan.tracker, execution.step
+        if holds or self.transactions or self.database.key in tracker.relays or not step.is_alone:
+            self.transaction(tracker).declare(targets, hold=holds)
+            self._is_unsure |= bool(execution.plan.writing.opaque) and not execution.touched
+            self._may_commit_unseen |= step.verb == "COPY"
+        elif targets:  # It has committed already, and there is nothing to wait for.
+            self.run(partial(tracker.node.invalidate, targets))
 
     def _commits_first(self, step: Step) -> bool:
         """Whether MySQL commits the open transaction ahead of it."""
@@ -317,6 +288,7 @@ class Interceptor(ConnectionState):
                 each.savepoint(name) if effect is Effect.SAVEPOINT else each.roll_back_to(name)
         elif effect is Effect.BEGIN:
             self._has_begun = True
+            self.isolation.note(step.text)
             self.begin()
         elif effect is Effect.COMMIT_PREPARED:
             self.commit_prepared(_id_in(step, call))
@@ -345,7 +317,7 @@ class Interceptor(ConnectionState):
             if is_code or not (is_its_own or step.verb == "TRUNCATE"):
                 self._own_catalogs = {}
         elif "set_config" in step.calls:
-            arguments = Arguments(plan.slots, call.runs or [()])
+            arguments = Arguments(plan.slots, call.runs)
             calls = plan.statement.settings if plan.statement else [()]
             self.choose(settings.configured(map(arguments.of, calls)))
             settings = self.settings
@@ -378,7 +350,7 @@ class Interceptor(ConnectionState):
         self,
         steps: Sequence[Step],
         call: Call,
-        executions: list[list[Execution]],
+        executions: list[Execution],
         error: BaseException,
     ) -> None:
         """Asks the database nothing: the connection may be gone."""
@@ -387,13 +359,13 @@ class Interceptor(ConnectionState):
         commits = any(step.commits or step.effect in _ENDINGS for step in steps)
         refused = any(each.__name__ in _REFUSALS for each in type(error).__mro__)
         several = len(steps) > 1 or call.is_many
-        for each in (each for some in executions for each in some):
+        for each in executions:
             each.failed()
             # A single statement that the database refuses leaves nothing, unless it says OR FAIL.
-            step = each.plan.step
+            step = each.step
             partial = several or step.verb not in _ATOMIC or "FAIL" in step.code.upper()
-            if each.may_write and (partial or not refused):
-                self.transaction(each.tracker).declare(each.of_failure())
+            if each.plan.may_write and (partial or not refused):
+                self.transaction(each.plan.tracker).declare(each.of_failure())
                 self._is_unsure = True
         for transaction in self.transactions.values():
             if commits:

@@ -19,7 +19,6 @@ from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import Prediction
 from tiered.contrib._sql.tables import Model
-from tiered.contrib._sql.targets import of_any_rows, of_rows
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.tracker import UNTRACKED, Tracker
 from tiered.contrib._sql.triggers.notes import TriggerTable, columns_for
@@ -198,7 +197,7 @@ class BaseInvalidator(ABC):
         transaction = interceptor.transaction(tracker)
         for table in tables:
             transaction.declare(
-                of_rows(table, stored, _as_given) if rows else of_any_rows(table, "")
+                table.of_rows(stored, lambda _, value: value) if rows else table.of_any_rows()
             )
         interceptor.settle()
 
@@ -259,7 +258,3 @@ class BaseInvalidator(ABC):
             if labels or not isinstance(each, str):
                 with contextlib.suppress(*[ConfigError] * isinstance(each, str)):
                     yield from [model.layouts[0].name.lower() for model in self._models_in(each)]
-
-
-def _as_given(column: object, value: Any) -> Any:
-    return value

@@ -1,11 +1,11 @@
 """All that follows from a statement's text and the catalog, worked out once for each text."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
+from tiered._store.events import Target
 from tiered.contrib._sql.raw_connection import RawConnection
-from tiered.contrib._sql.rows.table_write import TableWrite
 from tiered.contrib._sql.schema.catalog import (
     CLOCK,
     PERSONAL,
@@ -15,6 +15,8 @@ from tiered.contrib._sql.schema.catalog import (
     in_several_schemas,
 )
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
+from tiered.contrib._sql.table_write import TableWrite
+from tiered.contrib._sql.tags import ANY_CODE, SCHEMA, as_targets, table_tag
 from tiered.contrib._sql.text.definitions import Definition, definition_of
 from tiered.contrib._sql.text.parameters import Key, Marked, marked
 from tiered.contrib._sql.text.parsing import parse
@@ -34,34 +36,37 @@ class Plan:
         self, tracker: Tracker, catalog: Catalog, step: Step, db: RawConnection, style: str | None
     ) -> None:
         self.step = step = step._replace(calls=step.calls | tracker.hidden_calls(catalog, db, step))
-        self._tracker = tracker
-        self._catalog = catalog
-        self._vendor = db.vendor
-        self._style = style
+        self.tracker = tracker
+        self._catalog, self._vendor, self._style = catalog, db.vendor, style
         self._reading: Reading | None = None
-        self.is_migration = step.effect is Effect.DEFINE or bool(_MIGRATIONS.search(step.code))
-        self.definition: Definition | None = None
-        self.writes: list[Write] = []
+        defines, tracked = step.effect is Effect.DEFINE, tracker.tracked
+        self.definition = definition_of(step.code, step.verb, db.vendor) if defines else None
+        self.writes: Sequence[Write] = []
+        self.writing = writing = self._writing(db) if tracked or step.calls else Writing()
+        self.may_write = (
+            defines or step.effect is Effect.WRITE or any((writing.opaque, writing.tables))
+        )
+        sets = writing.sets or step.assigns or "set_config" in step.calls
+        self.may_change_the_session = defines or sets or bool(writing.opaque)
+        self.has_a_count = step.is_alone and any(each.is_main for each in self.writes)
+        # The writes whose rows it tells, and with their causes the tables in which any may change.
         self.table_writes: list[TableWrite] = []
-        self.writing = Writing()
-        if step.effect is Effect.DEFINE:
-            self.definition = definition_of(step.code, step.verb, db.vendor)
-        if tracker.tracked or step.calls:
-            self._plan_writes(db)
-        writing, tracked = self.writing, tracker.tracked
-        beyond = [tracked[name] for name in writing.tables if name in tracked]
-        tables = [*(each.table for each in self.table_writes), *beyond]
-        # A rule names columns of a table that it writes.
-        self.needs_rows = any(each.needs_rows for each in tables)
-        runs_code = (
-            writing.opaque or writing.triggered or writing.sets or "set_config" in step.calls
-        )
-        # It writes only what it says, and nothing has to be done before it.
-        self.is_simple = (
-            step.verb in ("INSERT", "UPDATE", "DELETE")
-            and [each.is_main for each in self.writes] == [True]
-            and not (beyond or runs_code or self.needs_rows or step.looks_back or step.assigns)
-        )
+        self.wide = {name: cause for name, cause in writing.tables.items() if name in tracked}
+        tracker.is_migrating |= defines or bool(_MIGRATIONS.search(step.code))
+        for write in (each for each in self.writes if each.table in tracked):
+            table, facts = tracked[write.table], self.facts(db, write.table)
+            tracker.is_migrating |= bool(facts.columns and table.columns.keys() - facts.columns)
+            if step.is_alone:
+                triggered = write.table in writing.triggered
+                self.table_writes.append(TableWrite(table, write, facts, triggered=triggered))
+            else:
+                self.wide[write.table] = "it is one of several statements in a script"
+        # For the loads that read through a view or a routine, and for other nodes' catalogs.
+        self.schema_targets: list[Target] = []
+        if self.definition:
+            self._plan_definition(self.definition)
+        written = [*(each.table for each in self.table_writes), *(tracked[n] for n in self.wide)]
+        self.needs_rows = any(each.needs_rows for each in written)
 
     @cached_property
     def marked(self) -> Marked:
@@ -107,7 +112,7 @@ class Plan:
         return self.about(db, [name])[name]
 
     def reach(self, db: RawConnection) -> Reach:
-        return Reach(lambda names: self.about(db, names), self._tracker.described)
+        return Reach(lambda names: self.about(db, names), self.tracker.described)
 
     def reading(self, db: RawConnection) -> Reading:
         if self._reading is None:
@@ -124,35 +129,37 @@ class Plan:
             self._reading = found
         return self._reading
 
-    def _plan_writes(self, db: RawConnection) -> None:
-        step, statement = self.step, None
+    def _writing(self, db: RawConnection) -> Writing:
+        step, reach = self.step, self.reach(db)
         if self.definition:
             verb = Verb.INSERT  # So that it reaches no table that refers to this one.
             if step.verb == "TRUNCATE" and "cascade" in (self.definition.names or ()):
                 verb |= Verb.TRUNCATE_CASCADE
             known = self.about(db, self.definition.names or ())
             tables = [name for name, each in known.items() if each.exists and not each.views]
-            self.writing = self.reach(db).writing([Write(n, verb) for n in tables], step.calls)
+            found = reach.writing([Write(name, verb) for name in tables], step.calls)
             if step.verb != "TRUNCATE":  # No trigger fires.
-                self.writing.opaque = self.reach(db).writing((), step.calls).opaque
-            return
-        if step.effect is Effect.WRITE and (statement := self.statement):
-            self.writes = list(statement.writes)
-        self.writing = self.reach(db).writing(self.writes, step.calls)
-        for write in self.writes:
-            if table := self._tracker.tracked.get(write.table):
-                facts, triggered = (
-                    self.facts(db, write.table),
-                    write.table in self.writing.triggered,
-                )
-                self.table_writes.append(TableWrite(table, write, facts, triggered=triggered))
-                self.is_migration |= bool(facts.columns and table.columns.keys() - facts.columns)
-        if step.effect is Effect.WRITE and not (statement or self._runs_a_routine(db)):
-            self.writing.opaque = f"a {step.verb} statement"
+                found.opaque = reach.writing((), step.calls).opaque
+            return found
+        if step.effect is Effect.WRITE and self.statement:
+            self.writes = list(self.statement.writes)
+        found = reach.writing(self.writes, step.calls)
+        if step.effect is Effect.WRITE and not (self.statement or self._runs_a_routine(db)):
+            found.opaque = f"a {step.verb} statement"
+        return found
+
+    def _plan_definition(self, definition: Definition) -> None:
+        verb, tracked = self.step.verb, self.tracker.tracked
+        names = tracked if definition.names is None else definition.names
+        self.wide |= {n: f"{verb} may change any of its rows" for n in names if n in tracked}
+        tags = [*map(table_tag, definition.names or ())] if definition.of_code else []
+        tags += [ANY_CODE] if definition.of_code and verb != "REFRESH" else []
+        tags += [] if definition.temporary or verb in ("TRUNCATE", "REFRESH") else [SCHEMA]
+        self.schema_targets = as_targets(tags)
 
     def _runs_a_routine(self, db: RawConnection) -> bool:
         """Whether it is a CALL or an EXECUTE of one that the catalog or the user knows."""
         known = self.about(db, self.step.calls if self.step.verb in ("CALL", "EXECUTE") else ())
         return bool(known) and all(
-            f.routines or n in self._tracker.described for n, f in known.items()
+            f.routines or n in self.tracker.described for n, f in known.items()
         )

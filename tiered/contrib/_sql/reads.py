@@ -16,7 +16,6 @@ from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tags import ANY_CODE, row_tag, table_tag
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.statement import Read, Verb
-from tiered.contrib._sql.tracker import Tracker
 
 # A load that gets more rows from a query depends on columns, and not on rows.
 _MOST_ROWS = 200
@@ -25,19 +24,9 @@ _MOST_ROWS = 200
 class StatementReads:
     """Made just before the statement runs. `loads` are around it, innermost first."""
 
-    def __init__(
-        self,
-        db: RawConnection,
-        tracker: Tracker,
-        plan: Plan,
-        call: Call,
-        loads: list[Load],
-        *,
-        alone: bool,
-    ) -> None:
-        self._db, self._tracker, self._plan, self._call = db, tracker, plan, call
-        self._loads = loads
-        self._alone = alone
+    def __init__(self, db: RawConnection, plan: Plan, call: Call, loads: list[Load]) -> None:
+        self._db, self._plan, self._call, self._loads = db, plan, call, loads
+        self._tracker, self._alone = plan.tracker, plan.step.is_alone
         self.reading = plan.reading(db)
         self._reads = list(plan.statement.reads if plan.statement else ())
         # A loader that logs its work in a table does not depend on that table.
@@ -98,7 +87,7 @@ class StatementReads:
         tags, call = table.tags, self._call
         if not read.qualified <= facts.columns.keys():
             read = Read(read.table, read.pins)
-        arguments = Arguments(self._plan.slots, call.runs or [()])
+        arguments = Arguments(self._plan.slots, call.runs)
         pins = read.pins if self._alone else {}
         columns = None if read.columns is None else read.columns & facts.columns.keys()
         if columns is not None and (not facts.columns or columns >= table.columns.keys()):

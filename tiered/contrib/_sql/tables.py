@@ -1,11 +1,18 @@
 """The tracked tables, by name: a statement counts whichever model it came from, if any."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from tiered._store.events import Target
 from tiered.contrib._sql.rules import Rule
 from tiered.contrib._sql.schema.columns import Column
-from tiered.contrib._sql.tags import TableTags
+from tiered.contrib._sql.tags import MOST_TAGS, Change, TableTags, as_targets, row_tag
+
+# A row's values by table and column.
+Row = Mapping[tuple[str, str], Any]
+# Gives a column's value as the ORM would. Raises if it cannot.
+Convert = Callable[[Column, Any], Any]
 
 
 class Layout(NamedTuple):
@@ -50,12 +57,10 @@ class Table:
         self.rules: list[TableRule] = []
         # It was tracked by itself, and not only for a rule.
         self.is_followed = False
-        self.learn(layout)
-
-    @property
-    def needs_rows(self) -> bool:
-        """Whether a rule names columns, so that a write's rows have to be looked up."""
-        return any(each.rule.names for each in self.rules)
+        # A rule names columns, so a write's rows have to be looked up.
+        self.needs_rows = False
+        # The targets of the rules that name none.
+        self.of_any_write: list[Target] = []
 
     def learn(self, layout: Layout) -> None:
         self.schemas += [] if layout.schema in self.schemas else [layout.schema]
@@ -75,3 +80,48 @@ class Table:
         joins = all([*map(model.name_of, keys.get(each.table, ()))] == own for each in columns)
         if all(each.rule is not rule for each in self.rules):
             self.rules = [*self.rules, TableRule(rule, columns if joins else None)]
+            self.needs_rows |= bool(rule.names)
+            self.of_any_write = self.of_any_write + ([] if rule.names else rule.widened(""))
+
+    def of_any_rows(self, cause: str = "") -> list[Target]:
+        targets = as_targets(self.tags.wide)
+        return targets + [target for each in self.rules for target in each.rule.widened(cause)]
+
+    def of_rows(self, rows: Sequence[Row], convert: Convert = Column.read) -> list[Target]:
+        """For rows that were reported to have changed, with no word of how."""
+        try:
+            keys = [[row[column[:2]] for column in self.primary] for row in rows]
+        except LookupError:
+            keys = None
+        tags = [*Change(self.tags, inserts=True).tags(keys, {}), self.tags.any_values]
+        ruled = [self.of_rule(each, rows, convert) for each in self.rules if each.rule.names]
+        return as_targets(tags) + self.of_any_write + [each for some in ruled for each in some]
+
+    def of_unknown_values(
+        self, bound: TableRule, cause: str, *, scanned: bool = False
+    ) -> list[Target]:
+        """For one rule, when the values that the rows had in its columns are not known."""
+        return as_targets([self.tags.unruled]) + bound.rule.widened(cause, scanned=scanned)
+
+    def of_rule(self, bound: TableRule, rows: Sequence[Row], convert: Convert) -> list[Target]:
+        if not (columns := bound.columns):
+            return self.of_unknown_values(bound, "its tables have different primary keys")
+        try:
+            stored = [[row[column[:2]] for column in columns] for row in rows]
+            values = [list(map(convert, columns, each)) for each in stored]
+        except (TypeError, ValueError, LookupError):
+            return self.of_unknown_values(bound, "a column of the rule is missing or unreadable")
+        made = list(map(bound.rule.targets, values))
+        targets = [target for each in made for target in each or ()]
+        targets += self.of_unknown_values(bound, "") if None in made else []
+        return targets + as_targets(self._spelled(columns, stored))
+
+    def _spelled(self, columns: Sequence[Column], rows: list[list[Any]]) -> list[str]:
+        """For the loads that picked their rows by these columns, in any spelling."""
+        if not all(column.kind and column.table == self.name.lower() for column in columns):
+            return []
+        with contextlib.suppress(TypeError, ValueError):
+            tags = list({row_tag(columns, row): None for row in rows if None not in row})
+            if len(tags) <= MOST_TAGS:
+                return tags
+        return [self.tags.unruled]

@@ -18,11 +18,11 @@ depends on the narrowest that cover what it read.
 Version 0.2 sends and reads only the tags without a slash.
 """
 
-import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tiered._keys.text import key_text
+from tiered._store.events import Kind, Target
 from tiered.contrib._sql.schema.columns import Column
 
 # Of one statement. Redis remembers only so many tags, and forgetting one costs unrelated entries.
@@ -33,20 +33,11 @@ _MOST_CELLS = 64
 ANY_CODE = "sql:/code"
 # The schema has changed, so every node asks the catalog again.
 SCHEMA = "sql:/schema"
+_TAG = Kind.TAG
 
 
-class Change(NamedTuple):
-    """What a write did to one table."""
-
-    # The primary keys of its rows, or None if they are not known.
-    keys: Collection[Sequence[Any]] | None = None
-    # None: all.
-    columns: Collection[str] | None = None
-    # For indexed columns: the values that its rows got, or None if they are not known.
-    values: Mapping[str, Iterable[Any] | None] = {}
-    inserts: bool = False
-    # It changed or deleted rows that were there.
-    alters: bool = True
+def as_targets(tags: Iterable[str]) -> list[Target]:
+    return [(_TAG, "", tag) for tag in tags]
 
 
 def table_tag(name: str) -> str:
@@ -55,13 +46,15 @@ def table_tag(name: str) -> str:
 
 def row_tag(columns: Sequence[Column], values: Sequence[Any]) -> str:
     """Raises TypeError or ValueError if a value has no spelling."""
+    if len(columns) == 1:
+        return key_text(f"sql:{columns[0].table}:{columns[0].name}={columns[0].spelling(*values)}")
     pairs = [f"{c.name}={c.spelling(v)}" for c, v in zip(columns, values, strict=True)]
     return key_text(f"sql:{columns[0].table}:{':'.join(sorted(pairs))}")
 
 
 class TableTags:
     def __init__(self, name: str, primary: Sequence[Column], columns: Mapping[str, Column]) -> None:
-        self._primary = primary
+        self.primary = primary
         self._columns = columns
         self.any = table_tag(name)
         self.unknown = key_text(f"sql:{name}:*")
@@ -72,30 +65,14 @@ class TableTags:
 
     def narrowing(self, indexed: Iterable[str]) -> list[str]:
         """The indexed columns that a load may narrow by, on a node that may know more of them."""
-        key, known = [column.name for column in self._primary], self._columns
+        key, known = [column.name for column in self.primary], self._columns
         return [n for n in indexed if n and [n] != key and (n not in known or known[n].kind)]
-
-    def of_change(self, change: Change) -> list[str]:
-        rows = self._rows(change.keys) or [self.unknown]
-        # No load can have asked for a new row by a key that has no spelling.
-        if not (change.alters or (self._primary and all(each.kind for each in self._primary))):
-            rows = []
-        parts = ["/*"] if change.columns is None else _parts(change.columns)
-        tags = [self.any, f"{self.any}/+"] if change.inserts else [self.any]
-        tags += [self.any + part for part in parts if change.alters]
-        parts = parts if len(rows) * len(parts) <= MOST_TAGS else ["/*"]
-        tags += [row + part for row in rows for part in ("", *parts)]
-        if f"{self.unknown}/*" not in tags[-1:]:  # That one covers the values too.
-            for name, values in change.values.items():
-                found = self._values(name, values)
-                tags += [self._any_value(name)] if found is None else found
-        return tags
 
     def of_rows(
         self, keys: Collection[Sequence[Any]], columns: Collection[str] | None
     ) -> list[str] | None:
         """For a load that read these rows. None if they have no tags."""
-        if (rows := self._rows(keys)) is None:
+        if (rows := self.row_tags(keys)) is None:
             return None
         whole = columns is None or len(rows) * len(columns) > _MOST_CELLS
         parts = [""] if whole else ["/*", *_parts(columns or ())]
@@ -113,20 +90,20 @@ class TableTags:
         """
         if not name:
             return [f"{self.any}/+", f"{self.unknown}/*"]
-        found = self._values(name, values)
-        others = [self._any_value(name), self.any_values, f"{self.unknown}/*"]
+        found = self.value_tags(name, values)
+        others = [self.any_value(name), self.any_values, f"{self.unknown}/*"]
         return [] if found is None else found + others
 
-    def _rows(self, keys: Collection[Sequence[Any]] | None) -> list[str] | None:
-        if keys is None or len(keys) > MOST_TAGS or not self._primary:
+    def row_tags(self, keys: Collection[Sequence[Any]] | None) -> list[str] | None:
+        if keys is None or len(keys) > MOST_TAGS or not self.primary:
             return None
         try:
-            return [row_tag(self._primary, key) for key in keys]
+            return [row_tag(self.primary, key) for key in keys]
         except (TypeError, ValueError):
             return None
 
-    def _values(self, name: str, values: Iterable[Any] | None) -> list[str] | None:
-        if values is None or name not in self._columns:
+    def value_tags(self, name: str, values: Iterable[Any]) -> list[str] | None:
+        if name not in self._columns:
             return None
         column = [self._columns[name]]
         try:
@@ -135,14 +112,43 @@ class TableTags:
             return None
         return list(tags) if len(tags) <= MOST_TAGS else None
 
-    def _any_value(self, name: str) -> str:
+    def any_value(self, name: str) -> str:
         return f"{self.any}:{key_text(name)}/?"
 
 
+class Change:
+    """The tags that one kind of write to a table sends."""
+
+    def __init__(
+        self,
+        table: TableTags,
+        columns: Iterable[str] | None = None,
+        *,
+        inserts: bool = False,
+        alters: bool = True,
+    ) -> None:
+        """`columns`: None for all. `alters`: it changes or deletes rows that were there."""
+        self._table = table
+        self._parts = ["/*"] if columns is None else _parts(columns)
+        self._always = [table.any, f"{table.any}/+"] if inserts else [table.any]
+        self._always += [table.any + part for part in self._parts if alters]
+        # No load can have asked for a new row by a key that has no spelling.
+        self._names_rows = alters or (table.primary and all(each.kind for each in table.primary))
+
+    def tags(
+        self, keys: Collection[Sequence[Any]] | None, values: Mapping[str, Iterable[Any]]
+    ) -> list[str]:
+        """For rows with these primary keys, which got these values in indexed columns."""
+        table, tags = self._table, self._always.copy()
+        rows = (table.row_tags(keys) or [table.unknown]) if self._names_rows else []
+        parts = self._parts if len(rows) * len(self._parts) <= MOST_TAGS else ["/*"]
+        tags += rows + [row + part for row in rows for part in parts]
+        if rows != [table.unknown] or parts != ["/*"]:  # That tag would cover the values too.
+            for name, some in values.items():
+                found = table.value_tags(name, some)
+                tags += [table.any_value(name)] if found is None else found
+        return tags
+
+
 def _parts(columns: Iterable[str]) -> list[str]:
-    return list(map(_part, columns))
-
-
-@functools.lru_cache(maxsize=4096)
-def _part(column: str) -> str:
-    return f"/{key_text(column)}"
+    return [f"/{key_text(column)}" for column in columns]

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.db.backends.utils import CursorWrapper
 from django.db.models.query import ModelIterable, RawModelIterable
 
 from tiered.contrib._sql.cursors import Call, Replay, text_of
@@ -21,6 +24,7 @@ from tiered.contrib.django._interceptor import TRACKERS, interceptor_of, known_i
 def watch(alias: str, tracker: Tracker) -> None:
     _install()
     TRACKERS[alias] = (*(each for each in TRACKERS.get(alias, ()) if not each.node.closed), tracker)
+    interceptor_of(connections[alias])
 
 
 def unwatch(alias: str, tracker: Tracker) -> None:
@@ -29,13 +33,19 @@ def unwatch(alias: str, tracker: Tracker) -> None:
 
 @functools.cache
 def _install() -> None:
-    wrap(BaseDatabaseWrapper, "_cursor", _cursor)
-    wrap(BaseDatabaseWrapper, "commit", _commit)
-    wrap(BaseDatabaseWrapper, "rollback", _roll_back)
+    # Below the application's `execute_wrapper`s, where the statement is final.
+    CursorWrapper._execute = _executing(CursorWrapper._execute, many=False)
+    CursorWrapper._executemany = _executing(CursorWrapper._executemany, many=True)
+    CursorWrapper.executescript = property(_script_runner)
+    wrap(CursorWrapper, "callproc", _call)
+    wrap(BaseDatabaseWrapper, "commit", partial(_end, "commit"))
+    wrap(BaseDatabaseWrapper, "rollback", partial(_end, "roll_back"))
     wrap(BaseDatabaseWrapper, "close", _close)
     wrap(BaseDatabaseWrapper, "set_autocommit", _set_autocommit)
     wrap(ModelIterable, "__iter__", dated)
     wrap(RawModelIterable, "__iter__", dated)
+    # Ahead of its first cursor, which may be for a COPY.
+    connection_created.connect(lambda connection, **_: interceptor_of(connection), weak=False)
 
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -48,66 +58,37 @@ def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _cursor(make: Any, connection: Any, name: str | None = None) -> Any:
-    interceptor = known_interceptor(connection)
-    cursor = make(connection, name)
-    if interceptor is None or interceptor.driver is not connection.connection:
-        if (interceptor := interceptor_of(connection)) is None:
-            return cursor
-        if interceptor.vendor == "postgresql":  # Only its new cursors report COPY.
-            cursor.close()
-            cursor = make(connection, name)
-    interceptor.hold_the_pool()
-    cursor.__class__, cursor.tiered_interceptor = _watched(type(cursor)), interceptor  # type: ignore[arg-type]
-    return cursor
+def _executing(execute: Any, *, many: bool) -> Any:
+    def wrapped(wrapper: Any, sql: Any, given: Any, *rest: Any) -> Any:
+        runs = None if given is None else list(given) if many else [given]
+        given = runs if many else given
+        try:
+            return _follow(wrapper, sql, runs, lambda text: execute(wrapper, text, given, *rest))
+        except wrapper.db.Database.Error:  # From the driver, as tiered fetched rows or its state.
+            with wrapper.db.wrap_database_errors:
+                raise
+
+    return wrapped
 
 
-@functools.cache
-def _watched(base: Any) -> type:
-    """Below the application's `execute_wrapper`s, where the statement is final."""
-
-    class Watched(base):  # type: ignore[misc]
-        def _execute(self, sql: Any, params: Any, *rest: Any) -> Any:
-            runs = None if params is None else [params]
-            return _as_django(
-                self, sql, runs, lambda text: base._execute(self, text, params, *rest)
-            )
-
-        def _executemany(self, sql: Any, param_list: Any, *rest: Any) -> Any:
-            runs = param_list if param_list is None else list(param_list)
-            return _as_django(
-                self, sql, runs, lambda sql: base._executemany(self, sql, runs, *rest)
-            )
-
-        def callproc(self, procname: str, *rest: Any, **more: Any) -> Any:
-            sql = f"{'SELECT' if self.db.vendor == 'postgresql' else 'CALL'} {procname}()"
-            return _follow(self, sql, None, lambda _: base.callproc(self, procname, *rest, **more))
-
-        @property
-        def executescript(self) -> Any:
-            run = self.cursor.executescript
-            return lambda script: _follow(self, script, None, run)
-
-    Watched.__name__ = Watched.__qualname__ = base.__name__
-    return Watched
+def _call(call: Any, wrapper: Any, procname: str, *rest: Any, **more: Any) -> Any:
+    sql = f"{'SELECT' if wrapper.db.vendor == 'postgresql' else 'CALL'} {procname}()"
+    return _follow(wrapper, sql, None, lambda _: call(wrapper, procname, *rest, **more))
 
 
-def _as_django(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any:
-    """The driver may raise while tiered fetches rows or asks for its state."""
-    try:
-        return _follow(wrapper, sql, runs, run)
-    except wrapper.db.Database.Error:
-        with wrapper.db.wrap_database_errors:
-            raise
+def _script_runner(wrapper: Any) -> Any:
+    run = wrapper.cursor.executescript  # Only SQLite's has it.
+    return lambda script: _follow(wrapper, script, None, run)
 
 
 def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any:
     connection, cursor = wrapper.db, wrapper.cursor
     if type(cursor) is Replay:
         cursor = wrapper.cursor = cursor.real
-    interceptor = wrapper.tiered_interceptor
-    if connection.needs_rollback or interceptor.driver is not connection.connection:
-        return run(sql)  # Django or the driver refuses it.
+    if connection.needs_rollback or (interceptor := interceptor_of(connection)) is None:
+        return run(sql)
+    if interceptor.has_a_pool:
+        interceptor.hold_the_pool()
     if type(text := sql) is not str:
         text, run = text_of(sql, cursor), partial(lambda run, _: run(sql), run)
     scope = getattr(connection, "schema_name", "")  # Of django-tenants.
@@ -119,19 +100,12 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     return call.cursor if result is cursor else result
 
 
-def _commit(commit: Any, connection: Any) -> None:
+def _end(how: str, end: Any, connection: Any) -> None:
     # In an atomic block Django refuses, and the transaction goes on.
     if (interceptor := known_interceptor(connection)) and not connection.in_atomic_block:
-        interceptor.commit(partial(commit, connection))
+        getattr(interceptor, how)(partial(end, connection))
     else:
-        commit(connection)
-
-
-def _roll_back(roll_back: Any, connection: Any) -> None:
-    if (interceptor := known_interceptor(connection)) and not connection.in_atomic_block:
-        interceptor.roll_back(partial(roll_back, connection))
-    else:
-        roll_back(connection)
+        end(connection)
 
 
 def _close(close: Any, connection: Any) -> None:
@@ -154,5 +128,3 @@ def _set_autocommit(
             transaction.in_doubt()
     if not autocommit and (interceptor := interceptor_of(connection)):
         interceptor.begin()
-    elif connection.settings_dict["OPTIONS"].get("pool"):
-        interceptor_of(connection)  # Django has just connected: its COPY is to be followed again.

@@ -34,6 +34,8 @@ def database_of(alias: str) -> "Alias":
 
 
 class Alias(Database):
+    alias: str
+
     def __init__(self, alias: str, settings: dict[str, Any]) -> None:
         super().__init__()
         self.key = self.alias = alias
@@ -53,8 +55,12 @@ class Alias(Database):
             super().name if "memory" in self.address and self.vendor == "sqlite" else self.address
         )
 
+    @property
+    def trackers(self) -> Sequence[Tracker]:
+        return TRACKERS.get(self.alias, ())
+
     def connect(self) -> SideConnection:
-        return _SideConnection(str(self.alias))
+        return _SideConnection(self.alias)
 
     def is_open_to_threads(self) -> bool:
         # A test run forbids other threads, shares one SQLite among them, and drops its database.
@@ -107,26 +113,22 @@ class DjangoInterceptor(Interceptor, DjangoConnection):
         self.connection = connection
         super().__init__(database_of(connection.alias), connection.connection)
         self._pooled: dict[Node, _Pooled] = {}
-        self._has_a_pool = bool(connection.settings_dict["OPTIONS"].get("pool"))
-        if self._has_a_pool:
+        self.has_a_pool = bool(connection.settings_dict["OPTIONS"].get("pool"))
+        if self.has_a_pool:
             self.settings = _POOLED_SETTINGS.get(self.driver, self.settings)
-
-    @property
-    def trackers(self) -> Sequence[Tracker]:
-        return [each for each in TRACKERS.get(self.connection.alias, ()) if not each.node.closed]
 
     def run(self, flow: Any) -> None:
         drive(flow(BLOCKING))
 
     def hold_the_pool(self) -> None:
         """A thread keeps its connection from psycopg's pool until its request ends."""
-        for tracker in self.trackers if self._has_a_pool else ():
+        for tracker in self.trackers:
             if tracker.node not in self._pooled:
                 self._pooled[tracker.node] = _Pooled(tracker.node, self.connection.pool)
             self._pooled[tracker.node].enter()
 
     def close(self, close: Callable[[], object]) -> None:
-        if self._has_a_pool:  # Another thread may have the connection before `close` returns.
+        if self.has_a_pool:  # Another thread may have the connection before `close` returns.
             _POOLED_SETTINGS[self.driver] = self._saved_settings.get("", self.settings)
         try:
             close()
@@ -159,20 +161,17 @@ class _Pooled(Transaction):
 
 
 def known_interceptor(connection: Any) -> DjangoInterceptor | None:
-    interceptor = getattr(connection, "tiered_interceptor", None)
-    return (
-        interceptor
-        if interceptor
-        and interceptor.driver is connection.connection
-        and interceptor.connection is connection
-        else None
-    )
+    found = getattr(connection, "tiered_interceptor", None)
+    # A copy of Django's connection object has the original's attributes.
+    is_its_own = found and found.connection is connection and found.driver is connection.connection
+    return found if is_its_own else None
 
 
 def interceptor_of(connection: Any) -> DjangoInterceptor | None:
-    """Of a connection that is open. None if nothing watches it."""
+    """None if the connection is not open, or nothing watches it."""
     if (interceptor := known_interceptor(connection)) is None and TRACKERS.get(connection.alias):
-        if (old := getattr(connection, "tiered_interceptor", None)) is False:
+        old = getattr(connection, "tiered_interceptor", None)
+        if old is False or connection.connection is None:
             return None
         if old and old.connection is connection:
             old.end(committed=False)

@@ -8,7 +8,7 @@ dialect is wrapped where it calls the driver. That also costs a statement less t
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -62,12 +62,13 @@ class EngineDatabase(Database):
 class WatchedEngine(EngineDatabase):
     """Its wrappers stay for good: it is not safe to remove one that another thread may call."""
 
+    # Replaced, never changed.
+    trackers: tuple[Tracker, ...] = ()
+    results: tuple[Results, ...] = ()
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         dialect = engine.dialect
-        # Replaced, never changed.
-        self.trackers: tuple[Tracker, ...] = ()
-        self.results: tuple[Results, ...] = ()
         # By the driver's connection, since that is what a transaction belongs to.
         self._interceptors: dict[int, _Interceptor] = {}
         WATCHED[dialect] = self
@@ -211,10 +212,6 @@ class _Interceptor(Interceptor):
         self.dialect = database.engine.dialect
         self.style = self.dialect.paramstyle
         super().__init__(database, driver, adapter)
-
-    @property
-    def trackers(self) -> Sequence[Tracker]:
-        return [each for each in self.database.trackers if not each.node.closed]
 
     def cursor(self) -> Any:
         return self._adapter.cursor()

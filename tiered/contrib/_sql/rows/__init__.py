@@ -1,1 +1,1 @@
-"""Which rows a statement changes."""
+"""Looks up the rows that a statement changes, for the rules that name columns."""

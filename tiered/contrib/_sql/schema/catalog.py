@@ -107,7 +107,7 @@ class Facts:
     indexed: set[str] = field(default_factory=set)
     indexed_alone: set[str] = field(default_factory=set)
     # The driver's type code of each column that has been read.
-    codes: dict[tuple[str, str], Any] = field(default_factory=dict)
+    codes: dict[str, Any] = field(default_factory=dict)
     # In SQL.
     schemas: set[str] = field(default_factory=set)
     # The words that `queries` gives for a table, a trigger or a routine, and "large".

@@ -89,25 +89,26 @@ class Arguments:
 
     __slots__ = ("_slots", "runs")
 
-    def __init__(self, slots: Sequence[Sequence[Key]], runs: Sequence[Any]) -> None:
+    def __init__(self, slots: Sequence[Sequence[Key]], runs: Sequence[Any] | None) -> None:
         self._slots = slots
         # The parameters of each time that it runs.
-        self.runs = runs
+        self.runs = runs or [()]
 
     def pinned(self, pins: Pins, names: Sequence[str]) -> list[Values] | None:
         """The values in these columns that a row must have for the statement to touch it.
 
         None if one is not known, or they are many.
         """
+        if not names or not all(map(pins.__contains__, names)):
+            return None
         found: list[Values] = []
-        for run in self.runs if names else ():
-            terms = [pins.get(name, [COMPUTED]) for name in names]
-            choices = [[value for term in some for value in self._of(term, run)] for some in terms]
+        for run in self.runs:
+            choices = [[v for term in pins[name] for v in self._of(term, run)] for name in names]
             for row in itertools.product(*choices):
                 if len(found) >= _MOST_PINNED or id(COMPUTED) in map(id, row):
                     return None
                 found.append(dict(zip(names, row, strict=True)))
-        return found if names else None
+        return found
 
     def of(self, terms: Iterable[Term]) -> list[Any]:
         return [value for run in self.runs for term in terms for value in self._of(term, run)]

@@ -51,11 +51,15 @@ class Step(NamedTuple):
     assigns: bool
     # It takes a lock, so it may run just after another transaction's commit.
     locks: bool
+    # It is not one of several in a script.
+    is_alone: bool
+    # It may read, write, define or lock tables.
+    uses_tables: bool
 
 
 class Script(NamedTuple):
     steps: tuple[Step, ...]
-    # It changes and locks nothing, unless one of its `maybe_calls` is a routine.
+    # It is one query, and changes and locks nothing, unless one of its `maybe_calls` is a routine.
     only_reads: bool
 
 
@@ -119,9 +123,10 @@ def script_of(sql: str, vendor: str) -> Script:
 def _script(sql: str, vendor: str) -> Script:
     if "--" in sql or "/*" in sql or "#" in sql:
         sql = without_comments(sql, vendor)
-    steps = tuple(_step(text, vendor) for text in (_split(sql, vendor) if ";" in sql else [sql]))
+    texts = list(_split(sql, vendor)) if ";" in sql else [sql]
+    steps = tuple(_step(text, vendor, is_alone=len(texts) == 1) for text in texts)
     is_odd = any(each.calls or each.assigns or each.looks_back or each.locks for each in steps)
-    return Script(steps, not is_odd and all(each.effect is Effect.READ for each in steps))
+    return Script(steps, not is_odd and [each.effect for each in steps] == [Effect.READ])
 
 
 _remembered = functools.lru_cache(maxsize=2048)(_script)
@@ -144,7 +149,7 @@ def _split(sql: str, vendor: str) -> Iterator[str]:
         start = end + 1
 
 
-def _step(text: str, vendor: str) -> Step:
+def _step(text: str, vendor: str, *, is_alone: bool) -> Step:
     if vendor == "mysql" and (prefix := _MARIADB_PREFIX.match(text)):
         text = text[prefix.end() :]
     code = code_of(text, vendor) if "'" in text or "$" in text else text
@@ -160,4 +165,6 @@ def _step(text: str, vendor: str) -> Step:
     looks_back = vendor != "postgresql" and bool(_LOOKS_BACK.search(code))
     assigns = vendor == "mysql" and (":=" in code or "INTO @" in code.upper())
     locks = bool(_LOCKS.search(code))
-    return Step(text, code, verb, effect, *calls, commits, looks_back, assigns, locks)
+    uses_tables = effect in (Effect.READ, Effect.WRITE, Effect.DEFINE) or verb == "LOCK"
+    traits = commits, looks_back, assigns, locks, is_alone, uses_tables
+    return Step(text, code, verb, effect, *calls, *traits)

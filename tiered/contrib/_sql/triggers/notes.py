@@ -15,7 +15,6 @@ import xxhash
 from tiered._store.events import Target
 from tiered.contrib._sql.outbox import TRIGGERS_VERSION
 from tiered.contrib._sql.tables import Table
-from tiered.contrib._sql.targets import of_any_rows, of_rows
 
 VERSION = TRIGGERS_VERSION
 # A statement that changes more rows leaves one note for any rows.
@@ -63,10 +62,8 @@ def targets_of(table: Table, payloads: Iterable[bytes]) -> list[Target]:
     try:
         rows = [row for payload in payloads for row in _DECODER.decode(payload)]
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return of_any_rows(
-            table, f"its trigger reports a TRUNCATE, a cascade or over {MAX_ROWS:,} rows"
+        return table.of_any_rows(
+            f"its trigger reports a TRUNCATE, a cascade or over {MAX_ROWS:,} rows"
         )
     name = table.name.lower()
-    return of_rows(
-        table, [{(name, column): value for column, value in row.items()} for row in rows]
-    )
+    return table.of_rows([{(name, column): value for column, value in row.items()} for row in rows])
