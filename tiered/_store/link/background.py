@@ -2,7 +2,6 @@
 
 import queue
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from tiered._base import threads
 from tiered._base.budget import Budget, NoReply, Unavailable
@@ -11,8 +10,6 @@ from tiered._base.runtime import BLOCKING, Signal
 from tiered._store.link.parts import Parts
 from tiered._store.link.waiting import again, wait_for
 
-T = TypeVar("T")
-
 IDLE_SECONDS = 2.0
 
 
@@ -20,8 +17,7 @@ class BackgroundQuery:
     """Runs `work` when nudged, one run at a time, in a thread that ends when left idle."""
 
     def __init__(self, parts: Parts, work: Callable[[Budget], None]) -> None:
-        self.parts = parts
-        self.work = work
+        self.parts, self.work = parts, work
         self.error: NoReply | None = None  # Of the last run.
         self.after_fork()
         parts.add(self)
@@ -107,13 +103,15 @@ async def run_all(
 
 
 async def find(
-    budget: Budget, what: str, queries: Sequence[BackgroundQuery], found: Callable[[], T | None]
-) -> T:
+    budget: Budget, what: str, queries: Sequence[BackgroundQuery], found: Callable[[], object]
+) -> None:
     """Run the queries until one of them has `found` it, or say why none did."""
+    if found():
+        return
     queries[0].parts.check_open()
     await run_all(budget, queries, queries, found)
-    if result := found():
-        return result
+    if found():
+        return
     errors = [query.error for query in queries if isinstance(query.error, Unavailable)]
     if len(errors) < len(queries):
         raise NoReply(f"the call ran out of time looking for {what}")

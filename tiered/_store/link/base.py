@@ -1,16 +1,17 @@
 """What the links to a single server, to Sentinels and to a Cluster have in common."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from tiered._base.budget import Budget, NoReply
+from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.gatherer import Gatherer
-from tiered._base.runtime import spawn_task
+from tiered._base.runtime import drive, spawn_task
 from tiered._store.link.deployment import Deployment
 from tiered._store.link.parts import Parts
 from tiered._store.link.protocol import Command, Subscription, Words
-from tiered._store.link.server import Shared
+from tiered._store.link.server import Server, Shared
 
 # One caller's commands, and the list that gets their replies.
 _Send = tuple[Sequence[Command], list[Any]]
@@ -37,15 +38,29 @@ class Link(ABC):
         """`send`, for at least one command, in a pipeline that no other caller shares."""
 
     @abstractmethod
+    def primaries(self) -> Sequence[Server]:
+        """Those that are known, and are not down."""
+
+    async def locate(self, budget: Budget) -> None:  # noqa: B027
+        """Ask where the primaries are, unless that is known."""
+
     def survey(self, budget: Budget) -> list[bytes]:
         """Before each heartbeat, blocking: follow a failover or a resharding.
 
         Returns the node ids and replication ids of a Cluster's reachable primaries, else nothing.
         """
+        self.shared.before_heartbeat(budget, self.primaries())
+        drive(self.locate(budget))
+        return []
 
-    @abstractmethod
     def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
         """Blocks until the server has confirmed the subscription."""
+        drive(self.locate(budget))
+        if not (primaries := self.primaries()):
+            raise Unavailable("no primary answers")
+        # Every node of a Cluster hears every message, so the listeners spread over them. The
+        # children of a fork that ran no hook would all draw the same from `random`.
+        return secrets.choice(primaries).subscribe(budget, channel)
 
     def send(self, budget: Budget, commands: Sequence[Command]) -> Coroutine[Any, Any, list[Any]]:
         """Return the commands' raw replies in order. The tasks of a loop turn share one pipeline.

@@ -1,7 +1,7 @@
 """A link to a Redis Cluster: commands go to their key's shard, and follow its redirects."""
 
-import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from redis.crc import key_slot
@@ -9,15 +9,15 @@ from redis.exceptions import ResponseError
 
 from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.runtime import Signal, drive
-from tiered._store.link.background import run_all
+from tiered._store.link.background import find, run_all
 from tiered._store.link.base import Link
 from tiered._store.link.deployment import Deployment
 from tiered._store.link.pool import Closed
-from tiered._store.link.protocol import Command, Subscription
+from tiered._store.link.protocol import Command
 from tiered._store.link.resp import pack
 from tiered._store.link.server import Begun
 from tiered._store.link.shard import Shard
-from tiered._store.link.slots import NAMELESS, SlotMap
+from tiered._store.link.slots import SlotMap, unserved
 from tiered._store.link.waiting import again, wait_for
 
 ASKING = pack(("ASKING",))
@@ -25,16 +25,14 @@ ASKING = pack(("ASKING",))
 PAUSE_SECONDS = 0.01
 
 
+@dataclass(slots=True)
 class ShardBatch:
     """One shard's share of a batch."""
 
-    __slots__ = ("begun", "indexes", "packed", "shard")
-
-    def __init__(self, shard: Shard) -> None:
-        self.shard = shard
-        self.packed: list[bytes] = []
-        self.indexes: list[int] = []  # Each command's place in the batch; -1 for an ASKING.
-        self.begun: Begun | None = None
+    shard: Shard
+    packed: list[bytes]
+    indexes: list[int]  # Each command's place in the batch; -1 for an ASKING.
+    begun: Begun | None = None
 
 
 class ClusterLink(Link):
@@ -52,7 +50,7 @@ class ClusterLink(Link):
 
     async def deliver(self, budget: Budget, commands: Sequence[Command]) -> list[Any]:
         if not self.slots.owners:
-            await self.slots.discover(budget)
+            await self.locate(budget)
         replies: list[Any] = [None] * len(commands)
         commands = list(commands)
         # The commands still to send, each with the shard that an ASK named, if any.
@@ -90,11 +88,11 @@ class ClusterLink(Link):
             key, words = commands[index]
             shard = asked or owners[key_slot(key)]
             if shard is None:
-                replies[index] = self.slots.unserved(key_slot(key))
+                replies[index] = unserved(key_slot(key))
             elif down := shard.down:
                 replies[index] = for_its_keys(down)
             else:
-                part = parts.get(shard) or parts.setdefault(shard, ShardBatch(shard))
+                part = parts.get(shard) or parts.setdefault(shard, ShardBatch(shard, [], []))
                 if asked:
                     part.packed.append(ASKING)
                     part.indexes.append(-1)
@@ -131,12 +129,17 @@ class ClusterLink(Link):
                     if named := self.slots.redirected(shard, text):
                         pending[index] = named if text.startswith("ASK ") else None
                     else:
-                        replies[index] = Unavailable(f"the shard of that key {NAMELESS}")
+                        replies[index] = unserved(int(text.split()[1]))
+
+    def primaries(self) -> list[Shard]:
+        return self.slots.live()
+
+    async def locate(self, budget: Budget) -> None:
+        queries = [each.query for each in self.slots.sources.values()]
+        await find(budget, "the Cluster", queries, lambda: self.slots.owners)
 
     def survey(self, budget: Budget) -> list[bytes]:
-        self.shared.before_heartbeat(budget, self.slots.live())
-        if not self.slots.owners:
-            drive(self.slots.discover(budget))
+        super().survey(budget)
         self.slots.watch(budget.timeout)
         shards = self.slots.shards.values()
         probes = [shard.probe for shard in shards]
@@ -144,15 +147,6 @@ class ClusterLink(Link):
         # A shard that has just frozen delays one heartbeat. For a slow one, its last ids are used.
         drive(run_all(budget, probes, healthy, lambda: False, budget.timeout / 4))
         return sorted({each for shard in self.slots.shards.values() for each in shard.ids})
-
-    def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
-        if not self.slots.owners:
-            drive(self.slots.discover(budget))
-        if not (live := self.slots.live()):
-            raise Unavailable("no primary of the Cluster answers")
-        # Every node hears every message, so a fleet's listeners share out the work of sending.
-        # The children of a fork that ran no hook would all draw the same from `random`.
-        return secrets.choice(live).subscribe(budget, channel)
 
 
 def for_its_keys(error: NoReply) -> NoReply:

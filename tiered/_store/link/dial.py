@@ -41,13 +41,9 @@ class NoRoom(Unavailable):
     """There is no room for another connection. Those that are open still work."""
 
 
-def _import_ahead() -> None:
-    """What a first connection imports. A fork during an import leaves the child half a module."""
-    "localhost".encode("idna")
-    get_lib_version()
-
-
-_import_ahead()
+# What a first connection imports. A fork during an import would leave the child half a module.
+"localhost".encode("idna")
+get_lib_version()
 
 
 class Dialer:

@@ -17,7 +17,7 @@ from tiered._store.link.background import BackgroundQuery, find, run_all
 from tiered._store.link.base import Link
 from tiered._store.link.deployment import Address, Deployment
 from tiered._store.link.pool import Closed
-from tiered._store.link.protocol import Command, Subscription
+from tiered._store.link.protocol import Command
 from tiered._store.link.refusals import quote
 from tiered._store.link.resp import fields, pack_all
 from tiered._store.link.server import Server, Shared
@@ -40,7 +40,9 @@ class SentinelLink(Link):
     async def deliver(self, budget: Budget, commands: Sequence[Command]) -> list[Any]:
         payload = pack_all(commands)
         while True:
-            primary = self.primary or await self.find(budget)
+            if not (primary := self.primary):
+                await self.locate(budget)
+                continue
             try:
                 replies = await primary.send(budget, payload, len(commands))
             except Closed:
@@ -54,12 +56,16 @@ class SentinelLink(Link):
                 self.failing = False
                 return replies
 
+    def primaries(self) -> list[Server]:
+        return [self.primary] if self.primary else []
+
+    async def locate(self, budget: Budget) -> None:
+        await find(budget, "the primary", self.queries, lambda: self.primary)
+
     def survey(self, budget: Budget) -> list[bytes]:
-        self.shared.before_heartbeat(budget, [self.primary] if self.primary else [])
         self.for_sentinels.before_heartbeat(budget, self.sentinels)
         if not self.primary:
-            drive(self.find(budget))
-            return []
+            return super().survey(budget)
         # A node that was paused must hear of a failover before it trusts the old primary's log.
         healthy = [query for query in self.queries if query.healthy]
 
@@ -68,13 +74,7 @@ class SentinelLink(Link):
 
         # Long enough for them to replace connections that were forgotten during the pause.
         drive(run_all(budget, self.queries, healthy, majority, budget.timeout * 3 * DOUBT))
-        return []
-
-    def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
-        return (self.primary or drive(self.find(budget))).subscribe(budget, channel)
-
-    async def find(self, budget: Budget) -> Server:
-        return await find(budget, "the primary", self.queries, lambda: self.primary)
+        return super().survey(budget)
 
     def ask(self, sentinel: Server, budget: Budget) -> None:
         service = self.deployment.service

@@ -6,7 +6,7 @@ from typing import Any
 from tiered._base.budget import Budget
 from tiered._store.link.base import Link
 from tiered._store.link.deployment import Deployment
-from tiered._store.link.protocol import Command, Subscription
+from tiered._store.link.protocol import Command
 from tiered._store.link.resp import pack, pack_all
 from tiered._store.link.server import Server
 
@@ -23,9 +23,5 @@ class SingleLink(Link):
         payload = pack(commands[0][1]) if count == 1 else pack_all(commands)
         return self.server.send(budget, payload, count)
 
-    def survey(self, budget: Budget) -> list[bytes]:
-        self.shared.before_heartbeat(budget, [self.server])
-        return []
-
-    def subscribe(self, budget: Budget, channel: bytes) -> Subscription:
-        return self.server.subscribe(budget, channel)
+    def primaries(self) -> list[Server]:
+        return [self.server]

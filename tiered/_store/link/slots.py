@@ -8,7 +8,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 
 from tiered._base.budget import Budget, Unavailable
 from tiered._base.runtime import drive
-from tiered._store.link.background import BackgroundQuery, find
+from tiered._store.link.background import BackgroundQuery
 from tiered._store.link.deployment import Address
 from tiered._store.link.refusals import quote
 from tiered._store.link.resp import pack
@@ -16,7 +16,11 @@ from tiered._store.link.server import Server, Shared
 from tiered._store.link.shard import Shard
 
 REFRESH_SECONDS = 1.0
-NAMELESS = "is announced as '?': set its cluster-announce-hostname"
+_HINT = "a primary that is announced as '?' needs a cluster-announce-hostname"
+
+
+def unserved(slot: int) -> Unavailable:
+    return Unavailable(f"no known shard serves slot {slot} ({_HINT})")
 
 
 class MapSource(Server):
@@ -42,12 +46,7 @@ class SlotMap:
         }
         self.refresher = BackgroundQuery(self.parts, self.refresh)
         self.last_reply: Any = None
-        self.nameless: list[range] = []  # The slots of primaries whose endpoint is unknown.
         self.due = 0.0
-
-    async def discover(self, budget: Budget) -> None:
-        queries = [each.query for each in self.sources.values()]
-        await find(budget, "the Cluster", queries, lambda: self.owners)
 
     def live(self) -> list[Shard]:
         return [shard for shard in self.shards.values() if not shard.down]
@@ -80,8 +79,7 @@ class SlotMap:
 
     def adopt(self, source: Server, ranges: list[Any]) -> None:
         owners: list[Shard | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
-        primaries, nameless = set(), []
-        others = set(self.shared.deployment.addresses)
+        primaries, others = set(), set(self.shared.deployment.addresses)
         for first, last, *nodes in ranges:
             primary, *replicas = (
                 self.locate(source, (host or b"").decode(), port) for host, port, *_ in nodes
@@ -89,12 +87,10 @@ class SlotMap:
             if primary:
                 owners[first : last + 1] = [self.shard_at(primary)] * (last + 1 - first)
                 primaries.add(primary)
-            else:
-                nameless.append(range(first, last + 1))
             others.update(filter(None, replicas))
         if not primaries:
-            raise source.dialer.misconfigured(f"says that each primary {NAMELESS}")
-        self.owners, self.nameless = owners, nameless
+            raise source.dialer.misconfigured(f"names no primary: {_HINT}")
+        self.owners = owners
         # The dicts are replaced and never changed, so that readers need no lock.
         shards, sources = self.shards, self.sources
         self.shards = {address: shards[address] for address in primaries}
@@ -107,16 +103,10 @@ class SlotMap:
         for address in sources.keys() - others:
             sources[address].close()
 
-    def unserved(self, slot: int) -> Unavailable:
-        if any(slot in slots for slots in self.nameless):
-            return Unavailable(f"the shard of slot {slot} {NAMELESS}")
-        return Unavailable(f"no shard serves slot {slot}")
-
     def locate(self, source: Server, host: str, port: int) -> Address | None:
         # No host means the one at which the source was reached. A "?" may be any other.
-        return (
-            None if host == "?" else self.shared.deployment.remap(host or source.address[0], port)
-        )
+        remap = self.shared.deployment.remap
+        return None if host == "?" else remap(host or source.address[0], port)
 
     def shard_at(self, address: Address) -> Shard:
         with self.parts.lock:

@@ -30,11 +30,8 @@ class WireSubscription:
                 while not self.closed:
                     if self.wire.renewal is not self.credentials.renewal:
                         self.log_in()
-                    reply = self.wire.listen(WAKE_SECONDS)
-                    if isinstance(reply, list) and reply[0] == b"message":
+                    if self.is_message(reply := self.wire.listen(WAKE_SECONDS)):
                         return reply[2]  # type: ignore[no-any-return]
-                    if isinstance(reply, Exception):
-                        self.refused(reply)
         except (NoReply, *BROKEN):
             pass
         finally:
@@ -47,20 +44,20 @@ class WireSubscription:
         messages = []
         try:
             for reply in iter(self.wire.reader.gets, INCOMPLETE):
-                if isinstance(reply, list) and reply[0] == b"message":
+                if self.is_message(reply):
                     messages.append(reply[2])
-                elif isinstance(reply, Exception):
-                    self.refused(reply)
         except Garbled:
             self.close()
         return messages
 
-    def refused(self, reply: Exception) -> None:
-        if str(reply).startswith("WRONGPASS"):
+    def is_message(self, reply: object) -> bool:
+        """An error closes the subscription, unless it only refuses a new token."""
+        if isinstance(reply, Exception) and str(reply).startswith("WRONGPASS"):
             self.wire.refusals.clear()
             self.credentials.refused()
-        else:
+        elif isinstance(reply, Exception):
             self.close()
+        return isinstance(reply, list) and reply[0] == b"message"
 
     def log_in(self) -> None:
         # RESP2 takes no AUTH from a subscriber. Redis runs what one read brings with no other
