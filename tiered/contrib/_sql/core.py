@@ -1,13 +1,13 @@
 """All that the SQL integrations need of the cache's internals. No other file reaches for them."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
-from tiered._base.budget import Budget
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core import loads, transactions
 from tiered._core.coherence import backlog
@@ -15,20 +15,12 @@ from tiered._core.hooks import Observer
 from tiered._core.space import Update, tag_texts
 from tiered._core.targets import ORIGIN
 from tiered._store import events
-from tiered._store.events import Change, Kind, Target
+from tiered._store.events import Kind, Target
 
-__all__ = ["ORIGIN", "Load", "Node", "Transaction", "Update", "Worker"]
+__all__ = ["ORIGIN", "Load", "Node", "Observer", "Transaction", "Update"]
 
-
-class Sources(Protocol):
-    """Keeps entries apart by the data that they are made from."""
-
-    def context(self, namespace: str, held: list[object] | None) -> str | None:
-        """The words that tell a call's data sources apart, for its entry's name."""
-
-    def origin(self, load: "Load") -> list[str]: ...
-
-    def is_origin(self, tag: str) -> bool: ...
+# Each gets an object that a loader holds, and enters the transactions behind it.
+FINDERS = transactions.FINDERS
 
 
 class Node:
@@ -38,14 +30,7 @@ class Node:
         self._node = cache._node
         self._spaces = cache._node.spaces
         self.prefix = cache.settings.prefix
-        self.sources: Sources | None = None
         self._warned: set[tuple[str, str]] = set()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and other._node is self._node
-
-    def __hash__(self) -> int:
-        return id(self._node)
 
     @property
     def closed(self) -> bool:
@@ -100,27 +85,28 @@ class Node:
             return []
         return [Load(self, each) for each in loads.running() if each.spaces is self._spaces]
 
-    def watch_reads(
-        self, sources: Sources, before_load: Callable[["Load"], None]
-    ) -> Callable[[], None]:
-        """Returns the function that undoes it."""
-        spaces, context, is_origin = self._spaces, sources.context, sources.is_origin
-        self.sources = sources
+    @contextlib.contextmanager
+    def watching_reads(
+        self,
+        context: Callable[[str, list[object] | None], str | None],
+        is_origin: Callable[[str], bool],
+        before_load: Callable[["Load"], None],
+    ) -> Iterator[None]:
+        """`context` names a call's entry, and `is_origin` judges an entry's origin tag."""
+        spaces = self._spaces
 
         def look_at(load: loads.Load) -> None:
             before_load(Load(self, load))
-
-        def undo() -> None:
-            with spaces.lock:
-                spaces.variers = tuple(each for each in spaces.variers if each is not context)
-                spaces.origins = tuple(each for each in spaces.origins if each is not is_origin)
-                spaces.before_load = tuple(e for e in spaces.before_load if e is not look_at)
 
         with spaces.lock:
             spaces.variers += (context,)
             spaces.origins += (is_origin,)
             spaces.before_load += (look_at,)
-        return undo
+        yield
+        with spaces.lock:
+            spaces.variers = tuple(each for each in spaces.variers if each is not context)
+            spaces.origins = tuple(each for each in spaces.origins if each is not is_origin)
+            spaces.before_load = tuple(each for each in spaces.before_load if each is not look_at)
 
     def begin_varying(self, namespace: str) -> None:
         """From now on its local hits ask for the context too."""
@@ -147,34 +133,35 @@ class Node:
         if not self.closed:
             await self._node.writer.send(self._node.remote.budget(runtime), targets)
 
-    def send_soon(self, targets: Sequence[Target], again_after: Iterable[float] = ()) -> None:
-        """Apply them here at once, and leave Redis to the heartbeat."""
-        if targets and not self.closed:
-            self._hand_over(self._node.writer.queue(targets), again_after)
+    def queue(self, targets: Sequence[Target], updates: Sequence[Update] = ()) -> Any:
+        """Apply them on this node. Returns a ticket for `deliver` or `hand_over`, or None."""
+        return self._node.writer.queue(targets, updates) if targets and not self.closed else None
 
-    def _hand_over(self, ticket: Any, again_after: Iterable[float]) -> None:
-        for delay in again_after:
-            self._node.queue.repeat(ticket.targets, delay)
-        self._node.pulse.start()
-        self._node.queue.settle(ticket)
-
-    async def _deliver(self, runtime: Runtime, ticket: Any, epoch: bytes) -> bool:
-        """Whether the server of that epoch has acknowledged the ticket."""
-        node = self._node
-        if not await node.writer.deliver(node.remote.budget(runtime), ticket):
-            return False
+    async def deliver(self, runtime: Runtime, ticket: Any) -> str:
+        """Returns the epoch in which Redis has acknowledged all of the ticket, or ""."""
+        node, epoch = self._node, self._node.log.floors.epoch
+        if not (ticket and await node.writer.deliver(node.remote.budget(runtime), ticket)):
+            return ""
         with self._spaces.lock:
-            return node.log.floors.epoch == epoch and not node.queue.owes(ticket)
+            is_sure = node.log.floors.epoch == epoch and not node.queue.owes(ticket)
+        return epoch.hex() if is_sure else ""
+
+    def hand_over(self, ticket: Any, again_after: Iterable[float] = ()) -> None:
+        """Leave the ticket to the heartbeat, which repeats it after each of these delays."""
+        if ticket:
+            for delay in again_after:
+                self._node.queue.repeat(ticket.targets, delay)
+            self._node.pulse.start()
+            self._node.queue.settle(ticket)
 
     # The outbox's relay
 
     def wake(self) -> None:
-        """Have the workers' `tend` called soon."""
+        """Have the observers' `tend` called soon."""
         self._node.pulse.nudge()
 
-    def add_worker(self, worker: "Worker") -> Callable[[], None]:
+    def observe(self, observer: Observer) -> Callable[[], None]:
         """Returns the function that undoes it."""
-        observer = _Observer(worker)
         self._node.observe(observer)
         return lambda: self._node.unobserve(observer)
 
@@ -188,11 +175,6 @@ class Node:
         node = self._node
         reached = drive(node.pulse.catch_up(node.remote.budget(BLOCKING)))
         return node.log.floors.epoch.hex() if reached else ""
-
-    def send(self, targets: Sequence[Target], epoch: str) -> bool:
-        """Whether the server of that epoch has acknowledged them."""
-        ticket = self._node.writer.queue(targets)
-        return drive(self._deliver(BLOCKING, ticket, bytes.fromhex(epoch)))
 
     def redis_time(self) -> float:
         return self._node.clock.log_time()
@@ -211,40 +193,6 @@ def unpack(payload: bytes) -> list[Target] | None:
     if (changes := events.unpack_changes(payload)) is None:
         return None
     return [(each.kind, each.namespace, name) for each in changes for name in each.names]
-
-
-class Worker:
-    """Lives as long as the node's own threads do. No call may block."""
-
-    def heard(self, tags: Sequence[str]) -> None:
-        """Tags of one change from the log. Under the node's lock."""
-
-    def tend(self) -> None:
-        """After each heartbeat, failed ones too."""
-
-    def closing(self) -> None:
-        """The node is closing."""
-
-    def after_fork(self) -> None:
-        """In the child, which has none of the parent's threads."""
-
-
-class _Observer(Observer):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    def changed(self, change: Change, position: int | None) -> None:
-        if change.kind is Kind.TAG and position is not None:
-            self._worker.heard(change.names)
-
-    async def tend(self, budget: Budget) -> None:
-        self._worker.tend()
-
-    async def close(self, budget: Budget) -> None:
-        self._worker.closing()
-
-    def after_fork(self) -> None:
-        self._worker.after_fork()
 
 
 class Load:
@@ -275,8 +223,6 @@ class Load:
     def depends_on(self, tags: Iterable[str], group: str | None = None) -> None:
         """`group` is invalidated whenever one of the tags is, and stands for too many of them."""
         self._load.depends_on(tags, group)
-        if sources := self._node.sources:
-            self._load.depends_on(sources.origin(self))
 
     def read_as_of(self, tick: int) -> None:
         """What it read may be as old as this tick, so it is not stored if that has changed."""
@@ -329,34 +275,3 @@ class Transaction(transactions.Transaction):
         """What it has read may be as old as what `other` has. None: its age is not known."""
         tick, began = (other.tick, other.began) if other else (-1, -math.inf)
         self.tick, self.began = min(self.tick, tick), min(self.began, began)
-
-    def owed(self) -> Collection[Target]:
-        """What its end invalidates."""
-        return ()
-
-    async def deliver(self, runtime: Runtime) -> str:
-        """End it. Returns the epoch in which Redis acknowledged all that it owed, or ""."""
-        epoch = self.node._node.log.floors.epoch
-        ticket = self._end()
-        return epoch.hex() if ticket and await self.node._deliver(runtime, ticket, epoch) else ""
-
-    def hand_over(self, again_after: Iterable[float] = ()) -> None:
-        """End it without waiting for Redis."""
-        if ticket := self._end():
-            self.node._hand_over(ticket, again_after)
-
-    def _end(self) -> Any:
-        with self.lock:
-            targets = list(self.owed()) if self.open else []
-            self.discard()
-            if not self.node.closed:
-                return self.node._node.writer.queue(targets, self.updates()) if targets else None
-        if targets:
-            message = f"{len(targets)} invalidations were not sent: the cache is closed"
-            self.node.emit("undelivered", logging.ERROR, message)
-        return None
-
-
-def find_transactions_with(find: Callable[[object], None]) -> None:
-    """`find` gets each object that a loader holds, and enters the transactions behind it."""
-    transactions.FINDERS.append(find)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tiered.contrib._sql.core import Load, Node, Transaction
 from tiered.contrib._sql.tables import Table
+from tiered.contrib._sql.tracker import Tracker
 
 # Of the instances that one leads to, so many are looked at. The others count as their tables.
 MOST_RELATED = 200
@@ -39,8 +40,9 @@ class Instance(NamedTuple):
         return (self.primary is not None and tags.of_rows([self.primary], None)) or [tags.any]
 
 
-def note_instances(load: Load, instances: Iterable[Instance]) -> None:
+def note_instances(tracker: Tracker, load: Load, instances: Iterable[Instance]) -> None:
     for each in instances:
+        tracker.sources.note_the_origin(load)
         load.depends_on(each.tags(), each.table.tags.any)
 
 

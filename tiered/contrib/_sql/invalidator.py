@@ -18,10 +18,10 @@ from tiered.contrib._sql.results import Results
 from tiered.contrib._sql.rules import Key, Rule, Tags, make_rules
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import Prediction
-from tiered.contrib._sql.tables import Model
+from tiered.contrib._sql.tables import Layout, Model, Table
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.tracker import UNTRACKED, Tracker
-from tiered.contrib._sql.triggers.notes import TriggerTable, columns_for
+from tiered.contrib._sql.triggers.notes import TriggerTable
 from tiered.contrib._sql.triggers.statements import trigger_statements
 
 
@@ -161,8 +161,9 @@ class BaseInvalidator(ABC):
 
     def _start(self) -> None:
         node, tracker = self._node, self._tracker
-        self._closing.callback(node.add_worker(tracker))
-        self._closing.callback(node.watch_reads(tracker.sources, self._look_at))
+        self._closing.callback(node.observe(tracker))
+        context, is_origin = tracker.sources.context, tracker.sources.is_origin
+        self._closing.enter_context(node.watching_reads(context, is_origin, self._look_at))
         self._closing.callback(tracker.databases.close)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:
@@ -222,16 +223,11 @@ class BaseInvalidator(ABC):
             with relay.visit() as outbox:
                 known = Catalog().about(outbox.db, [TABLE, *tracked])
                 watched = [
-                    TriggerTable(
-                        outbox.prefix,
-                        table.name,
-                        schema,
-                        [c for c in columns_for(table) if c in facts.columns],
-                    )
+                    each
                     for name, table in tracked.items()
                     if (facts := known[name]).columns
                     if not (facts.views or "materialized" in facts.traits)
-                    for schema in table.schemas
+                    for each in _with_triggers(outbox.prefix, table, facts.columns)
                 ]
                 plans.append(trigger_statements(outbox.db, outbox.table, watched, remove=remove))
             if not known[TABLE].exists:
@@ -258,3 +254,10 @@ class BaseInvalidator(ABC):
             if labels or not isinstance(each, str):
                 with contextlib.suppress(*[ConfigError] * isinstance(each, str)):
                     yield from [model.layouts[0].name.lower() for model in self._models_in(each)]
+
+
+def _with_triggers(prefix: str, table: Table, present: Collection[str]) -> Iterator[TriggerTable]:
+    ruled = [c for each in table.rules for c in each.columns or () if c.name in present]
+    primary = [column for column in table.primary if column.name in present]
+    for schema in table.schemas:
+        yield TriggerTable.of(prefix, Layout(table.name, schema, primary, ()), ruled)

@@ -56,10 +56,9 @@ class StatementReads:
             load.veto()
         elif reading.missing:
             load.veto(f"the catalog has no table {min(reading.missing)}")
-        if facts or reading.definitions or reading.opaque:  # This also adds the origin tag.
-            load.depends_on(
-                [ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)]
-            )
+        if facts or reading.definitions or reading.opaque:
+            tracker.sources.note_the_origin(load)
+        load.depends_on([ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)])
         ambiguous = reading.ambiguous or in_several_schemas(facts, (touched and touched.read) or ())
         for each in self._loads if facts or personal or reading.definitions else ():
             selectors = tracker.selectors_of(facts, source)

@@ -21,9 +21,10 @@ from multiprocessing.util import Finalize
 
 from tiered._base import threads
 from tiered._base.batches import batches
+from tiered._base.runtime import BLOCKING, drive
 from tiered._store.events import EVERY_TAG, Kind, Target
 from tiered.contrib._sql import core
-from tiered.contrib._sql.core import Node, Worker
+from tiered.contrib._sql.core import Node, Observer
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.outbox import ROWS_A_BATCH, TABLE, VERSION, Outbox, Row
 from tiered.contrib._sql.raw_connection import SideConnection
@@ -41,7 +42,7 @@ _MOST_UNSTAMPED = 100_000
 _SKEW = 10.0
 
 
-class Relay(Worker):
+class Relay(Observer):
     """Runs on a thread of its own for as long as the node's own threads do."""
 
     def __init__(
@@ -64,7 +65,7 @@ class Relay(Worker):
         self._in_touch_at = self._read_at = time.time()
         self._applied: set[str] = set()
         self.after_fork()
-        self._leave = node.add_worker(self)
+        self._leave = node.observe(self)
 
     def after_fork(self) -> None:
         self._thread: threading.Thread | None = None
@@ -86,13 +87,13 @@ class Relay(Worker):
         # Unlike `atexit`, this also runs in the workers of `multiprocessing`.
         self._at_exit = self._at_exit or Finalize(None, self.stop, exitpriority=0)
 
-    def tend(self) -> None:
+    async def tend(self, budget: object) -> None:
         if self._node.is_in_touch:
             self._in_touch_at = time.time()
         if self._thread is None and not self._stopping.is_set():
             self._thread = threads.start("relay", self._run)
 
-    def closing(self) -> None:
+    async def close(self, budget: object) -> None:
         self._stopping.set()
 
     def stop(self) -> None:
@@ -190,7 +191,7 @@ class Relay(Worker):
         # On SQLite, a trigger's row for any rows also stands for the writes that come after it.
         new = due.difference(self._applied, self._own.copy()) | {r[0] for r in rows if r[3] == -1}
         for ids in batches(list(new), ROWS_A_BATCH):
-            self._node.send_soon(self._targets_in(outbox.read(ids)))
+            self._node.hand_over(self._node.queue(self._targets_in(outbox.read(ids))))
         self._applied, self._read_at = due, now
 
     def _stamp_own(self, outbox: Outbox) -> None:
@@ -220,8 +221,8 @@ class Relay(Worker):
     def _send(self, outbox: Outbox, rows: list[tuple[str, str, bytes]], epoch: str) -> bool:
         if outbox.db.vendor == "sqlite" and any(row[1] != outbox.prefix for row in rows):
             outbox.stamp([id for id, _, _ in rows], _CLAIMED, 0)
-        targets = self._targets_in(rows)
-        return not targets or self._node.send(targets, epoch)
+        node, targets = self._node, self._targets_in(rows)
+        return not targets or drive(node.deliver(BLOCKING, node.queue(targets))) == epoch
 
     def _targets_in(self, rows: list[tuple[str, str, bytes]]) -> list[Target]:
         prefix = self._node.prefix

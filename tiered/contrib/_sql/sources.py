@@ -135,12 +135,11 @@ class DataSources:
         for load in filter(self._must_predict, self._node.loads()):
             load.veto(f"{cause} inside the loader: {_ADVICE}")
 
-    def origin(self, load: Load) -> list[str]:
-        """The tag that names this node's main database, for a value that is made from rows."""
-        if not (main := self._databases.main()):
-            return []
-        # Under a `vary_by`, each tenant's connection may have another search path.
-        return [main.origin_tag(with_schemas=not load.settings.vary_by)]
+    def note_the_origin(self, load: Load) -> None:
+        """Tag a value that is made from rows with this node's main database."""
+        if main := self._databases.main():
+            # Under a `vary_by`, each tenant's connection may have another search path.
+            load.depends_on([main.origin_tag(with_schemas=not load.settings.vary_by)])
 
     def is_origin(self, tag: str) -> bool:
         return not (main := self._databases.main()) or main.is_origin(tag)

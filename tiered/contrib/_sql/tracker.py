@@ -4,21 +4,21 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 
-from tiered._store.events import Kind
-from tiered.contrib._sql.core import Node, Worker
+from tiered._store.events import Change, Kind
+from tiered.contrib._sql.core import Node, Observer
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
-from tiered.contrib._sql.tags import SCHEMA
+from tiered.contrib._sql.tags import SCHEMA, as_targets
 from tiered.contrib._sql.text.steps import Step
 
 UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
 
-class Tracker(Worker):
+class Tracker(Observer):
     def __init__(
         self,
         node: Node,
@@ -75,15 +75,17 @@ class Tracker(Worker):
         """What the catalogs have said, and the plans that were made from it."""
         self._catalogs = {}
 
-    def heard(self, tags: Sequence[str]) -> None:
-        if SCHEMA in tags:
+    def changed(self, change: Change, position: int | None) -> None:
+        if position is None or change.kind is not Kind.TAG:
+            return
+        if SCHEMA in (tags := change.names):
             self.forget()
         # A node of version 0.2 sends none of the narrow tags that this one's loads depend on.
-        if not self._by_tag.keys().isdisjoint(tags) and not any("/" in tag for tag in tags):
+        if "/" not in "".join(tags) and not self._by_tag.keys().isdisjoint(tags):
             self._written_by_old_nodes.update(filter(None, map(self._by_tag.get, tags)))
             self.node.wake()
 
-    def tend(self) -> None:
+    async def tend(self, budget: object) -> None:
         while self._written_by_old_nodes:
-            table = self._written_by_old_nodes.pop()
-            self.node.send_soon([(Kind.TAG, "", tag) for tag in table.tags.wide if "/" in tag])
+            narrow = [tag for tag in self._written_by_old_nodes.pop().tags.wide if "/" in tag]
+            self.node.hand_over(self.node.queue(as_targets(narrow)))

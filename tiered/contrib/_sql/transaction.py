@@ -5,6 +5,7 @@ land. A rollback to a savepoint drops those since then. Users' own calls act at 
 first write, and go again at the commit.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 
 from tiered._base.runtime import Runtime
@@ -76,7 +77,7 @@ class SqlTransaction(Transaction):
     def may_have_committed(self) -> None:
         """A statement failed that commits what came before it. The transaction may also go on."""
         self.touch([*self._declared, *self.staged])
-        self.node.send_soon(self.owed())
+        self.node.hand_over(self.node.queue(self.owed()))
 
     def owed(self) -> list[Target]:
         with self.lock:
@@ -94,17 +95,28 @@ class SqlTransaction(Transaction):
     async def committed(self, runtime: Runtime) -> None:
         # All that a loader can have seen here is now true.
         self.writing &= self._partly_undone
-        if (epoch := await self.deliver(runtime)) and self.relay and self._rows:
+        if (epoch := await self.node.deliver(runtime, self._end())) and self.relay and self._rows:
             self.relay.acknowledged(self._rows, epoch)
 
     def in_doubt(self) -> None:
         """The commit raised, and may have happened. Waits for nothing: the task may be ending."""
         self.undo_sets({})
-        self.hand_over(IN_DOUBT_REPEATS)
+        self.node.hand_over(self._end(), IN_DOUBT_REPEATS)
 
     def rolled_back(self) -> None:
         self._declared.clear()
         self.staged.clear()
         if not self.writing:
             self._asked.clear()  # They did not wait.
-        self.hand_over()
+        self.node.hand_over(self._end())
+
+    def _end(self) -> object:
+        """Returns the ticket of what it owes."""
+        with self.lock:
+            targets = self.owed() if self.open else []
+            self.discard()
+            ticket = self.node.queue(targets, self.updates() if self.staged else ())
+        if targets and not ticket:
+            message = f"{len(targets)} invalidations were not sent: the cache is closed"
+            self.node.emit("undelivered", logging.ERROR, message)
+        return ticket

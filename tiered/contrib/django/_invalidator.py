@@ -166,7 +166,7 @@ class Invalidator(BaseInvalidator):
         if (held := given_to(load, holds_rows)) and (
             found := list(instances_in(self._tracker, held))
         ):
-            note_instances(load, found)
+            note_instances(self._tracker, load, found)
             check_age(self._node, load, lambda: found)
 
     def _selectors_of(self, tables: Iterable[str], source: DataSource) -> list[str]:

@@ -64,14 +64,17 @@ def table_name(model: Any) -> str:
 
 def model_of(model: Any) -> Model:
     family = list(family_of(model))
-    columns = {name: [column_of(field)] for name, field in fields_of(model).items()}
+    # By the names that they have on an instance.
+    fields = {field.attname: field for field in model._meta.concrete_fields}
+    fields |= {"pk": model._meta.pk} if model._meta.pk.attname in fields else {}
+    columns = {name: [column_of(field)] for name, field in fields.items()}
     # A child's link to its parent holds the parent's primary key.
     key = [
         column_of(each._meta.pk)
         for each in family
         if _root_key(each) is _root_key(model) and each._meta.pk.column
     ]
-    for name, field in fields_of(model).items():
+    for name, field in fields.items():
         if field.primary_key and _root_key(field.model) is _root_key(model):
             columns[name] += key
     return Model(model.__name__, list(map(_layout_of, family)), columns)
@@ -89,19 +92,6 @@ def _layout_of(model: Any) -> Layout:
     schema = split_identifier(meta.db_table)[0] or None
     primary, columns = map(column_of, meta.pk_fields), map(column_of, meta.local_concrete_fields)
     return Layout(table_name(model), schema, list(primary), list(columns))
-
-
-def fields_of(model: Any) -> dict[str, Any]:
-    """By the names that they have on an instance."""
-    fields = {field.attname: field for field in model._meta.concrete_fields}
-    return fields | ({"pk": model._meta.pk} if model._meta.pk.attname in fields else {})
-
-
-def stored_as(field: Any, model: Any) -> str:
-    """The column of that model's own table that holds the field's value, or ""."""
-    if field in model._meta.local_concrete_fields:
-        return str(field.column.lower())
-    return str(model._meta.pk.column.lower()) if field.primary_key else ""
 
 
 def column_of(field: Any) -> Column:

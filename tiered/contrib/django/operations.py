@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db import router
-from django.db.backends.utils import split_identifier
 from django.db.migrations.operations.base import Operation
 
 from tiered._base.errors import ConfigError
@@ -49,17 +48,12 @@ class InstallTriggers(Operation):  # type: ignore[misc]
         model = _models.concrete(state.apps.get_model(app_label, self.model_name))
         if not router.allow_migrate_model(editor.connection.alias, model):
             return
-        fields = _models.fields_of(model)
-        if unknown := set(self.columns) - fields.keys():
-            raise ConfigError(
-                f"{self.model_name} has no column {min(unknown)!r}: {', '.join(fields)}"
-            )
-        watched = []
-        for member in _models.family_of(model):
-            wanted = [*member._meta.pk_fields, *map(fields.get, self.columns)]
-            names = {_models.stored_as(f, member) for f in wanted if _models.column_of(f).kind}
-            schema, table = split_identifier(member._meta.db_table)
-            watched.append(TriggerTable(self.prefix, table, schema or None, sorted(names - {""})))
+        found = _models.model_of(model)
+        if unknown := set(self.columns) - found.columns.keys():
+            names = ", ".join(found.columns)
+            raise ConfigError(f"{self.model_name} has no column {min(unknown)!r}: {names}")
+        named = [column for name in self.columns for column in found.columns[name]]
+        watched = [TriggerTable.of(self.prefix, each, named) for each in found.layouts]
         editor.connection.ensure_connection()
         db = DjangoConnection(editor.connection)
         for statement in trigger_statements(db, db.quote(TABLE), watched, remove=remove):

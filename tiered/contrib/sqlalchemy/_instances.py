@@ -6,48 +6,44 @@ from typing import Any
 
 from sqlalchemy import Table
 from sqlalchemy.orm import MANYTOONE, InstanceState
+from sqlalchemy.orm.attributes import instance_state, opt_manager_of_class
 from sqlalchemy.sql.util import find_tables
 
-from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
-from tiered.contrib._sql.tables import Table as Tracked
+from tiered.contrib._sql.tracker import Tracker
 
 # A load in a session with more objects follows every table, rather than look at them all.
 _MOST_OF_A_SESSION = 1000
 # The ages of objects that have left their sessions. A session knows those of its own.
-AGES: weakref.WeakKeyDictionary[InstanceState[Any], dict[Node, Age]] = weakref.WeakKeyDictionary()
+AGES: weakref.WeakKeyDictionary[InstanceState[Any], dict[Tracker, Age]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def is_mapped(held: object) -> bool:
     # By type, since `isinstance` would wake a lazy object.
-    return "_sa_class_manager" in type(held).__dict__
+    return opt_manager_of_class(type(held)) is not None
 
 
 def states_in(held: Iterable[Any]) -> list[Any]:
-    return [each._sa_instance_state for each in held if is_mapped(each)]
+    return [instance_state(each) for each in held if is_mapped(each)]
 
 
 def instances_of(
-    node: Node, tables: Mapping[str, Tracked], states: Iterable[Any], *, own: bool = True
+    tracker: Tracker, states: Iterable[Any], *, own: bool = True
 ) -> Iterator[Instance]:
     """With all that their loaded relationships hold. `own`: their own rows too."""
-    waiting = list(states)
+    waiting, tables = list(states), tracker.tracked
     first, seen = len(waiting), set(waiting if own else ())
     if not own and first > _MOST_OF_A_SESSION:
         yield from map(Instance, tables.values())
         return
     for at, state in enumerate(waiting):
         many = at - first > MOST_RELATED
-        age = _age_of(state, node)
+        age = _age_of(state, tracker)
         for table in state.mapper.tables if own or at >= first else ():
             if tracked := tables.get(table.name.lower()):
-                values = _values(state)
-                key = {
-                    column.name.lower(): value
-                    for column, value in values.items()
-                    if table.c.contains_column(column)
-                }
-                yield Instance(tracked, None if many else [*map(key.get, tracked.key)], age)
+                yield Instance(tracked, None if many else _key_in(table, tracked.key, state), age)
         for name, relationship in state.mapper.relationships.items():
             if name not in state.dict or relationship.lazy in ("dynamic", "write_only"):
                 continue
@@ -66,15 +62,18 @@ def instances_of(
                     waiting.append(other)
 
 
-def _age_of(state: Any, node: Node) -> Age | None:
+def _age_of(state: Any, tracker: Tracker) -> Age | None:
     if state.modified or not state.key:
         return UNKNOWN
     # An unpickled one may be older than the process.
-    return AGES.get(state, {}).get(node, None if "from_cache" in vars(state) else UNKNOWN)
+    return AGES.get(state, {}).get(tracker, None if "from_cache" in vars(state) else UNKNOWN)
 
 
-def _values(state: Any) -> dict[Any, Any]:
+def _key_in(table: Table, names: Iterable[str], state: Any) -> list[Any]:
     mapper = state.mapper
-    loaded = dict(zip(mapper._identity_key_props, state.identity or (), strict=False))
+    properties = map(mapper.get_property_by_column, mapper.primary_key)
+    loaded = dict(zip(properties, state.identity or (), strict=False))
     loaded |= {each: state.dict[each.key] for each in mapper.column_attrs if each.key in state.dict}
-    return {column: value for each, value in loaded.items() for column in each.columns}
+    pairs = ((column, value) for each, value in loaded.items() for column in each.columns)
+    values = {c.name.lower(): value for c, value in pairs if table.c.contains_column(c)}
+    return list(map(values.get, names))

@@ -1,6 +1,6 @@
 """`Invalidator`: SQLAlchemy's engines, sessions and models, for the shared code."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
 from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.databases import Database
-from tiered.contrib._sql.instances import Instance, check_age, given_to, note_instances
+from tiered.contrib._sql.instances import check_age, given_to, note_instances
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.invalidator import BaseInvalidator
 from tiered.contrib._sql.sources import DataSource, Prediction
@@ -50,7 +50,7 @@ class Invalidator(BaseInvalidator):
         for engine in engines:
             self.watch(engine)
         self._start()
-        self._closing.callback(_sessions.follow(self._node, self._instances))
+        self._closing.enter_context(_sessions.following(self._tracker))
 
     def watch(
         self,
@@ -135,15 +135,12 @@ class Invalidator(BaseInvalidator):
 
     def _look_at(self, load: Load) -> None:
         if states := states_in(given_to(load, is_mapped)):
-            note_instances(load, self._instances(states))
+            note_instances(self._tracker, load, instances_of(self._tracker, states))
             # A session answers for the age of the objects that are still in it.
             for session in {state.session for state in states}:
                 _sessions.give(load, session)
             if detached := [state for state in states if state.session is None]:
-                check_age(self._node, load, partial(self._instances, detached))
-
-    def _instances(self, states: Iterable[Any], own: bool = True) -> Iterator[Instance]:
-        return instances_of(self._node, self._tracker.tracked, states, own=own)
+                check_age(self._node, load, partial(instances_of, self._tracker, detached))
 
 
 def _watched(engine: Engine | AsyncEngine) -> WatchedEngine:

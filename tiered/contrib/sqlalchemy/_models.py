@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from sqlalchemy import MetaData, Table, inspect, types
+from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.orm import Mapper, QueryableAttribute, RelationshipProperty
 
 from tiered._base.errors import ConfigError
@@ -83,7 +84,8 @@ def _column_of(column: Any) -> Column:
         kind = None
     elif isinstance(typed, types.Enum):
         # A member and its stored name are not spelled alike.
-        kind, load = None if column.primary_key else str, typed._object_value_for_elem
+        kind = None if column.primary_key else str
+        load = types.Enum.result_processor(typed, DefaultDialect(), None)  # type: ignore[no-untyped-call]
     elif isinstance(typed, types.Uuid) and not typed.as_uuid:
         load = str
     convert = None if _overrides(typed, _HOOKS_IN_SQL) else partial(_convert, column.type)

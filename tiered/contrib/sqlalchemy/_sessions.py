@@ -1,26 +1,22 @@
 """Follows identity maps, which answer without SQL and may outlive their transactions."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sqlalchemy import Connection, event
-from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
-from sqlalchemy.orm import (
-    InstanceState,
-    ORMExecuteState,
-    Session,
-    SessionTransaction,
-    scoped_session,
-)
+from sqlalchemy.orm import InstanceState, ORMExecuteState, Session, SessionTransaction
 
 from tiered._store.events import Target
-from tiered.contrib._sql.core import Load, Node, Transaction, Update, find_transactions_with
-from tiered.contrib._sql.instances import Age, Instance, note_instances
+from tiered.contrib._sql.core import FINDERS, Load, Node, Transaction, Update
+from tiered.contrib._sql.instances import Age, note_instances
+from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib._sql.transaction import SqlTransaction
+from tiered.contrib.sqlalchemy._binds import binds_in
 from tiered.contrib.sqlalchemy._connections import WATCHED
-from tiered.contrib.sqlalchemy._instances import AGES, states_in
+from tiered.contrib.sqlalchemy._instances import AGES, instances_of, states_in
 from tiered.contrib.sqlalchemy._running import may_wait, run
 
 
@@ -95,7 +91,7 @@ class IdentityMap(Transaction):
 
 class _State:
     def __init__(self) -> None:
-        self.identity_maps: dict[Node, IdentityMap] = {}
+        self.identity_maps: dict[Tracker, IdentityMap] = {}
         # The identity maps' transactions, and those of the session's connections.
         self.members: list[Transaction] = []
         self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -126,23 +122,17 @@ class _State:
 
 
 _STATES: weakref.WeakKeyDictionary[Session, _State] = weakref.WeakKeyDictionary()
-# Gives the rows behind some objects: with their own, or only those of their relationships.
-Rows = Callable[[Iterable[Any], bool], Iterable[Instance]]
 # Which engine a session will use is not known when it begins. Replaced, never changed.
-_followers: dict[Rows, Node] = {}
+_trackers: list[Tracker] = []
 
 
-def follow(node: Node, rows: Rows) -> Callable[[], None]:
-    """Returns the function that undoes it."""
-    global _followers
+@contextlib.contextmanager
+def following(tracker: Tracker) -> Iterator[None]:
+    global _trackers
     _install()
-    _followers = {k: v for k, v in _followers.items() if not v.closed} | {rows: node}
-    return functools.partial(_unfollow, rows)
-
-
-def _unfollow(rows: Rows) -> None:
-    global _followers
-    _followers = {other: node for other, node in _followers.items() if other != rows}
+    _trackers = [*(each for each in _trackers if not each.node.closed), tracker]
+    yield
+    _trackers = [each for each in _trackers if each is not tracker]
 
 
 @functools.cache
@@ -155,7 +145,7 @@ def _install() -> None:
     event.listen(Session, "before_attach", _attaching, raw=True)
     event.listen(Session, "persistent_to_detached", _detached, raw=True)
     event.listen(Session, "do_orm_execute", _executing)
-    find_transactions_with(_find)
+    FINDERS.append(_find)
 
     # No event tells of an answer from the identity map. Subclasses are meant to override this.
     look_up = Session._identity_lookup
@@ -164,9 +154,9 @@ def _install() -> None:
     def identity_lookup(session: Session, *arguments: Any, **options: Any) -> Any:
         _use(session)
         found = look_up(session, *arguments, **options)
-        for rows, node in _followers.items():
-            for load in node.loads()[:1]:
-                note_instances(load, rows(states_in([found]), True))
+        for tracker in _trackers:
+            for load in tracker.node.loads()[:1]:
+                note_instances(tracker, load, instances_of(tracker, states_in([found])))
         return found
 
     Session._identity_lookup = identity_lookup  # type: ignore[method-assign,assignment]
@@ -175,16 +165,15 @@ def _install() -> None:
 def _executing(execution: ORMExecuteState) -> None:
     """A query may return objects whose relationships were loaded before the load began."""
     session = execution.session
-    for rows, node in _followers.items():
-        if (loads := node.loads()) and loads[0].is_first_look_at(session):
-            note_instances(loads[0], rows(session.identity_map.all_states(), False))
+    for tracker in _trackers:
+        if (loads := tracker.node.loads()) and loads[0].is_first_look_at((tracker, session)):
+            states = session.identity_map.all_states()
+            note_instances(tracker, loads[0], instances_of(tracker, states, own=False))
 
 
 def _detached(session: Session, instance: InstanceState[Any]) -> None:
     if state := _STATES.get(session):
-        AGES[instance] = {
-            node: Age(m.tick, m.transaction) for node, m in state.identity_maps.items()
-        }
+        AGES[instance] = {t: Age(m.tick, m.transaction) for t, m in state.identity_maps.items()}
 
 
 def connections_of(session: Session) -> list[Connection]:
@@ -211,29 +200,20 @@ def _use(session: Session | None) -> None:
 
 
 def _find(held: object) -> None:
-    # By type, since `isinstance` would wake a lazy object.
-    kind = type(held)
-    found: Any = held
-    if issubclass(kind, Session):
-        _use(found)
-    elif issubclass(kind, AsyncSession):
-        _use(found.sync_session)
-    elif issubclass(kind, scoped_session | async_scoped_session):
-        if found.registry.has():
-            _find(found.registry())
-    elif "_sa_class_manager" in vars(kind) and (state := getattr(held, "_sa_instance_state", None)):
-        _use(state.session)
+    for each in binds_in([held], attributes=False):
+        if isinstance(each, Session):
+            _use(each)
 
 
 def _transaction_began(session: Session, scope: SessionTransaction) -> None:
-    if scope.parent is None and _followers:
+    if scope.parent is None and _trackers:
         state = _STATES.get(session) or _STATES.setdefault(session, _State())
         state.forget_if_expired(session)
-        for node in _followers.values():
-            if node not in state.identity_maps and not node.closed:
+        for tracker in _trackers:
+            if tracker not in state.identity_maps and not (node := tracker.node).closed:
                 if not node.has_joined and may_wait():
                     run(node.join)
-                identity_map = state.identity_maps[node] = IdentityMap(node, session)
+                identity_map = state.identity_maps[tracker] = IdentityMap(node, session)
                 if state.loaded:
                     identity_map.is_as_old_as(None)
                 state.members.append(identity_map)
@@ -279,7 +259,7 @@ def _connected(session: Session, scope: SessionTransaction, connection: Connecti
             for tracker in interceptor.trackers:
                 state.members.append(transaction := interceptor.transaction(tracker))
                 transaction.companions = state.members
-                if identity_map := state.identity_maps.get(tracker.node):
+                if identity_map := state.identity_maps.get(tracker):
                     identity_map.attach(transaction)
 
 

@@ -1,54 +1,23 @@
 """The databases, schemas and settings behind what a loader is given."""
 
-import contextlib
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, Engine
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
 
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import LISTENERS
+from tiered.contrib.sqlalchemy._binds import binds_in
 from tiered.contrib.sqlalchemy._connections import WATCHED, EngineDatabase, scope_of
 from tiered.contrib.sqlalchemy._sessions import connections_of, has_listeners
 
-# An object with more attributes is no repository or service that keeps a session.
-_MOST_ATTRIBUTES = 32
 _MAP = "schema_translate_map"
-_SYNC = {
-    AsyncSession: "sync_session",
-    AsyncEngine: "sync_engine",
-    AsyncConnection: "sync_connection",
-}
-_KNOWN = (Session, Engine, Connection, *_SYNC, scoped_session, async_scoped_session, sessionmaker)
 
 
-def sources_of(held: Iterable[Any], *, nested: bool = False) -> Iterator[DataSource]:
-    for each in held:
-        kind = _kind(type(each))  # type: ignore[arg-type]
-        if kind is Session:
-            yield from _of_session(each)
-        elif kind is Engine or kind is Connection:
-            yield _source(each, {})
-        elif kind and not (nested and kind is object):
-            yield from sources_of(_inside(each, kind), nested=True)
-
-
-def _inside(held: Any, kind: type) -> Iterable[Any]:
-    if kind in _SYNC:
-        return [getattr(held, _SYNC[kind])]
-    if kind is sessionmaker:
-        return [held.kw.get("bind")]
-    if kind is not object:
-        with contextlib.suppress(RuntimeError):  # Outside its scope, such as Flask's context.
-            return [held.registry() if held.registry.has() else held.session_factory]
-        return ()
-    attributes = object.__getattribute__(held, "__dict__")
-    if state := attributes.get("_sa_instance_state"):
-        return [state.session]
-    return list(attributes.values()) if len(attributes) <= _MOST_ATTRIBUTES else ()
+def sources_of(held: Iterable[Any]) -> Iterator[DataSource]:
+    for each in binds_in(held):
+        yield from _of_session(each) if isinstance(each, Session) else [_source(each, {})]
 
 
 def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSource:
@@ -80,10 +49,3 @@ def _of_session(session: Session) -> Iterator[DataSource]:
         yield _source(
             bind, state.get("execution_options") or {}, has_listeners=has_listeners(session)
         )
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(kind: type) -> type | None:
-    """By type, since `isinstance` would wake a lazy object."""
-    plain = kind.__dictoffset__ and not issubclass(kind, type)
-    return next((each for each in _KNOWN if issubclass(kind, each)), object if plain else None)

@@ -14,7 +14,8 @@ import xxhash
 
 from tiered._store.events import Target
 from tiered.contrib._sql.outbox import TRIGGERS_VERSION
-from tiered.contrib._sql.tables import Table
+from tiered.contrib._sql.schema.columns import Column
+from tiered.contrib._sql.tables import Layout, Table
 
 VERSION = TRIGGERS_VERSION
 # A statement that changes more rows leaves one note for any rows.
@@ -34,6 +35,12 @@ class TriggerTable(NamedTuple):
     # Those that its notes hold.
     columns: Sequence[str]
 
+    @classmethod
+    def of(cls, prefix: str, layout: Layout, ruled: Iterable[Column]) -> "TriggerTable":
+        """Its notes hold the primary key and the rules' columns, if JSON can give their values."""
+        own = [each for each in (*layout.primary, *ruled) if each.table == layout.name.lower()]
+        return cls(prefix, layout.name, layout.schema, sorted({c.name for c in own if c.kind}))
+
     @property
     def address(self) -> str:
         return address_of(self.prefix, self.name)
@@ -50,12 +57,6 @@ def address_of(prefix: str, table: str) -> str:
 
 def digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
-
-
-def columns_for(table: Table) -> list[str]:
-    """Its primary key and the columns of its rules, if they can be read from JSON."""
-    columns = [*table.primary, *(c for each in table.rules for c in each.columns or ())]
-    return sorted({c.name for c in columns if c.kind and c.table == table.name.lower()})
 
 
 def targets_of(table: Table, payloads: Iterable[bytes]) -> list[Target]:
