@@ -6,9 +6,9 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._api.result import Result
 from tiered._base.errors import ConfigError, EncodeError, Overloaded, TieredError, Unreachable
+from tiered._base.event import Event
 from tiered._bloom.filter import BloomFilter
 from tiered._config.settings import Bloom, CacheSettings, NamespaceSettings
-from tiered._core.alerts import Event
 from tiered._core.health import Health
 from tiered._core.stats import CacheStats, Stats
 from tiered._values.codecs import Codec, SignedPickle

@@ -11,6 +11,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_args, get_type_hints
 
 from tiered._base.errors import ConfigError
+from tiered._base.event import Event
 from tiered._bloom import sizing
 from tiered._config import checks, units, urls
 from tiered._config.checks import Check, choice, function, optional
@@ -124,7 +125,7 @@ class CacheSettings(_Settings):
     total_local_bytes: Annotated[int, size] = 1 << 30
     allow_drills: Annotated[bool, flag] = False
     node_name: Annotated[str | None, checks.label] = None
-    on_event: Annotated[Callable[[Any], object] | None, function("event")] = None
+    on_event: Annotated[Callable[[Event], object] | None, function("event")] = None
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -237,7 +238,7 @@ class CacheOptions(TypedDict, total=False):
     total_local_bytes: int | str
     allow_drills: bool
     node_name: str | None
-    on_event: Callable[[Any], object] | None
+    on_event: Callable[[Event], object] | None
 
 
 class ConfigOptions(CacheOptions, total=False):

@@ -139,9 +139,9 @@ class Coder:
             except Exception as error:
                 if self._fallback is None:
                     raise
-                payload, held, thaw, size = self._fallback.write(value, _refusal(error, cls))
+                payload, held, thaw, size = self._fallback.write(value, self._refusal(error))
         except Exception as error:
-            raise EncodeError(str(_refusal(error, cls))) from None
+            raise EncodeError(str(self._refusal(error))) from None
         if not self._shared:
             return b"", held, thaw, size
         return compression.compress(payload) if self._compress else payload, held, thaw, size
@@ -205,16 +205,13 @@ class Coder:
             raise Unreadable("another type")
         return value
 
-
-def _refusal(error: Exception, cls: type) -> Refusal:
-    """What a failure to write a value means for it."""
-    if isinstance(error, Refusal):
-        return error
-    reraise_interrupt(error)
-    if isinstance(error, RecursionError):
-        return too_deep()
-    # Only the error's class is passed on: its message may quote the value.
-    return Refusal(
-        f"of type {name_of(cls)} could not be encoded and read back ({name_of(type(error))})",
-        WAYS_OUT,
-    )
+    def _refusal(self, error: Exception) -> Refusal:
+        """What a failure to write a value means for it."""
+        if isinstance(error, Refusal):
+            return error
+        reraise_interrupt(error)
+        if isinstance(error, RecursionError):
+            return too_deep()
+        # Only the error's class is passed on: its message may quote the value.
+        cause = f"{self._format.name if self._format else 'it'} raised {name_of(type(error))}"
+        return Refusal(f"could not be encoded and read back: {cause}", WAYS_OUT)

@@ -22,7 +22,7 @@ Name = tuple[str, str]  # a module, and a qualified name in it
 
 
 class Fallback:
-    code = 4
+    code, name = 4, "pickle"
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Fallback:
         try:
             pickler.dump(value)
             pickled = pickler.file.getvalue()
-            held = hold_checked(value, load(pickled), pickled, load, self._copy, pickler.inexact)
+            held = hold_checked(value, pickled, load, self._copy, pickler.inexact)
         except Refusal as own:
             own.fix = own.fix or WAYS_OUT
             if own.reason == refusal.reason:

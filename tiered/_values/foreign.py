@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from sys import getsizeof
 from typing import Any
 
-from tiered._base.interrupts import reraise_interrupt
 from tiered._values.comparison import check_same, is_immutable
 from tiered._values.format import Data, Opener, Packed, Thaw, Unpacked, converted, header
 from tiered._values.limits import MAX_BYTES, MAX_MEMORY, too_large
@@ -31,25 +30,24 @@ class CodecFormat:
         copy: bool,
         proven: bool = False,
     ) -> None:
-        self.code, self._name, self._encode, self._decoders = code, name, encode, decoders
+        self.code, self.name, self._encode, self._decoders = code, name, encode, decoders
         self._ways = [(header(code, fingerprint, at), each) for at, each in decoders.items()]
         self._copy, self._proven = copy, proven
 
     def write(self, value: Any) -> Packed:
-        body = self._attempt(self._encode, value, "could not be encoded")
+        body = self._encode(value)
         if type(body) is not bytes:
-            raise Refusal(f"was encoded by {self._name} as {name_of(type(body))}, not as bytes")
+            raise Refusal(f"was encoded by {self.name} as {name_of(type(body))}, not as bytes")
         if len(body) > MAX_BYTES:
             raise too_large()
         for start, decode in self._ways:
             if self._proven:
                 return start + body, value, None, getsizeof(value)
             try:
-                back = self._attempt(decode, body, "could not be read back")
-                return start + body, *hold_checked(value, back, body, decode, self._copy)
+                return start + body, *hold_checked(value, body, decode, self._copy)
             except Refusal as refusal:
                 failure = refusal
-        failure.fix = f"With {self._name}, change the value, its declared type or the codec"
+        failure.fix = f"With {self.name}, change the value, its declared type or the codec"
         raise failure
 
     def opener(self, recipe: bytes, same_type: bool) -> Opener:
@@ -63,17 +61,6 @@ class CodecFormat:
 
         return open_body
 
-    def _attempt(self, step: Callable[[Any], Any], given: Any, failure: str) -> Any:
-        try:
-            return step(given)
-        except (Refusal, RecursionError):
-            raise
-        except Exception as error:
-            reraise_interrupt(error)
-            # The message may quote the value, so only its class is passed on.
-            reason = f"{failure}: {self._name} raised {name_of(type(error))}"
-            raise Refusal(reason, "Change the value, its declared type or the codec") from None
-
 
 def hold(value: Any, body: bytes, decode: Thaw, copy: bool) -> tuple[object, Thaw | None, int]:
     """What the local tier holds, how a hit copies that, and its memory."""
@@ -85,9 +72,10 @@ def hold(value: Any, body: bytes, decode: Thaw, copy: bool) -> tuple[object, Tha
 
 
 def hold_checked(
-    value: Any, back: Any, body: bytes, decode: Thaw, copy: bool, inexact: bool = False
+    value: Any, body: bytes, decode: Thaw, copy: bool, inexact: bool = False
 ) -> tuple[object, Thaw | None, int]:
-    """As `hold`, but it raises Refusal unless what came `back` is the same as the value."""
+    """As `hold`, but it raises Refusal unless the body decodes to the same value."""
+    back = decode(body)
     if not (check_same(value, back) or inexact):
         return hold(value, body, decode, copy)
     held, thaw, size = hold(back, body, decode, copy)

@@ -38,6 +38,7 @@ def converted(thaw: Thaw | None) -> Converted:
 
 class Format(Protocol):
     code: int
+    name: str
 
     def write(self, value: Any) -> Packed:
         """Raises Refusal for a value that would not come back the same."""

@@ -12,7 +12,7 @@ from tiered._values.refusal import Refusal
 Copy = Callable[[Any], Any]
 
 # MessagePack has 128 extension codes. The standard kinds come first, then a legend's, then the
-# declared models. Those that find no code of their own share OVERFLOW, as [number, parts].
+# declared models. A kind whose number is out of range is written as OVERFLOW: [number, parts].
 BUFFER = 46
 ENTITY = 47
 _FIRST_LABELLED = 48
@@ -72,7 +72,7 @@ class Kind:
     build: Any = None
     """The reverse of split. Its input is untrusted: it may raise, but must not run long."""
     frozen: bool = False
-    """With immutable contents, callers may share an instance."""
+    """Whether callers may share an instance whose contents are immutable."""
     atom: bool = False
     """The parts only encode the value, as a date's ordinal does, and are not members of it."""
     fields: tuple[str, ...] | None = None
@@ -95,10 +95,10 @@ class Kind:
     reduce: Copy | None = None
     """Stands in for `__reduce__` in a value that is pickled."""
     blank: Callable[[], Any] | None = None
-    """An entity is built in two steps, since it may be among its own parts. This is the first."""
+    """Makes an empty ORM instance. It is filled later, since it may be among its own parts."""
     fill: Callable[[Any, Any, dict[Any, Any]], Callable[[], None] | None] | None = None
-    """The second, which also gets a dict that the entities of one copy share. It may return what
-    has to wait until all are filled."""
+    """Gets a blank instance, its parts, and a dict that the instances of one copy share. It may
+    return a function to call once all of them are filled."""
 
 
 def atom(cls: type, split: Copy, build: Copy, shape: str = "") -> Kind:

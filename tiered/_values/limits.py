@@ -7,8 +7,8 @@ from tiered._values.refusal import OverLimit
 MAX_BYTES = 64 << 20  # encoded, before compression
 MAX_MEMORY = 256 << 20  # as Python objects, a shared part counted each time it appears
 MAX_DEPTH = 100
-# Memory is known only once a value is built. Until then, its items are counted: each takes at
-# least a pointer, so a value within MAX_MEMORY is within MAX_ITEMS too.
+# A reader counts a body's items before it builds them. Each takes at least a pointer, so a value
+# within MAX_MEMORY is within MAX_ITEMS too.
 MAX_ITEMS = MAX_MEMORY // 8
 CONTAINER = 4  # what a container counts for, beside its members
 MAX_ENTITIES = 500_000  # ORM instances

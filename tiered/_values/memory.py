@@ -7,7 +7,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _PROGRAM_WIDE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, Enum)
-# Through these, an ORM row leads to the whole schema.
+# The modules whose objects would lead from an ORM row to the whole schema.
 _SCHEMA = (
     "sqlalchemy.engine.cursor",
     "sqlalchemy.orm.attributes",
@@ -67,7 +67,7 @@ def footprint(value: Any) -> int:
 
 
 def _hidden_in(array: Any) -> list[Any]:
-    """numpy tells the collector nothing."""
+    """What an array refers to, which `get_referents` does not list."""
     if array.base is not None:
         return [array.base]
     return list(array.flat) if array.dtype == object else []

@@ -74,7 +74,7 @@ def instrument(
 
 
 class _Exporter(registries.Collector):
-    """Adds differences to the client's own metrics, so caches with one prefix add up."""
+    """Adds each node's changes to prometheus_client's metrics, so caches of one prefix add up."""
 
     def __init__(self, directory: str | None, namespace_label: str) -> None:
         taken = {"prefix", *(label for metric in METRICS for label in metric.labels)}
@@ -168,7 +168,7 @@ class _Feeder(Observer):
 
 
 class _GaugeFile:
-    """This process's gauges, which must end with it, or a killed worker's outage would stay.
+    """This process's gauges. They must end with it, or a killed worker would report for ever.
 
     The client's own files do not tell which process is alive. So these gauges have a file of their
     own, and a lock file that the process holds while it lives. The lock is on a separate file

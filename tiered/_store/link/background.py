@@ -1,4 +1,4 @@
-"""Questions put to servers in the background, so that a dead one holds nobody up."""
+"""Queries that run in background threads, so that a dead server delays no caller."""
 
 import queue
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ IDLE_SECONDS = 2.0
 
 
 class BackgroundQuery:
-    """Runs `work` when nudged, one run at a time, in a thread that ends when left idle."""
+    """Runs `work` at each `nudge`, one run at a time, in a thread that ends when it is idle."""
 
     def __init__(self, parts: Parts, work: Callable[[Budget], None]) -> None:
         self.parts, self.work = parts, work

@@ -1,4 +1,4 @@
-"""Opening a connection, in a thread that may block: redis-py's socket, then one round trip."""
+"""Opens a connection, blocking: redis-py makes the socket, and one round trip logs in."""
 
 import errno
 import re
@@ -22,7 +22,7 @@ from tiered._store.link.refusals import outage_in, quote
 from tiered._store.link.wire import Garbled, Wire
 
 # The share of the timeout that one step may take, so that it fails before the caller gives up.
-PATIENCE = 0.75
+STEP_SHARE = 0.75
 KEEPALIVE = {
     getattr(socket, name): value
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
@@ -62,14 +62,14 @@ class Dialer:
         began = monotonic()
         try:
             try:
-                return self.attempt(timeout * PATIENCE, extra)
+                return self.attempt(timeout * STEP_SHARE, extra)
             except HUNG_UP:
                 pass
             except (TimeoutError, NoReply):
-                # Longer than all its steps may take: the process was paused halfway.
+                # If that took longer than all its steps may, the process was paused: try again.
                 if monotonic() - began < 3 * timeout:
                     raise
-            return self.attempt(timeout * PATIENCE, extra)
+            return self.attempt(timeout * STEP_SHARE, extra)
         except (OSError, ValueError, TypeError, RedisError, Garbled) as error:
             raise self.explain(error) from None
 

@@ -72,7 +72,7 @@ class SentinelLink(Link):
         def majority() -> bool:
             return sum(query.healthy for query in healthy) > len(self.queries) / 2
 
-        # Long enough for them to replace connections that were forgotten during the pause.
+        # The wait allows for new connections, in case a NAT dropped the old ones during the pause.
         drive(run_all(budget, self.queries, healthy, majority, budget.timeout * 3 * DOUBT))
         return super().survey(budget)
 

@@ -45,7 +45,7 @@ class Shard(Server):
         except Unavailable as error:
             self.fail(error)
             raise
-        if questions == self.allowed:  # Or else a new connection has just learned more.
+        if questions == self.allowed:  # Otherwise a new connection has given newer replies.
             self.learn(replies)
 
     def learn(self, replies: list[Any]) -> None:

@@ -60,6 +60,7 @@ class SlotMap:
             self.refresher.nudge(timeout)
 
     def doubt(self) -> None:
+        """Have the map read again at the next heartbeat."""
         self.due, self.last_reply = 0.0, None
 
     def refresh(self, budget: Budget) -> None:

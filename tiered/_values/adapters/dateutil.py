@@ -12,7 +12,7 @@ from tiered._values.refusal import Refusal
 
 
 def _split_file(zone: Any) -> str:
-    # Its pickle, which every release has to keep, is the public way to its file's name.
+    # The zone's pickle is the only stable way to learn its file's name.
     key: str = zone.__reduce_ex__(2)[1][1].rpartition("zoneinfo/")[2]
     if not ZONE_KEY.fullmatch(key) or tz.gettz(key) != zone:
         raise Refusal("has a time zone that tz.gettz(name) does not give")

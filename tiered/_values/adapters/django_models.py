@@ -1,8 +1,8 @@
 """Django's instances with all that was fetched for them, querysets, and named rows.
 
-No `__init__` or signal runs. What `set_password` was given is not stored. A further query on a
-relation that a `Prefetch` filtered stays among the prefetched rows, and lacks that `Prefetch`'s
-annotations.
+No `__init__` or signal runs. The clear password that `set_password` leaves is not stored. If a
+`Prefetch` filtered a relation, a further query on a copy's relation searches only the prefetched
+rows, and lacks that `Prefetch`'s annotations.
 """
 
 import weakref
@@ -147,7 +147,7 @@ def _rows(queryset: Any) -> list[Any]:
 
 
 def _reduce_queryset(queryset: Any) -> Any:
-    """Its own pickle would run it."""
+    """Refuses a queryset that has not run, since pickling would run it."""
     _rows(queryset)
     return NotImplemented
 

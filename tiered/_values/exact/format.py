@@ -24,7 +24,7 @@ _LONGEST_RECIPE = 240
 
 
 class ExactFormat:
-    code = 0
+    code, name = 0, "the default codec"
 
     def __init__(self, declared: Declared, *, copy: bool) -> None:
         self._copy = copy

@@ -1,4 +1,4 @@
-"""Checks a large body's size and depth before it is decoded, as one byte can make a dict."""
+"""Checks a large body's size and depth before it is decoded, since each byte can become a dict."""
 
 from tiered._values import limits
 from tiered._values.limits import CONTAINER, HARMLESS, MAX_DEPTH, MAX_ITEMS, too_deep, too_large

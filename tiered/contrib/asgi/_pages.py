@@ -84,8 +84,7 @@ class Pages:
         self.now = namespace._node.clock.log_time
         self._space = namespace._space
 
-    def at_hand(self, key: Any) -> Page | None:
-        """From the local tier."""
+    def local_hit(self, key: Any) -> Page | None:
         value = self._space.local.hit(alias_of(key))
         return None if value is MISS else self.if_fresh(value)
 

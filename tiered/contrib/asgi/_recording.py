@@ -18,11 +18,11 @@ _SLOW_CLIENT = 0.5
 
 
 class Recording:
-    """Calls `decided` once, with the page or with the reason why none is stored. Its second
-    argument says whether the URL's next response is likely to fare the same.
+    """Calls `decided` once, with the page or with the reason why none is stored. The second
+    argument says whether that outcome is likely for the URL's next response too.
 
-    A page is decided on after its last byte has been passed on. Only by then has outer middleware
-    added its cookies and its Vary, which it does to the very message that it was given.
+    A page is stored only after its last byte has been passed on. By then outer middleware has
+    added its cookies and its Vary, by changing the message that it was given.
 
     No part of the body is held back. The headers of a 200 that may be stored wait for the first
     part if they lack an ETag, or if the client may only need a 304.

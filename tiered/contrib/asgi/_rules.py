@@ -22,7 +22,7 @@ from tiered.contrib.asgi._identity import Names
 from tiered.contrib.asgi._request import HttpRequest
 
 _KNOWN_STATUSES = frozenset(HTTPStatus)
-# Parts of a response, and verdicts on one client or one attempt.
+# Partial responses, and statuses that are about one client or one attempt.
 _NEVER_STORED = frozenset(
     {206, 226, 304, 401, 402, 403, 407, 408, 412, 416, 417, 421, 425, 426, 428, 429, 431, 511}
 )
