@@ -1,7 +1,7 @@
 """`Cache`: one node, and the namespaces on it."""
 
 import os
-from typing import Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from tiered._api.blocks import BypassedBlock, ConsistentBlock, TransactionBlock
 from tiered._api.decorators.mixins import CacheDecorator
@@ -29,6 +29,9 @@ from tiered._keys.text import key_text, unsealed
 from tiered._store.events import Kind
 from tiered._store.open import open_store
 from tiered._store.protocol import Store
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 
 class _Owner:
@@ -95,9 +98,13 @@ class Cache(CacheDecorator):
         """Its settings, as attributes that cannot be changed."""
         return self._node.settings
 
-    @overload
+    @overload  # For checkers that do not know `TypeForm` yet.
     def namespace(
         self, name: str, *, type: type[Value], **settings: Unpack[UntypedOptions]
+    ) -> Namespace[Value]: ...
+    @overload
+    def namespace(
+        self, name: str, *, type: "TypeForm[Value | None]", **settings: Unpack[UntypedOptions]
     ) -> Namespace[Value]: ...
     @overload
     def namespace(self, name: str, **settings: Unpack[NamespaceOptions]) -> Namespace: ...
