@@ -9,12 +9,10 @@ from typing import Any
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
 from tiered._config.units import Duration, seconds
-from tiered._core.node import Node
 from tiered._core.space import Space
 from tiered._guard.guard import BloomGuard
 from tiered._guard.upkeep import RebuildCall
 from tiered._keys.text import each_key
-from tiered._store.events import Kind, Target
 
 _BATCH = 10_000
 _LOOK_AGAIN = 0.25
@@ -66,11 +64,9 @@ class BloomControl:
     as often as `outage_refresh_rate` allows, and always with `fresh=True`.
     """
 
-    def __init__(self, node: Node, space: Space, owner: object) -> None:
-        self._node = node
-        self._space = space
-        # Keeps the node open for as long as this can be reached.
-        self._owner = owner
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+        self._space: Space = namespace._space
 
     def wait_ready(self, timeout: Duration | None = None) -> bool:
         """Wait until this node has a filter. False if the time runs out first."""
@@ -137,8 +133,7 @@ class BloomControl:
     async def _add(self, runtime: Runtime, keys: Iterable[Any]) -> bool:
         remaining, delivered = each_key(keys), True
         while texts := list(map(self._space.key_text, islice(remaining, _BATCH))):
-            targets = [(Kind.KEY, self._space.name, text) for text in dict.fromkeys(texts)]
-            delivered &= await self._invalidate(runtime, targets)
+            delivered &= await self._namespace._invalidate(runtime, texts)
         return delivered
 
     async def _rebuild(self, runtime: Runtime) -> bool:
@@ -147,16 +142,10 @@ class BloomControl:
         await self._until(runtime, lambda: order.outcome is not None, math.inf)
         if isinstance(order.outcome, Exception):
             raise order.outcome
-        return order.outcome or await self._invalidate(
-            runtime, [(Kind.CLEAR_ABSENT, self._space.name, "")]
-        )
-
-    async def _invalidate(self, runtime: Runtime, targets: list[Target]) -> bool:
-        return await self._node.writer.invalidate(self._node.remote.budget(runtime), targets)
+        return order.outcome or bool(await self._namespace._clear(runtime, absent_only=True))
 
     async def _until(self, runtime: Runtime, done: Callable[[], bool], limit: float) -> bool:
-        guard = self._guard()
-        node = self._node
+        guard, node = self._guard(), self._namespace._node
         deadline = node.clock.now() + limit
         while True:
             news = guard.replicas.news

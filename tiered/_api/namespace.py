@@ -92,7 +92,7 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     @property
     def bloom(self) -> BloomControl:
         """The controls of its Bloom filter. They raise `ConfigError` if it has none."""
-        return BloomControl(self._node, self._space, self._owner)
+        return BloomControl(self)
 
     def stats(self) -> Stats:
         """A snapshot of its counts in this process. A forked child starts from zero."""

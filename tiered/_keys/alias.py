@@ -5,6 +5,7 @@ alike, because aliases go by exact type. An `int`, a `str` and a tuple of those 
 themselves, which the decorators' wrappers rely on. None means that a key has no alias.
 """
 
+import functools
 import weakref
 from collections.abc import Hashable
 from datetime import UTC, date, datetime
@@ -22,6 +23,7 @@ _ROOM = 256  # Characters.
 _ITEM = 10  # What an item of a tuple or list counts as, beside its own characters.
 _BITS = 128  # Of an int among those items.
 _NO_KEYWORDS = ()
+_NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 # None means no alias, and True == 1, so these need aliases of their own.
 NONE, TRUE, FALSE, DEFAULT = object(), object(), object(), object()
@@ -94,6 +96,19 @@ def argument_alias(argument: Any) -> Hashable | None:
     alias = alias_of(argument)
     # An argument with no alias gets one that equals no other.
     return object() if alias is None else (_CALLED, alias)
+
+
+def state_alias(instance: Any) -> Hashable | None:
+    """Of an instance of any Python class, by its class and its attributes."""
+    kind: type = type(instance)
+    return None if is_native(kind) else alias_of((kind, object.__getstate__(instance)))
+
+
+@functools.lru_cache(maxsize=512)
+def is_native(kind: type) -> bool:
+    """A base written in C, such as `list`, holds state that no attribute shows."""
+    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
+    return any(base.__flags__ & _NATIVE for base in bases)
 
 
 def aliases_of(keys: list[Any]) -> list[Hashable | None]:

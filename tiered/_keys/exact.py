@@ -25,6 +25,7 @@ import msgspec
 from tiered._base.modules import loaded
 from tiered._base.secrets import Secret, concealed
 from tiered._keys import spelling
+from tiered._keys.alias import is_native
 from tiered._keys.code import code_digest
 from tiered._keys.details import details_of
 from tiered._keys.equality import compared, representative
@@ -55,7 +56,6 @@ _SPELLED = frozenset(
 _BOOKKEEPING = frozenset({"__orig_class__", "_attrs_cached_hash"})
 # The `int` of `Box[int](7)`, and which of its zone's offsets a pytz object stands for.
 _NOTES = frozenset({"__orig_class__", "_utcoffset", "_tzname"})
-_NATIVE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 # By name, the classes that keys have named and that cannot be imported.
 LocalClasses = dict[str, weakref.ref[type]]
@@ -115,7 +115,7 @@ class Exact(spelling.SharedParts):
             return _spell("list", self._each(value, depth))
         if kind is dict:
             return _spell("dict", self._items(value, depth))
-        return self._uncommon(value, depth) + self._details(details_of(value), depth)
+        return self._uncommon(value, depth) + self._details(depth, details_of, value)
 
     def _uncommon(self, value: Any, depth: int) -> str:
         kind: Any = type(value)
@@ -140,10 +140,10 @@ class Exact(spelling.SharedParts):
             )
         if not kind.__dictoffset__ or kind is SimpleNamespace or name in _SPELLED:
             return _spell(name, items)
-        return _spell(name, items) + self._details(_other_attributes(value, properties), depth)
+        return _spell(name, items) + self._details(depth, _other_attributes, value, properties)
 
-    def _details(self, details: Any, depth: int) -> str:
-        self.has_details |= bool(details)
+    def _details(self, depth: int, find: Callable[..., Any], *arguments: Any) -> str:
+        self.has_details = self.has_details or bool(find(*arguments))
         return ""
 
     def _each(self, values: Iterable[Any], depth: int) -> list[str]:
@@ -190,11 +190,13 @@ class Exact(spelling.SharedParts):
 
 
 class _Whole(Exact):
-    def _details(self, details: Any, depth: int) -> str:
-        return f"+{self._text(details, depth)}" if details else ""
+    def _details(self, depth: int, find: Callable[..., Any], *arguments: Any) -> str:
+        return f"+{self._text(details, depth)}" if (details := find(*arguments)) else ""
 
 
 class _Equal(Exact):
+    has_details = True  # So that none are looked for.
+
     def _items(self, mapping: dict[Any, Any], depth: int) -> list[str]:
         return sorted(super()._items(mapping, depth))
 
@@ -227,20 +229,23 @@ def whole_text(value: Any, classes: LocalClasses | None = None) -> str:
 def state_text(instance: Any, classes: LocalClasses) -> str:
     """`whole_text`, which takes an instance of any Python class for its attributes."""
     with contextlib.suppress(NoIdentity):
-        if not _is_native(type(instance)):
+        if not is_native(type(instance)):  # type: ignore[arg-type]
             return whole_text((type(instance), Exact._attributes(instance)), classes)
     return whole_text(instance, classes)
 
 
 def _other_attributes(value: Any, properties: frozenset[str] | None) -> dict[str, Any]:
     """The details in an object's `vars`. With no `properties`, the object is a library's."""
-    state = vars(value)
+    kind: Any = type(value)
+    state, declared = vars(value), _fields(kind) or ()
+    if tuple(state) == declared:
+        return {}
     details: dict[str, Any] = {name: repr(state[name]) for name in state if name in _NOTES}
     if properties is None:  # A library keeps its own state under private names.
         return details | {name: state[name] for name in state if name[:1] != "_"}
     details |= {name: state[name] for name in state if name in properties - _BOOKKEEPING}
     names = [name for name in state if name not in properties]
-    fields = [name for name in _fields(type(value)) or () if name in state]
+    fields = [name for name in declared if name in state]
     if names != fields and names != fields + sorted({*names} - {*fields}):
         details[""] = names
     return details
@@ -334,7 +339,7 @@ def _own_parts(kind: Any) -> Parts:
     if kind.__eq__ is not object.__eq__:
         if hasattr(kind, "__struct_fields__"):
             return lambda value: _named(msgspec.structs.asdict(value).items())
-        if _fields(kind) is not None and not _is_native(kind):
+        if _fields(kind) is not None and not is_native(kind):
             return lambda _: ()
     raise TypeError(f"{kind.__qualname__} objects cannot be told apart by their value")
 
@@ -352,14 +357,10 @@ def _zone(zone: tzinfo) -> tuple[Any, ...]:
     return offset, zone.tzname(None)
 
 
-def _fields(kind: type) -> Iterable[str] | None:
+@functools.lru_cache(maxsize=512)
+def _fields(kind: Any) -> tuple[str, ...] | None:
     """Of a dataclass, an attrs class or a pydantic model."""
     if hasattr(kind, "__attrs_attrs__"):
-        return [field.name for field in kind.__attrs_attrs__]
-    return getattr(kind, "__dataclass_fields__", getattr(kind, "__pydantic_fields__", None))
-
-
-def _is_native(kind: type) -> bool:
-    """A base written in C, such as `list`, holds state that no attribute shows."""
-    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
-    return any(base.__flags__ & _NATIVE for base in bases)
+        return tuple(field.name for field in kind.__attrs_attrs__)
+    names = getattr(kind, "__dataclass_fields__", getattr(kind, "__pydantic_fields__", None))
+    return None if names is None else tuple(names)

@@ -18,7 +18,7 @@ ANY_TYPE: Any = object()
 _SIMPLE = frozenset({int, bytes, UUID, date})
 
 
-def displaces(usual: Any) -> bool:
+def _displaces(usual: Any) -> bool:
     """Whether this annotation takes the place of the plainest type, as `str` does for "7"."""
     return (
         isinstance(usual, type)
@@ -49,7 +49,7 @@ def form_of(key: Any, usual: Any) -> str:
             form += repr(details)
         if getattr(key, "__dict__", None) and not isinstance(key, Enum):
             form += whole_text(key)
-    return form or ("" if expected or not (usual and displaces(usual)) else kind.__qualname__)
+    return form or ("" if expected or not (usual and _displaces(usual)) else kind.__qualname__)
 
 
 def _items(key: tuple[Any, ...], usual: Any) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,7 +10,7 @@ from tiered._api.decorators import methods, shape_mismatch
 from tiered._api.decorators.cached import CachedFunction
 from tiered._api.decorators.callables import PLAIN, Kind, kind_of, label_of, layers
 from tiered._api.decorators.first_call import inner_kind, wrap_until_first_call
-from tiered._api.decorators.names import Definition
+from tiered._api.decorators.names import Definition, default_name
 from tiered._api.decorators.parameters import Options, Parameters
 from tiered._api.decorators.registry import Registry
 from tiered._api.decorators.wrappers import wrap
@@ -24,11 +23,10 @@ _DJANGOS_DUMMY = "_update_method_wrapper.<locals>.dummy"
 @dataclass(frozen=True, repr=False)
 class Decorate:
     # The cache or the namespace whose `cached` this is.
-    owner: object
+    owner: Any
     options: Options
-    open_namespace: Callable[[Any], Any]
-    # Whether it is `@cache.cached`, whose arguments count by exact type and value.
-    exact: bool = False
+    # Only `@cache.cached` has these, for the namespace that it opens.
+    settings: dict[str, Any] | None = None
     name: str | None = None
 
     def __call__(self, target: Any) -> Any:
@@ -62,9 +60,12 @@ class Decorate:
 
     def _decorate(self, function: Any, options: Options) -> Any:
         _check_function(function)
-        exact, unnamed = self.exact, self.exact and self.name is None
+        exact = self.settings is not None
+        namespace, unnamed = self.owner, exact and self.name is None
         parameters = Parameters(function, options, exact=exact)
-        namespace = self.open_namespace(function)
+        if self.settings is not None:
+            name = default_name(function) if unnamed else self.name
+            namespace = self.owner.namespace(name, **self.settings)
         space, is_first = namespace._space, namespace._registry is None
         registry = Registry.of(namespace, exact=exact)
         registry.check_ignored(parameters.label, options.ignore)

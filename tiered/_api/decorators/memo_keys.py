@@ -14,7 +14,6 @@ from typing import Any
 from uuid import UUID
 
 from tiered._api.decorators.parameters import VARIADIC, Options, Parameters, several
-from tiered._keys.forms import displaces
 
 # What `key=` gives is mostly an int, a string or a tuple of those, which stand for themselves.
 _MADE = """$memo_key = $made = {key}
@@ -38,6 +37,9 @@ _MORE = """
                     elif $type($item) is not $int and $type($item) is not $str:
                         $item = $our.alias.argument_alias($item)
                     $memo_key = ($memo_key, {added})"""
+_RECEIVER = """
+        $item = $our.alias.state_alias({name})
+        $memo_key = None if $memo_key is None or $item is None else ($type, $item, $memo_key)"""
 # The same memo key for the commonest call below another decorator, with no loop.
 _LONE = """if not $kwargs and $len($args) == 1:
             $item = $args[0]
@@ -50,17 +52,17 @@ def memo_key(
     parameters: Parameters, options: Options, key: str, private: bool
 ) -> tuple[str, str, str]:
     """Statements to run first, and the expressions for the memo key and for the key after them."""
-    if options.by_receiver or (parameters.relayed and (options.key or options.condition)):
+    if parameters.relayed and (options.key or options.condition or options.by_receiver):
         return "", "None", key
     if parameters.relayed:
         return _relayed(parameters), "$memo_key", key
     prepare, single = "", parameters.single
     if not options.key:
         fixed = [each for each in parameters.keyed if each.kind not in VARIADIC]
-        usual = [parameters.usual[each.name] for each in fixed]
-        has_forms = not parameters.exact
-        private |= parameters.variadic or (has_forms and not single and None in usual)
-        private |= has_forms and any(each is not str and displaces(each) for each in usual)
+        usual, has_forms = [parameters.usual[each.name] for each in fixed], not parameters.exact
+        # One token in front is quicker than one for each argument of a less common type.
+        is_common = {*usual} <= {int, str, bool, UUID} or (single and usual == [None])
+        private |= parameters.variadic or (has_forms and not is_common)
         items = [_alias(each.name, parameters, has_forms and not private) for each in fixed]
     elif read := _read_by(options.key, parameters):
         single, parts = isinstance(read, str), several(read)
@@ -70,11 +72,12 @@ def memo_key(
         items = [_alias(name, parameters, False, keyed=False) for name in names]
     else:
         prepare, key, items, single = _MADE.format(key=key), "$made", ["$memo_key"], True
-    memo = _tuple(["$token", *items]) if private else items[0] if single else _tuple(items)
-    if options.key or not parameters.variadic:
-        return prepare, memo, key
-    more = (_more(each.name, each.kind) for each in parameters.keyed if each.kind in VARIADIC)
-    return f"$memo_key = {memo}{''.join(more)}", "$memo_key", key
+    items = ["$token", *items] if private else items
+    memo = items[0] if len(items) == 1 and (single or private) else _tuple(items)
+    keyed = [] if options.key else parameters.keyed
+    more = "".join(_more(each.name, each.kind) for each in keyed if each.kind in VARIADIC)
+    more += _RECEIVER.format(name=parameters.all[0].name) if options.by_receiver else ""
+    return (f"$memo_key = {memo}{more}", "$memo_key", key) if more else (prepare, memo, key)
 
 
 def _tuple(items: list[str]) -> str:

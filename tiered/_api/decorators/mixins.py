@@ -3,11 +3,11 @@
 # mypy: disable-error-code="overload-overlap"
 
 from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, Never, Unpack, overload
 
 from tiered._api.decorators.decorate import Decorate
 from tiered._api.decorators.many import decorate_many
-from tiered._api.decorators.names import default_name
 from tiered._api.decorators.parameters import OPTIONS, Options
 from tiered._api.decorators.protocols import (
     Awaited,
@@ -77,7 +77,7 @@ class NamespaceDecorator:
 
         A generator's entry is the list of its items, and is stored if it is read to its end.
         """
-        decorator = Decorate(self, Options.of(options), lambda _: self)
+        decorator = Decorate(self, Options.of(options))
         return decorator if function is None else decorator(function)
 
     @overload
@@ -93,10 +93,7 @@ class NamespaceDecorator:
 
         It is called once, for the missing keys. `ignore` names its other parameters.
         """
-
-        def decorator(function: Any) -> Any:
-            return decorate_many(function, ignore, self)
-
+        decorator = partial(decorate_many, self, Options.of({"ignore": ignore}))
         return decorator if function is None else decorator(function)
 
 
@@ -145,11 +142,5 @@ class CacheDecorator:
         if not isinstance(follow_code, bool):
             raise ConfigError(f"follow_code= takes True or False, not {follow_code!r}")
         options = Options.of({each: settings.pop(each) for each in OPTIONS if each in settings})
-        cache: Any = self
-
-        def open_namespace(function: Callable[..., Any]) -> Any:
-            return cache.namespace(default_name(function) if name is None else name, **settings)
-
-        options = options._replace(follow_code=follow_code)
-        decorator = Decorate(self, options, open_namespace, exact=True, name=name)
+        decorator = Decorate(self, options._replace(follow_code=follow_code), settings, name)
         return decorator if function is None else decorator(function)
