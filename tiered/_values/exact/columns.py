@@ -17,7 +17,7 @@ from tiered._values.exact.copying import FLAT_LIST, SHARE, plan_for_each, plan_o
 from tiered._values.exact.walk import Trail, Walk, Walked, enter, own_size
 from tiered._values.kind import Kind, extensions
 from tiered._values.limits import MAX_MEMORY, too_large
-from tiered._values.memory import FLOAT, INT, LONGEST_NAME, STR, footprint
+from tiered._values.memory import FLOAT, GC, INT, LONGEST_NAME, STR, footprint
 from tiered._values.refusal import Refusal, key_step
 
 _LONG = 24  # With fewer cells, a walk item by item is quicker.
@@ -96,7 +96,9 @@ class ColumnWalk(Walk):
         """For dicts, or for lists. None if they need a walk item by item."""
         first, is_dict, width = rows[0], type(rows[0]) is dict, len(rows[0])
         regular = width <= _WIDEST_ROW and countOf(map(len, rows), width) == len(rows)
-        self._weigh(getsizeof(first) * len(rows) if regular else sum(map(getsizeof, rows)))
+        size_of: Any = type(first).__sizeof__
+        size = size_of(first) * len(rows) if regular else sum(map(size_of, rows))
+        self._weigh(size + GC * len(rows))
         # gc lists a dict's keys beside its values, unless every key is exactly a str.
         cells = get_referents(*rows) if is_dict else list(chain.from_iterable(rows))
         if len(cells) != (width * len(rows) if regular else sum(map(len, rows))):
