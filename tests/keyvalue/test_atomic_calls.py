@@ -66,6 +66,20 @@ def test_add_has_one_winner_on_a_node_that_has_not_heard_of_a_clear(pair):
     assert not a.add("k", "a") and not a.add("new", "a")
 
 
+@pytest.mark.parametrize("tag", ["plain", "input"])
+def test_a_delete_knows_of_a_tag_that_its_node_has_not_heard(pair, tag):
+    (a, b), prices = pair(), pair("prices")[0]
+    if tag == "plain":
+        a.set("k", "old", tags=["t"])
+    else:
+        a.get_or_load("k", lambda key: prices.get_or_load(1, str))
+    assert b.get("k")
+    pair.sync()
+    probe.deafen_unless_asked(pair.caches[1])
+    assert pair.caches[0].invalidate_tags("t") and prices.invalidate(1)
+    assert not b.delete("k")
+
+
 def test_one_add_wins_and_one_delete_is_told(pair):
     spaces = pair() * 4
     for key in range(5):

@@ -33,7 +33,10 @@ class Backend:
         return self._values.get(ASYNC, self._name(key))
 
     def aset(self, key, value, ttl):
-        return self._values.set_many(ASYNC, {self._name(key): value}, ttl)
+        return self.aset_many({key: value}, ttl)
+
+    def aset_many(self, values, ttl):
+        return self._values.set_many(ASYNC, {self._name(k): v for k, v in values.items()}, ttl)
 
     def aadd(self, key, value, ttl):
         return self._values.add(ASYNC, self._name(key), value, ttl)
@@ -88,6 +91,8 @@ class StoredClient:
             ttl = inf
         elif world.plan.backend and (kind, self._role) == ("set", "session"):
             kind = "save"
+        if kind == "set" and self._chance.random() < 0.25:
+            method = self._set_among_others
         if kind in ("set", "save", "add"):
             # Far enough apart that no count reaches another call's value.
             value = 1000 * (len(world.history.attempts) + 1)
@@ -96,6 +101,9 @@ class StoredClient:
             await self._call(kind, lambda key: method(key, ttl=ttl), ttl=ttl)
         else:
             await self._call(kind, method)
+
+    def _set_among_others(self, key, value, ttl):
+        return self._namespace.aset_many({50: 1, key: value, 51: 1}, ttl=ttl)
 
     async def _call(self, kind, method, value=None, ttl=inf, consistent=False):
         world, now = self._world, self._world.scheduler.stamp

@@ -379,3 +379,19 @@ def test_a_set_below_a_shards_floor_is_stored_again_only_over_itself(monkeypatch
         assert stored == [not overtaken]
         assert finish(world, 1, there.aincr(1)) == (2 if overtaken else 51)
         assert finish(world, 0, here.aget(1)) == (2 if overtaken else 51)
+
+
+def test_a_batch_gives_way_to_later_writes_key_by_key(world, monkeypatch):
+    here, there = spaces(world)
+    finish(world, 0, here.aget(1))
+    hold_up_next_write(world, monkeypatch)
+    stored = begin(world, 0, here.aset_many({1: "old", 2: "old"}))
+    finish(world, 1, there.ainvalidate(3))  # So that Redis refuses the batch at first.
+    wait(world, 0.02)
+    hold_up_next_write(world, monkeypatch)
+    for key in 1, 2:
+        begin(world, 0, here.aset(key, "new"))
+        wait(world, 0.045)
+    wait(world, 1)
+    assert stored == [True]
+    assert finish(world, 1, there.aget_many([1, 2])) == {1: "new", 2: "new"}

@@ -118,7 +118,8 @@ class Pair:
         pick = self.pick
         stamp = record.marked_stamp(marks, self.chance.randbytes(16))
         payload = pick(b"x", b"x", b"y", record.version_prefix("2") + b"x", b"long" * 300)
-        tags, expires = pick((), (), (), TAGS[:1], TAGS[:1] * 300), pick(*[NOW + 1] * 5, NOW)
+        tags = pick((), (), (), TAGS[:1], TAGS[:2], INPUTS[:1], TAGS[:1] * 300)
+        expires = pick(*[NOW + 1] * 5, NOW)
         lease, facts = -pick(*TIMES) if marks else 0.0, (*self.place(), pick(*TIMES), expires)
         return record.pack(Record(stamp, lease, kind, *facts, tags, payload, marks))
 

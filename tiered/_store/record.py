@@ -78,6 +78,8 @@ _MOST_STEPS = 32
 # From this size on, a copy of the bytes costs more than the means to avoid one.
 _LARGE = 1 << 14
 _CONTEXT_BEGINS, _IN_CONTEXT = "%@", b"\0context:"
+# A write judges an entry by its bytes up to this one.
+LAST_PEEKED = 1023
 LONGEST_VERSION = len(_IN_CONTEXT) + 9
 
 

@@ -56,7 +56,7 @@ DONE, UNMET, UNSURE, AGAIN, FULL, UNKNOWN = Outcome
 class Terms(msgspec.Struct, gc=False):
     """The facts with which the store can judge whether a value is live, without asking the node."""
 
-    # A value of the commit's epoch with just these tags is live from this position on.
+    # A value of the commit's epoch is live from this position on, unless another tag has ended it.
     floor: float
     tags: bytes
     version: bytes

@@ -1,8 +1,8 @@
 """Writes that depend on what the entry holds: `add`, `incr`, `touch`, `delete` and their kin.
 
-The store judges the entry itself, so each takes one request. Where it cannot, as for an entry with
-tags that the call does not know or from before a restart, it returns the entry. The node then
-judges that, and asks again with its verdict.
+The store judges the entry itself, so each takes one request. Where it cannot, as for an entry that
+has inputs or is from before a restart, it returns the entry. The node then judges that, and asks
+again with its verdict.
 
 No node keeps a copy of a *counter*, so only the increment that makes one is logged.
 """
@@ -342,6 +342,10 @@ class Edits(Part):
             and await self._sender.waits_for_witness(key, key.space, old)
         ):
             return False
+        # No second request will check the tags of a dropped entry, so hear the events before it.
+        is_behind = self._log.cursor.position < self._log.floors.top - 1
+        if reply.ends_copies and old and old.tags and is_behind and not await self._check.now(key):
+            raise NoReply
         key.is_live = bool(old and await self.is_live(key, key.space, key.text, old, key.tags))
         key.old = old or Record(reply.entry[: record.STAMP_BYTES], 0, 0, b"", 0, 0, 0, (), b"")
         if key.is_live and old:

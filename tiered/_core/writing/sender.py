@@ -328,7 +328,7 @@ class Sender(Part):
 
     async def _are_covered(self, budget: Budget, ticket: Ticket) -> bool:
         """Whether the writes of this node's that it gave way to have been acknowledged."""
-        for target, rival in (ticket.rivals or {}).items():
+        for target, rival in [*(ticket.rivals or {}).items()]:
             if rival is Rival.WIDE and ticket.eager:  # It has dropped the old value itself.
                 continue
             later = self._queue.pending.get(target)

@@ -1,5 +1,6 @@
 """What `edit.lua` does to an entry, in Python."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tiered._store import record
@@ -22,6 +23,8 @@ class Call(NamedTuple):
     full: bool = False
     # Whether a late commit's first attempt has ended the entry already.
     applied: bool = False
+    # The floor of an entry with these tags. A shard has no floors.
+    floor_of: Callable[[Sequence[str]], int] = lambda tags: 0
 
 
 class Effect(NamedTuple):
@@ -75,8 +78,14 @@ def _judge(call: Call, terms: Terms, entry: bytes, old: Record | None) -> bool |
         return None
     if old.stamp == terms.seen:
         return terms.seen_live
-    if old.epoch != call.commit.epoch or old.position < terms.floor or tags != terms.tags:
+    is_long = record.HEADER_BYTES + len(tags) + 8 > record.LAST_PEEKED
+    if old.epoch != call.commit.epoch or old.position < terms.floor or is_long or old.context:
         return None
+    if tags and tags != terms.tags:
+        if call.on_shard or b"}" in tags:
+            return None
+        if old.position < call.floor_of(old.tags):
+            return False
     return record.version_of(old.payload) == terms.version
 
 

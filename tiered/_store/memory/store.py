@@ -179,7 +179,8 @@ class MemoryStore:
         """No request comes twice here, so none leaves a receipt."""
         with self.lock:
             now, stale = self.clock(), self.is_stale(commit)
-            call = Call(commit, now, False, stale, self.head[1] != commit.known, self.is_full())
+            behind = self.head.position != commit.known
+            call = Call(commit, now, False, stale, behind, self.is_full(), False, self._floor_of)
             replies = [self.apply(call, edit) for edit in commit.edits]
             changes = [] if now > commit.deadline else logged_changes(commit, replies)
             if changes:
@@ -328,6 +329,9 @@ class MemoryStore:
         self.era = self.era._replace(base=base, intact=base)
         self.floors = {group: at for group, at in self.floors.items() if at > last}
         self.followed = {name: at for name, at in self.followed.items() if at > last}
+
+    def _floor_of(self, tags: Sequence[str]) -> int:
+        return max(self.floors.get(events.group_of(Kind.ALL_TAGS, ""), 0), *map(self._floor, tags))
 
     def _floor(self, tag: str) -> int:
         if tag == "{}":

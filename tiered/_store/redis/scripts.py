@@ -22,8 +22,6 @@ _CONSTANTS = {
     "GAP_A_SUBSCRIBER": round(protocol.GAP_A_SUBSCRIBER * events.POSITIONS_A_SECOND),
     "LONGEST_GAP": round(protocol.LONGEST_GAP * events.POSITIONS_A_SECOND),
     "HIDDEN": "'HIDDEN from scripts'",
-    # An entry is judged by its bytes up to this one.
-    "LAST_PEEKED": 1023,
     # The formats that `commits.py` has too.
     "EDIT": "'<HBBBI8dd'",
     "RECEIPT": "'<dc8I8B'",

@@ -15,7 +15,7 @@ if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31)
   since, stored_at = -lease, marks % 2 == 1 and -lease
 
   if judged then
-    local tags, version, only, seen = ARGV[at + 2], ARGV[at + 3], ARGV[at + 4], ARGV[at + 5]
+    local known_tags, version, only, seen = ARGV[at + 2], ARGV[at + 3], ARGV[at + 4], ARGV[at + 5]
     local tags_end = HEADER_BYTES + tags_bytes
     if (marks >= TOUCHED and touched or expires) <= node_time then
       live = false
@@ -23,11 +23,21 @@ if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31)
       live = nil
     elseif seen ~= '' and string.sub(entry, 1, 13) == seen then
       live = flags >= 8
-    elseif its_epoch ~= epoch or position < floor or tags_end + 8 > LAST_PEEKED
-      or string.sub(entry, HEADER_BYTES + 1, tags_end) ~= tags then
+    elseif its_epoch ~= epoch or position < floor or tags_end + 8 > LAST_PEEKED then
       live = nil
     else
       live = (string.byte(entry, tags_end + 1) == 0 and string.sub(entry, tags_end + 1, tags_end + 9) or '') == version
+      local its_tags = tags_bytes > 0 and string.sub(entry, HEADER_BYTES + 1, tags_end) or known_tags
+      if its_tags ~= known_tags then
+        -- A shard has no floors, and only a node can judge inputs and contexts.
+        if on_shard or string.find(its_tags, '}') or string.find(its_tags, '^%%@') then
+          live = nil
+        else
+          -- include floors
+          live = live and position >= (tonumber(redis.call('HMGET', meta, 'floor:' .. ALL_TAGS)[1]) or 0)
+          for tag in string.gmatch(its_tags, '[^\n]+') do live = live and position >= floor_of(tag, meta, tags) end
+        end
+      end
     end
     if drops and live == nil then
       entry = redis.call('GETRANGE', name, 0, tags_end + LONGEST_VERSION - 1)
