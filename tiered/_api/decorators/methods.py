@@ -13,8 +13,6 @@ from collections.abc import Callable, MutableMapping
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-from tiered._api.decorators.unbound import called_unbound
-
 _HELPERS = ("invalidate", "refresh", "key")
 
 
@@ -83,7 +81,7 @@ class Installer:
         type.__delattr__(owner, own_name)
         for name, member in list(vars(owner).items()):
             if _carries(member, self.function):
-                type.__setattr__(owner, name, called_unbound(Method)(member))
+                type.__setattr__(owner, name, Method(member))
             elif type(member) is classmethod and _carries(member.__func__, self.function):
                 type.__setattr__(owner, name, ClassMethod(member.__func__))
 
