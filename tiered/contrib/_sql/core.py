@@ -243,13 +243,10 @@ class Load:
         """Asks when the loader has ended, and the node has caught up with the log."""
         self._load.veto_if(outdated)
 
-    def uses(self, used: Iterable["Transaction"]) -> None:
-        self._load.used.update(used)
-
-    def is_first_look_at(self, subject: object) -> bool:
-        is_first = subject not in self._load.used
-        self._load.used.add(subject)
-        return is_first
+    @property
+    def used(self) -> set[object]:
+        """The transactions that it has read from, and whatever else an integration notes of it."""
+        return self._load.used
 
 
 class Transaction(transactions.Transaction):

@@ -123,14 +123,12 @@ class Database(ABC):
         return repr((self.address, self.identity[:4])) if self.identity else self.provisional_name
 
     def identify(self, db: RawConnection | None = None) -> Identity | None:
-        """Asks once in a while, since a replica may be promoted. None until it has answered.
+        """Ask its server who it is, once in a while, since a replica may be promoted. Blocks.
 
-        `db` is a connection that has changed no setting. Without it, this opens one.
+        `db` is a connection that has changed no setting. Without one, this opens its own.
         """
-        is_due = time.monotonic() > self._asked_again_at or (
-            not self.identity and (db or self._is_asking)  # A load needs the first answer now.
-        )
-        if is_due and self.vendor in LOGIN:
+        is_needed = not self.identity and (db or self._is_asking)
+        if (is_needed or time.monotonic() > self._asked_again_at) and self.vendor in LOGIN:
             self._asked_again_at = time.monotonic() + LIFETIME
             if db:
                 self.identity = self._ask(db)
@@ -141,19 +139,20 @@ class Database(ABC):
                 self._is_asking = False
         return self.identity
 
+    def identified(self) -> Identity | None:
+        """For a hit, which waits only for the first answer, and not on an event loop."""
+        if not self.identity and time.monotonic() > self._asked_again_at:
+            threads.start(
+                "identify", self.identify
+            ) if BLOCKING.stalls_a_loop() else self.identify()
+        return self.identity
+
     def origin_tag(self, *, with_schemas: bool) -> str:
-        self.identify_once()
         data, schemas, *route = self._origin()
         return ORIGIN + ".".join([data, schemas * with_schemas, *route])
 
     def is_origin(self, tag: str) -> bool:
         """Whether the tag names this database. A failover changes the instance but no address."""
-        if self._has_tag(tag):
-            return True
-        self._identify_off_the_loop()
-        return self._has_tag(tag)
-
-    def _has_tag(self, tag: str) -> bool:
         data, schemas, instance, address = self._origin()
         theirs = tag.removeprefix(ORIGIN).split(".")
         is_same_data = theirs[:2] in ([data, schemas], [data, ""])
@@ -162,19 +161,7 @@ class Database(ABC):
     def _origin(self) -> list[str]:
         # Another vendor cannot be asked.
         unasked = Identity("", "", "", self._token if self.vendor in LOGIN else self.address)
-        return _digests(self.identity or unasked, self.address)
-
-    def identify_once(self) -> None:
-        """For a hit, which waits for an answer only once."""
-        if not self.identity:
-            self._identify_off_the_loop()
-
-    def _identify_off_the_loop(self) -> None:
-        if time.monotonic() > self._asked_again_at:
-            if BLOCKING.stalls_a_loop():
-                threads.start("identify", self.identify)
-            else:
-                self.identify()
+        return _digests(self.identified() or unasked, self.address)
 
     def _ask(self, db: RawConnection) -> Identity:
         database, user, *_ = db.query(LOGIN[db.vendor])[0]
@@ -214,33 +201,41 @@ class Databases:
         self._catalogs: dict[Database, Catalog] = {}
         self._primaries: dict[Database, _Primary] = {}
 
-    def primary_of(self, database: Database, *, ask: bool) -> Database:
-        """The database that it is a replica of, or itself."""
-        if database.replica_of:
-            return database.replica_of
-        own = database.identity
-        if not (own and own.is_replica):
-            return database
+    def identify(self, database: Database) -> None:
+        """Ahead of a load's query: ask the servers that `name_of` compares it with."""
+        own, main = database.identify(), self.main()
         for each in self.watched():
-            each.identify() if ask else each.identify_once()
-        others = [(each, each.identity) for each in self.watched()]
+            if (own and own.is_replica) or (each is main and each.address == database.address):
+                each.identify()
+
+    def name_of(self, database: Database) -> str:
+        """The same for a primary and its replicas. Empty for the main database."""
+        main = self.main()
+        if database is main:
+            return ""
+        for each in (database, main) if main and main.address == database.address else [database]:
+            each.identified()
+        name = self._primary_of(database).name
+        return "" if main and name == self._primary_of(main).name else name
+
+    def _primary_of(self, database: Database) -> Database:
+        """The database that it is a replica of, or itself."""
+        own = database.identity
+        if database.replica_of or not (own and own.is_replica):
+            return database.replica_of or database
         primaries = {
             other.server: each
-            for each, other in reversed(others)
-            if other and other.id and not other.is_replica
+            for each in reversed(self.watched())
+            if (other := each.identified()) and other.id and not other.is_replica
             if other.id in own.lineage and other.database == own.database
         }
         return primaries.popitem()[1] if len(primaries) == 1 else database
 
-    def are_one(self, one: Database, other: Database) -> bool:
-        return one is other or one.name == other.name
-
     def is_elsewhere_too(self, database: Database, tables: Collection[str]) -> bool:
         """Whether a database with other data has one of these tables, or may have."""
-        primary_database = self.primary_of(database, ask=True)
         for other in self.watched():
-            other.identify()
-            if self.are_one(self.primary_of(other, ask=True), primary_database):
+            self.identify(other)
+            if self.name_of(other) == self.name_of(database):
                 continue
             catalog = self._catalogs.get(other)
             if catalog is None or catalog.expires < time.monotonic():
@@ -270,7 +265,7 @@ class Databases:
 
         `fresh`: the transaction of `db` has no snapshot yet.
         """
-        primary_database = self.primary_of(database, ask=True)
+        primary_database = self._primary_of(database)
         identity = primary_database.identify()
         if primary_database is database or not identity or identity.product not in _POSITIONS:
             return None

@@ -179,7 +179,7 @@ class Interceptor(ConnectionState):
             database.identify(self)
         if len(databases.watched()) == 1:
             return
-        database.identify()
+        databases.identify(database)
         if not databases.lags(database):
             return
         tick, known = tracker.node.tick, self._reached.get(tracker, -1)
@@ -261,7 +261,8 @@ class Interceptor(ConnectionState):
 
     def _declare(self, execution: Execution, targets: list[Target], *, holds: bool) -> None:
         tracker, step = execution.plan.tracker, execution.step
-        if holds or self.transactions or self.database.key in tracker.relays or not step.is_alone:
+        is_over = step.is_alone and step.effect is Effect.WRITE and not (holds or self.transactions)
+        if not is_over or self.database.key in tracker.relays:
             self.transaction(tracker).declare(targets, hold=holds)
             self._is_unsure |= bool(execution.plan.writing.opaque) and not execution.touched
             self._may_commit_unseen |= step.verb == "COPY"
@@ -298,7 +299,7 @@ class Interceptor(ConnectionState):
             self.end(committed=False)
         elif effect in (Effect.COMMIT, Effect.ROLLBACK):
             # In a script, the statements before a ROLLBACK may have been in no transaction.
-            undone = False if step.text.strip() == call.sql.strip().rstrip(";") else None
+            undone = False if step.is_alone else None
             self.end(committed=True if effect is Effect.COMMIT and not aborted else undone)
             if re.search(r"AND\s+CHAIN", step.code, re.I):
                 self._has_begun = True
@@ -358,7 +359,7 @@ class Interceptor(ConnectionState):
         self._forget_the_count(steps[0])
         commits = any(step.commits or step.effect in _ENDINGS for step in steps)
         refused = any(each.__name__ in _REFUSALS for each in type(error).__mro__)
-        several = len(steps) > 1 or call.is_many
+        several = not steps[0].is_alone or call.is_many
         for each in executions:
             each.failed()
             # A single statement that the database refuses leaves nothing, unless it says OR FAIL.

@@ -35,7 +35,6 @@ class BaseInvalidator(ABC):
         self._tracker = Tracker(
             self._node, self._databases, self._main, self._predict, strict_tenants
         )
-        self._tracker.sources.choose_a_database = self._choose_a_database
         self._results = Results(cache, self._tracker)
         self._closing = contextlib.ExitStack()
 
@@ -152,18 +151,18 @@ class BaseInvalidator(ABC):
     def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction: ...
 
     @abstractmethod
-    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
-        """Whether a call whose loader holds these has chosen a database for these tables."""
-
-    @abstractmethod
     def _look_at(self, load: Load) -> None:
         """Before its loader runs: have it follow the instances that it is given."""
+
+    def _before_load(self, load: Load) -> None:
+        self._tracker.sources.before_load(load)
+        self._look_at(load)
 
     def _start(self) -> None:
         node, tracker = self._node, self._tracker
         self._closing.callback(node.observe(tracker))
         context, is_origin = tracker.sources.context, tracker.sources.is_origin
-        self._closing.enter_context(node.watching_reads(context, is_origin, self._look_at))
+        self._closing.enter_context(node.watching_reads(context, is_origin, self._before_load))
         self._closing.callback(tracker.databases.close)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:

@@ -6,14 +6,7 @@ from functools import cached_property
 
 from tiered._store.events import Target
 from tiered.contrib._sql.raw_connection import RawConnection
-from tiered.contrib._sql.schema.catalog import (
-    CLOCK,
-    PERSONAL,
-    UNSHAREABLE,
-    Catalog,
-    Facts,
-    in_several_schemas,
-)
+from tiered.contrib._sql.schema.catalog import Catalog, Facts, in_several_schemas
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing
 from tiered.contrib._sql.table_write import TableWrite
 from tiered.contrib._sql.tags import ANY_CODE, SCHEMA, as_targets, table_tag
@@ -22,7 +15,7 @@ from tiered.contrib._sql.text.parameters import Key, Marked, marked
 from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Statement, Verb, Write
 from tiered.contrib._sql.text.steps import Effect, Step
-from tiered.contrib._sql.text.words import calls_in, code_of
+from tiered.contrib._sql.text.words import CLOCK, calls_in, code_of, traits_of
 from tiered.contrib._sql.tracker import Tracker
 
 _DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
@@ -123,9 +116,7 @@ class Plan:
                 found.opaque = step.verb
             bare = statement.unqualified & names if statement else ()
             found.ambiguous = in_several_schemas(self.about(db, bare), bare)
-            found.personal |= bool(PERSONAL[db.vendor].search(step.code))
-            found.unshareable |= bool(UNSHAREABLE.search(step.code))
-            found.is_timed |= bool(CLOCK.search(step.text))
+            found.traits |= traits_of(step.text, step.code, db.vendor)
             self._reading = found
         return self._reading
 

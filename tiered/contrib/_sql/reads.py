@@ -41,24 +41,23 @@ class StatementReads:
     def note(self, source: DataSource, touched: Touched | None) -> None:
         """After it has run. `touched` is what the database has said, if it was asked."""
         reading, load, tracker = self.reading, self._loads[0], self._tracker
-        facts, hidden, personal = dict(self._facts), set(reading.tables), reading.personal
+        facts, hidden, traits = dict(self._facts), set(reading.tables), reading.traits
         if reading.opaque and touched and touched.read is not None:
             behind = self._plan.reach(self._db).reading(touched.read, ())
             hidden |= touched.read | behind.tables
             facts |= self._plan.about(self._db, hidden)
-            personal |= behind.personal
-            if touched.locks_rows or behind.unshareable:
-                load.veto()
+            traits = traits | behind.traits | ({"unshareable"} if touched.locks_rows else set())
             load.depends_on(map(table_tag, behind.definitions))
         elif reading.opaque:
             load.veto(f"what {reading.opaque} reads is not known: describe(...) tells")
-        if reading.unshareable or not facts.keys().isdisjoint(self._db.temporary):
+        if "unshareable" in traits or not facts.keys().isdisjoint(self._db.temporary):
             load.veto()
         elif reading.missing:
             load.veto(f"the catalog has no table {min(reading.missing)}")
         if facts or reading.definitions or reading.opaque:
             tracker.sources.note_the_origin(load)
         load.depends_on([ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)])
+        personal = "personal" in traits
         ambiguous = reading.ambiguous or in_several_schemas(facts, (touched and touched.read) or ())
         for each in self._loads if facts or personal or reading.definitions else ():
             selectors = tracker.selectors_of(facts, source)

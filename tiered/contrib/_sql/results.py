@@ -20,14 +20,12 @@ from tiered._base.errors import Overloaded
 from tiered._config.units import Duration, positive_seconds
 from tiered.contrib._sql.core import Node
 from tiered.contrib._sql.cursors import Call
-from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
-from tiered.contrib._sql.sources import DataSource
+from tiered.contrib._sql.sources import OF_QUERIES, DataSource
 from tiered.contrib._sql.text.steps import Effect, script_of
 from tiered.contrib._sql.tracker import Tracker
 
 MOST_ROWS = 1000
-_MOST_QUERIES = 10_000
 # The parameters whose `repr` tells their value. A subclass comes before its base.
 _PLAIN = (bool, int, str, float, bytes, Decimal, UUID, datetime, date, time, timedelta, NoneType)
 _EXACT = frozenset(_PLAIN)
@@ -63,8 +61,8 @@ class Fetch:
 
     __slots__ = ("_has_snapshot", "_node", "_run", "error", "has_run")
 
-    def __init__(self, node: Node, run: Callable[[], Any], has_snapshot: bool) -> None:
-        self._node, self._run, self._has_snapshot = node, run, has_snapshot
+    def __init__(self, node: Node, run: Callable[[], Any], db: Interceptor | None) -> None:
+        self._node, self._run, self._has_snapshot = node, run, db is None or db.has_snapshot
         self.error: Exception | None = None
         self.has_run = False
 
@@ -102,7 +100,7 @@ class Results:
     def __init__(self, cache: Cache, tracker: Tracker) -> None:
         self._cache = cache
         self._window = cache.settings.coherence_window
-        self._tracker = tracker
+        self._tracker, self.node = tracker, tracker.node
         # By table: the ttl, or None for the cache's own.
         self.tables: dict[str, float | None] = {}
 
@@ -119,15 +117,12 @@ class Results:
         # A cached function's own entry needs to learn what it reads, and where.
         if tracker.node.closed or tracker.node.loads():
             return None
-        assert isinstance(source.database, Database)
-        known = tracker.catalog(source.database, source.settings.role).queries
-        if sql not in known:
+        catalog = tracker.catalog(source.database, source.settings.role)
+        if (found := catalog.plans.get(sql, False)) is False:
             if not (interceptor := connect()) or interceptor.has_changed_the_schema:
                 return None
-            if len(known) > _MOST_QUERIES:
-                known.clear()
-            known[sql] = self._plan(sql, interceptor)
-        return known[sql]  # type: ignore[no-any-return]
+            catalog.keep(sql, found := self._plan(sql, interceptor), len(sql))
+        return found  # type: ignore[no-any-return]
 
     def key(
         self, query: Query, parameters: str, source: DataSource, interceptor: Interceptor | None
@@ -152,9 +147,6 @@ class Results:
         digest.update((tracker.sources.word(source) + parameters).encode(errors="surrogatepass"))
         return str(digest.hexdigest())
 
-    def fetch(self, run: Callable[[], Any], interceptor: Interceptor | None) -> Fetch:
-        return Fetch(self._tracker.node, run, interceptor is None or interceptor.has_snapshot)
-
     def has_settings(self) -> bool:
         """Whether any connection has been seen to leave its usual data source."""
         return self._tracker.sources.has_switched
@@ -167,16 +159,14 @@ class Results:
         if steps[0].verb not in ("SELECT", "WITH") or not (statement := plan.statement):
             return None
         reading = plan.reading(interceptor)
-        # Any function that is not known to be steady may give another answer next time.
-        unsteady = steps[0].calls or reading.builtins or reading.is_timed
-        if unsteady or reading.opaque or reading.personal or reading.unshareable or reading.missing:
+        if steps[0].calls or reading.traits or reading.opaque or reading.missing:
             return None
         named = [*(read.table for read in statement.reads), *sorted(reading.tables)]
         tables = [name for name in named if not plan.facts(interceptor, name).views]
         if not tables or not self.tables.keys() >= {*tables}:
             return None
         name = f"sql.{tables[0]}"
-        tracker.sources.exempt.add(name)
+        OF_QUERIES.add(name)
         ttls = [ttl for each in tables if (ttl := self.tables[each])]
         driver = type(interceptor.driver).__module__, type(interceptor).__module__
         return Query(

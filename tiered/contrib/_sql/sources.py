@@ -24,6 +24,10 @@ _WORD = "sql"
 _MAIN = f"{_WORD}main"
 # Among what a namespace is known to read: something that depends on the application's settings.
 _PERSONAL = "personal"
+# Noted of a load whose call has chosen its database.
+_CHOSEN = object()
+# The namespaces of cached queries, whose keys hold their source already.
+OF_QUERIES: set[str] = set()
 _ADVICE = "choose the tenant before the call, or give the namespace a vary_by"
 _OR_PROMISE = "If no loader or listener ever chooses one, give the Invalidator strict_tenants=False"
 
@@ -39,6 +43,8 @@ class Prediction(NamedTuple):
     sources: Collection[DataSource] = ()
     # Whether other calls of the namespace may have other data sources.
     varies: bool = False
+    # Whether the call has chosen its database, and has not just left that to a default.
+    is_chosen: Callable[[], bool] = bool
 
 
 # Gets what the namespace is known to read, and what the loader holds: None for a call without one.
@@ -59,13 +65,9 @@ class DataSources:
         self._databases = databases
         self._predict = predict
         self._is_strict = strict
-        # Gets the objects that a loader holds, and its tables: whether these choose its database.
-        self.choose_a_database: Callable[[list[object], Collection[str]], bool] = lambda *_: False
         self._reads: dict[str, _Reads] = {}
         # By namespace: the tables that its loads in this process have read.
         self._tables: dict[str, set[str]] = {}
-        # The namespaces whose keys hold their source already.
-        self.exempt: set[str] = set()
         # The namespaces that have had a call with a loader.
         self._loading: set[str] = set()
         # Some connection has left its usual source, so every hit has to predict its own.
@@ -83,12 +85,12 @@ class DataSources:
 
     def context(self, namespace: str, held: list[object] | None) -> str | None:
         """The words for the name of a call's entry. None if the namespace's calls never differ."""
-        if namespace in self.exempt:
+        if namespace in OF_QUERIES:
             return None
         reads = self._reads.get(namespace, _Reads())
         if held is not None:
             self._loading.add(namespace)
-        sources, varies = self._predict(reads.selectors, held)
+        sources, varies, _ = self._predict(reads.selectors, held)
         if not (varies or reads.word or (self.has_switched and held is not None)):
             return None
         personal = _PERSONAL in reads.selectors
@@ -96,11 +98,17 @@ class DataSources:
             self._learn(load, reads.selectors)
             tables = self._tables.get(namespace, set())
             for source in sources if self._must_predict(load) else ():
-                self._check_source(load, source, tables, personal=personal, ask=False)
+                self._check_source(load, source, tables, personal=personal)
         words = [self.word(source) for source in sources]
         found = [word or _MAIN for word in words] if any(words) else []
         found += [self.word(source, own=True) for source in sources if personal]
         return " ".join(sorted({*found, reads.word} - {""}))
+
+    def before_load(self, load: Load) -> None:
+        if self._has_a_choice() and self._must_predict(load):
+            selectors = self._reads.get(load.namespace, _Reads()).selectors
+            if self._predict(selectors, list(load.held())).is_chosen():
+                load.used.add(_CHOSEN)
 
     def check(
         self,
@@ -117,7 +125,7 @@ class DataSources:
         if self._learn(load, selectors) and self._must_predict(load):
             if reason := self.doubt(source, ambiguous):
                 load.veto(reason)
-            self._check_source(load, source, tables, personal=personal, ask=True)
+            self._check_source(load, source, tables, personal=personal)
 
     def doubt(self, source: DataSource, ambiguous: str) -> str:
         """Why the source does not tell which data a query reads. Empty if it does."""
@@ -144,16 +152,19 @@ class DataSources:
     def is_origin(self, tag: str) -> bool:
         return not (main := self._databases.main()) or main.is_origin(tag)
 
-    def word(self, source: DataSource, *, ask: bool = False, own: bool = False) -> str:
+    def word(self, source: DataSource, *, own: bool = False) -> str:
         """For an entry's name. `own`: with the application's own settings too."""
-        return _word_for(self._name(source.database, ask), source, own=own)
+        return _word_for(self._name(source.database), source, own=own)
+
+    def _has_a_choice(self) -> bool:
+        return self._is_strict and len(self._databases.watched()) > 1
 
     def _must_predict(self, load: Load) -> bool:
-        return not (load.settings.vary_by or load.namespace in self.exempt)
+        return not (load.settings.vary_by or load.namespace in OF_QUERIES)
 
     def _learn(self, load: Load, selectors: Collection[str]) -> bool:
         """The load's source depends on these. False if its entry's name did not allow for that."""
-        if load.namespace in self.exempt:
+        if load.namespace in OF_QUERIES:
             return True
         reads = self._reads.get(load.namespace, _Reads())
         if not reads.selectors.issuperset(selectors):
@@ -175,15 +186,14 @@ class DataSources:
             load.veto(f"it depends on a setting that was made inside the loader: {_ADVICE}")
 
     def _check_source(
-        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool, ask: bool
+        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool
     ) -> None:
         """With no `tables`, it may have read any."""
         database = source.database
         if personal:
             self._check_personal(load, source)
-        if self._is_predicted(load, self.word(source, ask=ask)):
-            may_pick = self._is_strict and len(self._databases.watched()) > 1
-            if may_pick and not self.choose_a_database(list(load.held()), tables):
+        if self._is_predicted(load, self.word(source)):
+            if self._has_a_choice() and _CHOSEN not in load.used:
                 self._check_database(load, database, tables, f"{_ADVICE}. {_OR_PROMISE}")
         elif load.varies_by(_word_for(database.provisional_name, source)):
             load.veto()  # An async call cannot wait for the server to tell its name.
@@ -204,18 +214,8 @@ class DataSources:
     def _is_predicted(self, load: Load, word: str) -> bool:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
-    def _name(self, database: Database, ask: bool = False) -> str:
-        """Empty for the main database. `ask`: for a load, which may ask a server again."""
-        databases = self._databases
-        main = databases.main()
-        if database.has_mixed_logins:
-            return UNKNOWN
-        if database is main and not (ask and len(databases.watched()) > 1):
-            return ""
-        for each in (database, main) if main and main.address == database.address else [database]:
-            each.identify() if ask else each.identify_once()
-        database = databases.primary_of(database, ask=ask)
-        return "" if main and databases.are_one(database, main) else database.name
+    def _name(self, database: Database) -> str:
+        return UNKNOWN if database.has_mixed_logins else self._databases.name_of(database)
 
 
 def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:

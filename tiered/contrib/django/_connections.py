@@ -9,9 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
 from django.db.backends.utils import CursorWrapper
 from django.db.models.query import ModelIterable, RawModelIterable
 
@@ -24,7 +22,6 @@ from tiered.contrib.django._interceptor import TRACKERS, interceptor_of, known_i
 def watch(alias: str, tracker: Tracker) -> None:
     _install()
     TRACKERS[alias] = (*(each for each in TRACKERS.get(alias, ()) if not each.node.closed), tracker)
-    interceptor_of(connections[alias])
 
 
 def unwatch(alias: str, tracker: Tracker) -> None:
@@ -38,14 +35,13 @@ def _install() -> None:
     CursorWrapper._executemany = _executing(CursorWrapper._executemany, many=True)
     CursorWrapper.executescript = property(_script_runner)
     wrap(CursorWrapper, "callproc", _call)
+    wrap(BaseDatabaseWrapper, "ensure_connection", _connect)
     wrap(BaseDatabaseWrapper, "commit", partial(_end, "commit"))
     wrap(BaseDatabaseWrapper, "rollback", partial(_end, "roll_back"))
     wrap(BaseDatabaseWrapper, "close", _close)
     wrap(BaseDatabaseWrapper, "set_autocommit", _set_autocommit)
     wrap(ModelIterable, "__iter__", dated)
     wrap(RawModelIterable, "__iter__", dated)
-    # Ahead of its first cursor, which may be for a COPY.
-    connection_created.connect(lambda connection, **_: interceptor_of(connection), weak=False)
 
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -98,6 +94,12 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     result = interceptor.execute(call, run)
     wrapper.cursor = call.cursor
     return call.cursor if result is cursor else result
+
+
+def _connect(connect: Any, connection: Any) -> None:
+    """Ahead of each cursor, which may be for a COPY."""
+    connect(connection)
+    interceptor_of(connection)
 
 
 def _end(how: str, end: Any, connection: Any) -> None:

@@ -1,6 +1,6 @@
 """`Invalidator`: Django's databases and models, for the shared code."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -155,12 +155,8 @@ class Invalidator(BaseInvalidator):
             ]
             if alias in routed or alias in own or source.settings.current(own=False)
         ]
-        return Prediction(sources, varies=bool(selectors or own))
-
-    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
-        models = [self._models[name] for name in tables if name in self._models]
-        routed = all(map(_sources.is_routed, models)) and _sources.has_routes()
-        return routed or bool(_sources.aliases_of(held))
+        is_routed = partial(_sources.are_routed, selectors, self._models)
+        return Prediction(sources, bool(selectors or own), lambda: bool(own) or is_routed())
 
     def _look_at(self, load: Load) -> None:
         if (held := given_to(load, holds_rows)) and (

@@ -7,7 +7,7 @@ from django.core.exceptions import EmptyResultSet
 from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import MULTI, SINGLE
 
-from tiered.contrib._sql.results import MOST_ROWS, Results
+from tiered.contrib._sql.results import MOST_ROWS, Fetch, Results
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib.django._compiled import Statement, compiled
 from tiered.contrib.django._connections import wrap
@@ -80,7 +80,7 @@ def _answer(results: Results, connection: Any, statement: Statement, kind: str, 
         large.append(rows)
         return None
 
-    rows = results.fetch(fetch, interceptor).result(query, key)
+    rows = Fetch(results.node, fetch, interceptor).result(query, key)
     rows = large[0] if rows is None else rows
     return rows[0] if kind == SINGLE else [rows]
 

@@ -19,9 +19,11 @@ def has_routes() -> bool:
     return bool(router.routers) and len(connections.settings) > 1
 
 
-def is_routed(model: Any) -> bool:
-    """Whether a router names its database now, and does not leave that to Django's default."""
-    return any(each.db_for_read(model) for each in router.routers if hasattr(each, "db_for_read"))
+def are_routed(selectors: Collection[str], models: Mapping[str, Any]) -> bool:
+    """Whether a router names a database for these tables, and does not leave it to the default."""
+    asks = [each.db_for_read for each in router.routers if hasattr(each, "db_for_read")]
+    named = [any(ask(models[name]) for ask in asks) for name in selectors if name in models]
+    return bool(named) and all(named)
 
 
 def tenanted(aliases: Iterable[str]) -> list[str]:

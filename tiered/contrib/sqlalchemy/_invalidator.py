@@ -1,6 +1,6 @@
 """`Invalidator`: SQLAlchemy's engines, sessions and models, for the shared code."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -121,7 +121,7 @@ class Invalidator(BaseInvalidator):
 
     def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction:
         if sources := list(sources_of(held or ())):
-            return Prediction(sources, varies=True)
+            return Prediction(sources, True, lambda: len({each.database for each in sources}) == 1)
         if not (self._engines and (selectors or self._tracker.sources.has_switched)):
             return Prediction()
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.
@@ -129,9 +129,6 @@ class Invalidator(BaseInvalidator):
         in_use = [each.source() for each in held_open if isinstance(each, Interceptor)]
         sources = [each for each in in_use if each.scope or any(each.settings)]
         return Prediction(sources or [DataSource(self._engines[0])])
-
-    def _choose_a_database(self, held: list[object], tables: Collection[str]) -> bool:
-        return len({each.database for each in sources_of(held)}) == 1
 
     def _look_at(self, load: Load) -> None:
         if states := states_in(given_to(load, is_mapped)):

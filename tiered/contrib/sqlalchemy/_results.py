@@ -36,7 +36,7 @@ def answer(
             None if rows is None else (tuple(tuple(c[:2]) for c in cursor.description), tuple(rows))
         )
 
-    loader = results.fetch(fetch, interceptor)
+    loader = Fetch(results.node, fetch, interceptor)
     result = _await_result(loader, query, key) if in_greenlet() else loader.result(query, key)
     if not has_run:
         columns, rows = result

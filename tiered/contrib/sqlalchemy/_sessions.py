@@ -166,7 +166,8 @@ def _executing(execution: ORMExecuteState) -> None:
     """A query may return objects whose relationships were loaded before the load began."""
     session = execution.session
     for tracker in _trackers:
-        if (loads := tracker.node.loads()) and loads[0].is_first_look_at((tracker, session)):
+        if (loads := tracker.node.loads()) and (tracker, session) not in loads[0].used:
+            loads[0].used.add((tracker, session))
             states = session.identity_map.all_states()
             note_instances(tracker, loads[0], instances_of(tracker, states, own=False))
 
@@ -189,7 +190,7 @@ def give(load: Load, session: Session | None) -> None:
     """The load, which has not begun, gets objects of this session."""
     _use(session)
     if session is not None and (state := _STATES.get(session)):
-        load.uses(member for member in state.members if member.open)
+        load.used.update(member for member in state.members if member.open)
 
 
 def _use(session: Session | None) -> None:

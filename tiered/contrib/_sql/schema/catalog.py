@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,7 @@ from tiered.contrib._sql.schema.queries import LOOKALIKES, QUERIES
 from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Verb, Write
 from tiered.contrib._sql.text.steps import script_of
-from tiered.contrib._sql.text.words import QUALIFIED
+from tiered.contrib._sql.text.words import QUALIFIED, traits_of
 
 # Another program's change of the schema is noticed within this many seconds.
 LIFETIME = 60.0
@@ -22,28 +21,6 @@ _NAMES_A_QUERY = 400
 # Of the statements whose plans are kept.
 _MOST_CHARACTERS = 4_000_000
 
-# What a query says when its answer depends on who asks.
-_PERSONAL = (
-    r"(?i)\b(?:current_(?:setting|user|role|schemas?)|session_user|pg_has_role|has_\w+_privilege)\b"
-    r"|\b(?:user|database)\s*\(|(?<![\w<@])@@?[a-z_`']"
-)
-# By vendor. Only PostgreSQL reads a bare `user` as `current_user`: elsewhere it is a table's name.
-PERSONAL = defaultdict(
-    lambda: re.compile(_PERSONAL), postgresql=re.compile(rf'{_PERSONAL}|(?<![."])\buser\b(?!")')
-)
-# What it says when it takes a lock, or gives what only this connection can know.
-UNSHAREABLE = re.compile(
-    r"\bFOR\s+(?:NO\s+KEY\s+|KEY\s+)?(?:UPDATE|SHARE)\b|\bLOCK\s+IN\s+SHARE\b|^\s*(?:LOCK|FETCH|SHOW)\b"
-    r"|\b(?:pg_(?:try_)?advisory\w+|get_lock|last_insert_(?:row)?id|lastval|currval|found_rows"
-    r"|row_count|changes)\s*\(",
-    re.I,
-)
-# What it says when its answer depends on the time or on chance, with no unsteady function.
-CLOCK = re.compile(
-    r"\b(?:current_(?:date|time\w*)|localtime\w*|utc_\w+|TABLESAMPLE)\b|'(?:now|today)'"
-    r"|\bdate\s*\(\s*\)",
-    re.I,
-)
 _WRAPPING = re.compile(
     rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
     r"|^\s*(?:CREATE\b.*?)?\bBEGIN\b|\bEND\s*$",
@@ -58,9 +35,8 @@ class Body(NamedTuple):
     reads: frozenset[str] = frozenset()
     writes: tuple[Write, ...] = ()
     calls: frozenset[str] = frozenset()
-    personal: bool = False
-    unshareable: bool = False
-    is_timed: bool = False
+    # As `traits_of` gives them.
+    traits: frozenset[str] = frozenset()
 
 
 def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
@@ -74,9 +50,7 @@ def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
         frozenset(read.table for each in statements for read in each.reads),
         tuple(write for each in statements for write in each.writes),
         frozenset(call for step in steps for call in step.calls | step.maybe_calls & lookalikes),
-        any(PERSONAL[vendor].search(step.code) for step in steps),
-        any(UNSHAREABLE.search(step.code) for step in steps),
-        any(CLOCK.search(step.text) for step in steps),
+        frozenset(trait for step in steps for trait in traits_of(step.text, step.code, vendor)),
     )
 
 
@@ -180,7 +154,6 @@ class Catalog:
         self._lookalikes: frozenset[str] | None = None
         # What has been worked out from the facts, by a key that holds the statement's text.
         self.plans: dict[object, Any] = {}
-        self.queries: dict[str, Any] = {}
         self._characters = 0
 
     def of(self, db: RawConnection, name: str) -> Facts:

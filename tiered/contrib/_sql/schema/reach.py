@@ -16,6 +16,8 @@ About = Callable[[Collection[str]], Mapping[str, Facts]]
 # PostgreSQL's own functions that run a query which they are given.
 _RUN_QUERIES = {"query_to_xml", "table_to_xml", "cursor_to_xml", "ts_stat", "ts_rewrite"}
 _SYSTEM = re.compile(r"pg_|sqlite_|dual$")
+# The traits that a table gives to the queries that read it.
+_IMPLIED = {"secured": "personal", "temporary": "unshareable"}
 CASCADE = "the database's own ON DELETE action changes its rows"
 
 
@@ -25,19 +27,14 @@ class Reading:
     tables: set[str] = field(default_factory=set)
     # The views and routines that it goes through.
     definitions: set[str] = field(default_factory=set)
-    # The functions that it calls and the catalog does not know: the database's own.
-    builtins: set[str] = field(default_factory=set)
     # The names that the catalog does not know.
     missing: set[str] = field(default_factory=set)
     # A table that it names with no schema, and that several schemas have.
     ambiguous: str = ""
     # The name of the code that is not understood.
     opaque: str = ""
-    # Its answer depends on the session's role or settings.
-    personal: bool = False
-    # It takes a lock, or reads a temporary table.
-    unshareable: bool = False
-    is_timed: bool = False
+    # As `traits_of` gives them. "timed" also stands for any function that is not known as steady.
+    traits: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -81,26 +78,25 @@ class Reach:
                 facts = known[call]
                 if routines := self._routines(call, facts) or [None] * (call in _RUN_QUERIES):
                     found.definitions.add(call)
-                    found.personal |= "personal" in facts.traits and call not in self._described
+                    found.traits |= (
+                        set() if call in self._described else facts.traits & {"personal"}
+                    )
                     bodies += [(call, body) for body in routines]
                 else:
-                    found.builtins.add(call)
+                    found.traits.add("timed")
             names, called = set(), set()
             for name, body in bodies:
                 if body is None:
                     found.opaque = name
                 else:
-                    found.personal |= body.personal
-                    found.unshareable |= body.unshareable
-                    found.is_timed |= body.is_timed
+                    found.traits |= body.traits
                     found.tables |= body.reads
                     names |= body.reads - seen
                     called |= {call for call in body.calls if f"{call}()" not in seen}
         return found
 
     def _behind(self, name: str, facts: Facts, found: Reading) -> list[Body | None]:
-        found.personal |= "secured" in facts.traits
-        found.unshareable |= "temporary" in facts.traits
+        found.traits |= {_IMPLIED[each] for each in facts.traits if each in _IMPLIED}
         if facts.views or "materialized" in facts.traits:
             found.definitions.add(name)
         if name in self._described:

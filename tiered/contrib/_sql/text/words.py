@@ -41,6 +41,39 @@ STEADY = frozenset(_STEADY.split())
 # Columns that no catalog lists: SQLite's names for the key, and PostgreSQL's versions of a row.
 SYSTEM_COLUMNS = frozenset({"rowid", "_rowid_", "oid", "ctid", "xmin", "xmax", "cmin", "cmax"})
 
+# What a query says when its answer depends on who asks.
+_PERSONAL = re.compile(
+    r"\b(?:current_(?:setting|user|role|schemas?)|session_user|pg_has_role|has_\w+_privilege)\b"
+    r"|\b(?:user|database)\s*\(|(?<![\w<@])@@?[a-z_`']",
+    re.I,
+)
+# Only PostgreSQL reads a bare `user` as `current_user`. Elsewhere it is a table's name.
+_USER = re.compile(r'(?<![."])\buser\b(?!")', re.I)
+# What it says when it takes a lock, or gives what only this connection can know.
+_UNSHAREABLE = re.compile(
+    r"\bFOR\s+(?:NO\s+KEY\s+|KEY\s+)?(?:UPDATE|SHARE)\b|\bLOCK\s+IN\s+SHARE\b|^\s*(?:LOCK|FETCH|SHOW)\b"
+    r"|\b(?:pg_(?:try_)?advisory\w+|get_lock|last_insert_(?:row)?id|lastval|currval|found_rows"
+    r"|row_count|changes)\s*\(",
+    re.I,
+)
+# What it says when its answer depends on the time or on chance, though it calls no function.
+CLOCK = re.compile(
+    r"\b(?:current_(?:date|time\w*)|localtime\w*|utc_\w+|TABLESAMPLE)\b|'(?:now|today)'"
+    r"|\bdate\s*\(\s*\)",
+    re.I,
+)
+
+
+def traits_of(text: str, code: str, vendor: str) -> set[str]:
+    """What its answer depends on beside its rows: "personal", "unshareable" and "timed"."""
+    personal = _PERSONAL.search(code) or (vendor == "postgresql" and _USER.search(code))
+    found = {
+        "personal": personal,
+        "unshareable": _UNSHAREABLE.search(code),
+        "timed": CLOCK.search(text),
+    }
+    return {name for name, match in found.items() if match}
+
 
 def code_of(sql: str, vendor: str) -> str:
     """Without its comments, and with its strings emptied."""

@@ -9,14 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from tiered.contrib._sql.raw_connection import RawConnection, is_mariadb, marks
 from tiered.contrib._sql.text.parameters import MARK
-from tiered.contrib._sql.triggers.notes import (
-    ANY_ROWS,
-    COLUMNS,
-    MAX_ROWS,
-    VERSION,
-    TriggerTable,
-    digest,
-)
+from tiered.contrib._sql.triggers import notes
+from tiered.contrib._sql.triggers.notes import ANY_ROWS, COLUMNS, MAX_ROWS, VERSION, TriggerTable
 
 # The version of a row that stays: its payload is InnoDB's name for a table, and `sent` its last id.
 _ID_ROW = 3
@@ -52,7 +46,6 @@ _ROWS = f"""{_UNLESS_WIDE} BEGIN
   END IF;
 END; END IF"""
 _ACTION = f"IF {{changed}} THEN\n{_UNLESS_WIDE} {_WIDEN} END IF;\nEND IF"
-_SIDES = {"INSERT": ["NEW"], "UPDATE": ["OLD", "NEW"], "DELETE": ["OLD"]}
 _PARENTS = f"""
 SELECT k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name,
   delete_rule, update_rule
@@ -67,7 +60,7 @@ def install(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str
     made = set()
     for schema, name, event, body in _triggers(db, outbox, table):
         definition = f"AFTER {event} ON {db.qualified(schema, name)} FOR EACH ROW {body}"
-        made.add(trigger := table.stem + digest(definition))
+        made.add(trigger := table.stem + notes.digest(definition))
         yield f"CREATE TRIGGER IF NOT EXISTS {db.qualified(schema, trigger)} {definition}"
     yield from _drop(db, table, made)
     name = f"CONCAT({_schema(db, table)}, '/', {db.literal(table.name)})"
@@ -111,7 +104,7 @@ def _triggers(
     db: RawConnection, outbox: str, table: TriggerTable
 ) -> Iterator[tuple[str | None, str, str, str]]:
     parts = {"outbox": outbox, "stem": table.stem, "address": db.literal(table.address)}
-    for event, sides in _SIDES.items():
+    for event, sides in notes.SIDES.items():
         rows = ", ".join(f"JSON_OBJECT({db.pairs(side, table.columns)})" for side in sides)
         yield table.schema, table.name, event, _ROWS.format(rows=rows, **parts)
     ((here,),) = db.query("SELECT DATABASE()")
@@ -151,4 +144,4 @@ def _schema(db: RawConnection, table: TriggerTable) -> str:
 
 
 def _id_row(db: RawConnection, table: TriggerTable) -> str:
-    return db.literal(digest(table.address) + digest(table.schema or ""))
+    return db.literal(notes.digest(table.address) + notes.digest(table.schema or ""))

@@ -22,6 +22,8 @@ VERSION = TRIGGERS_VERSION
 MAX_ROWS = 1000
 COLUMNS = "(id, version, prefix, payload, created, epoch, sent)"
 ANY_ROWS = "null"
+# The versions of a row that a trigger for each event notes.
+SIDES = {"INSERT": ["NEW"], "UPDATE": ["OLD", "NEW"], "DELETE": ["OLD"]}
 
 _DECODER = msgspec.json.Decoder(list[dict[str, Any]])
 

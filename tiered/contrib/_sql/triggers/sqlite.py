@@ -8,14 +8,8 @@ from collections.abc import Iterator
 
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.catalog import Catalog
-from tiered.contrib._sql.triggers.notes import (
-    ANY_ROWS,
-    COLUMNS,
-    MAX_ROWS,
-    VERSION,
-    TriggerTable,
-    digest,
-)
+from tiered.contrib._sql.triggers import notes
+from tiered.contrib._sql.triggers.notes import ANY_ROWS, COLUMNS, MAX_ROWS, VERSION, TriggerTable
 
 _WAITING = "FROM {outbox} WHERE prefix = {address} AND epoch = ''"
 _NOTE = f"INSERT INTO {{outbox}} {COLUMNS} SELECT hex(randomblob(16)), {VERSION}, {{address}},"
@@ -26,13 +20,12 @@ _TRIGGER = f"""{{event}} ON {{table}} WHEN NOT EXISTS (SELECT 1 {_WAITING} AND s
     WHERE (SELECT count(*) {_WAITING}) > {MAX_ROWS};
   DELETE {_WAITING} AND sent = (SELECT 0 {_WAITING} AND sent = -1);
 END"""
-_SIDES = {"INSERT": ["NEW"], "UPDATE": ["OLD", "NEW"], "DELETE": ["OLD"]}
 
 
 def install(db: RawConnection, outbox: str, table: TriggerTable) -> Iterator[str]:
     made = set()
     for definition in _triggers(db, table):
-        made.add(name := table.stem + digest(definition))
+        made.add(name := table.stem + notes.digest(definition))
         yield f"CREATE TRIGGER IF NOT EXISTS {name} {definition}"
     yield from _drop(db, table, made)
 
@@ -50,7 +43,7 @@ def _triggers(db: RawConnection, table: TriggerTable) -> Iterator[str]:
         address = db.literal(table.address)
         return _TRIGGER.format(event=event, rows=rows, source=source, address=address, **names)
 
-    for event, sides in _SIDES.items():
+    for event, sides in notes.SIDES.items():
         yield trigger(f"AFTER {event}", sides)
     # A row that a REPLACE deletes fires nothing, so those in the way are noted beforehand.
     keys = sorted(map(sorted, Catalog().of(db, table.name.lower()).unique))
