@@ -31,7 +31,7 @@ _USABLE_SETTINGS = frozenset(
     | {"max_loads", "load_rate", "outage_max_loads", "outage_refresh_rate", "queue_timeout"}
 )
 # For a page that is stale from the start: it is only kept as an expired copy.
-_SHORTEST_TTL = 0.001
+_SHORTEST_TTL = 1e-6
 _read_head = msgpack.Decoder(Page).decode
 
 
