@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from stores import on
 
 from tiered.contrib import django
+from tiered.contrib.django._interceptor import database_of
 
 TENANT = contextvars.ContextVar("tenant", default=None)
 USUAL, ACME = 1, 7
@@ -171,3 +172,13 @@ def test_what_is_still_cached(store, fleet, acme, how):
         store.sql(choice(store, "acme") if how == "chosen" else "SELECT 1")
         results = [namespace.lookup(f"SELECT id FROM {table}", store.sql) for _ in range(3)]
     assert results[-1].source == "local"
+
+
+@pytest.mark.parametrize("alias", ["postgres"], indirect=True)
+def test_two_aliases_of_one_database_are_no_choice(fleet, shop, monkeypatch):
+    monkeypatch.setattr(router, "routers", [])
+    monkeypatch.setattr(database_of("snapshot"), "address", "by another route")
+    with django.Invalidator(fleet.here, using=["postgres", "snapshot"]) as invalidator:
+        invalidator.track("django_shop")
+        fleet.products.get_or_load(1, lambda _: shop.Product.objects.using("postgres").count())
+    assert fleet.stored(1) == 2

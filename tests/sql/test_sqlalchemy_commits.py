@@ -221,3 +221,14 @@ def test_a_task_cancelled_between_commit_and_redis_loses_nothing(node, server, p
     assert fleet.sent() == {"products:1"}
     with Session(engine) as session:
         assert elsewhere(price_in, session, 1) == 11
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_a_two_phase_session_sends_its_own_rows_at_the_commit(invalidator, fleet, engine, ending):
+    with Session(engine, twophase=True) as session:
+        reprice(session, 1)
+        session.prepare()
+        assert fleet.sent() == set()
+        getattr(session, ending)()
+    assert fleet.sent() == ({"products:1"} if ending == "commit" else set())

@@ -25,7 +25,7 @@ _NO_SETTINGS = Settings()
 
 class ConnectionState(RawConnection):
     def __init__(self, database: Database, driver: Any, adapter: Any = None) -> None:
-        """`adapter`: the blocking face of an async driver's connection."""
+        """`adapter` is SQLAlchemy's blocking wrapper, if the driver's connection is async."""
         self.database = database
         self.vendor = database.vendor
         self.driver = driver
@@ -38,7 +38,7 @@ class ConnectionState(RawConnection):
         self._saved_settings: dict[str, Settings] = {}
         # A BEGIN was sent as a statement, and so was MySQL's LOCK TABLES.
         self._has_begun = self._has_locked = False
-        # Of the transaction: a statement has run, has failed, or is only assumed to have written.
+        # In this transaction a statement has run, has failed, or is only assumed to have written.
         self._has_run = self._has_failed = self._is_unsure = False
         self.isolation = isolation.Isolation()
         self.has_snapshot = self._holds_locks = False
@@ -46,7 +46,7 @@ class ConnectionState(RawConnection):
         self.locked_at = -math.inf
         # The driver's own cursor has written, so the driver's own commit may have followed.
         self._may_commit_unseen = False
-        # While the transaction has changed the schema, what it sees is not for others.
+        # A transaction that has changed the schema has catalogs of its own until it ends.
         self._own_catalogs: dict[Tracker, Catalog] | None = None
         # Set once it has made a temporary trigger or view, which other connections do not see.
         self._catalog_suffix = ""
@@ -81,7 +81,7 @@ class ConnectionState(RawConnection):
         return self._has_begun or not self.autocommits()
 
     def transaction(self, tracker: Tracker) -> SqlTransaction:
-        """The transaction, which the caller is about to use."""
+        """The open transaction, made if need be. The current thread or task joins it."""
         if (transaction := self.transactions.get(tracker)) is None:
             if not tracker.node.has_joined:
                 self.run(tracker.node.join)
@@ -239,12 +239,12 @@ class ConnectionState(RawConnection):
                 self.query("RELEASE tiered")
 
     def _insert_aside(self, tracker: Tracker, table: str, rows: list[outbox.Row]) -> None:
-        """By another connection, ahead of the commit. Relays wait two intervals before sending."""
+        """Use another connection. Relays wait two intervals, so the commit comes first."""
         try:
             with contextlib.closing(self.database.connect()) as db:
                 outbox.insert(db, table, rows)
         except Exception:
-            # Only a session that is as usual can expect to find the table.
+            # A migration, or a session with locks or settings, need not find the table.
             unusual = tracker.is_migrating or self._is_unsure or self._has_locked
             if self.vendor == "mysql" and not (unusual or any(self.settings)):
                 raise

@@ -109,18 +109,18 @@ class Node:
             spaces.before_load = tuple(each for each in spaces.before_load if each is not look_at)
 
     def begin_varying(self, namespace: str) -> None:
-        """From now on its local hits ask for the context too."""
+        """From now on, the namespace's local hits ask for the caller's data source too."""
         with self._spaces.lock:
             if (space := self._spaces.get(namespace)) and not space.varies:
                 space.begin_varying()
 
     def open_transactions(self) -> list[Any]:
-        """Those that the current thread or task is inside."""
+        """The transactions that the current thread or task is inside."""
         return transactions.open_on(self._spaces)
 
     @property
     def has_joined(self) -> bool:
-        """What was read before the node first heard from Redis cannot be stored."""
+        """Whether the node has heard from Redis. No rows that were read before that are stored."""
         return bool(self._node.log.cursor.epoch) or self.closed
 
     async def join(self, runtime: Runtime) -> None:
@@ -180,7 +180,7 @@ class Node:
         return self._node.clock.log_time()
 
     def settled_before(self) -> float:
-        """What Redis acknowledged before this time on its clock, no failover takes back."""
+        """A time on Redis's clock. No failover undoes a write that was acknowledged before it."""
         return self.redis_time() - backlog.RECENT_SECONDS
 
 
@@ -225,22 +225,22 @@ class Load:
         self._load.depends_on(tags, group)
 
     def read_as_of(self, tick: int) -> None:
-        """What it read may be as old as this tick, so it is not stored if that has changed."""
+        """The loader's rows may date from this tick, so a later invalidation of them counts."""
         self._load.read_as_of(tick)
 
     def reads_latest(self) -> None:
-        """It reads what is committed now, however old the transactions around it are."""
+        """The loader reads what is committed now, however old the transactions around it are."""
         self._load.reads_latest = True
 
     def veto(self, reason: str = "") -> None:
-        """Its value is neither stored nor shared. Give a `reason` that the user can remove."""
+        """Neither store nor share the value. With a `reason`, warn once for the namespace."""
         self._load.veto("transaction")
         if reason:
             message = f"a value of namespace {self.namespace!r} is not cached, since {reason}"
             self._node.warn_once("not_stored", self.namespace, message)
 
     def veto_if(self, outdated: Callable[[], bool]) -> None:
-        """Asks when the loader has ended, and the node has caught up with the log."""
+        """`outdated` is called once the loader has ended and the node has read the log."""
         self._load.veto_if(outdated)
 
     @property
@@ -250,10 +250,11 @@ class Load:
 
 
 class Transaction(transactions.Transaction):
-    """Its creator is inside it. The caller's invalidations go to `touch`, its sets to `stage`.
+    """A database transaction, as the cache's calls in its thread or task see it.
 
-    While it is `writing` those wait for its end, and no load that has used it is stored. Before
-    that, a load is stored unless what it read was invalidated after `tick`.
+    Their invalidations go to `touch`, and their sets to `stage`. While it is `writing`, both wait
+    for its end, and no load that has used it is stored. Before that, a load is stored unless what
+    it read was invalidated after `tick`.
     """
 
     def __init__(self, node: Node) -> None:
@@ -269,6 +270,6 @@ class Transaction(transactions.Transaction):
                 load.used.add(self)
 
     def is_as_old_as(self, other: "Transaction | None") -> None:
-        """What it has read may be as old as what `other` has. None: its age is not known."""
+        """Date this transaction back to the start of `other`, or with None to an unknown time."""
         tick, began = (other.tick, other.began) if other else (-1, -math.inf)
         self.tick, self.began = min(self.tick, tick), min(self.began, began)

@@ -70,7 +70,7 @@ class Call:
         return len(self.runs or ()) > 1
 
     def count(self, vendor: str, *, may_fetch: bool = True) -> int | None:
-        """Of the rows that it has changed. None if the driver does not tell."""
+        """How many rows the statement has changed. None if the driver does not tell."""
         if vendor == "sqlite" and self.cursor.description:
             if not (may_fetch or self._has_all):
                 return None
@@ -80,7 +80,7 @@ class Call:
         return count if count >= self.is_many and self.is_plain else None
 
     def rows(self, most: int | None = None) -> list[tuple[Any, ...]] | None:
-        """None if it has no result, or more rows than that."""
+        """The statement's result. None if it has none, or over `most` rows."""
         if self.is_many or not (self.is_plain and self.cursor.description):
             return None
         if not self._has_all:

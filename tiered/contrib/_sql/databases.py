@@ -91,7 +91,7 @@ class Database(ABC):
 
     @property
     def trackers(self) -> Sequence[Any]:
-        """Of the `Invalidator`s that watch it."""
+        """The `Tracker` of each `Invalidator` that watches this database."""
         return ()
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Database(ABC):
 
     @property
     def name(self) -> str:
-        """The same in every process, and for no database with other data."""
+        """A name that is the same in every process, and that no database with other data has."""
         return repr((self.address, self.identity[:4])) if self.identity else self.provisional_name
 
     def identify(self, db: RawConnection | None = None) -> Identity | None:
@@ -140,12 +140,19 @@ class Database(ABC):
         return self.identity
 
     def identified(self) -> Identity | None:
-        """For a hit, which waits only for the first answer, and not on an event loop."""
+        """`identify` for a hit, which waits only for the first answer, and not on an event loop."""
         if not self.identity and time.monotonic() > self._asked_again_at:
             threads.start(
                 "identify", self.identify
             ) if BLOCKING.stalls_a_loop() else self.identify()
         return self.identity
+
+    def is_also(self, other: "Database") -> bool:
+        """Whether the two are one database of one server, perhaps for different users."""
+        ours, theirs = self.identity, other.identity
+        return bool(
+            ours and theirs and (ours.instance, ours.database) == (theirs.instance, theirs.database)
+        )
 
     def origin_tag(self, *, with_schemas: bool) -> str:
         data, schemas, *route = self._origin()
@@ -192,7 +199,7 @@ def _digests(identity: Identity, address: str) -> list[str]:
 
 
 class Databases:
-    """Those of one `Invalidator`."""
+    """The databases that one `Invalidator` watches."""
 
     def __init__(
         self, watched: Callable[[], Sequence[Database]], main: Callable[[], Database | None]
@@ -209,7 +216,7 @@ class Databases:
                 each.identify()
 
     def name_of(self, database: Database) -> str:
-        """The same for a primary and its replicas. Empty for the main database."""
+        """The name that a primary shares with its replicas. Empty for the main database."""
         main = self.main()
         if database is main:
             return ""
@@ -235,7 +242,7 @@ class Databases:
         """Whether a database with other data has one of these tables, or may have."""
         for other in self.watched():
             self.identify(other)
-            if self.name_of(other) == self.name_of(database):
+            if self.name_of(other) == self.name_of(database) or other.is_also(database):
                 continue
             catalog = self._catalogs.get(other)
             if catalog is None or catalog.expires < time.monotonic():

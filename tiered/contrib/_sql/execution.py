@@ -47,7 +47,7 @@ class Execution:
             self._would_ask = False
 
     def needs_a_transaction(self, database: object) -> bool:
-        """Only in one can tiered ask for its locks, keep its rows locked or add an outbox row."""
+        """Whether tiered will ask for the statement's locks, lock its rows or add an outbox row."""
         plan = self.plan
         if self._tracks and database in plan.tracker.relays:
             return bool(plan.table_writes or plan.wide or plan.writing.opaque or self._would_ask)
@@ -65,7 +65,7 @@ class Execution:
             self._inquiry = Inquiry(db, reads=reads, has_written=has_written, own=own)
 
     def after(self) -> list[Target] | None:
-        """What it has made stale, or None if it has written nothing."""
+        """What the statement has made stale, or None if it has written nothing."""
         plan, count = self.plan, None
         if self._tracks and plan.has_a_count:
             may_fetch = plan.needs_rows or self._db.is_autocommit
@@ -85,7 +85,7 @@ class Execution:
             self._loads[0].veto()
 
     def of_failure(self) -> list[Target]:
-        """After an error that may have left some rows written. Asks the database nothing."""
+        """What to invalidate after an error that may have left some rows written."""
         plan, self.touched = self.plan, None
         names = [*(each.write.table for each in plan.table_writes), *plan.wide]
         names = [*names, *self._by_code()] if self._tracks else []

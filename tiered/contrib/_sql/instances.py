@@ -9,7 +9,7 @@ from tiered.contrib._sql.core import Load, Node, Transaction
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tracker import Tracker
 
-# Of the instances that one leads to, so many are looked at. The others count as their tables.
+# A load follows the rows of so many related instances, and the whole tables of any more.
 MOST_RELATED = 200
 # A larger collection or object is looked through only if it starts with an instance.
 _MOST_MIXED = 32
@@ -23,12 +23,12 @@ class Age(NamedTuple):
     transaction: Transaction | None = None
 
 
-# Of one with unsaved changes, or that was never read: nothing that is made of it is stored.
+# The age of an instance that has unsaved changes or was never read. No value made of it is stored.
 UNKNOWN = Age(-1)
 
 
 class Instance(NamedTuple):
-    """Its part in one tracked table. With no `primary`, it stands for any rows there."""
+    """An instance's row in one tracked table. With no `primary`, any rows of that table."""
 
     table: Table
     primary: Sequence[Any] | None = None

@@ -70,7 +70,7 @@ class Interceptor(ConnectionState):
 
     @contextlib.contextmanager
     def follow(self, call: Call, script: Script) -> Iterator[None]:
-        """Around the driver's work on a call."""
+        """The driver runs the call inside this block."""
         # A transaction under way is followed to its end, though its `Invalidator` has closed.
         trackers = {*self.trackers, *self.transactions}
         if not (script.steps and trackers):
@@ -124,7 +124,7 @@ class Interceptor(ConnectionState):
             self._in_two_phases = outer
 
     def commit_prepared(self, id: str = "") -> None:
-        """After the second phase. Any process may have prepared it, with any writes."""
+        """Invalidate every tracked table: any process may have prepared it, with any writes."""
         for tracker in self.trackers:
             cause = "a prepared transaction was committed"
             targets = [t for each in tracker.tracked.values() for t in each.of_any_rows(cause)]
@@ -162,7 +162,7 @@ class Interceptor(ConnectionState):
         return Execution(self, step, self.plan(tracker, step, call), call, loads)
 
     def check_the_login(self) -> None:
-        """Once: whether it has reached the database that its engine usually does."""
+        """Ask, once, whether this connection has the database and user of its engine's first."""
         if self.needs_login_check and self.vendor in LOGIN and not any(self.settings):
             self.needs_login_check = False
             login, database = self.query(LOGIN[self.vendor]), self.database
@@ -354,7 +354,7 @@ class Interceptor(ConnectionState):
         executions: list[Execution],
         error: BaseException,
     ) -> None:
-        """Asks the database nothing: the connection may be gone."""
+        """Note what a failed call may have written. The connection may be gone: ask nothing."""
         self._has_failed = True
         self._forget_the_count(steps[0])
         commits = any(step.commits or step.effect in _ENDINGS for step in steps)
@@ -389,7 +389,7 @@ class Interceptor(ConnectionState):
             self.end(committed=(None if ending == "COMMIT" else False) if failed else True)
 
     def _settle(self, *, failed: bool, aside: bool = False) -> None:
-        """After a call, which may have left no transaction open."""
+        """End tiered's transaction if the call has left none open in the database."""
         if not (self.transactions or self._saved_settings or self._own_catalogs is not None):
             return
         with contextlib.suppress(*[Exception] * failed):
@@ -413,5 +413,5 @@ class Interceptor(ConnectionState):
 
 
 def _id_in(step: Step, call: Call) -> str:
-    """Of a prepared transaction."""
+    """The id of the prepared transaction that the statement names."""
     return repr((re.findall(r"'[^']*'", step.text), call.runs))

@@ -138,7 +138,7 @@ class BaseInvalidator(ABC):
 
     @abstractmethod
     def _models_in(self, given: Any) -> Iterable[Model]:
-        """Of one model, or of a whole app or `MetaData`."""
+        """The given model, or all models of an app or a `MetaData`."""
 
     @abstractmethod
     def _databases(self) -> Sequence[Database]: ...
@@ -246,7 +246,7 @@ class BaseInvalidator(ABC):
                 relay.look_for_truncations(outbox)
 
     def _names(self, given: Any, *, labels: bool = False) -> Iterator[str]:
-        """Of the tables. With `labels`, a text may also name one of Django's apps or models."""
+        """The tables' names. With `labels`, a text may also name a Django app or model."""
         for each in given if isinstance(given, list | tuple | set) else [given]:
             if isinstance(each, str):
                 yield each.rpartition(".")[2].lower()

@@ -18,7 +18,7 @@ class Isolation:
         self.of_transaction = self._of_session = self.of_orm = ""
 
     def note(self, sql: str) -> None:
-        """After a SET or a BEGIN."""
+        """Take the level that a SET or a BEGIN names, if any."""
         if level := _level_in(sql):
             self.of_transaction = level
             self._of_session = level if _LASTING.search(sql) else self._of_session

@@ -23,7 +23,7 @@ _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
 
 
 class Plan:
-    """It holds no connection, so the methods that may have to ask the catalog are given one."""
+    """All connections share a plan, so a method that may ask the catalog takes a connection."""
 
     def __init__(
         self, tracker: Tracker, catalog: Catalog, step: Step, db: RawConnection, style: str | None
@@ -80,7 +80,7 @@ class Plan:
 
     @cached_property
     def condition(self) -> Marked | None:
-        """Its WHERE, if running that once more has no effect and picks the same rows."""
+        """The WHERE, if running that once more has no effect and picks the same rows."""
         where = self.marked.condition(self._vendor)
         code = code_of(where.text, self._vendor)
         calls, maybe_calls = calls_in(code, self._vendor)

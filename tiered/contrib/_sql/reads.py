@@ -39,7 +39,7 @@ class StatementReads:
         self.reads_tables = bool(self._facts or self.reading.opaque)
 
     def note(self, source: DataSource, touched: Touched | None) -> None:
-        """After it has run. `touched` is what the database has said, if it was asked."""
+        """Call it after the statement. `touched` is what the database has said, if it was asked."""
         reading, load, tracker = self.reading, self._loads[0], self._tracker
         facts, hidden, traits = dict(self._facts), set(reading.tables), reading.traits
         if reading.opaque and touched and touched.read is not None:

@@ -80,14 +80,14 @@ class Fetch:
         return result
 
     def result(self, query: Query, key: str) -> Any:
-        """From the cache, or from the database."""
+        """The query's rows, from the cache or from the database."""
         try:
             return self.settle(query.namespace.get_or_load(key, self, **query.ttl))  # type: ignore[arg-type]
         except Overloaded:
             return self.settle(None)
 
     def settle(self, result: Any) -> Any:
-        """With what the cache has answered. A query is never refused for the origin's sake."""
+        """Run the query if the cache has refused to load it, and raise the query's own error."""
         if result is None and not self.has_run:
             result = self("")
         if error := self.error:
@@ -127,7 +127,7 @@ class Results:
     def key(
         self, query: Query, parameters: str, source: DataSource, interceptor: Interceptor | None
     ) -> str | None:
-        """For `spelled` parameters. None if this run of the query has to go to the database."""
+        """The key for these `spelled` parameters. None if this run has to go to the database."""
         tracker, lately = self._tracker, monotonic() - self._window
         # After a conflict or a lock, the caller needs a write that the node may not have heard of.
         if tracker.conflicts and any(
@@ -193,7 +193,7 @@ def spelled(parameters: Any) -> str | None:
 
 
 def _spelled(value: Any) -> str:
-    """Never by a subclass's own `repr`, which may hide the value."""
+    """Spell it as its base class does, since a subclass's own `repr` may hide the value."""
     if type(value) is list:
         return f"[{', '.join(map(_spelled, value))}]"
     for base in _PLAIN:

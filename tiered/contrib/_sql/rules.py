@@ -39,7 +39,7 @@ class Rule:
         self._reported: set[int] = set()
 
     def targets(self, values: Sequence[Any]) -> list[Target] | None:
-        """None if the user's function raises: the write has to go through all the same."""
+        """A row's targets. None if the user's function raises, which must not fail the write."""
         try:
             return self._make(*values)
         except Exception as error:
@@ -48,7 +48,7 @@ class Rule:
             return None
 
     def widened(self, cause: str, *, scanned: bool = False) -> list[Target]:
-        """For when the rows are not known. The table's own tags cover the loads that read it.
+        """The targets for rows that are not known. The table's tags cover the loads that read it.
 
         `scanned`: the tags of all its rows are sent, which covers the values that were `set`.
         """

@@ -54,6 +54,7 @@ Predict = Callable[[frozenset[str], list[object] | None], Prediction]
 class _Reads(NamedTuple):
     """What a namespace's source depends on. Rules tell some of it, and loads show the rest."""
 
+    # The tables to ask Django's router about, the aliases that have tenants, and `_PERSONAL`.
     selectors: frozenset[str] = frozenset()
     # A process that has not seen those loads must not find their entries under the plain key.
     word: str = ""
@@ -139,7 +140,7 @@ class DataSources:
         return ""
 
     def note_a_setting(self, cause: str) -> None:
-        """The connection may have had that value already, so no prediction would show it."""
+        """Veto the loads around a SET, even if the connection had that value already."""
         for load in filter(self._must_predict, self._node.loads()):
             load.veto(f"{cause} inside the loader: {_ADVICE}")
 
@@ -153,8 +154,10 @@ class DataSources:
         return not (main := self._databases.main()) or main.is_origin(tag)
 
     def word(self, source: DataSource, *, own: bool = False) -> str:
-        """For an entry's name. `own`: with the application's own settings too."""
-        return _word_for(self._name(source.database), source, own=own)
+        """The source's word in an entry's name. `own`: count the application's settings too."""
+        database = source.database
+        name = UNKNOWN if database.has_mixed_logins else self._databases.name_of(database)
+        return _word_for(name, source, own=own)
 
     def _has_a_choice(self) -> bool:
         return self._is_strict and len(self._databases.watched()) > 1
@@ -178,8 +181,8 @@ class DataSources:
         return True
 
     def _check_personal(self, load: Load, source: DataSource) -> None:
-        """For a query whose answer depends on who asks."""
-        is_told = source.scope or source.settings.names_a_tenant or self._name(source.database)
+        """Veto a query whose answer depends on who asks, unless the call was known to say who."""
+        is_told = source.scope or source.settings.names_a_tenant
         if not is_told or UNKNOWN in dict(source.settings.current(own=True)).values():
             load.veto(f"it depends on a role or a setting that was not seen to be set: {_ADVICE}")
         elif self._learn(load, [_PERSONAL]) and not load.varies_by(self.word(source, own=True)):
@@ -188,7 +191,7 @@ class DataSources:
     def _check_source(
         self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool
     ) -> None:
-        """With no `tables`, it may have read any."""
+        """Veto a source that the loader chose, or could have. No `tables` stands for any."""
         database = source.database
         if personal:
             self._check_personal(load, source)
@@ -205,7 +208,7 @@ class DataSources:
     def _check_database(
         self, load: Load, database: Database, tables: Collection[str], advice: str
     ) -> None:
-        """For a database that the loader was free to pick."""
+        """The loader was free to pick its database: veto if another has the tables too."""
         is_named = any(type(each) is str and each == database.alias for each in load.held())
         if not is_named and self._databases.is_elsewhere_too(database, tables):
             cause = "its table is in several databases, and may be chosen inside the loader"
@@ -213,9 +216,6 @@ class DataSources:
 
     def _is_predicted(self, load: Load, word: str) -> bool:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
-
-    def _name(self, database: Database) -> str:
-        return UNKNOWN if database.has_mixed_logins else self._databases.name_of(database)
 
 
 def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:

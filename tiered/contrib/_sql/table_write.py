@@ -30,13 +30,13 @@ class TableWrite:
         self._given = {n: [COMPUTED] if n in self.unasked else each for n, each in given.items()}
 
     def targets(self, keys: list[Values] | None, arguments: Arguments) -> list[Target]:
-        """But for the rules that name columns."""
+        """What a run of the statement invalidates, apart from the rules that name columns."""
         rows = None if keys is None or self._is_wide else [[*key.values()] for key in keys]
         values = {name: arguments.of(terms) for name, terms in self._given.items()}
         return as_targets(self._change.tags(rows, values)) + self.table.of_any_write
 
     def keys(self, call: Call, arguments: Arguments, count: int | None) -> list[Values] | None:
-        """From its condition, its RETURNING, its values or the cursor's last id."""
+        """The written rows' primary keys: from the WHERE, RETURNING, VALUES or `lastrowid`."""
         write, key, auto = self.write, self.table.key, self._auto
         if self._is_pinned and (keys := arguments.pinned(write.pins, key)) is not None:
             return keys

@@ -88,7 +88,7 @@ class Table:
         return targets + [target for each in self.rules for target in each.rule.widened(cause)]
 
     def of_rows(self, rows: Sequence[Row], convert: Convert = Column.read) -> list[Target]:
-        """For rows that were reported to have changed, with no word of how."""
+        """The targets for rows that a trigger or `announce` reports, with no word of how."""
         try:
             keys = [[row[column[:2]] for column in self.primary] for row in rows]
         except LookupError:
@@ -100,7 +100,7 @@ class Table:
     def of_unknown_values(
         self, bound: TableRule, cause: str, *, scanned: bool = False
     ) -> list[Target]:
-        """For one rule, when the values that the rows had in its columns are not known."""
+        """One rule's targets, when the rows' values in its columns are not known."""
         return as_targets([self.tags.unruled]) + bound.rule.widened(cause, scanned=scanned)
 
     def of_rule(self, bound: TableRule, rows: Sequence[Row], convert: Convert) -> list[Target]:
@@ -117,7 +117,7 @@ class Table:
         return targets + as_targets(self._spelled(columns, stored))
 
     def _spelled(self, columns: Sequence[Column], rows: list[list[Any]]) -> list[str]:
-        """For the loads that picked their rows by these columns, in any spelling."""
+        """The tags of the loads that picked their rows by these columns, in any spelling."""
         if not all(column.kind and column.table == self.name.lower() for column in columns):
             return []
         with contextlib.suppress(TypeError, ValueError):

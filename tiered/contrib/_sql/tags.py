@@ -71,7 +71,7 @@ class TableTags:
     def of_rows(
         self, keys: Collection[Sequence[Any]], columns: Collection[str] | None
     ) -> list[str] | None:
-        """For a load that read these rows. None if they have no tags."""
+        """The tags of a load that read these rows. None if the keys have no spelling."""
         if (rows := self.row_tags(keys)) is None:
             return None
         whole = columns is None or len(rows) * len(columns) > _MOST_CELLS
@@ -79,12 +79,12 @@ class TableTags:
         return [row + part for row in (self.unknown, *rows) for part in parts]
 
     def of_columns(self, columns: Iterable[str], *, whole_rows: bool = True) -> list[str]:
-        """For a load that any row's change in these columns may affect."""
+        """The tags of a load that any row's change in these columns may affect."""
         parts = _parts(columns)
         return [self.any + part for part in (["/*", *parts] if whole_rows else parts)]
 
     def of_new_rows(self, name: str = "", values: Iterable[Any] = ()) -> list[str]:
-        """For a load that a new row may affect, or only one that gets such a value.
+        """The tags of a load that any new row may affect, or only one with such a value.
 
         Empty if the values have no tags.
         """
@@ -138,7 +138,7 @@ class Change:
     def tags(
         self, keys: Collection[Sequence[Any]] | None, values: Mapping[str, Iterable[Any]]
     ) -> list[str]:
-        """For rows with these primary keys, which got these values in indexed columns."""
+        """The tags for rows with these primary keys, which got these indexed values."""
         table, tags = self._table, self._always.copy()
         rows = (table.row_tags(keys) or [table.unknown]) if self._names_rows else []
         parts = self._parts if len(rows) * len(self._parts) <= MOST_TAGS else ["/*"]

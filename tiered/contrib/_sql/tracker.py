@@ -62,7 +62,7 @@ class Tracker(Observer):
         return catalog
 
     def hidden_calls(self, catalog: Catalog, db: RawConnection, step: Step) -> frozenset[str]:
-        """Those of its `maybe_calls` that are routines."""
+        """The statement's `maybe_calls` that are routines."""
         may_ask = step.maybe_calls and not (step.looks_back and db.vendor == "mysql")
         routines = catalog.lookalikes(db) if may_ask else frozenset()
         return step.maybe_calls & (routines.union(self.described) if self.described else routines)
@@ -72,7 +72,7 @@ class Tracker(Observer):
             self.sources.switch()
 
     def forget(self) -> None:
-        """What the catalogs have said, and the plans that were made from it."""
+        """Drop what the catalogs have said, and the plans that were made from it."""
         self._catalogs = {}
 
     def changed(self, change: Change, position: int | None) -> None:

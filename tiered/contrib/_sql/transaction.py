@@ -24,13 +24,13 @@ class SqlTransaction(Transaction):
         self.relay = relay
         self.interceptor = interceptor
         self.starves: Callable[[], bool] = bool
-        # What else a session that runs on it has read from.
+        # The identity maps and other transactions of the session that runs on it.
         self.companions: list[Transaction] = []
         # `writing` may come earlier, from a session's objects or from `announce`.
         self.has_written = False
         # What callers invalidated themselves, which may be about more than this transaction.
         self._asked: dict[Target, None] = {}
-        # What its rows stand for, in order. At each savepoint: how many, and what had been set.
+        # The targets of its writes, in order. For each savepoint: their number, and the sets.
         self._declared: dict[Target, None] = {}
         self._savepoints: dict[str, tuple[int, Mapping[Target, Update]]] = {}
         self._partly_undone = False
@@ -71,7 +71,7 @@ class SqlTransaction(Transaction):
         self.undo_sets(staged)
 
     def undo_sets(self, kept: Mapping[Target, Update]) -> None:
-        """Each may have taken the place of an earlier `set`, so its key is invalidated."""
+        """Drop the other staged sets. Each may have replaced an earlier one, so invalidate it."""
         self.touch([key for key, update in self.staged.items() if kept.get(key) is not update])
 
     def may_have_committed(self) -> None:
@@ -84,7 +84,7 @@ class SqlTransaction(Transaction):
             return list(self._declared | self._asked | dict.fromkeys(self.staged))
 
     def outbox_rows(self) -> list[Row]:
-        """Those to insert just before the commit."""
+        """The rows to insert into the outbox just before the commit."""
         if self.relay is None or not self.writing:
             return []
         targets = [each for each in self.owed() if each not in self._in_outbox]

@@ -35,7 +35,7 @@ def _install() -> None:
     CursorWrapper._executemany = _executing(CursorWrapper._executemany, many=True)
     CursorWrapper.executescript = property(_script_runner)
     wrap(CursorWrapper, "callproc", _call)
-    wrap(BaseDatabaseWrapper, "ensure_connection", _connect)
+    wrap(BaseDatabaseWrapper, "cursor", _cursor)
     wrap(BaseDatabaseWrapper, "commit", partial(_end, "commit"))
     wrap(BaseDatabaseWrapper, "rollback", partial(_end, "roll_back"))
     wrap(BaseDatabaseWrapper, "close", _close)
@@ -96,10 +96,12 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     return call.cursor if result is cursor else result
 
 
-def _connect(connect: Any, connection: Any) -> None:
-    """Ahead of each cursor, which may be for a COPY."""
-    connect(connection)
-    interceptor_of(connection)
+def _cursor(make: Any, connection: Any) -> Any:
+    known, cursor = known_interceptor(connection), make(connection)
+    if connection.vendor == "postgresql" and interceptor_of(connection) not in (known, None):
+        cursor.close()  # Only the cursors that are made after the interceptor report COPY.
+        return make(connection)
+    return cursor
 
 
 def _end(how: str, end: Any, connection: Any) -> None:
@@ -130,3 +132,5 @@ def _set_autocommit(
             transaction.in_doubt()
     if not autocommit and (interceptor := interceptor_of(connection)):
         interceptor.begin()
+    elif connection.settings_dict["OPTIONS"].get("pool"):
+        interceptor_of(connection)  # Django has just connected: its COPY is to be followed again.

@@ -39,7 +39,7 @@ _READINGS: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary(
 
 
 def dated(iterate: Any, iterable: Any) -> Iterator[Any]:
-    """Around the loop in which a queryset makes its instances."""
+    """Wraps the loop in which a queryset makes its instances, to note when they were read."""
     query = iterable.queryset.query
     annotated = query.annotation_select or query.extra_select
     if annotated or getattr(query, "select_related", False) or _is_noted(iterable.queryset.model):
@@ -94,7 +94,7 @@ def _attributes_of(options: Any) -> list[str]:
 
 
 def _digest(instance: Any) -> int | None:
-    """Of its fields. Unlike a copy of them, it also shows a change inside a JSON document."""
+    """A hash of the fields. Unlike a copy, it also shows a change inside a JSON document."""
     try:
         values = map(vars(instance).get, _attributes_of(instance._meta), _DEFERRED)
         return xxh3_64_intdigest(_encode([*values]))
@@ -113,7 +113,7 @@ def holds_rows(held: object) -> bool:
 
 
 def instances_in(tracker: Tracker, held: Iterable[Any]) -> Iterator[Instance]:
-    """With those that `select_related` and `prefetch_related` have attached to them."""
+    """The rows of these instances and querysets, and of the related instances loaded with them."""
     tracked = tracker.tracked
     waiting: list[tuple[Any, Age | None]] = [(each, UNKNOWN) for each in held]
     seen: set[int] = set()
@@ -155,7 +155,7 @@ def _rows_of(tracker: Tracker, instance: Any, age: Age | None) -> Iterator[Insta
 
 
 def _lists_on(instance: Any) -> list[list[Any]]:
-    """As a `Prefetch` with `to_attr` leaves them."""
+    """The lists of instances that a `Prefetch` with `to_attr` has put on this one."""
     lists = (each for each in vars(instance).values() if type(each) is list and each)
     return [each for each in lists if issubclass(type(each[0]), Model)]
 
@@ -168,7 +168,7 @@ def _attached(instance: Any) -> Iterable[Any]:
 
 
 def _tables_beside(instance: Any) -> Iterator[str]:
-    """Those in which an insert would add to what is attached to it."""
+    """The tables in which an insert would add to the instance's loaded relations."""
     models = [type(rows[0]) for rows in _lists_on(instance)]
     if empty := [name for name, other in instance._state.fields_cache.items() if other is None]:
         relations = instance._meta.related_objects
@@ -177,7 +177,7 @@ def _tables_beside(instance: Any) -> Iterator[str]:
 
 
 def _tables_in(node: Any) -> Iterator[str]:
-    """Of a query or an expression."""
+    """The tables that a query or an expression reads."""
     parts = node.get_source_expressions() if hasattr(node, "get_source_expressions") else ()
     if isinstance(node, Query):
         names = [join.table_name for join in node.alias_map.values()]

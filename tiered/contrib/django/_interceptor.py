@@ -50,7 +50,7 @@ class Alias(Database):
 
     @property
     def name(self) -> str:
-        """Its settings tell all, unless it is an SQLite in memory."""
+        """Django's settings identify the database, unless it is an SQLite in memory."""
         return (
             super().name if "memory" in self.address and self.vendor == "sqlite" else self.address
         )
@@ -143,7 +143,7 @@ class DjangoInterceptor(Interceptor, DjangoConnection):
 
 
 class _Pooled(Transaction):
-    """Tells the calls of its thread when others wait for a connection, and holds nothing back."""
+    """Stands for a pooled connection, so that its thread joins no load that is waiting for one."""
 
     def __init__(self, node: Node, pool: Any) -> None:
         super().__init__(node)

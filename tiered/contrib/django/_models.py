@@ -35,7 +35,7 @@ def concrete(given: Any) -> Any:
 
 
 def models_in(given: Any) -> list[Any]:
-    """Of a model, an app or all apps, with the many-to-many tables that Django makes for them."""
+    """The given model, or an app's or all apps' models, with their many-to-many tables."""
     if isinstance(given, str):
         try:
             given = apps.get_model(given) if "." in given else apps.get_app_config(given)

@@ -40,7 +40,7 @@ def aliases_for(selectors: Collection[str], models: Mapping[str, Any]) -> Iterat
 
 
 def aliases_of(held: Iterable[Any]) -> list[str]:
-    """Those that instances were read from."""
+    """The aliases that the held instances were read from."""
     if len(connections.settings) == 1:
         return []
     return [each._state.db for each in held if issubclass(type(each), Model) and each._state.db]

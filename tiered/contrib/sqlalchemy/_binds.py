@@ -46,7 +46,7 @@ def binds_in(held: Iterable[Any], *, attributes: bool = True) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _kind(kind: type) -> type | None:
-    """By type, since `isinstance` would wake a lazy object."""
+    """Its known base, or `object` if it has attributes. `isinstance` would wake a lazy object."""
     plain = kind.__dictoffset__ and not issubclass(kind, type)
     known = (each for each in (*_BINDS, *_BEHIND) if issubclass(kind, each))
     return next(known, object if plain else None)

@@ -35,7 +35,7 @@ WATCHED: weakref.WeakValueDictionary[Any, "WatchedEngine"] = weakref.WeakValueDi
 
 
 def scope_of(schemas: Any) -> str:
-    """Of a `schema_translate_map`, to which SQLAlchemy adds "_none" when it first uses it."""
+    """A `schema_translate_map` as text, without the "_none" that SQLAlchemy adds to it."""
     pairs = schemas and sorted((a or "", b or "") for a, b in schemas.items() if a != "_none")
     return repr(pairs) if pairs else ""
 
@@ -60,7 +60,7 @@ class EngineDatabase(Database):
 
 
 class WatchedEngine(EngineDatabase):
-    """Its wrappers stay for good: it is not safe to remove one that another thread may call."""
+    """An engine whose dialect is wrapped for good, as another thread may be calling a wrapper."""
 
     # Replaced, never changed.
     trackers: tuple[Tracker, ...] = ()
@@ -91,7 +91,7 @@ class WatchedEngine(EngineDatabase):
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
 
     def interceptor(self, pooled: Any) -> "_Interceptor":
-        """Of a connection that the pool has handed out."""
+        """The interceptor of a connection that the pool has handed out, made if need be."""
         adapter = pooled.dbapi_connection
         if (interceptor := self._interceptors.get(id(adapter))) is None:
             interceptor = self._interceptors[id(adapter)] = _Interceptor(
@@ -100,7 +100,7 @@ class WatchedEngine(EngineDatabase):
         return interceptor
 
     def known(self, pooled: Any) -> "_Interceptor | None":
-        """Takes the pool's connection or the driver's."""
+        """The interceptor that the pool's or the driver's connection has already."""
         return self._interceptors.get(id(getattr(pooled, "dbapi_connection", pooled)))
 
     def _checked_out(self, adapter: Any, record: Any, pooled: Any) -> None:

@@ -32,7 +32,7 @@ def states_in(held: Iterable[Any]) -> list[Any]:
 def instances_of(
     tracker: Tracker, states: Iterable[Any], *, own: bool = True
 ) -> Iterator[Instance]:
-    """With all that their loaded relationships hold. `own`: their own rows too."""
+    """The rows that these objects' loaded relationships hold, and with `own` their own."""
     waiting, tables = list(states), tracker.tracked
     first, seen = len(waiting), set(waiting if own else ())
     if not own and first > _MOST_OF_A_SESSION:

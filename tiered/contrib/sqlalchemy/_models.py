@@ -25,7 +25,7 @@ _HOOKS_IN_SQL = {"bind_expression", "column_expression"}
 
 
 def models_in(given: Any) -> list[Model]:
-    """Of a model, or of a whole `MetaData`, registry or declarative base."""
+    """The given model, or all tables of a `MetaData`, a registry or a declarative base."""
     mapped = inspect(given, raiseerr=False) is not None
     metadata = given if mapped or isinstance(given, MetaData) else getattr(given, "metadata", None)
     return list(

@@ -40,7 +40,7 @@ class Body(NamedTuple):
 
 
 def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
-    """None unless it is a list of plain statements."""
+    """Parse a view's or a routine's text. None unless it is a list of plain statements."""
     steps = script_of(_WRAPPING.sub("", text), vendor).steps if text else ()
     parsed = [parse(_EXPRESSION.sub("SELECT ", step.text), vendor) for step in steps]
     statements = [each for each in parsed if each and not each.settings]
@@ -55,7 +55,7 @@ def body_of(text: str, vendor: str, lookalikes: frozenset[str]) -> Body | None:
 
 
 class ForeignKey(NamedTuple):
-    """Of the table `child`, as it is spelled. An action is "CASCADE", "" for none, or another."""
+    """A foreign key of the table `child`. An action is "CASCADE", "" for none, or another."""
 
     child: str
     on_delete: str
@@ -140,7 +140,7 @@ def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[str]) -> str:
 
 
 class Catalog:
-    """Of one database, as one role sees it. It asks only about the names in use."""
+    """What one database has told one role about the names in use."""
 
     def __init__(self, expired: "Catalog | None" = None) -> None:
         # Asked about with the first name, in one query.

@@ -34,7 +34,7 @@ class Column(NamedTuple):
         return self.load(value) if self.load else value
 
     def spelling(self, value: Any) -> str:
-        """The same for all values that the database may take for equal. Raises if in doubt."""
+        """One text for all values that the database may take for equal. Raises if in doubt."""
         if self.kind is int and isinstance(value, int | str):
             return str(int(value))
         if self.kind is UUID and isinstance(value, UUID | str):

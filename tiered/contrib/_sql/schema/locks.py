@@ -33,7 +33,7 @@ _WRITING = "RowExclusiveLock"
 
 
 class Touched(NamedTuple):
-    """None stands for any table."""
+    """The tables that a statement has read and written. None stands for any table."""
 
     read: set[str] | None
     # Beyond the rows that the statement itself reports.

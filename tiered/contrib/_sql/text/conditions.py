@@ -34,7 +34,7 @@ def term_of(node: Any) -> Term:
 
 
 def pins_of(query: Any) -> dict[int, Pins]:
-    """By the `id` of each table of a SELECT, UPDATE or DELETE: no other of its rows matters."""
+    """The values that a statement's conditions require, by the `id` of each table's node."""
     first: Any = query.args.get("from_") if isinstance(query, exp.Select) else query
     joins = query.args.get("joins") or []
     sources = [each.this for each in (first, *joins) if each]

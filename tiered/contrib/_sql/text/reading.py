@@ -63,7 +63,7 @@ def outputs_of(selected: list[Any], alias: str, *, alone: bool) -> dict[str, int
 
 
 def _listed_sources(root: Any) -> list[Any]:
-    """Those of a query whose result has one row for each combination that it finds."""
+    """The query's tables, if its result has one row for each combination of rows that it finds."""
     clauses = {name for name, value in root.args.items() if value}
     if not (isinstance(root, exp.Select) and "from_" in clauses and clauses <= _ROW_BY_ROW):
         return []
@@ -106,7 +106,7 @@ def _mentions(nodes: Iterable[Any]) -> list[Any]:
 
 
 def _columns(mentions: Iterable[Any], alias: str) -> frozenset[str] | None:
-    """Those that may be of the table with this alias, or None for all."""
+    """The mentioned columns that may belong to the table with this alias. None for all."""
     found = set()
     for each in mentions:
         if isinstance(each, exp.Star):

@@ -33,13 +33,13 @@ _OWN = re.compile(r"\?|@.*|(?!pg_trgm|hnsw|ivfflat).*\..*")
 
 
 class Settings(NamedTuple):
-    """By name. `lasting` is what a commit leaves, and `local` ends with the transaction."""
+    """Values by name. A commit keeps the `lasting` ones, and the `local` ones end with it."""
 
     lasting: Mapping[str, str] = {}
     local: Mapping[str, str] = {}
 
     def put(self, name: str, value: str | None, *, local: bool = False) -> "Settings":
-        """With no value, it goes back to its default."""
+        """These settings with one changed. With no value, that one goes back to its default."""
         if name == "all":  # It leaves the role as it is.
             kept = [{k: v for k, v in each.items() if k in _ROLES} for each in self]
             return Settings(*kept)
@@ -69,7 +69,7 @@ class Settings(NamedTuple):
         return [name for name, value in self.current(own=True) if not value.endswith(_LEFT_OVER)]
 
     def left_over_since(self, before: "Settings") -> "Settings":
-        """What a loader leaves on the connection is no choice that the next call has made."""
+        """Mark what a loader has changed, so that it does not pass for the next call's choice."""
         marked = [
             {k: v if v in ("", UNKNOWN, old.get(k)) else v + _LEFT_OVER for k, v in new.items()}
             for new, old in zip(self, before, strict=True)
@@ -88,7 +88,7 @@ class Settings(NamedTuple):
         return Settings(self.lasting if committed else before.lasting)
 
     def configured(self, calls: Iterable[Sequence[Any]]) -> "Settings":
-        """After PostgreSQL's `set_config` with these arguments."""
+        """The settings after PostgreSQL's `set_config` with these arguments."""
         settings = self
         for call in calls:
             name, value, local = call if len(call) == 3 else (None, None, None)
@@ -101,7 +101,7 @@ class Settings(NamedTuple):
         return settings
 
     def after(self, step: Step, parameters: Iterable[Any], vendor: str) -> "Settings":
-        """After a SET, a RESET, a USE or a DISCARD."""
+        """The settings after a SET, a RESET, a USE or a DISCARD."""
         if step.verb == "DISCARD" and "ALL" in step.code.upper():
             return Settings()
         settings = self

@@ -65,7 +65,7 @@ CLOCK = re.compile(
 
 
 def traits_of(text: str, code: str, vendor: str) -> set[str]:
-    """What its answer depends on beside its rows: "personal", "unshareable" and "timed"."""
+    """What a query's answer depends on beside rows: "personal", "unshareable" and "timed"."""
     personal = _PERSONAL.search(code) or (vendor == "postgresql" and _USER.search(code))
     found = {
         "personal": personal,
@@ -76,7 +76,7 @@ def traits_of(text: str, code: str, vendor: str) -> set[str]:
 
 
 def code_of(sql: str, vendor: str) -> str:
-    """Without its comments, and with its strings emptied."""
+    """The SQL without its comments, and with its strings emptied."""
     return re.sub(QUOTED[vendor], _emptied, sql)
 
 
