@@ -415,9 +415,12 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     ) -> Coroutine[Any, Any, Any]:
         if self._space.guard and self._space.rejects(context.plain(text)):
             return at_once(None)
-        if tags is None and unless is None and ttl is OWN_TTL and self._space.shared:
-            return self._reader.get_one(runtime, text, alias, key, loader)
         known = {} if tags is None else {text: tags}
+        if unless is None and ttl is OWN_TTL:
+            if not (self._space.shared or self._space.detaches_loads):
+                return self._reader.local_miss.load(runtime, text, alias, key, loader, known)
+            if tags is None:
+                return self._reader.get_one(runtime, text, alias, key, loader)
         query = Query({text: key}, {text: alias}, loader, ANY, False, known, unless)
         if ttl is not OWN_TTL:
             query.ttl = _seconds(ttl)

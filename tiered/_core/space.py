@@ -97,6 +97,7 @@ class Space:
         # No entry that got its ttl from the namespace outlives this, whoever wrote it.
         self.longest_ttl: float = settings.ttl if isinstance(settings.ttl, float) else math.inf
         self._kept_stale = min(self.stale_ttl, LONGEST_STAY) if settings.serves_expired else 0
+        self.detaches_loads = settings.detaches_loads
         self.asks_ttl = callable(settings.ttl)
         # Whether an entry's times differ from those that its ttl gives.
         self.retimes = bool(settings.refresh_ahead or settings.local_ttl)

@@ -1,7 +1,7 @@
 """The origin's part in a request: a place under its limits, the loader, and the answers."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import CoroutineType
 from typing import Any
@@ -14,7 +14,7 @@ from tiered._core.loads import Load
 from tiered._core.parts import Part, Services
 from tiered._core.reading.limits import permits_for
 from tiered._core.reading.local_stage import LocalStage
-from tiered._core.reading.request import Answer, Query, Request
+from tiered._core.reading.request import Answer, Request
 from tiered._core.reading.storing import Results, Storer
 from tiered._core.space import Space
 from tiered._core.stats import NotStored
@@ -42,22 +42,27 @@ class OriginStage(Part):
             if not (texts := await self.queue(request, texts)):
                 return
         try:
-            load = self.begin(query, texts, request.flight, began)
+            loader, fresh = query.loader, not (query.mode.stale or query.mode.stale_inputs)
+            if query.batch:
+                loader = partial(loader, [query.keys[text] for text in texts])
+            load = self.begin(loader, fresh, texts, request.flight, began)
             await (load if request.runtime.blocking or query.paused else load.run())
         except BaseException:
             self.permits.leave(request)
             raise
         await self.finish(request, texts, load, began)
 
-    def begin(self, query: Query, texts: list[str], flight: Flight | None, began: float) -> Load:
-        loader, mode = query.loader, query.mode
-        assert loader is not None
+    def begin(
+        self,
+        loader: Callable[[], Any],
+        fresh: bool,
+        texts: list[str],
+        flight: Flight | None,
+        began: float,
+    ) -> Load:
         if flight:
             flight.began, flight.loading = began, True
         self._space.counters.loads += 1
-        if query.batch:
-            loader = partial(loader, [query.keys[text] for text in texts])
-        fresh = not (mode.stale or mode.stale_inputs)
         load = Load(loader, self._spaces, self._space, texts, flight, fresh)
         if "django.conf" in sys.modules:
             ambient.watch_django()

@@ -69,7 +69,7 @@ class Reader(Part):
         storer = Storer(node, space, local)
         self.origin = OriginStage(node, space, local, storer)
         self.sharing = Sharing(node, space, local, self.redis, self.origin, storer)
-        self.local_miss = LocalMiss(node, space, local, self.origin)
+        self.local_miss = LocalMiss(node, space, local, self.origin, self._is_calm, self.get)
         self._asks = Gatherer(self._host.spawn, self._answer_asks)
 
     async def get_one(
@@ -143,18 +143,13 @@ class Reader(Part):
             return value
         floors, tick = self._log.floors, self._history.tick
         # The Bloom filter has yet to see the keys of a batch.
-        if not (held or (space.guard and query.batch) or _loading()) and self._is_calm(query.keys):
-            if not space.shared:
-                if flight := self.local_miss.lead(query):
-                    return await self.local_miss.load(runtime, query, flight)
-            elif query.loader is None or self.judge.hit_score > 0:
-                budget, wanted = (
-                    Budget(runtime, self._remote.timeout),
-                    space.local.admit(query.keys),
-                )
-                if left is not None:
-                    budget.left = left
-                return await self._take_hits(budget, query, Fetched(floors, tick), wanted)
+        is_plain = space.shared and not (held or (space.guard and query.batch) or _loading())
+        expects_hits = query.loader is None or self.judge.hit_score > 0
+        if is_plain and expects_hits and self._is_calm(query.keys):
+            budget, wanted = Budget(runtime, self._remote.timeout), space.local.admit(query.keys)
+            if left is not None:
+                budget.left = left
+            return await self._take_hits(budget, query, Fetched(floors, tick), wanted)
         request = self.request(runtime, query)
         if left is not None:
             request.left = left

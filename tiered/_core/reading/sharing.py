@@ -40,7 +40,6 @@ class Sharing(Part):
         super().__init__(node)
         self._space = space
         self._local, self._redis, self._origin, self._storer = local, redis, origin, storer
-        self._detaches = space.settings.detaches_loads
 
     async def load_once(self, request: Request, texts: list[str], puts: int) -> None:
         """`puts`: the local tier's count of them when the request last looked there."""
@@ -58,7 +57,7 @@ class Sharing(Part):
             request.joined_at = min(request.joined_at, tick)
         if flight.texts:
             request.flight = flight
-            if self._detaches and self._may_outlive_caller(request):
+            if space.detaches_loads and self._may_outlive_caller(request):
                 await self._detach(request, partial(self._lead, request, flight))
             else:
                 await self._lead(request, flight)
