@@ -182,3 +182,15 @@ def test_two_aliases_of_one_database_are_no_choice(fleet, shop, monkeypatch):
         invalidator.track("django_shop")
         fleet.products.get_or_load(1, lambda _: shop.Product.objects.using("postgres").count())
     assert fleet.stored(1) == 2
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+@pytest.mark.parametrize("has_a_router", [False, True])
+def test_an_empty_copy_that_migrate_has_made(fleet, shop, monkeypatch, has_a_router):
+    shop.Stock.objects.using("postgres").all().delete()
+    monkeypatch.setattr(django_shop.Router, "alias", None)
+    monkeypatch.setattr(router, "routers", router.routers * has_a_router)
+    with django.Invalidator(fleet.here, using=["default", "postgres"]) as invalidator:
+        invalidator.track("django_shop")
+        results = [fleet.products.lookup(1, lambda _: shop.Stock.objects.count()) for _ in range(3)]
+    assert results[-1].source == ("origin" if has_a_router else "local")

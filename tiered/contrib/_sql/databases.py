@@ -90,6 +90,11 @@ class Database(ABC):
     key: object
 
     @property
+    def has_idle_copies(self) -> bool:
+        """Whether an empty table here is taken for one that only a migration has made."""
+        return False
+
+    @property
     def trackers(self) -> Sequence[Any]:
         """The `Tracker` of each `Invalidator` that watches this database."""
         return ()
@@ -238,8 +243,11 @@ class Databases:
         }
         return primaries.popitem()[1] if len(primaries) == 1 else database
 
-    def is_elsewhere_too(self, database: Database, tables: Collection[str]) -> bool:
-        """Whether a database with other data has one of these tables, or may have."""
+    def is_elsewhere_too(self, database: Database, tables: Collection[str], *, usual: bool) -> bool:
+        """Whether a database with other data has one of these tables, or may have.
+
+        `usual`: the query went where it goes by default, so `has_idle_copies` applies.
+        """
         for other in self.watched():
             self.identify(other)
             if self.name_of(other) == self.name_of(database) or other.is_also(database):
@@ -251,8 +259,10 @@ class Databases:
                 return True
             try:
                 with contextlib.closing(other.connect()) as db:  # It connects only to ask.
-                    if any(each.exists for each in catalog.about(db, tables).values()):
-                        return True
+                    for name, facts in catalog.about(db, tables).items():
+                        may_be_idle = usual and other.has_idle_copies
+                        if facts.exists and not (may_be_idle and catalog.is_empty(db, name)):
+                            return True
             except Exception:
                 catalog.has_failed = True
                 return True

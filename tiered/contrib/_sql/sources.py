@@ -197,21 +197,22 @@ class DataSources:
             self._check_personal(load, source)
         if self._is_predicted(load, self.word(source)):
             if self._has_a_choice() and _CHOSEN not in load.used:
-                self._check_database(load, database, tables, f"{_ADVICE}. {_OR_PROMISE}")
+                self._check_database(load, database, tables, usual=True)
         elif load.varies_by(_word_for(database.provisional_name, source)):
             load.veto()  # An async call cannot wait for the server to tell its name.
         elif source.scope or source.settings.current(own=False):
             load.veto(f"its schema or settings were chosen inside the loader: {_ADVICE}")
         else:
-            self._check_database(load, database, tables, _ADVICE)
+            self._check_database(load, database, tables, usual=False)
 
     def _check_database(
-        self, load: Load, database: Database, tables: Collection[str], advice: str
+        self, load: Load, database: Database, tables: Collection[str], *, usual: bool
     ) -> None:
         """The loader was free to pick its database: veto if another has the tables too."""
         is_named = any(type(each) is str and each == database.alias for each in load.held())
-        if not is_named and self._databases.is_elsewhere_too(database, tables):
+        if not is_named and self._databases.is_elsewhere_too(database, tables, usual=usual):
             cause = "its table is in several databases, and may be chosen inside the loader"
+            advice = f"{_ADVICE}. {_OR_PROMISE}" if usual else _ADVICE
             load.veto(f"{cause}: {advice}" if tables else "")
 
     def _is_predicted(self, load: Load, word: str) -> bool:

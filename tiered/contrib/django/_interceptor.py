@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from django.db import connections
+from django.db import connections, router
 
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store.events import Target
@@ -54,6 +54,10 @@ class Alias(Database):
         return (
             super().name if "memory" in self.address and self.vendor == "sqlite" else self.address
         )
+
+    @property
+    def has_idle_copies(self) -> bool:
+        return not router.routers  # Then `migrate` makes every table in every database.
 
     @property
     def trackers(self) -> Sequence[Tracker]:

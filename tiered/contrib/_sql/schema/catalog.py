@@ -70,6 +70,7 @@ class ForeignKey(NamedTuple):
 @dataclass
 class Facts:
     exists: bool = False
+    is_empty: bool | None = None
     # As they are spelled, by their lower case.
     columns: dict[str, str] = field(default_factory=dict)
     # The columns that an update changes unasked, and the one that `lastrowid` tells.
@@ -181,6 +182,11 @@ class Catalog:
             rows = db.query(LOOKALIKES[db.vendor]) if db.vendor in LOOKALIKES else ()
             self._lookalikes = frozenset(_text(name) for (name,) in rows)
         return self._lookalikes
+
+    def is_empty(self, db: RawConnection, name: str) -> bool:
+        if (facts := self.of(db, name)).is_empty is None:
+            facts.is_empty = not db.query(f"SELECT 1 FROM {db.quote(name)} LIMIT 1")
+        return facts.is_empty
 
     def known(self, name: str) -> Facts:
         return self._facts.get(name) or Facts()
