@@ -395,3 +395,32 @@ def test_a_batch_gives_way_to_later_writes_key_by_key(world, monkeypatch):
     wait(world, 1)
     assert stored == [True]
     assert finish(world, 1, there.aget_many([1, 2])) == {1: "new", 2: "new"}
+
+
+def test_a_held_up_replace_of_no_value_answers_false(world, monkeypatch):
+    here, there = spaces(world)
+    finish(world, 0, here.aget(1))
+    hold_up_next_write(world, monkeypatch)
+    key = Key(Budget(ASYNC, 0.5), here._space, 1)
+    replaced = begin(world, 0, world.members[0].node.edits.put(key, "new", 60, if_live=True))
+    wait(world, 0.02)
+    finish(world, 1, there.ainvalidate(1))
+    wait(world, 0.1)
+    assert replaced == [False]
+
+
+@pytest.mark.parametrize("call", ["replace", "release"])
+def test_a_conditional_write_on_a_shard_heeds_a_clear_that_its_node_has_not_heard(call):
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (here, there), member = spaces(world), world.members[0]
+        assert finish(world, 0, here.aadd(1, "holder"))
+        member.network.subscribed = False
+        assert finish(world, 1, there.aclear())
+        key, edits = Key(Budget(ASYNC, 0.5), here._space, 1), member.node.edits
+        if call == "release":
+            assert not finish(world, 0, edits.delete(key, only="holder"))
+        else:
+            assert finish(world, 1, there.aset(1, "old"))
+            assert finish(world, 0, edits.put(key, "new", 60, if_live=True))
+            wait(world, 0.01)
+            assert finish(world, 1, there.aget(1)) == "new"

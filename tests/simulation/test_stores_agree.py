@@ -156,7 +156,7 @@ class Pair:
         return pick(
             drop,
             replace(drop, terms=self.terms(name)),
-            replace(drop, terms=self.terms(name, if_live=True)),
+            replace(drop, terms=replace(self.terms(name, if_live=True), only=b"x")),
             put,
             put,
             replace(put, terms=self.terms(name, if_absent=True)),

@@ -108,7 +108,8 @@ class Commit(msgspec.Struct, gc=False):
 class Reply(msgspec.Struct, gc=False):
     outcome: Outcome
     ends_copies: bool = False
-    # The counter that it has left, or the entry that it is unsure of: after a DROP, only its start.
+    # The counter that it has left, or the entry that the node has to judge. Of one that an
+    # unconditional DROP has removed, only the start.
     entry: bytes = b""
 
 

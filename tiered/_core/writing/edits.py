@@ -107,10 +107,13 @@ class Edits(Part):
             terms = None
             if if_live is not None:
                 terms = self._terms(key, if_absent=adds, if_live=if_live, only=payload)
+                if if_live and self._remote.store.sharded and not key.old:
+                    # Check the floors first. An entry below one would end the value it replaces.
+                    terms.floor = _RETURN_ENTRY
             return self._storing(key, PUT, parcel, marks, terms)
 
         ticket = self._ticket(key, Cause.ADD if adds else Cause.SAVE)
-        if not adds:
+        if if_live is None:  # As a `set` does, it gives way to a later write.
             ticket.updates = (Update(key.space, key.text, None, parcel, ticket.began),)
         reply = await self._run(key, ticket, edit)
         return not ticket.refused if reply is None else reply.outcome is DONE

@@ -253,7 +253,8 @@ class Sender(Part):
 
     async def _is_valid(self, budget: Budget, commit: Commit, edit: Edit, reply: Reply) -> bool:
         """Whether an edit holds, although a shard made it by the node's outdated floors."""
-        if edit.verb is DROP or commit.late or reply.outcome in (UNSURE, UNKNOWN):
+        is_unconditional = edit.verb is DROP and not (edit.terms and edit.terms.if_live)
+        if is_unconditional or commit.late or reply.outcome in (UNSURE, UNKNOWN):
             return True
         if budget.left <= 0:  # It could not read the log, so its floors may still be outdated.
             return False

@@ -103,7 +103,8 @@ def _drop(call: Call, edit: Edit, entry: bytes, old: Record | None, live: bool |
             Reply(Outcome.UNSURE, True, record.without_value(entry)), fence, edit.milliseconds
         )
     outcome = Outcome.UNMET if live is False else Outcome.DONE
-    return Effect(Reply(outcome, True), fence, edit.milliseconds)
+    needs_checking = call.on_shard and edit.terms and edit.terms.if_live
+    return Effect(Reply(outcome, True, entry if needs_checking else b""), fence, edit.milliseconds)
 
 
 def _rewrite(edit: Edit, entry: bytes, old: Record | None) -> Effect:

@@ -26,7 +26,7 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
       redis.call('UNLINK', name)
     end
     if judged and live == nil then return UNSURE, true, entry end
-    return live == false and UNMET or DONE, true
+    return live == false and UNMET or DONE, true, on_shard and if_live and entry
   elseif verb == TOUCH then
     marks = bit.bor(bit.band(marks, STORED + DURABLE), TOUCHED)
     redis.call('SETRANGE', name, 1, struct.pack('<Bc3dxd', marks, string.sub(id, -3), number, -since))
