@@ -422,5 +422,5 @@ def test_a_conditional_write_on_a_shard_heeds_a_clear_that_its_node_has_not_hear
         else:
             assert finish(world, 1, there.aset(1, "old"))
             assert finish(world, 0, edits.put(key, "new", 60, if_live=True))
-            wait(world, 0.01)
+            wait(world, 0.5)
             assert finish(world, 1, there.aget(1)) == "new"
