@@ -24,7 +24,7 @@ CASES = {
     "sentinel-failover": (["--duration", 4], None),
     "cluster-shard-loss": (["--duration", 3], None),
     "maintenance": (
-        ["--duration", 4.5, "--keys", 1000],
+        ["--duration", 6.5, "--keys", 1000],
         lambda tiered, plain: tiered.loads_per_second < 60,
     ),
     "mass-expiry": (["--keys", 600], None),
