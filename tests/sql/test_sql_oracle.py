@@ -33,7 +33,7 @@ class Run:
         self.store = store
         self.chance = random.Random(f"{seed}{type(store).__name__}{store.server}")
         self.queries = [query(self.chance, store.vendor) for _ in range(24)]
-        self.transcript = []
+        self.transcript, self.has_triggers = [], False
 
     def rows(self, sql):
         return sorted(self.store.sql(sql), key=repr)
@@ -42,7 +42,15 @@ class Run:
         """After each step, or inside a transaction for one query."""
 
     def outside(self, sql):
+        if not self.has_triggers:
+            self.install_triggers()
+            self.has_triggers = True
         self.store.outside(sql)
+
+    def install_triggers(self):
+        """Any new trigger makes MySQL reopen the table, which can move its next id."""
+        if self.store.vendor == "mysql":
+            self.store.outside("CREATE TRIGGER idle AFTER DELETE ON item FOR EACH ROW DO 1")
 
     def play(self):
         store, chance = self.store, self.chance
@@ -102,7 +110,6 @@ class WatchedRun(Run):
         self.readers = [self.reader(fleet.products, *each) for each in enumerate(self.queries)]
         if seed % 2:
             self.add_rules()
-        self.has_triggers = False
 
     def add_rules(self):
         """Their readers are on a node that sees no SQL, so only the rules keep them right."""
@@ -125,11 +132,11 @@ class WatchedRun(Run):
         return sql, lambda: namespace.get_or_load(key, load, **options)
 
     def outside(self, sql):
-        if not self.has_triggers:
-            self.invalidator.install_triggers()
-            self.has_triggers = True
         super().outside(sql)
         self.invalidator.relay()
+
+    def install_triggers(self):
+        self.invalidator.install_triggers()
 
     def check(self, number=None):
         if number is not None:
