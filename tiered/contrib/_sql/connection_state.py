@@ -99,7 +99,8 @@ class ConnectionState(RawConnection):
     def catalog(self, tracker: Tracker) -> Catalog:
         if self._own_catalogs is not None:
             return self._own_catalogs.setdefault(tracker, Catalog())
-        return tracker.catalog(self.database, self.settings.role + self._catalog_suffix)
+        role = "" if self.settings is _NO_SETTINGS else self.settings.role
+        return tracker.catalog(self.database, role + self._catalog_suffix)
 
     @property
     def has_changed_the_schema(self) -> bool:

@@ -44,7 +44,7 @@ class Interceptor(ConnectionState):
         # On a replica: the tick up to which it is known to have every write.
         self._reached: dict[Tracker, int] = {}
         # The ORM is running the statements of a two-phase commit, and reports that itself.
-        self._in_two_phases = False
+        self.in_two_phases = False
         if self.vendor == "postgresql":
             follow_copies(driver, self)
 
@@ -115,13 +115,6 @@ class Interceptor(ConnectionState):
             self._settle(failed=False, aside=vendor == "mysql" and first.verb not in _ATOMIC)
         if vendor == "mysql" and self.queries != queries:
             self._row_count = -1 if call.cursor.description else count
-
-    def in_two_phases(self, call: Callable[[], object]) -> None:
-        outer, self._in_two_phases = self._in_two_phases, True
-        try:
-            call()
-        finally:
-            self._in_two_phases = outer
 
     def commit_prepared(self, id: str = "") -> None:
         """Invalidate every tracked table: any process may have prepared it, with any writes."""
@@ -229,7 +222,7 @@ class Interceptor(ConnectionState):
             each.before(has_written=bool(transaction and transaction.has_written))
             sets |= each.plan.writing.sets
         commits = first.effect in _ENDINGS or self._commits_first(first)
-        if commits and not (aborted or self._in_two_phases):
+        if commits and not (aborted or self.in_two_phases):
             self.write_outbox()
         return sets and role_and_path(self)
 
@@ -256,7 +249,7 @@ class Interceptor(ConnectionState):
         elif effect is Effect.SET:
             self.choose(self.settings.after(step, call.runs or (), self.vendor))
             self.isolation.note(step.text)
-        elif not (step.uses_tables or self._in_two_phases):
+        elif not (step.uses_tables or self.in_two_phases):
             self._note_its_transaction(step, call, aborted=aborted)
 
     def _declare(self, execution: Execution, targets: list[Target], *, holds: bool) -> None:

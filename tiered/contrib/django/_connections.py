@@ -98,7 +98,8 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
 
 def _cursor(make: Any, connection: Any) -> Any:
     known, cursor = known_interceptor(connection), make(connection)
-    if connection.vendor == "postgresql" and interceptor_of(connection) not in (known, None):
+    is_new = not (known and known.driver is connection.connection) and interceptor_of(connection)
+    if is_new and connection.vendor == "postgresql":
         cursor.close()  # Only the cursors that are made after the interceptor report COPY.
         return make(connection)
     return cursor

@@ -7,6 +7,7 @@ dialect is wrapped where it calls the driver. That also costs a statement less t
 
 import asyncio
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -83,9 +84,9 @@ class WatchedEngine(EngineDatabase):
             "do_rollback": self._roll_back,
             "do_close": self._close,
             "do_terminate": self._close,
-            "do_prepare_twophase": self._prepare,
-            "do_commit_twophase": self._commit_prepared,
-            "do_rollback_twophase": self._roll_back_prepared,
+            "do_prepare_twophase": partial(self._two_phase, "prepare"),
+            "do_commit_twophase": partial(self._two_phase, "commit"),
+            "do_rollback_twophase": partial(self._two_phase, "rollback"),
         }
         for name, wrapper in wrappers.items():
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
@@ -111,26 +112,21 @@ class WatchedEngine(EngineDatabase):
         if not state.asyncio_safe:  # An async one that was dropped: the driver gets no call.
             self._close(lambda _: None, adapter)
 
+    def _execute_plainly(self, execute: Any, cursor: Any, sql: str, context: Any = None) -> None:
+        self._execute(lambda c, text, _, x: execute(c, text, x), cursor, sql, None, context)
+
     def _execute(
         self,
         execute: Any,
         cursor: Any,
         sql: str,
-        parameters: Any,
+        given: Any,
         context: Any = None,
         many: bool = False,
     ) -> None:
-        runs = parameters if many else [parameters]
-        self._follow(
-            cursor, sql, runs, context, lambda text: execute(cursor, text, parameters, context)
-        )
+        def run(text: str) -> None:
+            execute(cursor, text, given, context)
 
-    def _execute_plainly(self, execute: Any, cursor: Any, sql: str, context: Any = None) -> None:
-        self._follow(cursor, sql, None, context, lambda text: execute(cursor, text, context))
-
-    def _follow(
-        self, cursor: Any, sql: str, runs: Any, context: Any, run: Callable[[str], None]
-    ) -> None:
         connection = context and context.root_connection
         interceptor = connection and self.known(connection.connection)
         # The dialect's own first statements are in no transaction.
@@ -140,13 +136,12 @@ class WatchedEngine(EngineDatabase):
             return run(sql)
         options = context.execution_options
         scope = scope_of(options.get("schema_translate_map"))
+        runs = given if many or given is None else [given]
         call = Call(cursor, sql, runs, scope, not options.get("stream_results"))
         interceptor.isolation.of_orm = options.get("isolation_level", "")
-        execute = partial(interceptor.execute, call, run)
-        if not any(
-            each.tables and answer(each, interceptor, call, execute) for each in self.results
-        ):
-            execute()
+        follow = partial(interceptor.execute, call, run)
+        if not any(r.tables and answer(r, interceptor, call, follow) for r in self.results):
+            follow()
         if context.execute_style is ExecuteStyle.INSERTMANYVALUES:
             context.fetchall_for_returning = lambda given: (
                 given if call.cursor is cursor else call.cursor
@@ -184,24 +179,19 @@ class WatchedEngine(EngineDatabase):
         interceptor = self._interceptors.pop(id(adapter), None)
         interceptor.roll_back(partial(close, adapter)) if interceptor else close(adapter)
 
-    def _prepare(self, prepare: Any, connection: Any, xid: Any) -> None:
+    def _two_phase(self, phase: str, run: Any, connection: Any, *rest: Any, **more: Any) -> None:
         interceptor = self.interceptor(connection.connection)
-        interceptor.write_outbox()
-        interceptor.in_two_phases(partial(prepare, connection, xid))
-
-    def _commit_prepared(self, commit: Any, connection: Any, *rest: Any, **more: Any) -> None:
-        interceptor = self.interceptor(connection.connection)
-        interceptor.commit(
-            partial(interceptor.in_two_phases, partial(commit, connection, *rest, **more))
-        )
-        if more.get("recover") or any(rest[2:]):
+        if phase == "prepare":
+            interceptor.write_outbox()
+        ends = {"commit": interceptor.commit, "rollback": interceptor.roll_back}
+        # A commit may prepare first, which comes here again.
+        outer, interceptor.in_two_phases = interceptor.in_two_phases, True
+        try:
+            ends.get(phase, operator.call)(partial(run, connection, *rest, **more))
+        finally:
+            interceptor.in_two_phases = outer
+        if phase == "commit" and (more.get("recover") or any(rest[2:])):
             interceptor.commit_prepared()
-
-    def _roll_back_prepared(self, end: Any, connection: Any, *rest: Any, **more: Any) -> None:
-        interceptor = self.interceptor(connection.connection)
-        interceptor.roll_back(
-            partial(interceptor.in_two_phases, partial(end, connection, *rest, **more))
-        )
 
 
 class _Interceptor(Interceptor):

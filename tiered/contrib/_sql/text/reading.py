@@ -80,16 +80,14 @@ def _with_outputs(read: Read, root: Any, table: Any, *, alone: bool) -> Read:
     own_join = table.parent if isinstance(table.parent, exp.Join) else None
     others = [root.args.get("where"), root.args.get("order"), *(root.args.get("joins") or ())]
     mentions = _mentions(each for each in others if each and each is not own_join)
-    # ORDER BY may name an output by its number or its alias.
+    # ORDER BY may name an output by its alias or its number.
     names = {each.name.lower() for each in mentions if not _table(each)}
-    sorted_by = (
-        [each.this for each in root.args["order"].expressions] if root.args.get("order") else []
-    )
-    mentions += _mentions(each for each in selected if each.alias.lower() in names)
-    if any(term_of(each) is not COMPUTED for each in sorted_by):
-        positions = {term_of(each) for each in sorted_by} - {COMPUTED}
-        known = all(type(at) is int for at in positions) and not any(s.is_star for s in selected)
-        mentions += _mentions([selected[at - 1] for at in positions] if known else selected)
+    terms = [term_of(each.this) for each in getattr(root.args.get("order"), "expressions", ())]
+    numbers = [term for term in terms if term is not COMPUTED]
+    unsure = any(type(n) is not int for n in numbers) or any(each.is_star for each in selected)
+    for number, each in enumerate(selected, 1):
+        if each.alias.lower() in names or number in numbers or (numbers and unsure):
+            mentions += _mentions([each])
     filters = _columns(mentions, alias)
     # When a row on the far side of a LEFT JOIN goes, NULLs take its place and may pass a filter.
     if filters is None or (own_join and own_join.side and filters):
