@@ -194,3 +194,14 @@ def test_an_empty_copy_that_migrate_has_made(fleet, shop, monkeypatch, has_a_rou
         invalidator.track("django_shop")
         results = [fleet.products.lookup(1, lambda _: shop.Stock.objects.count()) for _ in range(3)]
     assert results[-1].source == ("origin" if has_a_router else "local")
+
+
+@on("sqlalchemy-mysql")
+def test_another_database_of_the_same_mysql_that_lacks_the_table(store, fleet, mysql):
+    other = create_engine(mysql.url(mysql.create_database()))
+    invalidator = store.watch(fleet.here)
+    invalidator.watch(other)
+    invalidator.track(store.everything)
+    unseen = [store]  # So that the call chooses no engine.
+    assert fleet.products.get_or_load(1, lambda id: unseen[0].price(id)) == 10
+    assert fleet.stored(1) == 10

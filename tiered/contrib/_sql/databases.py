@@ -61,6 +61,7 @@ _POSITIONS = {
 }
 # A primary is asked for its position at most this often.
 _SAMPLE_SECONDS = 0.05
+_ABSENT, _EMPTY = "absent", "empty"
 
 
 class Identity(NamedTuple):
@@ -104,9 +105,8 @@ class Database(ABC):
         self.identity: Identity | None = None
         self._asked_again_at = 0.0
         self._is_asking = False
-        self._token = uuid.uuid4().hex
         # Its name until its server has been asked. No other process has the same.
-        self.provisional_name = self._token
+        self.provisional_name = uuid.uuid4().hex
         # What `LOGIN` gave on its first connection, and whether another has given something else.
         self.login: Any = None
         self.has_mixed_logins = False
@@ -147,17 +147,17 @@ class Database(ABC):
     def identified(self) -> Identity | None:
         """`identify` for a hit, which waits only for the first answer, and not on an event loop."""
         if not self.identity and time.monotonic() > self._asked_again_at:
-            threads.start(
-                "identify", self.identify
-            ) if BLOCKING.stalls_a_loop() else self.identify()
+            if not BLOCKING.stalls_a_loop():
+                return self.identify()
+            threads.start("identify", self.identify)
         return self.identity
 
     def is_also(self, other: "Database") -> bool:
         """Whether the two are one database of one server, perhaps for different users."""
         ours, theirs = self.identity, other.identity
-        return bool(
-            ours and theirs and (ours.instance, ours.database) == (theirs.instance, theirs.database)
-        )
+        if not (ours and theirs):
+            return False
+        return (ours.instance, ours.database) == (theirs.instance, theirs.database)
 
     def origin_tag(self, *, with_schemas: bool) -> str:
         data, schemas, *route = self._origin()
@@ -172,28 +172,19 @@ class Database(ABC):
 
     def _origin(self) -> list[str]:
         # Another vendor cannot be asked.
-        unasked = Identity("", "", "", self._token if self.vendor in LOGIN else self.address)
-        return _digests(self.identified() or unasked, self.address)
+        unasked = self.provisional_name if self.vendor in LOGIN else self.address
+        return _digests(self.identified() or Identity("", "", "", unasked), self.address)
 
     def _ask(self, db: RawConnection) -> Identity:
         database, user, *_ = db.query(LOGIN[db.vendor])[0]
         if db.vendor == "sqlite":  # One with no file is in this process's memory.
-            host = socket.gethostname() if database else self._token
+            host = socket.gethostname() if database else self.provisional_name
             return Identity(host, database, user, instance=host)
         ((server, is_replica, schemas, instance, has_id),) = db.query(_SERVER[db.vendor])
         id, lineage = db.query(_LINEAGE[db.vendor])[0] if has_id else ("", "")
         product = "mariadb" if db.vendor == "mysql" and not has_id else db.vendor
-        return Identity(
-            server,
-            database,
-            user,
-            id,
-            bool(is_replica),
-            lineage,
-            product,
-            schemas,
-            instance or server,
-        )
+        ids = id, bool(is_replica), lineage, product
+        return Identity(server, database, user, *ids, schemas, instance or server)
 
 
 @functools.lru_cache(maxsize=64)
@@ -210,7 +201,8 @@ class Databases:
         self, watched: Callable[[], Sequence[Database]], main: Callable[[], Database | None]
     ) -> None:
         self.watched, self.main = watched, main
-        self._catalogs: dict[Database, Catalog] = {}
+        # By database: when to ask again, and what its copies of some tables are like.
+        self.copies: dict[Database, tuple[float, dict[str, str]]] = {}
         self._primaries: dict[Database, _Primary] = {}
 
     def identify(self, database: Database) -> None:
@@ -250,23 +242,29 @@ class Databases:
         """
         for other in self.watched():
             self.identify(other)
-            if self.name_of(other) == self.name_of(database) or other.is_also(database):
-                continue
-            catalog = self._catalogs.get(other)
-            if catalog is None or catalog.expires < time.monotonic():
-                catalog = self._catalogs[other] = Catalog()
-            if not (tables and other.is_open_to_threads()) or catalog.has_failed:
-                return True
-            try:
-                with contextlib.closing(other.connect()) as db:  # It connects only to ask.
-                    for name, facts in catalog.about(db, tables).items():
-                        may_be_idle = usual and other.has_idle_copies
-                        if facts.exists and not (may_be_idle and catalog.is_empty(db, name)):
-                            return True
-            except Exception:
-                catalog.has_failed = True
-                return True
+            if self.name_of(other) != self.name_of(database) and not other.is_also(database):
+                harmless = {_ABSENT, _EMPTY} if usual and other.has_idle_copies else {_ABSENT}
+                if not (tables and harmless.issuperset(self._copies_in(other, tables))):
+                    return True
         return False
+
+    def _copies_in(self, database: Database, tables: Collection[str]) -> list[str]:
+        """What each table is like there. One that cannot be asked about may have rows."""
+        expires, known = self.copies.get(database, (0.0, {}))
+        if expires < time.monotonic():
+            _, known = self.copies[database] = time.monotonic() + LIFETIME, {}
+        missing = [name for name in tables if name not in known]
+        if missing and (identity := database.identity) and database.is_open_to_threads():
+            known |= dict.fromkeys(missing, "")
+            with contextlib.suppress(Exception), contextlib.closing(database.connect()) as db:
+                for name, facts in Catalog().about(db, missing).items():
+                    # MySQL's catalog also lists the tables of its server's other databases.
+                    is_anothers = db.vendor == "mysql" and identity.database not in facts.schemas
+                    if is_anothers or not facts.exists:
+                        known[name] = _ABSENT
+                    elif not db.query(f"SELECT 1 FROM {db.quote(name)} LIMIT 1"):
+                        known[name] = _EMPTY
+        return [known.get(name, "") for name in tables]
 
     def lags(self, database: Database) -> bool:
         """Whether it is a replica, and not just another name for its primary's server."""

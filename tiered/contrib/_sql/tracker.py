@@ -73,7 +73,7 @@ class Tracker(Observer):
 
     def forget(self) -> None:
         """Drop what the catalogs have said, and the plans that were made from it."""
-        self._catalogs = {}
+        self._catalogs, self.databases.copies = {}, {}
 
     def changed(self, change: Change, position: int | None) -> None:
         if position is None or change.kind is not Kind.TAG:

@@ -70,7 +70,6 @@ class ForeignKey(NamedTuple):
 @dataclass
 class Facts:
     exists: bool = False
-    is_empty: bool | None = None
     # As they are spelled, by their lower case.
     columns: dict[str, str] = field(default_factory=dict)
     # The columns that an update changes unasked, and the one that `lastrowid` tells.
@@ -149,8 +148,6 @@ class Catalog:
             {n for n, each in expired._facts.items() if each.exists} if expired else set()
         )
         self.expires = time.monotonic() + LIFETIME
-        # Its database did not answer, and is left alone until it expires.
-        self.has_failed = False
         self._facts: dict[str, Facts] = {}
         self._lookalikes: frozenset[str] | None = None
         # What has been worked out from the facts, by a key that holds the statement's text.
@@ -182,11 +179,6 @@ class Catalog:
             rows = db.query(LOOKALIKES[db.vendor]) if db.vendor in LOOKALIKES else ()
             self._lookalikes = frozenset(_text(name) for (name,) in rows)
         return self._lookalikes
-
-    def is_empty(self, db: RawConnection, name: str) -> bool:
-        if (facts := self.of(db, name)).is_empty is None:
-            facts.is_empty = not db.query(f"SELECT 1 FROM {db.quote(name)} LIMIT 1")
-        return facts.is_empty
 
     def known(self, name: str) -> Facts:
         return self._facts.get(name) or Facts()
