@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tiered._tools.drill.linearizability import Call, violations
+
 SESSION = "django.contrib.sessions.cache" + "k" * 32
 
 
@@ -50,6 +52,21 @@ def test_racing_releases_share_a_count_and_never_a_lock(old, new, server):
         one, other = pool.map(race, [old.start(server.url), new.start(server.url)])
     assert sorted(count for count, _ in one + other) == list(range(1, 601))
     assert {a + b for (_, a), (_, b) in zip(one, other, strict=True)} == {1}
+
+
+def test_racing_releases_save_read_and_end_the_same_sessions(old, new, server, tmp_path):
+    site = {"program": "django_site", "database": str(tmp_path / "db"), "with_backend": True}
+    for node in old, new:
+        node.start(server.url, **site)("backend.set('done', 0)")
+
+    def race(number, node):
+        calls = node(f"use_sessions('node {number}', 200)")
+        return [Call(*call, number, value, answer=answer) for *call, value, answer in calls]
+
+    with ThreadPoolExecutor() as pool:
+        one, other = pool.map(race, (0, 1), (old, new))
+    assert [each.what for each in violations(one + other, slack=0.01)] == []
+    assert {call.kind for call in one + other} == {"get", "add", "set", "delete"}
 
 
 def test_they_carry_over_to_the_other_releases_backend(both, server, tmp_path):

@@ -1,9 +1,14 @@
 """A site with an outbox. The evaluator gives it `url` and `database`."""
 
+import random
+import time
 import uuid
+from contextlib import suppress
 
 import django
 from django.conf import settings
+from django.contrib.sessions.backends.base import CreateError, UpdateError
+from django.contrib.sessions.backends.cache import SessionStore
 from django.core.management import call_command
 from django.db import connection, models
 from django.test.utils import isolate_apps
@@ -48,6 +53,49 @@ if globals().get("with_backend"):
 
 def insert(id):
     Product.objects.create(id=id)
+
+
+class Recorded:
+    """The backend, as a session uses it. It notes each call's times, user and answer."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __getattr__(self, kind):
+        def call(key, *data_and_timeout):
+            began, answer = time.monotonic(), getattr(backend, kind)(key, *data_and_timeout)
+            user = data_and_timeout[0]["user"] if data_and_timeout else None
+            noted = answer["user"] if isinstance(answer, dict) else answer
+            if kind == "set" and answer is None:  # 0.2.0 gives no answer.
+                noted = True
+            self.calls.append((kind, key, began, time.monotonic(), user, noted))
+            return answer
+
+        return call
+
+
+def use_sessions(name, requests):
+    """Logs in, reads, saves and logs out at random, and returns the backend's calls.
+
+    It goes on until the other node has made its requests too, so that the two overlap.
+    """
+    recorded, chance = Recorded(), random.Random(name)
+    for number in range(20 * requests):
+        if number == requests:
+            backend.incr("done")
+        if number >= requests and backend.get("done") == 2:
+            break
+        session = SessionStore(key := chance.choice("ab") * 32)
+        session._cache = recorded
+        if is_new := not session.get("user"):
+            session._session_key = key  # Django would draw a key that nobody else uses.
+        with suppress(CreateError, UpdateError):  # The other node came first.
+            if is_new or chance.random() < 0.4:
+                session["user"] = f"{name} {number}"
+                session.save(must_create=is_new)
+            elif chance.random() < 0.4:
+                session.flush()
+    return recorded.calls
 
 
 def close():
