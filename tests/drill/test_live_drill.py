@@ -16,6 +16,8 @@ from tiered import Cache
 from tiered._fleet.messages import Drill
 from tiered._tools.cli.main import main
 from tiered._tools.drill.live import figures
+from tiered._tools.drill.plan import Thresholds
+from tiered._tools.drill.verdict import checks
 from tiered._tools.operator.operator import Operator
 
 NAME = "<b>web-1</b>"
@@ -140,3 +142,20 @@ def test_the_nodes_counts_add_up_by_phase():
     ]
     assert (side.total.peak_loads_per_second, side.phases[1].p99, side.recovery) == (40, 0.03, 2)
     assert side.timeline[1].sources == {"stale": 150, "origin": 46, "error": 4}
+
+
+def test_a_burst_across_two_seconds_is_not_halved_and_untimed_loads_meet_no_limit():
+    fields = {"pending": 0, "unlisted": 0, "latency": None, "state": "ok"}
+    first, *later = (
+        SimpleNamespace(time=100 + at, drill=drill, stats={"a": {"loads": loads}}, **fields)
+        for at, drill, loads in [(0, None, 0), (0.5, "id", 0), (1.5, None, 90), (2.5, None, 90)]
+    )
+    record = figures.Record(order := Drill("id", 100, (), 0.5, 1, 2), first)
+    for each in later:
+        record.add(each)
+    side = figures.side([record], order, healed=1.5)
+    found = checks(side, [], Thresholds(max_origin_load=60, max_p99=1))
+    assert {each.finding for each in found if not each.passed} >= {
+        "a peak of 90 database loads a second (limit 60)",
+        "no read was timed (limit 1 s)",
+    }

@@ -54,8 +54,10 @@ def checks(side: Side, evidence: Sequence[Evidence], limits: Thresholds) -> Iter
     )
     if (most := limits.max_p99) is not None:
         worst = max(phase.p99 or 0 for phase in side.phases)
-        finding = f"the worst phase's p99 is {words.duration(worst)} (limit {words.duration(most)})"
-        yield Check("p99", worst <= most, finding)
+        p99 = f"the worst phase's p99 is {words.duration(worst)}" if worst else "no read was timed"
+        # A read that loads is always timed, except on a live node of 0.2.0.
+        passed = worst <= most if worst else not total.loads_per_second
+        yield Check("p99", passed, f"{p99} (limit {words.duration(most)})")
     if (most := limits.max_stale) is not None:
         stale = words.share(total.stale_reads, total.reads)
         finding = f"{stale} of answers were stale (limit {words.share(most)})"

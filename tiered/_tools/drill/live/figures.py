@@ -72,10 +72,12 @@ def side(records: Sequence[Record], order: Drill, healed: float) -> Side:
 
 
 def _phase(name: str, steps: Sequence[_Step], began: float, ended: float) -> Phase:
+    # By tenths of a second. Whole seconds would halve a burst that lies across two of them.
     loads: dict[int, float] = defaultdict(float)
     for step in steps:
-        for second, part in spread(step.began, step.ended):
-            loads[second] += step.counts.get("loads", 0) * part
+        for tenth, part in spread(step.began * 10, step.ended * 10):
+            loads[tenth] += step.counts.get("loads", 0) * part
+    seconds = (sum(loads.get(first + n, 0) for n in range(10)) for first in loads)
     latencies = [step.latency for step in steps if step.latency]
     return Phase(
         name=name,
@@ -84,7 +86,7 @@ def _phase(name: str, steps: Sequence[_Step], began: float, ended: float) -> Pha
         reads=_sum(steps, *_SOURCES),
         errors=_sum(steps, *_ERRORS),
         loads_per_second=_sum(steps, "loads") / (ended - began) if ended > began else 0,
-        peak_loads_per_second=round(max(loads.values(), default=0)),
+        peak_loads_per_second=round(max(seconds, default=0)),
         stale_reads=_sum(steps, "stale_served"),
         p99=max((p99 for p99, _ in latencies), default=None),
         max_latency=max((longest for _, longest in latencies), default=None),
