@@ -10,6 +10,7 @@ import typing
 from collections import Counter, OrderedDict, namedtuple
 from datetime import UTC, datetime
 from decimal import Decimal
+from types import MappingProxyType
 from typing import Annotated, Any, Generic, Literal, NewType, Optional, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -307,6 +308,57 @@ def test_an_attribute_assigned_to_a_librarys_object_tells_calls_apart(make, cach
     unit = cache.cached(lambda table: calls.append(1) or table.unit, name="unit")
     assert [unit(each) for each in in_units(make) * 2] == ["m", "ft"] * 2
     assert len(calls) == 2
+
+
+class Label(str):
+    __slots__ = ("unit",)
+
+
+def of_table(base, name):
+    @dataclasses.dataclass(init=False)
+    class Query(base):
+        table = name
+
+    return Query()
+
+
+Pair = namedtuple("Pair", "x y")
+NAMESAKES = {
+    "rows": [namedtuple("Row", fields)(1, 2) for fields in ("a b", "b a")],
+    "modules": [Pair(1, 2), namedtuple("Pair", "y x", module="shop")(1, 2)],
+    "int enums": [enum.IntEnum("Status", name)(1) for name in ("open", "shut")],
+    "local strings": [of_table(str, name) for name in "ab"],
+    "slots": in_units(lambda: Label("7")),
+}
+
+
+def tells_apart(cached, arguments, annotation=Any):
+    loads = []
+
+    def place(value: annotation):
+        loads.append(value)
+        return [each is value for each in arguments].index(True)
+
+    function = cached(place)
+    assert [function(each) for each in arguments * 2] == [0, 1, 0, 1]
+    assert len(loads) == 2
+    function.invalidate(arguments[0])
+    assert (function(arguments[0]), len(loads)) == (0, 3)
+
+
+@pytest.mark.parametrize("case", NAMESAKES)
+def test_classes_of_one_name_and_slots_tell_calls_apart(case, cache, ns):
+    tells_apart(ns.cached, NAMESAKES[case])
+    tells_apart(cache.cached, NAMESAKES[case])
+
+
+def test_an_annotated_named_tuple_is_not_a_plain_one(ns):
+    tells_apart(ns.cached, [Pair("1", 2), ("1", 2)], Pair)
+
+
+def test_a_local_class_and_what_a_proxy_hides_tell_calls_apart(cache):
+    tells_apart(cache.cached(name="a"), [of_table(object, name) for name in "ab"])
+    tells_apart(cache.cached(name="b"), [MappingProxyType(kind(a=1)) for kind in (dict, Counter)])
 
 
 def test_markup_does_not_answer_for_a_plain_string(ns):

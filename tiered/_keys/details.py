@@ -2,15 +2,21 @@
 
 A text has to be the same for all equal values, or an invalidation would miss some of them. So these
 *details* go into the name of the entry instead. A value that is represented in the usual way has
-none. Not counted: an object's identity and size in memory, and a UUID's `is_safe`.
+none. docs/keys.md lists what is not counted.
 """
 
+import functools
+import gc
 import math
 import operator
+import os
 import struct
 import typing
-from types import GenericAlias, UnionType
+from enum import Enum
+from types import GenericAlias, MappingProxyType, UnionType
 from typing import Any
+
+from tiered._base.modules import loaded
 
 _USUAL_NAN = struct.pack(">d", math.nan)
 
@@ -26,6 +32,8 @@ def details_of(value: Any) -> Any:
         return value != value and (value.real, value.imag)
     if kind is GenericAlias or kind is UnionType:
         return getattr(value, "__unpacked__", False)
+    if kind is MappingProxyType:  # Of a `Counter`, it answers for any key.
+        return [each for each in gc.get_referents(value) if type(each) is not dict]
     library = kind.__module__.partition(".")[0]
     if library == "typing":  # `List[int]` for `list[int]`.
         return typing.get_origin(value) and repr(value)
@@ -38,6 +46,15 @@ def details_of(value: Any) -> Any:
         found = [(each.n_chunks(), each.flags) for each in columns]
         return any(chunks > 1 or any(flags.values()) for chunks, flags in found) and found
     return library == "pandas" and _pandas(value)
+
+
+@functools.lru_cache(maxsize=512)
+def class_mark(kind: Any) -> str:
+    """What tells a class from others of its name, such as those of one factory."""
+    names = kind.__members__ if issubclass(kind, Enum) else getattr(kind, "_fields", None)
+    if names and issubclass(kind, Enum | tuple):
+        return "" if loaded(kind.__module__, kind.__qualname__) is kind else repr([*names])
+    return os.urandom(16).hex() if "<locals>" in kind.__qualname__ else ""
 
 
 def _order(members: list[Any]) -> list[Any] | None:

@@ -27,7 +27,7 @@ from tiered._base.secrets import Secret, concealed
 from tiered._keys import spelling
 from tiered._keys.alias import is_native
 from tiered._keys.code import code_digest
-from tiered._keys.details import details_of
+from tiered._keys.details import class_mark, details_of
 from tiered._keys.equality import compared, representative
 from tiered._keys.libraries import Parts, parts_of
 from tiered._keys.spelling import DEEPEST, Digest, class_text, quick, secure
@@ -138,9 +138,12 @@ class Exact(spelling.SharedParts):
                 for attribute, held in self._attributes(value).items()
                 if attribute not in properties
             )
+        text = _spell(name, items)
+        if properties is not None and not issubclass(kind, tuple):  # Its parts name its fields.
+            text += self._details(depth, class_mark, kind)
         if not kind.__dictoffset__ or kind is SimpleNamespace or name in _SPELLED:
-            return _spell(name, items)
-        return _spell(name, items) + self._details(depth, _other_attributes, value, properties)
+            return text
+        return text + self._details(depth, _other_attributes, value, properties)
 
     def _details(self, depth: int, find: Callable[..., Any], *arguments: Any) -> str:
         self.has_details = self.has_details or bool(find(*arguments))

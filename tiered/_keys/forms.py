@@ -5,11 +5,12 @@ the one of the annotated type, or else the plainest: an int, a UUID or a date be
 """
 
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
-from tiered._keys.details import details_of
+from tiered._keys.details import class_mark, details_of
 from tiered._keys.exact import whole_text
 from tiered._keys.text import may_look_alike
 
@@ -47,7 +48,9 @@ def form_of(key: Any, usual: Any) -> str:
         form = _uncommon(key, usual, expected)
         if details := details_of(key):
             form += repr(details)
-        if getattr(key, "__dict__", None) and not isinstance(key, Enum):
+        # A UUID's own slots hold only its value.
+        state = getattr(key, "__dict__", 0) if isinstance(key, UUID) else object.__getstate__(key)
+        if state and not isinstance(key, Enum):
             form += whole_text(key)
     return form or ("" if expected or not (usual and _displaces(usual)) else kind.__qualname__)
 
@@ -63,16 +66,20 @@ def _uncommon(key: Any, usual: Any, expected: bool) -> str:
     kind = type(key)
     if isinstance(key, tuple):
         forms = _items(key, usual)
-        return forms if expected else kind.__qualname__ + (forms or repr([""] * len(key)))
+        return "" if expected and not forms else _name(kind) + forms
     if isinstance(key, datetime):
         is_plain = kind is datetime and not key.fold and (key.tzinfo is None or key.tzinfo is UTC)
         return "" if is_plain else f"{key.isoformat()} {key!r}"
     if isinstance(key, str | int | UUID | date):
         # Markup passes for a `str`, but is not escaped as one is.
-        differs = not expected or hasattr(kind, "__html__")
-        return f"{kind.__module__}.{kind.__qualname__}" if differs else ""
+        return _name(kind) if not expected or hasattr(kind, "__html__") else ""
     if kind is memoryview:
         return f"memoryview {key.format} {key.shape} {key.strides} {key.readonly}"
     if isinstance(key, Enum) or (kind is float and not key.is_integer()):
         return ""
-    return kind.__name__ if isinstance(key, bytearray) else f"{kind.__qualname__} {key}"
+    name = kind.__name__ if kind in (float, Decimal, bytearray) else _name(kind)
+    return name if isinstance(key, bytearray) else f"{name} {key}"
+
+
+def _name(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}{class_mark(kind)}"
