@@ -5,8 +5,8 @@ from math import inf
 
 from tiered import TieredError
 from tiered._base.runtime import ASYNC
+from tiered._integration import KeyValues
 from tiered._tools.drill.linearizability import Call
-from tiered.contrib._backends.values import KeyValues
 
 from .history import Attempt
 from .plan import STORED

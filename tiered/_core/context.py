@@ -32,13 +32,7 @@ AMBIENT: dict[str, Getter] = {}
 
 
 def suffix_for(space: Space, spaces: Spaces, loader: object) -> str:
-    """What follows each key's text in this call: "" for the plain key.
-
-    An integration adds a function to `Spaces.variers`. That gets the namespace's name and the
-    objects that the loader holds, or None if there is no loader. It returns what the entries vary
-    by: "" for the usual context, or None if it sees nothing that they could vary by. From its first
-    other answer on, the namespace's hits come here too, as they do after `Space.begin_varying`.
-    """
+    """What follows each key's text in this call: "" for the plain key."""
     suffix = ""
     if vary_by := space.settings.vary_by:
         context = vary_by()
@@ -46,10 +40,10 @@ def suffix_for(space: Space, spaces: Spaces, loader: object) -> str:
             suffix = SEPARATOR + key_text(context)
         except TypeError as error:
             raise TypeError(f"vary_by of namespace {space.name!r} gave no key: {error}") from None
-    if spaces.variers:
+    if spaces.read_hooks:
         held = None if loader is None else list(held_by(loader))
-        for varier in spaces.variers:
-            if (seen := varier(space.name, held)) is not None:
+        for hooks in spaces.read_hooks:
+            if (seen := hooks.context(space.name, held)) is not None:
                 if not space.varies:
                     with spaces.lock:
                         space.begin_varying()

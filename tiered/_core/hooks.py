@@ -1,5 +1,8 @@
 """Where features attach to a node without the core knowing of them."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from tiered._base.budget import Budget
 from tiered._store.events import Change
 
@@ -49,6 +52,19 @@ class Observers:
     def all(self, observers: tuple[Observer, ...]) -> None:
         self._all = observers
         self.of_changes = tuple(o for o in observers if type(o).changed is not Observer.changed)
+
+
+class ReadHooks(NamedTuple):
+    """Those of an integration that knows where loaders get their data, such as a database."""
+
+    # Gets a namespace's name, and the objects that the call's loader holds (None with no loader).
+    # Returns what the entries vary by: "" for the usual source, or None if nothing could vary.
+    # From its first answer other than None, the namespace's local hits ask too.
+    context: Callable[[str, list[object] | None], str | None]
+    # Whether an entry's `ORIGIN` tag names a database of this node's.
+    is_origin: Callable[[str], bool]
+    # Gets each `Load` before its loader runs.
+    before_load: Callable[[Any], None]
 
 
 class Guard(Observer):

@@ -51,8 +51,8 @@ def tags_of(groups: Groups, keys: int) -> tuple[str, ...]:
 
 def is_of_another_version(spaces: Spaces, own: Space, tags: Collection[str]) -> bool:
     """Whether an input came from a database, or a version of its namespace, not this node's."""
-    for tag in tags if spaces.origins else ():
-        if tag.startswith(ORIGIN) and not any(is_own(tag) for is_own in spaces.origins):
+    for tag in tags if spaces.read_hooks else ():
+        if tag.startswith(ORIGIN) and not any(each.is_origin(tag) for each in spaces.read_hooks):
             return True
     for name in {tag[1 : tag.rfind("}")] for tag in tags if tag[:1] == "{"}:
         if (space := spaces.get(name)) and space is not own:

@@ -14,6 +14,7 @@ from tiered._base.locks import new_lock
 from tiered._core.clock import Clock
 from tiered._core.health import NodeHealth
 from tiered._core.history import History
+from tiered._core.hooks import ReadHooks
 from tiered._core.local.room import Room
 from tiered._core.local.tags import TagIndex
 from tiered._core.local.tier import LocalTier
@@ -34,16 +35,12 @@ class Spaces:
         self.get = self._by_name.get
         # Those with `invalidate_again_after`.
         self.delaying: tuple[Space, ...] = ()
-        # See `context.suffix_for`. Replaced, never changed.
-        self.variers: tuple[Callable[[str, list[object] | None], str | None], ...] = ()
+        # Replaced, never changed.
+        self.read_hooks: tuple[ReadHooks, ...] = ()
         # The `vary_by` functions that it knows, by their labels.
         self.contexts: dict[str, Callable[[], Any]] = {}
-        # Each says whether an `ORIGIN` tag names a database of this node. Replaced, never changed.
-        self.origins: tuple[Callable[[str], bool], ...] = ()
         # What `set` adds to a value's own tags, since no loader tells what that was made from.
         self.tags_of_sets: tuple[str, ...] = ()
-        # Each gets a `Load` before its loader runs. Replaced, never changed.
-        self.before_load: tuple[Callable[[Any], None], ...] = ()
         # While set, told how long each read takes that is not a local hit.
         self.stopwatch: Callable[[float], None] | None = None
         self._tags = TagIndex()

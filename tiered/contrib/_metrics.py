@@ -6,7 +6,7 @@ They are read from the counters that a cache keeps anyway, so a hit does nothing
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tiered._core.node import Node
+from tiered._integration import Node
 
 
 class Metric(NamedTuple):
@@ -61,21 +61,20 @@ METRICS = (READS, *_BY_FIELD.values(), NOT_STORED, BYPASSED, NODES, PENDING)
 def measure(node: Node) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
     """Each series: its metric, the values of its labels, and its value. Starts no thread."""
     for metric, labels, value in _measure(node):
-        idle = node.health.closed or not node.pulse.started
+        idle = node.closed or not node.started
         yield metric, labels, 0 if metric.level and idle else value
 
 
 def _measure(node: Node) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
-    for space in node.spaces.all():
-        name, stats = space.name, space.stats()
+    for name, stats, is_bypassed in node.stats():
         for field, result in _RESULTS.items():
             yield READS, (name, result), getattr(stats, field)
         for field, metric in _BY_FIELD.items():
             yield metric, (name,), getattr(stats, field)
         for reason, count in stats.not_stored.items():
             yield NOT_STORED, (name, reason), count
-        yield BYPASSED, (name,), int(space.bypassed)
-    current = node.health.state()
+        yield BYPASSED, (name,), int(is_bypassed)
+    current, pending = node.health()
     for state in ("ok", "outage", "recovering"):
         yield NODES, (state,), int(state == current)
-    yield PENDING, (), len(node.queue.pending)
+    yield PENDING, (), pending

@@ -18,11 +18,11 @@ from dogpile.cache.api import NO_VALUE, BytesBackend, CacheMutex, CantDeserializ
 from tiered._base.errors import ConfigError, Unreachable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.units import flag, seconds
+from tiered._integration import KeyValues
 from tiered.contrib._backends.nodes import open_values
 from tiered.contrib._backends.options import NAMES, BackendOptions
 from tiered.contrib._backends.sealing import MISSING, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
-from tiered.contrib._backends.values import KeyValues
 
 __all__ = ["CacheBackend"]
 

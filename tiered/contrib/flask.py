@@ -20,12 +20,11 @@ from werkzeug.exceptions import HTTPException, default_exceptions
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import BLOCKING, drive
-from tiered._core.frameworks import follow_requests
+from tiered._integration import Frozen, KeyValues, follow_requests, session_key
 from tiered.contrib._backends.nodes import check, open_values
 from tiered.contrib._backends.options import BackendOptions
-from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
+from tiered.contrib._backends.sealing import MISSING, freeze, thaw
 from tiered.contrib._backends.unsigned import UnsignedPickles
-from tiered.contrib._backends.values import KeyValues, session_key
 
 __all__ = ["CacheBackend"]
 

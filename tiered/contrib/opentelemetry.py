@@ -12,17 +12,17 @@ except ImportError as error:
     ) from error
 
 from tiered._api.cache import Cache
-from tiered._core.node import Node
+from tiered._integration import Node
 from tiered.contrib._metrics import METRICS, Metric, measure
 
 __all__ = ["instrument"]
 
 # A meter keeps only the first callbacks given for a name, so all caches share one set.
-_WATCHED: weakref.WeakKeyDictionary[metrics.MeterProvider, list[weakref.ref[Node]]] = (
+_WATCHED: weakref.WeakKeyDictionary[metrics.MeterProvider, list[weakref.ref[Cache]]] = (
     weakref.WeakKeyDictionary()
 )
 # The stand-in for a global provider that is not set yet hands its instruments on to the real one.
-_GLOBAL: list[weakref.ref[Node]] = []
+_GLOBAL: list[weakref.ref[Cache]] = []
 
 
 def instrument(cache: Cache, *, meter_provider: metrics.MeterProvider | None = None) -> None:
@@ -32,25 +32,25 @@ def instrument(cache: Cache, *, meter_provider: metrics.MeterProvider | None = N
     """
     provider = meter_provider or metrics.get_meter_provider()
     is_global = provider is metrics.get_meter_provider()
-    nodes = _WATCHED.setdefault(provider, _GLOBAL if is_global else [])
-    if not nodes:
+    caches = _WATCHED.setdefault(provider, _GLOBAL if is_global else [])
+    if not caches:
         meter = provider.get_meter("tiered")
         for metric in METRICS:
-            name, callbacks = f"tiered.{metric.name}", [partial(_observe, nodes, metric)]
+            name, callbacks = f"tiered.{metric.name}", [partial(_observe, caches, metric)]
             words = (metric.unit, metric.description)
             if metric.level:
                 meter.create_observable_up_down_counter(name, callbacks, *words)
             else:
                 meter.create_observable_counter(name, callbacks, *words)
-    others = [each for each in nodes if each() not in (None, cache._node)]
-    nodes[:] = [*others, weakref.ref(cache._node)]
+    others = [each for each in caches if each() not in (None, cache)]
+    caches[:] = [*others, weakref.ref(cache)]
 
 
 def _observe(
-    nodes: list[weakref.ref[Node]], wanted: Metric, _: metrics.CallbackOptions
+    caches: list[weakref.ref[Cache]], wanted: Metric, _: metrics.CallbackOptions
 ) -> Iterator[metrics.Observation]:
-    for node in filter(None, [each() for each in nodes]):
-        identity = {"tiered.prefix": node.settings.prefix, "tiered.node": node.remote.node_id.hex()}
+    for node in map(Node, filter(None, [each() for each in caches])):
+        identity = {"tiered.prefix": node.prefix, "tiered.node": node.id}
         for metric, labels, value in measure(node):
             if metric is wanted:
                 own = zip(metric.labels, labels, strict=True)

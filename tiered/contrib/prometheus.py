@@ -11,6 +11,7 @@ import math
 import os
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,8 +30,7 @@ from tiered._api.cache import Cache
 from tiered._base import forks
 from tiered._base.budget import Budget
 from tiered._base.errors import ConfigError
-from tiered._core.hooks import Observer
-from tiered._core.node import Node
+from tiered._integration import Node, Observer
 from tiered.contrib._metrics import METRICS, Metric, measure
 
 __all__ = ["instrument"]
@@ -55,7 +55,7 @@ def instrument(
     Under Kubernetes, whose own label is `namespace`, give a `namespace_label` such as "cache".
     """
     directory = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
-    node = cache._node
+    node = Node(cache)
     forks.check()
     with _LOCK:
         if registry is None or directory:
@@ -67,7 +67,7 @@ def instrument(
             _EXPORTERS[registry] = exporter
         if exporter.namespace_label != namespace_label:
             raise ConfigError("all caches in one registry must have the same namespace_label")
-        if node in exporter.written or node.health.closed:
+        if node in exporter.written or node.closed:
             return
         exporter.written[node] = {}
     node.observe(_Feeder(node, exporter, directory))
@@ -108,13 +108,13 @@ class _Exporter(registries.Collector):
         with _LOCK:
             if (written := self.written.get(node)) is None:
                 return
-            closed = node.health.closed
+            closed = node.closed
             for metric, labels, value in measure(node):
                 if value != (before := written.get((metric, labels))):
                     # A count that has shrunk was zeroed by `testing.reset`.
                     if before is None or (value < before and not metric.level):
                         before = 0
-                    self._add(metric, (node.settings.prefix, *labels), value - before)
+                    self._add(metric, (node.prefix, *labels), value - before)
                     written[metric, labels] = value
             if closed:
                 del self.written[node]
@@ -135,7 +135,7 @@ class _Exporter(registries.Collector):
 
     def after_fork(self) -> None:
         """The child's counters start from zero, as its stats do."""
-        self.written = {node: {} for node in self.written if not node.health.closed}
+        self.written = {node: {} for node in self.written if not node.closed}
         self._begin()
 
 
@@ -148,7 +148,7 @@ class _Feeder(Observer):
         self._failed = False
 
     async def tend(self, budget: Budget) -> None:
-        if self._directory and (now := self._node.clock.now()) >= self._due:
+        if self._directory and (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL
             self._write()
 
@@ -164,7 +164,7 @@ class _Feeder(Observer):
             if not self._failed:
                 self._failed = True
                 message = f"Prometheus metrics could not be written: {error}"
-                self._node.alerts.emit("metrics_failed", logging.ERROR, message)
+                self._node.emit("metrics_failed", logging.ERROR, message)
 
 
 class _GaugeFile:
@@ -233,7 +233,7 @@ def _write_at_exit() -> None:
     forks.check()
     for exporter in list(_EXPORTERS.values()):
         for node in list(exporter.written):
-            if node.pulse.started:
+            if node.started:
                 with contextlib.suppress(OSError):
                     exporter.update(node)
         if exporter.gauges:

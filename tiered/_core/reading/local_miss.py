@@ -81,7 +81,7 @@ class LocalMiss(Part):
         if (
             space.varies
             or (space.taggers and not flight.tags)
-            or self._spaces.variers
+            or self._spaces.read_hooks
             or self._failures
             or transactions.FINDERS
             or _loading()

@@ -66,8 +66,8 @@ class OriginStage(Part):
         load = Load(loader, self._spaces, self._space, texts, flight, fresh)
         if "django.conf" in sys.modules:
             ambient.watch_django()
-        for look_at in self._spaces.before_load:
-            look_at(load)
+        for hooks in self._spaces.read_hooks:
+            hooks.before_load(load)
         return load
 
     async def finish(self, request: Request, texts: list[str], load: Load, began: float) -> None:

@@ -89,7 +89,7 @@ class Reader(Part):
             and not (
                 space.varies
                 or space.taggers
-                or self._spaces.variers
+                or self._spaces.read_hooks
                 or _loading()
                 or space.local.peek(text)
                 or self._health.down
@@ -136,7 +136,7 @@ class Reader(Part):
     async def get(self, runtime: Runtime, query: Query, left: float | None = None) -> Any:
         """One key's value, or a batch's values by text. `left`: of the call's time for Redis."""
         space = self.space
-        if space.varies or space.taggers or self._spaces.variers:
+        if space.varies or space.taggers or self._spaces.read_hooks:
             self._enter_context(query)
         held = space.local.has_any(query.keys)
         if (held or query.varies) and (value := self._local_variant(query)) is not MISS:
@@ -184,7 +184,7 @@ class Reader(Part):
         if getpid() != forks.pid:
             forks.check()
         space, spaces, query, began = self.space, self._spaces, request.query, self._clock.now()
-        if space.varies or space.taggers or spaces.variers:
+        if space.varies or space.taggers or spaces.read_hooks:
             self._enter_context(query)
         try:
             in_use = not (_loading() or _block()) or await self._enter_scopes(request)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tiered._api.cache import Cache
+from tiered._integration import KeyValues, Node
 from tiered.contrib._backends.options import BackendOptions
 from tiered.contrib._backends.sealing import Sealed
-from tiered.contrib._backends.values import KeyValues
 
 _OPEN: list[tuple[object, Cache, Sealed]] = []
 
@@ -36,4 +36,4 @@ def open_values(options: BackendOptions, name: str, secrets: Sequence[object]) -
 
 
 def _find(identity: object) -> tuple[object, Cache, Sealed] | None:
-    return next((e for e in _OPEN if e[0] == identity and not e[1]._node.health.closed), None)
+    return next((e for e in _OPEN if e[0] == identity and not Node(e[1]).closed), None)

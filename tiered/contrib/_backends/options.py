@@ -12,7 +12,7 @@ from tiered._base.errors import ConfigError
 from tiered._config import urls
 from tiered._config.settings import CacheSettings, settings_of
 from tiered._config.spelling import nearest
-from tiered._store.link import deployment
+from tiered._integration import deployment
 
 _CACHE = settings_of(CacheSettings).keys() - {"url", "secret", "redis"}
 # The other namespace settings are about loaders, types and ttls, which the framework sees to.

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from tiered._base.interrupts import reraise_interrupt
+from tiered._integration import Frozen
 from tiered._values.pickling import PROTOCOL
 from tiered._values.signing import SIGNATURE_BYTES, Signer
 
-Frozen = int | str | bytes
 # A default for `thaw` that no value can be.
 MISSING: Any = object()
 

@@ -20,8 +20,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tiered._base import threads
 from tiered._base.runtime import BLOCKING
-from tiered._store.events import Target
-from tiered.contrib._sql.core import ORIGIN
+from tiered._integration import ORIGIN, Target
 from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
 from tiered.contrib._sql.schema.catalog import LIFETIME, Catalog
 from tiered.contrib._sql.text.parameters import MARK

@@ -5,8 +5,7 @@ What it writes is known from its text, asked of the database, or else assumed.
 
 import time
 
-from tiered._store.events import Target
-from tiered.contrib._sql.core import Load
+from tiered._integration import Load, Target
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.raw_connection import RawConnection

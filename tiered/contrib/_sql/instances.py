@@ -5,7 +5,7 @@ from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from tiered.contrib._sql.core import Load, Node, Transaction
+from tiered._integration import Load, Node, Transaction
 from tiered.contrib._sql.tables import Table
 from tiered.contrib._sql.tracker import Tracker
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from tiered._store.events import Target
+from tiered._integration import Load, Target
 from tiered.contrib._sql.connection_state import ConnectionState
-from tiered.contrib._sql.core import Load
 from tiered.contrib._sql.cursors import Call, follow_copies
 from tiered.contrib._sql.databases import LOGIN, Database
 from tiered.contrib._sql.execution import Execution

@@ -9,7 +9,7 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration, positive_seconds
-from tiered.contrib._sql.core import Load, Node
+from tiered._integration import Load, Node, ReadHooks
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.outbox import TABLE
@@ -161,8 +161,8 @@ class BaseInvalidator(ABC):
     def _start(self) -> None:
         node, tracker = self._node, self._tracker
         self._closing.callback(node.observe(tracker))
-        context, is_origin = tracker.sources.context, tracker.sources.is_origin
-        self._closing.enter_context(node.watching_reads(context, is_origin, self._before_load))
+        hooks = ReadHooks(tracker.sources.context, tracker.sources.is_origin, self._before_load)
+        self._closing.enter_context(node.watching_reads(hooks))
         self._closing.callback(tracker.databases.close)
 
     def _follow(self, given: Any, exclude: Any) -> list[str]:

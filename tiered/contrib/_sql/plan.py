@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.schema.catalog import Catalog, Facts, in_several_schemas
 from tiered.contrib._sql.schema.reach import Reach, Reading, Writing

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from tiered.contrib._sql.core import Load
+from tiered._integration import Load
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.outbox import TABLE
 from tiered.contrib._sql.plan import Plan

@@ -22,9 +22,15 @@ from multiprocessing.util import Finalize
 from tiered._base import threads
 from tiered._base.batches import batches
 from tiered._base.runtime import BLOCKING, drive
-from tiered._store.events import EVERY_TAG, Kind, Target
-from tiered.contrib._sql import core
-from tiered.contrib._sql.core import Node, Observer
+from tiered._integration import (
+    EVERY_TAG,
+    Kind,
+    Node,
+    Observer,
+    Target,
+    pack_targets,
+    unpack_targets,
+)
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.outbox import ROWS_A_BATCH, TABLE, VERSION, Outbox, Row
 from tiered.contrib._sql.raw_connection import SideConnection
@@ -77,7 +83,7 @@ class Relay(Observer):
 
     def rows_for(self, targets: Sequence[Target]) -> list[Row]:
         prefix, now = self._node.prefix, time.time()
-        payloads = map(core.pack, batches(targets, TARGETS_A_ROW))
+        payloads = map(pack_targets, batches(targets, TARGETS_A_ROW))
         rows = [Row(uuid.uuid4().hex, VERSION, prefix, payload, now) for payload in payloads]
         self._own.extend(row.id for row in rows)
         return rows
@@ -238,7 +244,7 @@ class Relay(Observer):
         return list(dict.fromkeys(targets))
 
     def _targets(self, payload: bytes) -> list[Target]:
-        if (targets := core.unpack(payload)) is not None:
+        if (targets := unpack_targets(payload)) is not None:
             return targets
         message = f"a row of {TABLE} cannot be read, so this node's namespaces are cleared"
         self._node.emit("relay_failed", logging.ERROR, message)

@@ -18,7 +18,7 @@ from tiered._api.cache import Cache
 from tiered._api.namespace import Namespace
 from tiered._base.errors import Overloaded
 from tiered._config.units import Duration, positive_seconds
-from tiered.contrib._sql.core import Node
+from tiered._integration import Node
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.sources import OF_QUERIES, DataSource

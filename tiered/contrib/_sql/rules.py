@@ -10,8 +10,7 @@ from tiered._api.decorators.parameters import several
 from tiered._api.namespace import Namespace
 from tiered._base.errors import ConfigError
 from tiered._base.signatures import signature
-from tiered._store.events import Kind, Target
-from tiered.contrib._sql.core import Node
+from tiered._integration import Kind, Node, Target
 
 Key = str | tuple[str, ...] | Callable[..., Any]
 Tags = Callable[..., Any] | Iterable[Any]

@@ -16,7 +16,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from tiered.contrib._sql.core import Load, Node
+from tiered._integration import Load, Node
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
 

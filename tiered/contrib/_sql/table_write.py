@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.schema.catalog import Facts
 from tiered.contrib._sql.tables import Table

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.rules import Rule
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tags import MOST_TAGS, Change, TableTags, as_targets, row_tag

@@ -21,8 +21,8 @@ Version 0.2 sends and reads only the tags without a slash.
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from tiered._integration import Kind, Target
 from tiered._keys.text import key_text
-from tiered._store.events import Kind, Target
 from tiered.contrib._sql.schema.columns import Column
 
 # Of one statement. Redis remembers only so many tags, and forgetting one costs unrelated entries.

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 
-from tiered._store.events import Change, Kind
-from tiered.contrib._sql.core import Node, Observer
+from tiered._integration import Change, Kind, Node, Observer
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.relay import Relay

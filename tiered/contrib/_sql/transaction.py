@@ -9,8 +9,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 
 from tiered._base.runtime import Runtime
-from tiered._store.events import Target
-from tiered.contrib._sql.core import Node, Transaction, Update
+from tiered._integration import Node, Target, Transaction, Update
 from tiered.contrib._sql.outbox import Row
 from tiered.contrib._sql.relay import Relay
 

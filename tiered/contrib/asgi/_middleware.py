@@ -66,7 +66,7 @@ class HttpCache:
         key: Any = request.url
         site, pages = self._site, self._site.pages
         for _ in range(_MOST_READS):
-            page = pages.local_hit(key) or await Miss(site, request, key, receive, send).settle()
+            page = pages.local_page(key) or await Miss(site, request, key, receive, send).settle()
             if not isinstance(page, Page):
                 if page is not None:
                     return page

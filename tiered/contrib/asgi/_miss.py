@@ -57,7 +57,7 @@ class Miss:
     async def settle(self) -> Page | bool | None:
         """A page to check, True if it has responded, False to bypass, or None to read again."""
         pages, key, may_render = self._pages, self._key, self._request.may_fill()
-        if pages.are_rendering():
+        if pages.is_loading():
             return False
         self._expired = expired = pages.expired(key)
         if expired and not self._matches(expired.page):
@@ -80,7 +80,7 @@ class Miss:
                 page = await read.find()
             except (Overloaded, RenderFailed) as error:
                 return await self._held_back(isinstance(error, Overloaded))
-            return await self._render(read) if read.must_render else page
+            return await self._render(read) if read.must_load else page
 
     def _matches(self, page: Page) -> bool:
         return self._request.selector(page.vary, page.is_public) == page.selector
@@ -116,7 +116,7 @@ class Miss:
             with Read(self._pages, self._key, may_render=True) as read:
                 with suppress(Overloaded, RenderFailed):
                     await read.find()
-                if read.must_render:
+                if read.must_load:
                     await self._render(read)
         finally:
             self._site.refreshing.discard(self._key)

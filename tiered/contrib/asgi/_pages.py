@@ -1,27 +1,19 @@
-"""Stored pages: all that the middleware needs of the engine beyond the public calls.
+"""Stored pages.
 
 A render is a load, but it cannot be passed to the engine as a loader. An application goes on after
 its response, with background tasks, and must stay in its caller's task for the sake of outer
-middleware's context variables. So it runs inside a `PausedRead`, which the complete page finishes.
+middleware's context variables. So it runs inside a `Read`, which the complete page finishes.
 """
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from msgspec import msgpack, structs
 
 from tiered import ConfigError, Namespace, SignedPickle
-from tiered._api.paused import PausedRead
-from tiered._base.runtime import ASYNC
 from tiered._config.settings import NamespaceSettings
-from tiered._core import context, loads
-from tiered._core.local.tier import MISS
-from tiered._core.reading.freshness import ANY, UNEXPIRED, Verdict, judge
-from tiered._core.reading.request import Query
-from tiered._core.targets import input_tag
-from tiered._keys.alias import alias_of
+from tiered._integration import MISS, CallerLoads, CallerRead
 from tiered.contrib.asgi._rules import Page
 
 # The other settings run a loader without a request, inspect values, or replace them.
@@ -61,7 +53,7 @@ def _unpacked(value: tuple[bytes, bytes]) -> Page:
     return page
 
 
-class Pages:
+class Pages(CallerLoads):
     """The pages in one namespace."""
 
     def __init__(self, namespace: Namespace) -> None:
@@ -79,13 +71,11 @@ class Pages:
                 f"HttpCache cannot use the {', '.join(sorted(unusable))} of namespace "
                 f"{namespace.name!r}: give it a namespace of its own, without that"
             )
+        super().__init__(namespace)
         self.namespace = namespace
-        namespace._space.outermost = True
-        self.now = namespace._node.clock.log_time
-        self._space = namespace._space
 
-    def local_hit(self, key: Any) -> Page | None:
-        value = self._space.local.hit(alias_of(key))
+    def local_page(self, key: Any) -> Page | None:
+        value = self.local_hit(key)
         return None if value is MISS else self.if_fresh(value)
 
     def if_fresh(self, value: tuple[bytes, bytes]) -> Page | None:
@@ -97,81 +87,35 @@ class Pages:
 
     def expired(self, key: Any) -> Expired | None:
         """None too if the copy can be neither revalidated nor served stale."""
-        space, node = self._space, self.namespace._node
-        text = space.key_text(key) + context.suffix_for(space, node.spaces, None)
-        entry, now = space.local.peek(text), node.clock.now()
-        while entry and (suffix := context.current(node.spaces, entry.context)) != entry.context:
-            entry = space.local.peek(text := text + suffix) if suffix else None
-        if entry is None or entry.value is None or entry.gone():
+        if (copy := self.local_copy(key)) is None:
             return None
-        if not space.in_use or loads.is_bypassed(node.spaces):
-            return None
-        trusted = node.health.is_trusted()
-        if judge(text, entry, node.health, trusted, ANY, space.stale_ttl, now) is Verdict.MISS:
-            return None
-        page = _unpacked(entry.copy())
-        if entry.generation is not space.local.generation:  # It may have missed an invalidation.
+        page = _unpacked(copy.value)
+        if copy.is_doubted:
             page.conditions = ()
         if not (page.conditions or page.while_revalidating or page.if_error):
             return None
-        since = min(entry.expires + node.clock.offset, page.born + page.lifetime)
+        since = min(copy.expires, page.born + page.lifetime)
         ends = [since + s if s else -math.inf for s in (page.while_revalidating, page.if_error)]
-        return Expired(page, ends[0], ends[1], entry.tags.names if entry.tags else ())
-
-    def tag_of(self, key: Any) -> str:
-        """The tag that is invalidated whenever the key is."""
-        return input_tag(self._space.name, self._space.key_text(key))
-
-    def depend_on(self, tags: Iterable[str]) -> None:
-        """Give inputs to the render that the caller is inside."""
-        loads.depends_on(self.namespace._node.spaces, tags)
-
-    def are_rendering(self) -> bool:
-        """Whether the caller is inside a render, which must not wait for itself."""
-        return any(load.space is self._space for load in loads.running())
+        return Expired(page, ends[0], ends[1], copy.tags)
 
 
-class Read:
+class Read(CallerRead):
     """A read of one page, in a `with` block. It finds the page, or leaves the caller to render."""
 
     def __init__(self, pages: Pages, key: Any, *, may_render: bool) -> None:
+        super().__init__(pages, key, may_load=may_render)
         self._pages = pages
-        self.must_render = False
-        text = pages.namespace._space.key_text(key)
-        # An outage allows a page that may have missed its invalidation, but never an expired one.
-        # `bytes` is a placeholder for the loader: `_USABLE_SETTINGS` rules out all that calls one.
-        query = Query({text: key}, {text: alias_of(key)}, bytes if may_render else None, UNEXPIRED)
-        self._read = PausedRead(pages.namespace._reader, ASYNC, query)
-
-    def __enter__(self) -> Self:
-        # The load may end in a task of the application's, which cannot reset this context.
-        self._token = loads.LOADING.set(loads.LOADING.get())
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._read.close()
-        del self._read
-        loads.LOADING.reset(self._token)
 
     async def find(self) -> Page | None:
         """None also if the render that it waited for left no page."""
-        value = await self._read.begin()
-        self.must_render = value is MISS
-        if self.must_render:
-            self._read.__enter__()
-        return None if value is None or self.must_render else self._pages.if_fresh(value)
+        value = await self.value()
+        return None if value is None else self._pages.if_fresh(value)
 
     async def finish(self, page: Page | None) -> None:
-        """End the load: store the page, and give it to those who wait."""
-        if self.must_render:
-            self.must_render = False
-            left = max(page.born + page.lifetime - self._pages.now(), _SHORTEST_TTL) if page else 0
-            ttl = min(left, self._pages.namespace._space.longest_ttl)
-            await self._read.finish(_packed(page) if page else None, ttl)
+        left = max(page.born + page.lifetime - self._pages.now(), _SHORTEST_TTL) if page else 0
+        await self.store(_packed(page) if page else None, left)
 
     async def fail(self) -> None:
         """End the load, and keep the expired copy. Those who wait get `RenderFailed`."""
-        if self.must_render:
-            self.must_render = False
-            with suppress(RenderFailed):
-                await self._read.fail(RenderFailed())
+        with suppress(RenderFailed):
+            await self.raise_in_waiters(RenderFailed())

@@ -14,10 +14,9 @@ from django.core.exceptions import ImproperlyConfigured
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, drive
-from tiered._core.frameworks import follow_requests
+from tiered._integration import Frozen, follow_requests, is_session
 from tiered.contrib._backends.nodes import open_values
-from tiered.contrib._backends.sealing import MISSING, Frozen, freeze, thaw
-from tiered.contrib._backends.values import is_session
+from tiered.contrib._backends.sealing import MISSING, freeze, thaw
 from tiered.contrib.django._options import options_of, refuse_own_part
 from tiered.contrib.django._redis_calls import RedisCalls, Version
 

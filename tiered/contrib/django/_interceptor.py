@@ -8,8 +8,7 @@ from typing import Any
 from django.db import connections, router
 
 from tiered._base.runtime import BLOCKING, drive
-from tiered._store.events import Target
-from tiered.contrib._sql.core import Node, Transaction, Update
+from tiered._integration import Node, Target, Transaction, Update
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.raw_connection import RawConnection, SideConnection

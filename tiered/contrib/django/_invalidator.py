@@ -13,7 +13,7 @@ from tiered._api.cache import Cache
 from tiered._api.decorators.parameters import several
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered.contrib._sql.core import Load
+from tiered._integration import Load
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import check_age, given_to, note_instances
 from tiered.contrib._sql.invalidator import BaseInvalidator

@@ -14,8 +14,8 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache, get_key_
 from tiered._base.errors import Unreachable
 from tiered._base.runtime import BLOCKING, drive
 from tiered._config.units import flag
+from tiered._integration import KeyValues, session_key
 from tiered._keys.patterns import literal
-from tiered.contrib._backends.values import KeyValues, session_key
 from tiered.contrib.django._redis_client import client_of
 from tiered.contrib.django._redis_lock import Lock, RedisUnreachable
 

@@ -10,7 +10,7 @@ import redis
 from redis.cluster import ClusterNode
 
 from tiered._api.cache import Cache
-from tiered._store.link import deployment
+from tiered._integration import deployment
 
 # Each has a pool of its own, which all threads share.
 _CLIENTS: weakref.WeakKeyDictionary[Cache, Any] = weakref.WeakKeyDictionary()

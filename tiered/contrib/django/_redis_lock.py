@@ -14,7 +14,7 @@ from redis.exceptions import LockNotOwnedError
 
 from tiered._base.errors import Unreachable
 from tiered._base.runtime import BLOCKING, drive
-from tiered.contrib._backends.values import KeyValues
+from tiered._integration import KeyValues
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, scoped_session
 from tiered._api.cache import Cache
 from tiered._base.errors import ConfigError
 from tiered._config.units import Duration
-from tiered.contrib._sql.core import Load
+from tiered._integration import Load
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.instances import check_age, given_to, note_instances
 from tiered.contrib._sql.interceptor import Interceptor

@@ -9,8 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import InstanceState, ORMExecuteState, Session, SessionTransaction
 
-from tiered._store.events import Target
-from tiered.contrib._sql.core import FINDERS, Load, Node, Transaction, Update
+from tiered._integration import FINDERS, Load, Node, Target, Transaction, Update
 from tiered.contrib._sql.instances import Age, note_instances
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib._sql.transaction import SqlTransaction

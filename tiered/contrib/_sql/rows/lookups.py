@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.plan import Plan
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.rows.row_reader import MAX_ROWS, RowReader, Unknown

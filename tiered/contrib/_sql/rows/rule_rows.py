@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import Any, Self
 from uuid import UUID
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.rows.row_reader import MAX_ROWS, UNSTEADY, Found, RowReader, Unknown
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tables import TableRule

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from tiered._store.events import Target
+from tiered._integration import Target
 from tiered.contrib._sql.outbox import TRIGGERS_VERSION
 from tiered.contrib._sql.schema.columns import Column
 from tiered.contrib._sql.tables import Layout, Table

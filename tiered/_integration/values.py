@@ -31,7 +31,9 @@ from tiered._keys.alias import alias_of
 from tiered._keys.patterns import Pattern
 from tiered._keys.text import key_text
 from tiered._store.events import Cause, Kind
-from tiered.contrib._backends.sealing import Frozen
+
+# A backend stores an int or a string as itself, and anything else as a pickle.
+Frozen = int | str | bytes
 
 _VOUCHED = Mode(stale=False, expired=False, bypassable=False)
 _UNVOUCHED = Mode(expired=False, bypassable=False)

@@ -1,4 +1,4 @@
-"""All that the SQL integrations need of the cache's internals. No other file reaches for them."""
+"""A node, its loads and its transactions, as integrations see them."""
 
 import contextlib
 import logging
@@ -11,16 +11,11 @@ from tiered._api.namespace import Namespace
 from tiered._base.runtime import BLOCKING, Runtime, drive
 from tiered._core import loads, transactions
 from tiered._core.coherence import backlog
-from tiered._core.hooks import Observer
+from tiered._core.hooks import Observer, ReadHooks
 from tiered._core.space import Update, tag_texts
-from tiered._core.targets import ORIGIN
+from tiered._core.stats import Stats
 from tiered._store import events
 from tiered._store.events import Kind, Target
-
-__all__ = ["ORIGIN", "Load", "Node", "Observer", "Transaction", "Update"]
-
-# Each gets an object that a loader holds, and enters the transactions behind it.
-FINDERS = transactions.FINDERS
 
 
 class Node:
@@ -31,6 +26,21 @@ class Node:
         self._spaces = cache._node.spaces
         self.prefix = cache.settings.prefix
         self._warned: set[tuple[str, str]] = set()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and other._node is self._node
+
+    def __hash__(self) -> int:
+        return id(self._node)
+
+    @property
+    def id(self) -> str:
+        return self._node.remote.node_id.hex()
+
+    @property
+    def started(self) -> bool:
+        """Whether its threads have started, which they do at its first use."""
+        return self._node.pulse.started
 
     @property
     def closed(self) -> bool:
@@ -46,6 +56,14 @@ class Node:
         if (kind, subject) not in self._warned:
             self._warned.add((kind, subject))
             self.emit(kind, logging.WARNING, message)
+
+    def health(self) -> tuple[str, int]:
+        """Its state, and how many writes are pending. Unlike `Cache.health`, starts no thread."""
+        return self._node.health.state(), len(self._node.queue.pending)
+
+    def stats(self) -> Iterator[tuple[str, Stats, bool]]:
+        """For each namespace: its name, its counts, and whether an operator has bypassed it."""
+        return ((each.name, each.stats(), each.bypassed) for each in self._spaces.all())
 
     # Keys and tags
 
@@ -86,27 +104,14 @@ class Node:
         return [Load(self, each) for each in loads.running() if each.spaces is self._spaces]
 
     @contextlib.contextmanager
-    def watching_reads(
-        self,
-        context: Callable[[str, list[object] | None], str | None],
-        is_origin: Callable[[str], bool],
-        before_load: Callable[["Load"], None],
-    ) -> Iterator[None]:
-        """`context` names a call's entry, and `is_origin` judges an entry's origin tag."""
+    def watching_reads(self, hooks: ReadHooks) -> Iterator[None]:
         spaces = self._spaces
-
-        def look_at(load: loads.Load) -> None:
-            before_load(Load(self, load))
-
+        own = hooks._replace(before_load=lambda load: hooks.before_load(Load(self, load)))
         with spaces.lock:
-            spaces.variers += (context,)
-            spaces.origins += (is_origin,)
-            spaces.before_load += (look_at,)
+            spaces.read_hooks += (own,)
         yield
         with spaces.lock:
-            spaces.variers = tuple(each for each in spaces.variers if each is not context)
-            spaces.origins = tuple(each for each in spaces.origins if each is not is_origin)
-            spaces.before_load = tuple(each for each in spaces.before_load if each is not look_at)
+            spaces.read_hooks = tuple(each for each in spaces.read_hooks if each is not own)
 
     def begin_varying(self, namespace: str) -> None:
         """From now on, the namespace's local hits ask for the caller's data source too."""
@@ -184,12 +189,12 @@ class Node:
         return self.redis_time() - backlog.RECENT_SECONDS
 
 
-def pack(targets: Iterable[Target]) -> bytes:
+def pack_targets(targets: Iterable[Target]) -> bytes:
     """The payload of an outbox row of version 1."""
     return events.pack_changes(list(backlog.changes_of(targets)))
 
 
-def unpack(payload: bytes) -> list[Target] | None:
+def unpack_targets(payload: bytes) -> list[Target] | None:
     if (changes := events.unpack_changes(payload)) is None:
         return None
     return [(each.kind, each.namespace, name) for each in changes for name in each.names]
@@ -217,7 +222,7 @@ class Load:
         return transactions.held_by(self._load.function)
 
     def varies_by(self, word: str) -> bool:
-        """Whether `Sources.context` gave this word of letters and digits when the call began."""
+        """Whether `ReadHooks.context` gave this word of letters and digits when the call began."""
         return word in next(iter(self._load.texts), "").partition("%@")[2]
 
     def depends_on(self, tags: Iterable[str], group: str | None = None) -> None:
