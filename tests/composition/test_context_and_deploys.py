@@ -82,6 +82,24 @@ def test_a_context_that_a_worker_lacks_is_not_reloaded_there(join):
     assert (found.value, found.stale) == ("north", False)
 
 
+@pytest.mark.parametrize("settings", [{"rebuild": "background"}, {"soft_timeout": "1m"}])
+def test_an_entry_that_read_a_context_that_a_worker_lacks_is_reloaded_by_its_caller(join, settings):
+    cache, tenant, loads = join(), threading.local(), []
+    names = cache.namespace("names", vary_by=lambda: vars(tenant).get("name"))
+    items = cache.namespace("items", **settings)
+    tenant.name = "north"
+
+    def load(key):
+        loads.append(names.get_or_load(1, lambda _: vars(tenant).get("name", "nobody")))
+        return len(loads)
+
+    items.get_or_load(1, load)
+    testing.advance(cache, "6m")
+    items.get_or_load(1, load)
+    testing.wait_idle(cache)
+    assert (items.get_or_load(1, load), loads) == (2, ["north", "north"])
+
+
 def test_a_context_that_cannot_be_a_key_is_named(join):
     with pytest.raises(TypeError, match="vary_by of namespace 'items' gave no key"):
         join().namespace("items", vary_by=object).get(1)

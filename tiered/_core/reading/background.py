@@ -92,7 +92,8 @@ class Reloads(Part):
         variables = contextvars.copy_context()
         variables.run(transactions.OPEN.set, ())
         variables.run(loads.LOADING.set, None)
-        flow = partial(self._run, origin=origin, texts=texts, read=read, awaited=awaited)
+        contexts = {text: text + origin.context_of(text) for text in texts}
+        flow = partial(self._run, origin=origin, contexts=contexts, read=read, awaited=awaited)
         workers = self._skippers_workers if awaited and awaited.skips else self._workers
         if not origin.runtime.blocking:
             self._host.spawn(partial(flow, origin.runtime), variables, None)
@@ -149,18 +150,19 @@ class Reloads(Part):
         self,
         runtime: Runtime,
         origin: Request,
-        texts: list[str],
+        contexts: dict[str, str],
         read: Read,
         awaited: _Awaited | None,
     ) -> None:
-        space, pause = self._space, 0.0
+        """`contexts`: by key, its text followed by the context that its old value was made in."""
+        space, texts, pause = self._space, [*contexts], 0.0
         keys = {text: origin.query.keys[text] for text in texts}
         mode, suffix = AWAITED if awaited else RELOADING, origin.query.suffix or ""
         query = replace(origin.query, keys=keys, mode=mode, suffix=suffix, paused=False)
         request = Request(runtime, origin.timeout, self._spaces, space, query)
         try:
             if context.suffix_for(space, self._spaces, query.loader) != suffix or not all(
-                context.holds_for(self._spaces, text) for text in texts
+                context.holds_for(self._spaces, each) for each in contexts.values()
             ):
                 self._leave_to_callers(texts)  # Its context is one that a worker does not get.
             elif await self._read(request, read, awaited) and awaited:

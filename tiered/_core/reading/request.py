@@ -188,6 +188,11 @@ class Request(Budget):
         entry = self.stand_ins[text][0] if text in self.stand_ins else self.seen.get(text)
         return (*self.query.tags.get(text, ()), *(entry.tags.names if entry and entry.tags else ()))
 
+    def context_of(self, text: str) -> str:
+        """That of the key's old value."""
+        found = self.answers.get(text) or self.stand_ins.get(text, (None,))[0]
+        return found.context if found else ""
+
     def writing(self) -> bool:
         return any(each.writing for each in self.transactions)
 
