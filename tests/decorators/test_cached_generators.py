@@ -8,6 +8,8 @@ import itertools
 import random
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
+from types import SimpleNamespace
 
 import anyio
 import probe
@@ -274,3 +276,29 @@ def test_a_stream_whose_argument_changes_on_its_way_is_not_stored(cache, calls, 
     assert list(stream) == ["tea"]
     assert "an argument changed" in caplog.text
     assert [list(echo(["green"])), list(echo(["green"])), len(calls)] == [["green"], ["green"], 2]
+
+
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("holder", ["variable", "attribute"])
+def test_a_stream_that_is_read_on_in_another_context_is_not_stored(cache, calls, declared, holder):
+    variable, state = ContextVar("tenant"), SimpleNamespace()
+    get, become = variable.get, variable.set
+    if holder == "attribute":
+        get, become = lambda: state.name, functools.partial(setattr, state, "name")
+    names = cache.namespace("names", vary_by=get)
+
+    @cache.namespace("lines", vary_by=get if declared else None).cached
+    def lines():
+        calls.append(1)
+        for _ in range(2):
+            yield get() if declared else names.get_or_load(1, lambda _: get())
+
+    become("north")
+    stream = lines()
+    assert next(stream) == "north"
+    become("south")
+    assert list(stream) == ["south"]
+    for tenant in ["north", "south"] * 2:
+        become(tenant)
+        assert list(lines()) == [tenant] * 2
+    assert len(calls) == 3

@@ -87,6 +87,13 @@ def of_result(load: loads.Load, text: str) -> str:
     return load.caller.run(_suffix, read)
 
 
+def seen_by(load: loads.Load) -> list[str]:
+    """The contexts that a load depends on so far, in the order it met them, as they are now."""
+    own = load.space.settings.vary_by
+    getters = [*([own] if own else []), *load.contexts.values()]
+    return [_suffix({"": getter}) for getter in getters]
+
+
 def _suffix(getters: Mapping[str, Getter]) -> str:
     suffix = ""
     for label, getter in getters.items():

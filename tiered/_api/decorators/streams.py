@@ -1,7 +1,7 @@
 """Cached generators: the first caller's items are recorded, and later callers get a replay.
 
 The entry is the list of the items. It is stored only if the generator ran to its end, returned
-nothing, was only ever asked for its next item, and its arguments stayed as they were.
+nothing, was only ever asked for its next item, and its arguments and context stayed as they were.
 
 Where loads may run detached, an async generator is recorded in a task of its own. If its caller
 leaves, that task reads it to the end.
@@ -18,7 +18,7 @@ from tiered._base.errors import EncodeError
 from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import ASYNC, Runtime, Signal
 from tiered._core import inputs, loads, transactions
-from tiered._core.context import plain
+from tiered._core.context import plain, seen_by
 from tiered._core.local.tier import MISS
 from tiered._core.reading.request import Query
 from tiered._core.targets import input_tag, version_tag
@@ -59,6 +59,7 @@ class Stream:
         # The call's key, and its name when the recording began.
         self._key: Any = None
         self._first_name: str | None = None
+        self._contexts: list[str] = []
 
     async def start(self, refresh: bool) -> Any:
         if refresh:
@@ -177,13 +178,22 @@ class Stream:
                 raise
             self._begin_replay(await read.fail(error))
             return await self._step(None, None)
-        if item is not self.END:
+        if self._load and self._has_moved(self._load):
+            self._cached.report_uncached("its context changed between two items")
+            self._stop_recording()
+        elif item is not self.END:
             self._keep(item)
         elif self._name() != self._first_name:
             self._cached.report_uncached("an argument changed while it ran. Pass it a copy")
         elif self.returned is None:
             await read.finish(self._items)
         return item
+
+    def _has_moved(self, load: loads.Load) -> bool:
+        """Whether this step had another tenant, language or time zone than the call began with."""
+        before, now = self._contexts, seen_by(load)
+        self._contexts = now
+        return bool(now) and (now[: len(before)] != before or now != load.caller.run(seen_by, load))
 
     def _keep(self, item: Any) -> None:
         """A copy, since the caller or the generator may change the item before the end."""
