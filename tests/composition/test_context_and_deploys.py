@@ -5,7 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
-from functools import partial
+from functools import partial, wraps
 
 import probe
 import pytest
@@ -98,6 +98,22 @@ def test_an_entry_that_read_a_context_that_a_worker_lacks_is_reloaded_by_its_cal
     items.get_or_load(1, load)
     testing.wait_idle(cache)
     assert (items.get_or_load(1, load), loads) == (2, ["north", "north"])
+
+
+@pytest.mark.parametrize("kind", ["function", "generator", "wrapper"])
+def test_an_uncached_call_of_a_function_with_vary_by_passes_its_context_on(join, kind):
+    def stream():
+        yield LANGUAGE.get()
+
+    function = {
+        "function": lambda: [LANGUAGE.get()],
+        "generator": stream,
+        "wrapper": wraps(stream)(lambda: list(stream())),
+    }[kind]
+    cache = join()
+    inner = cache.cached(function, vary_by=LANGUAGE.get, condition=lambda: False)
+    outer = cache.namespace("outer").cached(lambda: list(inner()))
+    assert [speaking(each, outer) for each in ("de", "fr")] == [["de"], ["fr"]]
 
 
 def test_a_context_that_cannot_be_a_key_is_named(join):

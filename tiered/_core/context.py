@@ -56,6 +56,12 @@ def label_of(name: bytes) -> str:
     return xxh3_64_hexdigest(name)
 
 
+def note_read(space: Space) -> None:
+    """The loaders around a call depend on its namespace's `vary_by`, if it has one."""
+    if space.settings.vary_by and loads.LOADING.get():
+        loads.varies_by(label_of(space.prefix), space.settings.vary_by)
+
+
 def current(spaces: Spaces, text: str) -> str | None:
     """The caller's suffix for the contexts that the text names. None if the node lacks one."""
     getters = {}

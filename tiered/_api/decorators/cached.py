@@ -15,6 +15,7 @@ from tiered._api.decorators.responses import ResponseWatch, responses_in
 from tiered._api.decorators.streams import Stream
 from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, at_once
+from tiered._core.context import note_read
 from tiered._core.local.tier import MISS
 from tiered._core.space import MAX_TAGS, tag_texts
 from tiered._core.targets import ANY_TAG, input_tag
@@ -60,6 +61,8 @@ class CachedFunction:
         self.runtime: Runtime = ASYNC if kind.is_async else BLOCKING
         self.call = partial(partial, function)
         self.stream = partial(Stream, self)
+        # Called first, since even a call that goes around the cache depends on the `vary_by`.
+        self.note_read = partial(note_read, space)
         self.identifier = identifier = Identifier(parameters, options, registry.keys)
         shape = identifier.shape
         self._required = shape if shape and shape.required and not parameters.exact else None
@@ -139,6 +142,7 @@ class CachedFunction:
 
     def load_call(self, memo_key: Any, call: Call, start: Start | None = None) -> Flow | None:
         """`load`, where the wrapper has not bound the arguments."""
+        self.note_read()
         identifier = self.identifier
         found = identifier.bindings(call)
         if not all(identifier.hooks.condition(*each.args, **each.keywords) for each in found):

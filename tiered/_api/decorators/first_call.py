@@ -65,6 +65,7 @@ def wrap_until_first_call(function: Any, blocking: Any, cached: Any, inner: Any)
         nonlocal chosen
         if chosen:
             return chosen(*args, **kwargs)
+        cached.note_read()
         result = function(*args, **kwargs)
         chosen = inner if _is_of(cached.kind, result) else blocking
         # Any other result was begun before a lease was taken, and may not be stored.

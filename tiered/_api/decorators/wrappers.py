@@ -42,6 +42,7 @@ _FUNCTION = """\
     {setup}
 
     {async_}def $call({parameters}):
+        {note}
         if not {condition}:
             return {await_}$our.cached.function({arguments})
         {prepare}
@@ -134,6 +135,7 @@ def wrap(cached: Any, *, private: bool) -> Callable[..., Any]:
     asks_filter = cached.space.guard and cached.identifier.is_plain
     parts |= {
         "load": load.format(**parts),
+        "note": "$our.cached.note_read()" if cached.space.settings.vary_by else "",
         "setup": hit.SETUP,
         "checks": textwrap.indent(hit.CHECKS, " " * 12),
         "async_": "async " if is_async else "",

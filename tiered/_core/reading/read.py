@@ -230,8 +230,7 @@ class Reader(Part):
             query.varies = True
             for text in list(query.keys):
                 query.turn_to(space.name, text, query.suffix)
-        if space.settings.vary_by and _loading():
-            loads.varies_by(context.label_of(space.prefix), space.settings.vary_by)
+        context.note_read(space)
 
     def _local_variant(self, query: Query) -> Any:
         """The local hit of one key that depends on the caller's context, or MISS."""
