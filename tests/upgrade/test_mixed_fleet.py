@@ -1,5 +1,7 @@
 """Nodes of the last release and of today share one Redis, as during a rolling deploy."""
 
+from functools import partial
+
 import pytest
 from support import eventually
 
@@ -159,3 +161,17 @@ def test_an_old_node_takes_no_entry_that_was_made_in_a_context(old, new, server)
     assert new(read) == "fr"
     assert old("items.get(7)") is None
     assert [node(read) for node in (old, new)] == ["de", "fr"]
+
+
+@pytest.mark.parametrize("site", ["sqlalchemy_site", "django_site"])
+def test_a_tracked_write_ends_what_the_other_release_loaded(site, old, new, server, tmp_path):
+    for node in old, new:
+        node.start(server.url, site, database=str(tmp_path / "shop.db"))("invalidator.track(Note)")
+    for id, (writer, reader) in enumerate([(old, new), (new, old)]):
+        # One query by primary key and one of the whole table, which depend on different tags.
+        read = f"note({id}), texts()[{id}:]"
+        is_cached = f"({read}) and cache.namespace('texts').lookup(()).source"
+        for text in "inserted", "updated":
+            eventually(partial(reader, is_cached))
+            writer(f"write_note({id}, {text!r})")
+            eventually(partial(reader, f"({read}) == {text, [text]}"))

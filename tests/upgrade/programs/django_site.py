@@ -27,11 +27,19 @@ connection.settings_dict["NAME"] = globals()["database"]
 call_command("migrate", verbosity=0)
 with connection.cursor() as cursor:
     cursor.execute("CREATE TABLE IF NOT EXISTS shop_product (id INTEGER PRIMARY KEY)")
+    cursor.execute("CREATE TABLE IF NOT EXISTS shop_note (id INTEGER PRIMARY KEY, text TEXT)")
 
 with isolate_apps():
 
     class Product(models.Model):
         id = models.IntegerField(primary_key=True)
+
+        class Meta:
+            app_label = "shop"
+
+    class Note(models.Model):
+        id = models.IntegerField(primary_key=True)
+        text = models.TextField()
 
         class Meta:
             app_label = "shop"
@@ -53,6 +61,20 @@ if globals().get("with_backend"):
 
 def insert(id):
     Product.objects.create(id=id)
+
+
+@cache.namespace("notes").cached
+def note(id: int) -> str | None:
+    return getattr(Note.objects.filter(id=id).first(), "text", None)
+
+
+@cache.namespace("texts").cached
+def texts() -> list[str]:
+    return [each.text for each in Note.objects.order_by("id")]
+
+
+def write_note(id, text):
+    Note(id=id, text=text).save()
 
 
 class Recorded:

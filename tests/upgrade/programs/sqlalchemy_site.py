@@ -1,6 +1,6 @@
 """A site with an outbox. The evaluator gives it `url` and `database`."""
 
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from tiered import Cache
@@ -16,6 +16,12 @@ class Product(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
 
 
+class Note(Base):
+    __tablename__ = "note"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    text: Mapped[str]
+
+
 engine = create_engine(f"sqlite:///{globals()['database']}")
 cache = Cache(globals()["url"], redis_timeout=10)
 invalidator = Invalidator(cache, engine, outbox=Base.metadata, relay_every="20ms")
@@ -27,6 +33,23 @@ Base.metadata.create_all(engine)
 def insert(id):
     with Session(engine) as session, session.begin():
         session.add(Product(id=id))
+
+
+@cache.namespace("notes").cached
+def note(id: int) -> str | None:
+    with Session(engine) as session:
+        return getattr(session.get(Note, id), "text", None)
+
+
+@cache.namespace("texts").cached
+def texts() -> list[str]:
+    with Session(engine) as session:
+        return [each.text for each in session.scalars(select(Note).order_by(Note.id))]
+
+
+def write_note(id, text):
+    with Session(engine) as session, session.begin():
+        session.merge(Note(id=id, text=text))
 
 
 def close():
