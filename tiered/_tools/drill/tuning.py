@@ -130,7 +130,7 @@ def _choose(sections: Sequence[str], wanted: str | None, path: str) -> str | Non
 def _read(name: str, value: str) -> object:
     if name in _SWITCHES:
         return units.flag(value, f"--set {name}")
-    known = [*_CACHE, *_SWITCHES, *(each for each in NAMESPACE if each not in CODE)]
+    known = dict.fromkeys([*_CACHE, *_SWITCHES, *(n for n in NAMESPACE if n not in CODE)])
     if name not in known and (name, value) != ("codec", "json"):
         raise ConfigError(
             f"--set {name} is not a setting that drills take; {suggestion(name, known)}"

@@ -97,7 +97,7 @@ class Figures:
         ]
 
     def _recovery(self, mended: float) -> float | None:
-        """Amiss are: errors, wrong reads, an outage, and an invalidation that is held up."""
+        """Seconds from `mended` until errors, wrong reads, outages and queued writes have ended."""
         troubles = [Span(read.due, read.ended) for read in self._history.reads if read.failure]
         troubles += [
             Span(each.read.began, each.read.ended) for each in self._answers if each.breach
