@@ -424,3 +424,29 @@ def test_a_conditional_write_on_a_shard_heeds_a_clear_that_its_node_has_not_hear
             assert finish(world, 0, edits.put(key, "new", 60, if_live=True))
             wait(world, 0.5)
             assert finish(world, 1, there.aget(1)) == "new"
+
+
+def test_a_set_that_gave_way_is_confirmed_while_its_nodes_clear_is_under_way(world, monkeypatch):
+    here, there = spaces(world)
+    finish(world, 0, here.aget(1))
+    hold_up_next_write(world, monkeypatch)
+    stored = begin(world, 0, here.aset(1, "old"))
+    wait(world, 0.02)
+    assert finish(world, 1, there.aset(1, "new"))
+    wait(world, 0.01)
+    hold_up_next_write(world, monkeypatch)
+    cleared = begin(world, 0, here.aclear())
+    wait(world, 1)
+    assert (stored, cleared) == ([True], [True])
+
+
+@pytest.mark.parametrize("call", ["clear", "tag"])
+def test_a_node_keeps_no_value_that_its_own_held_up_call_has_ended(world, monkeypatch, call):
+    (here, there), cache = spaces(world), world.members[0].cache
+    finish(world, 0, here.aget(1))
+    hold_up_next_write(world, monkeypatch)
+    begin(world, 0, here.aclear() if call == "clear" else cache.ainvalidate_tags("tag"))
+    wait(world, 0.02)
+    assert finish(world, 0, here.aset(1, "value", tags="tag"))
+    wait(world, 0.1)
+    assert finish(world, 0, here.aget(1)) == finish(world, 1, there.aget(1))

@@ -184,12 +184,6 @@ def _conduct(timeline, attempt):
         yield "5", f"{attempt} raised {error!r}"
     refused = call.kind in SURE and call.answer is False
     deletes = ("delete", "invalidate") if timeline.plan.backend else ("delete",)
-    # A `set` that gives way to a later write cannot confirm it while its node's clear is pending.
-    refused &= not any(
-        other.kind == "clear" and other.node == call.node
-        for other in (each.call for each in history.attempts)
-        if other is not call and other.began < call.ended < other.ended
-    )
     # A `set` that gives way to a `delete` says so, since that may have reported no value.
     # So does one that gave way to a call which was then cancelled.
     refused &= not any(

@@ -20,6 +20,7 @@ from tiered._core.coherence import backlog
 from tiered._core.coherence.ticket import Item, Rival, Ticket
 from tiered._core.hooks import Observers
 from tiered._core.pulse import Pulse
+from tiered._core.space import Update
 from tiered._core.spaces import Spaces
 from tiered._core.targets import first_among
 from tiered._store.events import KEY, Cause, Change, Kind, Target
@@ -34,6 +35,8 @@ class WriteQueue:
         self.pending: OrderedDict[Target, Ticket] = OrderedDict()
         # By key, the `set`s whose values Redis has not yet stored.
         self.storing: dict[Target, list[Ticket]] = {}
+        # For each clear or tag's invalidation under way, the values that were set behind it.
+        self._followers: dict[Ticket, list[Update]] = {}
         self.unapplied: dict[Ticket, None] = {}
         # The ids of the events being sent. They are applied already, so the listener skips them.
         self.on_the_wire: set[bytes] = set()
@@ -63,6 +66,8 @@ class WriteQueue:
                 if target in self.pending:  # It waits for the same `set` as the write it replaces.
                     ticket.behind = self.pending[target].behind or ticket.behind
                 self.pending[target] = ticket
+                if target[0] is not KEY:
+                    self._followers[ticket] = []
                 if self.storing and (target[0] is not KEY or target in self.storing):
                     contested = True
             if contested:
@@ -72,6 +77,9 @@ class WriteQueue:
             for update in ticket.updates:
                 if not (ticket.rivals and update.target in ticket.rivals):
                     self.watch(ticket, update.target)
+                for earlier, followers in self._followers.items() if self._followers else ():
+                    if earlier is not ticket and ticket.owed.get(update.entry):
+                        followers.append(update)
             self.unapplied[ticket] = None
             ticket.queued = True
 
@@ -106,7 +114,8 @@ class WriteQueue:
         """Mark the `set`s under way that this later change overtakes. Needs the lock."""
         if not (rival := _rival_of(change, own)):
             return
-        for key in self._values_ended_by(change):
+        values = (each for tickets in self.storing.values() for t in tickets for each in t.updates)
+        for key in _keys_ended_by(change, values):
             for ticket in self.storing.get(key, ())[:]:
                 if change.spares_durable and ticket.cause != Cause.SET:
                     continue  # It ends no session, so a session's save must still be made.
@@ -177,6 +186,8 @@ class WriteQueue:
                 self.apply_queued()
             for update in ticket.updates:
                 self._unwatch(ticket, update.target)
+            if (followers := self._followers.pop(ticket, None)) and ticket.tried:
+                self._drop_covered(followers, ticket)
             ticket.updates, ticket.condition, ticket.behind = (), None, None
             if stuck := ticket.queued and ticket.owed and self.owes(ticket):
                 ticket.owed = dict.fromkeys(ticket.owed)
@@ -267,7 +278,7 @@ class WriteQueue:
     def after_fork(self) -> None:
         """The child keeps what is pending, since it must not read the old values either."""
         self.apply_queued()
-        self.storing, self.on_the_wire = {}, set()
+        self.storing, self._followers, self.on_the_wire = {}, {}, set()
         for target, ticket in [*self.pending.items()]:
             if ticket.needs_its_caller:  # Its caller is a thread of the parent process.
                 del self.pending[target]
@@ -276,15 +287,12 @@ class WriteQueue:
         if self.pending:
             self._note_stuck()
 
-    def _values_ended_by(self, change: Change) -> list[Target]:
-        """The keys among `storing` that it may cover."""
-        ended = {(change.kind, change.namespace, name): True for name in change.names}
-        if change.kind is KEY:
-            return [*ended]
-        values = {each for tickets in self.storing.values() for t in tickets for each in t.updates}
-        if change.kind is Kind.CLEAR_ABSENT:
-            values = {each for each in values if not each.parcel.kind & 1}
-        return [each.target for each in values if first_among(ended, each.covered_by())]
+    def _drop_covered(self, followers: list[Update], ticket: Ticket) -> None:
+        """These values may have reached Redis before the ticket, which has then ended them."""
+        self.apply_queued()
+        for wide in backlog.changes_of(t for t in ticket.targets if t[0] is not KEY):
+            for change in backlog.changes_of(_keys_ended_by(wide, followers)):
+                self.apply(change)
 
     def _lose_to(self, rival: Rival, ticket: Ticket, key: Target) -> None:
         ticket.rivals = ticket.rivals or {}
@@ -365,6 +373,16 @@ class WriteQueue:
             and len(self._unattended()) > backlog.MAX_TARGETS
         ):
             self.collapse(backlog.MAX_TARGETS // 2)
+
+
+def _keys_ended_by(change: Change, values: Iterable[Update]) -> list[Target]:
+    """The keys that it names, or those of the values that it covers."""
+    ended = {(change.kind, change.namespace, name): True for name in change.names}
+    if change.kind is KEY:
+        return [*ended]
+    if change.kind is Kind.CLEAR_ABSENT:
+        values = (each for each in values if not each.parcel.kind & 1)
+    return [each.target for each in set(values) if first_among(ended, each.covered_by())]
 
 
 def _rival_of(change: Change, own: Ticket | None) -> Rival | None:

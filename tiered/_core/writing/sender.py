@@ -332,10 +332,12 @@ class Sender(Part):
         for target, rival in [*(ticket.rivals or {}).items()]:
             if rival is Rival.WIDE and ticket.eager:  # It has dropped the old value itself.
                 continue
+            if target not in self._queue.pending:  # An overflow may have made a clear of it.
+                target = wider(target)
             later = self._queue.pending.get(target)
             if later and not budget.runtime.stalls_a_loop():
                 await self._clock.spend(budget, later.settled, budget.left)
-            if target in later.owed if later else self._queue.blocking([wider(target)]):
+            if later and target in later.owed:
                 return False
         return True
 
