@@ -6,6 +6,7 @@ import pytest
 
 from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
+from tiered._core.coherence.witness import endings_of
 from tiered._core.transactions import Transaction
 from tiered._core.writing.edits import Key
 from tiered._store.events import Cause, Change, Kind
@@ -450,3 +451,37 @@ def test_a_node_keeps_no_value_that_its_own_held_up_call_has_ended(world, monkey
     assert finish(world, 0, here.aset(1, "value", tags="tag"))
     wait(world, 0.1)
     assert finish(world, 0, here.aget(1)) == finish(world, 1, there.aget(1))
+
+
+@pytest.mark.parametrize("later", ["set", "delete"])
+@pytest.mark.parametrize("call", ["set", "add"])
+def test_a_recheck_spares_a_value_that_overtook_a_later_call_on_its_shard(monkeypatch, call, later):
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (here, there), (first, second) = spaces(world), world.members
+        finish(world, 0, here.aget(1)), finish(world, 1, there.aget(1))
+
+        def hold_up(network, step, seconds):
+            real = getattr(network, step)
+
+            async def held_up(*arguments):
+                monkeypatch.setattr(network, step, real)
+                await world.scheduler.sleep(seconds)
+                return await real(*arguments)
+
+            monkeypatch.setattr(network, step, held_up)
+
+        if call == "add":  # This makes room for it.
+            hold_up(first.network, "edit", 0.04)
+            begin(world, 0, here.adelete(1))
+            wait(world, 0.01)
+        hold_up(first.network, "edit", 0.05)
+        hold_up(second.network, "log", 0.2)
+        stored = begin(world, 0, getattr(here, "a" + call)(1, 50))
+        wait(world, 0.01)
+        begin(world, 1, there.aset(1, 7) if later == "set" else there.adelete(1))
+        wait(world, 0.5)
+        assert (stored, finish(world, 1, there.aincr(1))) == ([True], 51)
+        witness = second.node.log.witness
+        endings = endings_of(second.node.remote, witness.since(0))
+        finish(world, 1, witness.mend(Budget(ASYNC, 0.5), endings))
+        assert finish(world, 1, there.aincr(1)) == 52

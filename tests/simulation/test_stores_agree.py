@@ -62,8 +62,10 @@ class OnShards:
 
 
 def comparable(entry):
-    """A lock or a count may be dated by the clock of the store that took it."""
+    """A stored value or a fence may be dated by the clock of the store that took it."""
     found = record.unpack(entry, whole=False)
+    if found and not found.kind and abs(found.born - time.time()) < 1000:
+        return record.pack(replace(found, born=1.0))
     if found and abs(found.leased_until + time.time()) < 1000:
         return record.pack_lock(found.stamp, -1) + entry[record.DEADLINE_AT + 8 :]
     return entry

@@ -295,6 +295,12 @@ def touched(entry: bytes, event_id: bytes, expires: float) -> bytes:
     return _LOCK.pack(stamp, since) + entry[_LOCK.size :]
 
 
+def last_written(entry: bytes) -> float:
+    """When the call that last wrote it began, at the latest."""
+    head = unpack(entry, whole=False)
+    return max(head.born, -head.leased_until) if head else 0.0
+
+
 def stored_no_earlier(entry: bytes, time: float) -> bytes:
     stamp, until = _LOCK.unpack_from(entry)
     return _LOCK.pack(stamp, min(until, -time)) + entry[_LOCK.size :]

@@ -26,6 +26,8 @@ class Composer(Part):
         """The commit for callers who are waiting, and the item that each of its edits is for."""
         commit, earliest, latest = self._begin(budget, items)
         id, top, changes, edited, size = commit.id, commit.known, commit.changes, [], 0
+        # A shard dates a write after the `born` of the value that it replaces.
+        born = max(commit.now, latest) if self._remote.store.sharded else commit.now
         indexes: dict[object, int] = {}
         for item in items:
             target, ticket = item
@@ -43,7 +45,7 @@ class Composer(Part):
             if condition:
                 edit = self._conditional(commit, ticket, condition, index)
             elif update:
-                edit = self._put(commit, update, index, top, earliest)
+                edit = self._put(commit, update, index, top, earliest, born)
                 ticket.earliest, ticket.latest = earliest, latest
             elif kind is KEY:
                 edit = Edit(self._name_of(namespace, name), DROP, index)
@@ -108,12 +110,14 @@ class Composer(Part):
         commit.prompt, commit.deadline, commit.late = sent + allowance, sent + budget.left, False
         return commit, earliest, latest + (last - first)
 
-    def _put(self, commit: Commit, update: Update, index: int, top: int, stored_at: float) -> Edit:
+    def _put(
+        self, commit: Commit, update: Update, index: int, top: int, stored_at: float, born: float
+    ) -> Edit:
         space, parcel = update.space, update.parcel
         commit.groups.add(space.cleared)
         if parcel.tags:
             _rest_on(commit, parcel.tags)
-        data, stay = space.stored(parcel, commit.epoch, top, commit.now, commit.id, stored_at)
+        data, stay = space.stored(parcel, commit.epoch, top, born, commit.id, stored_at)
         return Edit(space.prefix + update.entry[2].encode(), PUT, index, data, stay)
 
     def _conditional(

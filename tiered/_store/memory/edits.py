@@ -1,5 +1,6 @@
 """What `edit.lua` does to an entry, in Python."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -60,10 +61,13 @@ def effect_of(call: Call, edit: Edit, entry: bytes) -> Effect:
     if call.full and not (old and old.stored_at):
         return Effect(Reply(Outcome.FULL, not terms), None if terms else b"")
     data = edit.data
-    if if_absent or verb is Verb.COUNT:
-        fence = record.unpack(entry) if len(entry) == record.HEADER_BYTES else None
-        after_fence = fence.born + 1e-6 if fence and not fence.kind else 0
-        data = record.stored_no_earlier(data, after_fence if call.on_shard else call.time)
+    is_new = if_absent or verb is Verb.COUNT
+    if call.on_shard:
+        last = min(record.last_written(entry), math.inf if is_new else commit.prompt)
+        if (new := record.unpack(data, whole=False)) and last > new.stored_at:
+            data = record.stored_no_earlier(data, max(last, new.born) + 1e-6)
+    elif is_new:
+        data = record.stored_no_earlier(data, call.time)
     counter = edit.data if verb is Verb.COUNT else b""
     return Effect(Reply(Outcome.DONE, True, counter), data, edit.milliseconds)
 
@@ -98,6 +102,10 @@ def _drop(call: Call, edit: Edit, entry: bytes, old: Record | None, live: bool |
             return Effect(_AGAIN)
     # A full shard takes a fence only from a script that has a receipt's key to begin writing with.
     fence = b"" if call.full and not (edit.terms or edit.attempt) else edit.data
+    if (lease := record.unpack(fence)) and (last := record.last_written(entry)) > edit.number:
+        fence = record.pack_lease(
+            lease.stamp, lease.leased_until, lease.epoch, lease.position, last
+        )
     if edit.terms and live is None:
         return Effect(
             Reply(Outcome.UNSURE, True, record.without_value(entry)), fence, edit.milliseconds

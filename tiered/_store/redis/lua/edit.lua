@@ -14,6 +14,16 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
   if judged and live == nil and not drops then return UNSURE, false, entry end
   if if_absent and live or if_live and not live then return UNMET end
 
+  -- A shard dates each write after the call that last wrote the entry, even if that call began later.
+  -- Otherwise that call would end this value when it is sent again. The shard's clock is not the log's.
+  local last = 0
+  if on_shard then
+    local head = entry or redis.pcall('GETRANGE', name, 0, HEADER_BYTES)
+    if #head >= HEADER_BYTES and string.byte(head) == 1 then
+      last = math.max(struct.unpack('<d', head, 48), -struct.unpack('<d', head, 15))
+    end
+  end
+
   if verb == DROP then
     -- A DROP has no floor. In its place is the time of the value that its own call stored, if any.
     local call_began, own_value_at = number, floor
@@ -22,6 +32,9 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
       return UNMET, true
     end
     if stored_at and overdue and stored_at > call_began then return AGAIN end
+    if data ~= '' and last > call_began then
+      data = string.sub(data, 1, 47) .. struct.pack('<d', last) .. string.sub(data, 56)
+    end
     if data == '' or redis.pcall('SET', name, data, 'PX', string.format('%d', milliseconds)).err then
       redis.call('UNLINK', name)
     end
@@ -68,12 +81,11 @@ local function edit(name, at, verb, flags, milliseconds, number, floor)
   end
 
   redis.call('SET', name, data, 'PX', string.format('%d', milliseconds))
-  if if_absent or verb == COUNT then
-    -- Date a lock after the delete that made room for it, even if its own call began first. A shard
-    -- has another clock than the log, so there the delete's fence gives the time.
-    since = not on_shard and time
-      or #entry == HEADER_BYTES and string.byte(entry, 31) == LEASE and struct.unpack('<d', entry, 48) + 1e-6
-    if since and -since < struct.unpack('<d', data, 15) then
+  if verb ~= REWRITE and (on_shard or if_absent or verb == COUNT) then
+    -- A lock is dated after the delete that made room for it. Any other value has landed by `prompt`.
+    since = not on_shard and time or (if_absent or verb == COUNT) and last or math.min(last, prompt)
+    if -since < struct.unpack('<d', data, 15) then
+      if on_shard then since = math.max(since, (struct.unpack('<d', data, 48))) + 1e-6 end
       redis.call('SETRANGE', name, 14, struct.pack('<d', -since))
     end
   end
