@@ -71,7 +71,7 @@ def test_an_engine_that_the_loader_picks(fleet, postgres, shards, vary_by, caplo
         invalidator.track(NOTE)
         assert [TENANT.set(n) and read() for n in (0, 1, 0, 1)] == [0, 1, 0, 1]
     assert len(loads) == (2 if vary_by else 4)
-    assert caplog.text.count("chosen inside the loader") == (vary_by is None)
+    assert caplog.text.count("has chosen no database") == (vary_by is None)
 
 
 def test_a_table_that_only_the_second_database_has(fleet, postgres, shards):

@@ -5,11 +5,12 @@ import contextvars
 import django_shop
 import pytest
 from django.db import connections, router
-from sqlalchemy import create_engine, event
+from sqlalchemy import create_engine, event, text
 from sqlalchemy.orm import Session
-from stores import on
+from sqlalchemy.pool import NullPool
+from stores import Shelf, on
 
-from tiered.contrib import django
+from tiered.contrib import django, sqlalchemy
 from tiered.contrib.django._interceptor import database_of
 
 TENANT = contextvars.ContextVar("tenant", default=None)
@@ -35,21 +36,27 @@ def acme(store):
 
 
 @on("postgres", "sqlalchemy-mysql")
-def test_a_schema_that_the_loader_sets(store, fleet, acme, caplog):
+@pytest.mark.parametrize("sql", ["SELECT sale FROM shelf WHERE id = 1", "SELECT first_sale()"])
+def test_a_schema_that_the_loader_sets(store, fleet, acme, caplog, sql):
+    kind = "READS SQL DATA" if store.vendor == "mysql" else "STABLE"
+    for schema in ("acme.", ""):
+        body = f"RETURN (SELECT sale FROM {schema}shelf WHERE id = 1)"
+        store.outside(f"CREATE FUNCTION {schema}first_sale() RETURNS integer {kind} {body}")
+        store.later(f"DROP FUNCTION {schema}first_sale")
     store.watch(fleet.here).track(store.everything)
 
     @fleet.products.cached
     def read():
         with store.transaction():
             if not TENANT.get():
-                return store.sale(1)
+                return store.sql(sql)[0][0]
             store.sql(choice(store, TENANT.get()))
-            sale = store.sale(1)
+            sale = store.sql(sql)[0][0]
             store.sql(choice(store, None))
             return sale
 
     assert for_each(read) == [USUAL, ACME] * 3
-    assert "give the namespace a vary_by" in caplog.text
+    assert caplog.text.count("give the namespace a vary_by") == 1
 
 
 @on("django-postgres")
@@ -61,7 +68,7 @@ def test_a_loader_that_sets_what_its_connection_has_already(store, fleet, acme):
 
 @on("sqlalchemy-postgres", "sqlalchemy-mysql")
 @pytest.mark.parametrize("cached", ["function", "queries"])
-def test_a_schema_that_a_pools_listener_sets(store, fleet, acme, cached):
+def test_a_schema_that_a_pools_listener_sets(store, fleet, acme, cached, caplog):
     @event.listens_for(store.engine, "checkout")
     def choose(driver, record, proxy):
         driver.cursor().execute(choice(store, TENANT.get()))
@@ -69,6 +76,7 @@ def test_a_schema_that_a_pools_listener_sets(store, fleet, acme, cached):
     store.watch(fleet.here).cache_queries(store.everything)
     read = fleet.products.cached if cached == "function" else lambda function: function
     assert for_each(read(lambda: store.sale(1))) == [USUAL, ACME] * 3
+    assert caplog.text.count("the table shelf is in both") == 1
 
 
 @on("django-postgres")
@@ -142,7 +150,24 @@ def test_a_database_that_the_loader_picks(fleet, shop, monkeypatch, by_router, c
     with django.Invalidator(fleet.here, using=["default", "postgres"]) as invalidator:
         invalidator.track("django_shop")
         assert for_each(read, [None, None, "acme"]) == [10, 10, 20]
-    assert "is in several databases" in caplog.text
+    assert "the database 'postgres' may have its tables too" in caplog.text
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_an_alias_that_the_loader_holds_and_the_key_lacks(fleet, shop, monkeypatch):
+    shop.Product.objects.using("postgres").update_or_create(id=1, defaults={"price": 20})
+    monkeypatch.setattr(router, "routers", [])
+
+    def read(using):
+        return fleet.products.lookup(1, lambda id: shop.Product.objects.using(using).get(id=id))
+
+    with django.Invalidator(fleet.here, using=["default", "postgres"]) as invalidator:
+        invalidator.track("django_shop")
+        results = [read(using) for using in ["default", "postgres"] * 2]
+        assert [each.value.price for each in results] == [10, 20] * 2
+        assert [each.source for each in results[2:]] == ["local"] * 2
+        fleet.products.invalidate(1)
+        assert read("postgres").source == "origin"
 
 
 @on("sqlalchemy-postgres")
@@ -205,3 +230,65 @@ def test_another_database_of_the_same_mysql_that_lacks_the_table(store, fleet, m
     unseen = [store]  # So that the call chooses no engine.
     assert fleet.products.get_or_load(1, lambda id: unseen[0].price(id)) == 10
     assert fleet.stored(1) == 10
+
+
+def is_cached(fleet, loader):
+    return [fleet.products.lookup(1, loader) for _ in range(3)][-1].source == "local"
+
+
+@on("sqlalchemy-postgres")
+def test_an_extensions_table_is_no_tenants(store, fleet, acme):
+    store.outside("ALTER EXTENSION plpgsql ADD TABLE acme.shelf")
+    store.later("ALTER EXTENSION plpgsql DROP TABLE acme.shelf")
+    store.watch(fleet.here).track(store.everything)
+    assert is_cached(fleet, store.sale)
+
+
+@on("sqlalchemy-postgres")
+@pytest.mark.parametrize("has_roles", [False, True])
+def test_a_schema_that_is_closed_to_the_login(store, fleet, acme, has_roles):
+    store.outside("CREATE ROLE shop LOGIN NOINHERIT PASSWORD 'shop'", "GRANT ALL ON shelf TO shop")
+    store.outside("CREATE ROLE acme" + " ROLE shop" * has_roles)
+    store.later("DROP OWNED BY shop", "DROP ROLE shop, acme")
+    url = store.engine.url.set(username="shop", password="shop")
+    engine = create_engine(url, poolclass=NullPool)
+
+    def load(_):
+        with engine.connect() as connection:
+            return connection.scalar(text("SELECT min(sale) FROM shelf"))
+
+    with sqlalchemy.Invalidator(fleet.here, engine) as invalidator:
+        invalidator.track(store.everything)
+        assert is_cached(fleet, load) != has_roles
+
+
+@on("django-mysql")
+@pytest.mark.parametrize("name", ["test_{}", "test_{}_2", "test_{}_gw0", "{}_2"])
+def test_djangos_test_database_on_the_same_mysql(store, fleet, name):
+    other = name.format(store.url.database)
+    store.outside(f"CREATE DATABASE {other}", f"CREATE TABLE {other}.shelf LIKE shelf")
+    store.later(f"DROP DATABASE {other}")
+    store.watch(fleet.here).track(store.everything)
+    assert is_cached(fleet, store.sale) == name.startswith("test_")
+
+
+@on("sqlalchemy-mysql")
+def test_watched_databases_of_one_mysql(store, fleet, acme):
+    engines = {None: store.engine, "acme": create_engine(store.engine.url.set(database="acme"))}
+    invalidator = store.watch(fleet.here)
+    invalidator.watch(engines["acme"])
+    invalidator.track(store.everything)
+
+    def given():
+        with Session(engines[TENANT.get()]) as session:
+            return fleet.products.lookup(1, lambda id: session.get(Shelf, id).sale)
+
+    @fleet.slugs.cached
+    def picked():
+        with Session(engines[TENANT.get()]) as session:
+            return session.get(store.Shelf, 1).sale
+
+    results = for_each(given)
+    assert [each.value for each in results] == for_each(picked) == [USUAL, ACME] * 3
+    assert [each.source for each in results[-2:]] == ["local"] * 2
+    engines["acme"].dispose()

@@ -84,7 +84,9 @@ class Database(ABC):
     vendor: str
     # What its settings say of where it is.
     address: str
-    # The name by which a loader's argument may choose it.
+    # What its settings call the database, and what a warning calls it.
+    catalog_name: str
+    label: str
     alias: str | None = None
     # Stays the same when a test run puts another database in its place.
     key: object
@@ -93,6 +95,10 @@ class Database(ABC):
     def has_idle_copies(self) -> bool:
         """Whether an empty table here is taken for one that only a migration has made."""
         return False
+
+    def owns(self, name: str) -> bool:
+        """Whether that is the name of this database."""
+        return name == self.catalog_name
 
     @property
     def trackers(self) -> Sequence[Any]:
@@ -234,8 +240,19 @@ class Databases:
         }
         return primaries.popitem()[1] if len(primaries) == 1 else database
 
-    def is_elsewhere_too(self, database: Database, tables: Collection[str], *, usual: bool) -> bool:
-        """Whether a database with other data has one of these tables, or may have.
+    def rivals(self, database: Database, schemas: Collection[str]) -> list[str]:
+        """Those of the schemas between which a connection of this database may be switched.
+
+        MySQL's schemas are databases. A watched one has connections of its own: see `another_with`.
+        """
+        if database.vendor != "mysql" or (own := database.catalog_name) not in schemas:
+            return sorted(schemas)
+        return [own, *sorted(s for s in schemas if not any(d.owns(s) for d in self.watched()))]
+
+    def another_with(
+        self, database: Database, tables: Collection[str], *, usual: bool
+    ) -> Database | None:
+        """A database with other data that has one of these tables, or may have.
 
         `usual`: the query went where it goes by default, so `has_idle_copies` applies.
         """
@@ -244,8 +261,8 @@ class Databases:
             if self.name_of(other) != self.name_of(database) and not other.is_also(database):
                 harmless = {_ABSENT, _EMPTY} if usual and other.has_idle_copies else {_ABSENT}
                 if not (tables and harmless.issuperset(self._copies_in(other, tables))):
-                    return True
-        return False
+                    return other
+        return None
 
     def _copies_in(self, database: Database, tables: Collection[str]) -> list[str]:
         """What each table is like there. One that cannot be asked about may have rows."""

@@ -114,7 +114,9 @@ class Plan:
             found = self.reach(db).reading(names, step.calls)
             if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
-            bare = statement.unqualified & names if statement else ()
+            bare = statement.unqualified & names if statement else frozenset()
+            # The search path finds a routine too, and each schema's own reads that schema's tables.
+            bare |= found.tables if step.calls & found.definitions else set()
             found.ambiguous = in_several_schemas(self.about(db, bare), bare)
             found.traits |= traits_of(step.text, step.code, db.vendor)
             self._reading = found

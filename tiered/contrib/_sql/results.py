@@ -21,6 +21,7 @@ from tiered._config.units import Duration, positive_seconds
 from tiered._integration import Node
 from tiered.contrib._sql.cursors import Call
 from tiered.contrib._sql.interceptor import Interceptor
+from tiered.contrib._sql.schema.catalog import Ambiguous
 from tiered.contrib._sql.sources import OF_QUERIES, DataSource
 from tiered.contrib._sql.text.steps import Effect, script_of
 from tiered.contrib._sql.tracker import Tracker
@@ -52,8 +53,7 @@ class Query(NamedTuple):
     tags: list[str]
     # One of its tables, in SQL.
     table: str
-    # A table that it names with no schema, and that several schemas have.
-    ambiguous: str
+    ambiguous: Ambiguous
 
 
 class Fetch:
@@ -136,7 +136,8 @@ class Results:
             return None
         if reason := tracker.sources.doubt(source, query.ambiguous):
             name = query.namespace.name
-            tracker.node.warn_once("not_stored", name, f"a query is not cached, since {reason}")
+            message = f"a query of namespace {name!r} is not cached, since {reason}"
+            tracker.node.warn_once("not_stored", name, message)
             return None
         if interceptor and (
             interceptor.locked_at > lately
@@ -176,7 +177,7 @@ class Results:
             tables,
             [tracker.tracked[each].tags.any for each in tables],
             interceptor.quote(tracker.tracked[tables[0]].name),
-            "" if namespace.settings.vary_by else reading.ambiguous,
+            {} if namespace.settings.vary_by else reading.ambiguous,
         )
 
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from tiered._integration import Load, Node
 from tiered.contrib._sql.databases import Database, Databases
+from tiered.contrib._sql.schema.catalog import Ambiguous
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
 
 _WORD = "sql"
@@ -119,24 +120,26 @@ class DataSources:
         selectors: Collection[str],
         *,
         personal: bool,
-        ambiguous: str,
+        ambiguous: Ambiguous,
     ) -> None:
-        """A query of the load has read these tables. `ambiguous` is one in several schemas."""
+        """A query of the load has read these tables."""
         self._tables.setdefault(load.namespace, set()).update(tables)
         if self._learn(load, selectors) and self._must_predict(load):
             if reason := self.doubt(source, ambiguous):
                 load.veto(reason)
             self._check_source(load, source, tables, personal=personal)
 
-    def doubt(self, source: DataSource, ambiguous: str) -> str:
+    def doubt(self, source: DataSource, ambiguous: Ambiguous) -> str:
         """Why the source does not tell which data a query reads. Empty if it does."""
         if source.database.has_mixed_logins:
             return f"its engine's connections lead to different databases: {_ADVICE}"
         if any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values():
             return f"its connection has a setting whose value is not known: {_ADVICE}"
         if ambiguous and self._is_strict and not (source.scope or source.settings.names_a_schema):
-            reason = "and may be chosen inside the loader or on the driver's cursor"
-            return f"{ambiguous} is in several schemas, {reason}: {_ADVICE}. {_OR_PROMISE}"
+            for table, schemas in ambiguous.items():
+                if len(rivals := self._databases.rivals(source.database, schemas)) > 1:
+                    cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
+                    return f"{cause}, and the call has chosen no schema: {_ADVICE}. {_OR_PROMISE}"
         return ""
 
     def note_a_setting(self, cause: str) -> None:
@@ -209,9 +212,8 @@ class DataSources:
         self, load: Load, database: Database, tables: Collection[str], *, usual: bool
     ) -> None:
         """The loader was free to pick its database: veto if another has the tables too."""
-        is_named = any(type(each) is str and each == database.alias for each in load.held())
-        if not is_named and self._databases.is_elsewhere_too(database, tables, usual=usual):
-            cause = "its table is in several databases, and may be chosen inside the loader"
+        if other := self._databases.another_with(database, tables, usual=usual):
+            cause = f"{other.label} may have its tables too, and the call has chosen no database"
             advice = f"{_ADVICE}. {_OR_PROMISE}" if usual else _ADVICE
             load.veto(f"{cause}: {advice}" if tables else "")
 

@@ -1,6 +1,7 @@
 """Django's aliases and connections, as the shared code knows them."""
 
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from tiered.contrib.django._tests import is_testing
 TRACKERS: dict[str, tuple[Tracker, ...]] = {}
 _ADDRESS = ("ENGINE", "HOST", "PORT", "NAME", "USER")
 _DATABASES: dict[tuple[str, Any], "Alias"] = {}
+# By alias: its database's name before any test run.
+_FIRST_NAMES: dict[str, str] = {}
 # By the driver's connection: a pool hands one on with the settings that it has.
 _POOLED_SETTINGS: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
 
@@ -39,6 +42,11 @@ class Alias(Database):
         super().__init__()
         self.key = self.alias = alias
         self.vendor = connections[alias].vendor
+        self.catalog_name, self.label = str(settings["NAME"]), f"the database {alias!r}"
+        real = re.escape(_FIRST_NAMES.setdefault(alias, self.catalog_name))
+        tested = re.escape(str(settings["TEST"]["NAME"]))
+        # A parallel run adds a worker's number.
+        self._twins = re.compile(rf"{real}|(test_{real}|{tested})(_(gw)?\d+)?")
         # Such as a `service`, an `assume_role` or a search path.
         options = [
             (k, v) for k, v in settings["OPTIONS"].items() if type(v) is str and "pass" not in k
@@ -57,6 +65,10 @@ class Alias(Database):
     @property
     def has_idle_copies(self) -> bool:
         return not router.routers  # Then `migrate` makes every table in every database.
+
+    def owns(self, name: str) -> bool:
+        """The real database and those of its test runs count as one: no loader picks among them."""
+        return name == self.catalog_name or bool(self._twins.fullmatch(name))
 
     @property
     def trackers(self) -> Sequence[Tracker]:

@@ -54,6 +54,7 @@ class Invalidator(BaseInvalidator):
         if with_outbox and not apps.is_installed(APP):
             raise ConfigError(f"the outbox needs {APP!r} in INSTALLED_APPS, and `migrate`")
         self._usual = DEFAULT_DB_ALIAS if DEFAULT_DB_ALIAS in self._aliases else self._aliases[0]
+        self._databases()  # Each alias notes its name, before a test run changes that.
         self._usual_name = connections.settings[self._usual]["NAME"]
         self._tenanted = _sources.tenanted(self._aliases)
         # By their tables, for the router.

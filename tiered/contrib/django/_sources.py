@@ -40,10 +40,11 @@ def aliases_for(selectors: Collection[str], models: Mapping[str, Any]) -> Iterat
 
 
 def aliases_of(held: Iterable[Any]) -> list[str]:
-    """The aliases that the held instances were read from."""
-    if len(connections.settings) == 1:
+    """The aliases that a loader holds, and those that its instances were read from."""
+    if len(known := connections.settings) == 1:
         return []
-    return [each._state.db for each in held if issubclass(type(each), Model) and each._state.db]
+    names = (each._state.db if issubclass(type(each), Model) else each for each in held)
+    return [name for name in names if type(name) is str and name in known]
 
 
 def source_of(alias: str, *, with_tenant: bool) -> DataSource:

@@ -48,6 +48,8 @@ class EngineDatabase(Database):
         self.vendor = "mysql" if engine.name == "mariadb" else engine.name
         query = sorted(pair for pair in url.query.items() if "pass" not in pair[0])
         self.address = repr((engine.name, url.username, url.host, url.port, url.database, query))
+        self.catalog_name = url.database or ""
+        self.label = f"the database {self.catalog_name!r} on {url.host or 'this host'}"
 
     def connect(self) -> SideConnection:
         return _SideConnection(self)

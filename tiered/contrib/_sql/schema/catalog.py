@@ -21,6 +21,9 @@ _NAMES_A_QUERY = 400
 # Of the statements whose plans are kept.
 _MOST_CHARACTERS = 4_000_000
 
+# The tables whose meaning depends on the session's search path, each with its schemas.
+Ambiguous = dict[str, set[str]]
+
 _WRAPPING = re.compile(
     rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
     r"|^\s*(?:CREATE\b.*?)?\bBEGIN\b|\bEND\s*$",
@@ -82,7 +85,7 @@ class Facts:
     indexed_alone: set[str] = field(default_factory=set)
     # The driver's type code of each column that has been read.
     codes: dict[str, Any] = field(default_factory=dict)
-    # In SQL.
+    # In SQL, and only those in which a session could find a tenant's copy.
     schemas: set[str] = field(default_factory=set)
     # The words that `queries` gives for a table, a trigger or a routine, and "large".
     traits: set[str] = field(default_factory=set)
@@ -103,7 +106,7 @@ class Facts:
         self.exists |= kind not in ("routine", "key")
         match kind:
             case "table":
-                self.schemas |= set() if "temporary" in second else {first}
+                self.schemas |= set() if "temporary" in second or "apart" in second else {first}
                 self.traits.update(second.split())
             case "column":
                 self.columns[name] = first
@@ -134,9 +137,8 @@ class Facts:
                 self.children.append(name)
 
 
-def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[str]) -> str:
-    """One of these names whose meaning depends on the session's search path, or ""."""
-    return min((name for name in names if len(facts[name].schemas) > 1), default="")
+def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[str]) -> Ambiguous:
+    return {name: facts[name].schemas for name in sorted(names) if len(facts[name].schemas) > 1}
 
 
 class Catalog:

@@ -26,6 +26,13 @@ _COLUMNS = """(
     LEFT JOIN pg_catalog.pg_attribute ON attrelid = {table} AND attnum = number)"""
 _ACTION = "CASE WHEN {0} = 'c' THEN 'CASCADE' WHEN {0} IN ('n', 'd') THEN 'SET' ELSE '' END"
 
+# No tenant's table: an extension's, or one in a schema closed to a login that has no other roles.
+_APART = """EXISTS (
+    SELECT FROM pg_catalog.pg_depend
+    WHERE classid = 'pg_catalog.pg_class'::regclass AND objid = rel.oid AND deptype = 'e'
+  ) OR NOT (has_schema_privilege(session_user, relnamespace, 'USAGE') OR EXISTS (
+    SELECT FROM pg_catalog.pg_auth_members WHERE pg_get_userbyid(member) = session_user))"""
+
 # The ids of PostgreSQL's own objects are below 16384, and those of its compiled languages below 14.
 _POSTGRESQL = f"""
 WITH rel AS (
@@ -38,7 +45,7 @@ WITH rel AS (
 )
 SELECT name, 'table', relnamespace::regnamespace::text, concat_ws(' ',
     CASE WHEN relkind = 'm' THEN 'materialized' END, CASE WHEN relrowsecurity THEN 'secured' END,
-    CASE WHEN relpersistence = 't' THEN 'temporary' END,
+    CASE WHEN relpersistence = 't' THEN 'temporary' END, CASE WHEN {_APART} THEN 'apart' END,
     CASE WHEN NOT has_table_privilege(oid, 'SELECT') THEN 'unreadable' END,
     CASE WHEN NOT has_any_column_privilege(oid, 'UPDATE') THEN 'unlockable' END,
     CASE WHEN NOT (has_table_privilege(oid, 'INSERT')

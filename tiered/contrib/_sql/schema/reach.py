@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tiered.contrib._sql.schema.catalog import Body, Facts
+from tiered.contrib._sql.schema.catalog import Ambiguous, Body, Facts
 from tiered.contrib._sql.text.statement import Verb, Write
 
 About = Callable[[Collection[str]], Mapping[str, Facts]]
@@ -29,8 +29,7 @@ class Reading:
     definitions: set[str] = field(default_factory=set)
     # The names that the catalog does not know.
     missing: set[str] = field(default_factory=set)
-    # A table that it names with no schema, and that several schemas have.
-    ambiguous: str = ""
+    ambiguous: Ambiguous = field(default_factory=dict)
     # The name of the code that is not understood.
     opaque: str = ""
     # As `traits_of` gives them. "timed" also stands for any function that is not known as steady.
