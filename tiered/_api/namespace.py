@@ -331,8 +331,9 @@ class Namespace(NamespaceDecorator, Generic[Value]):
     def keys(self, pattern: str = "*") -> list[str]:
         """The keys that have a value and match Redis's glob pattern, as strings, in no order.
 
-        Every call accepts such a string as the key: "7" for 7, and "(eu,7)" for ("eu", 7). A key of
-        over 200 bytes is matched by its first 48. The call scans the whole Redis database.
+        Every call accepts these very objects as keys: "7" for 7, and "(eu,7)" for ("eu", 7). A copy
+        of a tuple's string, as from JSON, is another key. A key of over 200 bytes is matched by its
+        first 48. The call scans the whole Redis database.
         """
         return drive(Listing(self._node, self._space, BLOCKING).keys(Pattern(pattern)))
 
