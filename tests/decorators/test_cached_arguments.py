@@ -401,3 +401,14 @@ def test_endless_tags_are_refused(cache, ns):
     ):
         with pytest.raises(EncodeError, match="may have 10000 tags"):
             call()
+
+
+def test_a_value_made_from_an_uncached_call_does_not_outlive_its_invalidation(cache, ns):
+    rows, table = {"price": 1}, OrderedDict()
+    table.session = object()
+    price = cache.cached(lambda table: rows["price"], name="price")
+    page = ns.cached(lambda: price(table))
+    assert page() == 1
+    rows["price"] = 2
+    price.invalidate(table)
+    assert page() == 2

@@ -174,6 +174,12 @@ def veto(reason: NotStored) -> None:
         load.veto(reason)
 
 
+def cannot_follow() -> None:
+    """The caller has read something whose changes no invalidation will tell its loaders of."""
+    if any(each.space.settings.follow_reads for each in running()):
+        veto("unstorable_input")
+
+
 def varies_by(label: str, getter: Callable[[], Any]) -> None:
     """The caller has read this context."""
     for load in running():

@@ -16,6 +16,7 @@ from tiered._api.decorators.streams import Stream
 from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, at_once
 from tiered._core.context import note_read
+from tiered._core.loads import cannot_follow
 from tiered._core.local.tier import MISS
 from tiered._core.space import MAX_TAGS, tag_texts
 from tiered._core.targets import ANY_TAG, input_tag
@@ -118,6 +119,7 @@ class CachedFunction:
             name, texts = self.identifier.identify(call, bindings, form)
         except NoIdentity as error:
             self.report_uncached(f"{error}. Use key= or ignore= to say what identifies a call")
+            cannot_follow()
             return None
         if memo_key is None or alias_of(key) is None:
             memo_key = (str, name)

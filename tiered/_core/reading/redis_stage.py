@@ -106,8 +106,8 @@ class RedisStage(Part):
         born = record.born - self._clock.offset
         request.answers[text] = Answer(start + record.added, stats.REDIS_HIT, "redis", born)
         request.inherit(record.tags)
-        if request.is_input and any(each.space.settings.follow_reads for each in loads.running()):
-            loads.veto("unstorable_input")
+        if request.is_input:
+            loads.cannot_follow()
         return True
 
     async def _follow_own_keys(self, request: Request) -> None:
