@@ -50,6 +50,21 @@ def test_rowid_is_the_primary_key(around):
     around("SELECT price FROM item WHERE id = 9", "UPDATE item SET rowid = 9 WHERE id = 1")
 
 
+@on("sqlalchemy-sqlite")
+def test_a_row_that_is_replaced_by_its_rowid(store, fleet):
+    store.watch(fleet.here).track(store.Item, fleet.slugs, key="sku")
+    fleet.slugs.set("kettle", 10)
+    store.sql("REPLACE INTO item (rowid, sku) VALUES (1, 'pot')")
+    assert fleet.slugs.get("kettle") is None
+
+
+@on("django-postgres")
+def test_a_table_that_is_made_of_deleted_rows(around):
+    for id in (1, 2):
+        gone = f"WITH gone AS (DELETE FROM item WHERE id = {id} RETURNING *) TABLE gone"
+        around("SELECT id FROM item", f"CREATE TEMP TABLE moved ON COMMIT DROP AS {gone}")
+
+
 @on("sqlalchemy-postgres")
 def test_a_function_that_is_called_as_a_column(store, around):
     store.outside(
@@ -92,6 +107,7 @@ def test_a_temporary_trigger(store, around):
 def test_a_write_through_a_temporary_view(store, around):
     store.sql("CREATE TEMP VIEW prices AS SELECT id, price FROM item")
     around("SELECT price FROM item WHERE id = 1", "UPDATE prices SET price = 1")
+    store.sql("DROP VIEW prices")  # The server would drop it only some time after the close.
 
 
 @on("sqlalchemy-postgres", "django-sqlite")

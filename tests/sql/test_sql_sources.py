@@ -203,31 +203,32 @@ def test_a_setting_that_a_listener_makes_for_each_transaction(store, fleet, tena
 
 @on("sqlalchemy-postgres")
 @pytest.mark.parametrize("given", [True, False])
-def test_a_listener_that_makes_a_setting_for_some_sessions(store, fleet, tenants, given, caplog):
-    store.watch(fleet.here, strict_tenants=False).track(store.everything)
+def test_a_listener_that_makes_a_setting_for_some_sessions(store, fleet, given, caplog):
+    store.watch(fleet.here).track(store.everything)
     sessions = sessionmaker(store.engine)
 
     @event.listens_for(sessions, "after_begin")
     def choose(session, transaction, connection):
         if TENANT.get() != "public":
-            connection.exec_driver_sql(f"SET LOCAL search_path = {TENANT.get()}")
+            connection.exec_driver_sql("SET LOCAL TIME ZONE 'Asia/Kathmandu'")
 
-    def read(schema, *, begun=False, sessions=sessions):
-        TENANT.set(schema)
+    def read(tenant, *, begun=False, sessions=sessions):
+        TENANT.set(tenant)
         with sessions() as session:
             if begun:
                 session.connection()
             unseen = [[session]]
             return cached(session if given else unseen)
 
-    sale = text("SELECT sale FROM shelf WHERE id = 1")
+    in_nepal = "extract(timezone_minute FROM timestamptz '2020-01-01') = 45"
+    sale = text(f"SELECT CASE WHEN {in_nepal} THEN 7 ELSE sale END FROM shelf WHERE id = 1")
     cached, loads = counting(fleet.products, lambda s: (s if given else s[0][0]).scalar(sale))
     if given:
         assert read("public", sessions=sessionmaker(store.engine)) == 1
-    assert [read(schema) for schema in ("public", "acme") * 2] == [1, 7] * 2
+    assert [read(tenant) for tenant in ("public", "acme") * 2] == [1, 7] * 2
     assert "a listener that may choose a tenant" in caplog.text
     loads.clear()
-    assert [read(schema, begun=True) for schema in ("public", "acme") * 2] == [1, 7] * 2
+    assert [read(tenant, begun=True) for tenant in ("public", "acme") * 2] == [1, 7] * 2
     assert (len(loads), read("acme")) == (2, 7)
 
 

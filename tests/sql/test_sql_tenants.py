@@ -292,3 +292,24 @@ def test_watched_databases_of_one_mysql(store, fleet, acme):
     assert [each.value for each in results] == for_each(picked) == [USUAL, ACME] * 3
     assert [each.source for each in results[-2:]] == ["local"] * 2
     engines["acme"].dispose()
+
+
+@on("sqlalchemy-postgres")
+@pytest.mark.parametrize("name", ["after_begin", "begin"])
+def test_the_promise_covers_a_listener(store, fleet, name):
+    store.watch(fleet.here, strict_tenants=False).track(store.everything)
+    session = Session(store.engine)
+    event.listen(store.engine if name == "begin" else session, name, lambda *_: None)
+
+    def load(id):
+        with session:
+            return session.get(Shelf, id).sale
+
+    assert is_cached(fleet, load)
+
+
+@on("sqlalchemy-postgres")
+def test_sqlalchemys_own_listener_chooses_no_tenant(store, fleet):
+    store.engine.update_execution_options(isolation_level="READ COMMITTED")
+    store.watch(fleet.here).track(store.everything)
+    assert is_cached(fleet, store.sale)

@@ -320,13 +320,13 @@ class Interceptor(ConnectionState):
         if settings is not self.settings:
             self._set(settings)
 
-    def choose(self, settings: Settings, cause: str = "a setting was made") -> None:
+    def choose(self, settings: Settings, *, by_listener: bool = False) -> None:
         """The application has made a setting, which may choose a tenant."""
         if settings is not self.settings:
             in_a_loader = any(tracker.node.loads() for tracker in self.trackers)
             self._set(settings.left_over_since(self.settings) if in_a_loader else settings)
             for tracker in self.trackers:
-                tracker.sources.note_a_setting(cause)
+                tracker.sources.note_a_setting(by_listener=by_listener)
 
     def _set(self, settings: Settings) -> None:
         if self.vendor == "postgresql":

@@ -14,11 +14,13 @@ from tiered.contrib._sql.text.definitions import Definition, definition_of
 from tiered.contrib._sql.text.parameters import Key, Marked, marked
 from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.statement import Statement, Verb, Write
-from tiered.contrib._sql.text.steps import Effect, Step
+from tiered.contrib._sql.text.steps import WRITES, Effect, Step
 from tiered.contrib._sql.text.words import CLOCK, calls_in, code_of, traits_of
 from tiered.contrib._sql.tracker import Tracker
 
 _DROP = {"drop", "truncate", "temporary", "table", "if", "exists"}
+# PostgreSQL can fill a new table with the rows that a write returns.
+_FROM_A_WRITE = re.compile(rf"\bTABLE\b.*\bAS[\s(]+(?:WITH\b.*{WRITES}|EXECUTE\b)", re.I | re.S)
 _MIGRATIONS = re.compile(r"\b(?:django_migrations|alembic_version)\b")
 
 
@@ -92,7 +94,8 @@ class Plan:
         if not tables or self.step.calls - {*tables}:
             return False
         if self.definition:
-            return bool(self.definition.names and self.definition.names - _DROP <= {*tables})
+            names = self.definition.names
+            return bool(names and names - _DROP <= {*tables} and not self.writing.opaque)
         spreads = self.writing.tables or self.writing.triggered
         return bool(self.writes) and not spreads and all(w.table in tables for w in self.writes)
 
@@ -133,6 +136,8 @@ class Plan:
             found = reach.writing([Write(name, verb) for name in tables], step.calls)
             if step.verb != "TRUNCATE":  # No trigger fires.
                 found.opaque = reach.writing((), step.calls).opaque
+            if step.verb == "CREATE" and _FROM_A_WRITE.search(step.code):
+                found.opaque = "a CREATE statement"
             return found
         if step.effect is Effect.WRITE and self.statement:
             self.writes = list(self.statement.writes)

@@ -66,7 +66,7 @@ class DataSources:
         self._node = node
         self._databases = databases
         self._predict = predict
-        self._is_strict = strict
+        self.is_strict = strict
         self._reads: dict[str, _Reads] = {}
         # By namespace: the tables that its loads in this process have read.
         self._tables: dict[str, set[str]] = {}
@@ -135,17 +135,22 @@ class DataSources:
             return f"its engine's connections lead to different databases: {_ADVICE}"
         if any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values():
             return f"its connection has a setting whose value is not known: {_ADVICE}"
-        if ambiguous and self._is_strict and not (source.scope or source.settings.names_a_schema):
+        if ambiguous and self.is_strict and not (source.scope or source.settings.names_a_schema):
             for table, schemas in ambiguous.items():
                 if len(rivals := self._databases.rivals(source.database, schemas)) > 1:
                     cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
                     return f"{cause}, and the call has chosen no schema: {_ADVICE}. {_OR_PROMISE}"
         return ""
 
-    def note_a_setting(self, cause: str) -> None:
+    def note_a_setting(self, *, by_listener: bool) -> None:
         """Veto the loads around a SET, even if the connection had that value already."""
+        reason = f"a setting was made inside the loader: {_ADVICE}"
+        if by_listener:
+            reason = (
+                f"a listener that may choose a tenant ran in the loader: {_ADVICE}. {_OR_PROMISE}"
+            )
         for load in filter(self._must_predict, self._node.loads()):
-            load.veto(f"{cause} inside the loader: {_ADVICE}")
+            load.veto(reason)
 
     def note_the_origin(self, load: Load) -> None:
         """Tag a value that is made from rows with this node's main database."""
@@ -163,7 +168,7 @@ class DataSources:
         return _word_for(name, source, own=own)
 
     def _has_a_choice(self) -> bool:
-        return self._is_strict and len(self._databases.watched()) > 1
+        return self.is_strict and len(self._databases.watched()) > 1
 
     def _must_predict(self, load: Load) -> bool:
         return not (load.settings.vary_by or load.namespace in OF_QUERIES)

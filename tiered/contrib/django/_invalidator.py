@@ -33,7 +33,7 @@ class Invalidator(BaseInvalidator):
 
     It follows all databases, or those in `using`. With `outbox=True`, or the aliases of some
     databases, the invalidations are also written to a table in the same transaction.
-    `strict_tenants=False` promises that no loader or listener chooses a schema or a database.
+    `strict_tenants=False` promises that no loader or listener chooses a tenant.
     """
 
     __module__ = APP

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, QueuePool, SingletonThreadPool, StaticPool, event
+from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.engine.interfaces import ExecuteStyle
 from sqlalchemy.util import greenlet_spawn
 
@@ -93,6 +94,11 @@ class WatchedEngine(EngineDatabase):
         for name, wrapper in wrappers.items():
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
 
+    @property
+    def doubts_listeners(self) -> bool:
+        """Whether a listener may choose a tenant. SQLite has no schemas, roles or settings."""
+        return self.vendor != "sqlite" and any(each.sources.is_strict for each in self.trackers)
+
     def interceptor(self, pooled: Any) -> "_Interceptor":
         """The interceptor of a connection that the pool has handed out, made if need be."""
         adapter = pooled.dbapi_connection
@@ -156,7 +162,9 @@ class WatchedEngine(EngineDatabase):
         begin(pooled)
         if self.trackers:
             interceptor, events = self.interceptor(pooled), self.engine.dispatch
-            if events.begin or events.engine_connect:
+            # An engine's `isolation_level` option is set by a listener of SQLAlchemy's own.
+            modules = {getattr(each, "__module__", "") for each in events.engine_connect}
+            if events.begin or modules - {DefaultDialect.__module__}:
                 interceptor.note_listeners()
             if interceptor.in_transaction():
                 interceptor.begin()
@@ -212,9 +220,8 @@ class _Interceptor(Interceptor):
         run(flow)
 
     def note_listeners(self) -> None:
-        if self.vendor != "sqlite":  # It has no schemas, roles or settings to choose.
-            settings = self.settings.put(LISTENERS, "run", local=True)
-            self.choose(settings, "a listener that may choose a tenant ran")
+        if self.database.doubts_listeners:
+            self.choose(self.settings.put(LISTENERS, "run", local=True), by_listener=True)
 
     def starves_a_load(self) -> bool:
         pool = self.database.engine.pool

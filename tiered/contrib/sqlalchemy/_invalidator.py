@@ -29,7 +29,7 @@ class Invalidator(BaseInvalidator):
     """Sends invalidations after each real commit, and keeps uncommitted and old rows uncached.
 
     With `outbox=metadata`, they are also written to a table in the same transaction.
-    `strict_tenants=False` promises that no loader or listener chooses a schema or a database.
+    `strict_tenants=False` promises that no loader or listener chooses a tenant.
     """
 
     __module__ = "tiered.contrib.sqlalchemy"

@@ -30,7 +30,7 @@ def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSour
     live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
     interceptor = database.known(bind.connection) if live else None
     source = interceptor.source(scope) if interceptor else DataSource(database, scope)
-    if has_listeners and database.vendor != "sqlite" and LISTENERS not in source.settings.local:
+    if has_listeners and database.doubts_listeners and LISTENERS not in source.settings.local:
         return source._replace(settings=source.settings.put(LISTENERS, "to run"))
     return source
 

@@ -158,6 +158,7 @@ class _Writes:
 
 def _insert(node: exp.Insert, write: Write) -> Write:
     names = [each.name.lower() for each in node.this.expressions]
+    names = names if SYSTEM_COLUMNS.isdisjoint(names) else []
     if names and isinstance(values := node.expression, exp.Values):
         rows = [
             zip(names, map(term_of, row.expressions), strict=True) for row in values.expressions

@@ -63,12 +63,12 @@ class Script(NamedTuple):
     only_reads: bool
 
 
-_WRITES = r"\b(?:INSERT|DELETE|MERGE|(?<!FOR\s)(?<!KEY\s)UPDATE|REPLACE(?=\s+INTO))\b"
+WRITES = r"\b(?:INSERT|DELETE|MERGE|(?<!FOR\s)(?<!KEY\s)UPDATE|REPLACE(?=\s+INTO))\b"
 # The first pattern that matches the start of a statement gives its effect.
 _EFFECTS = [
     (re.compile(rf"[\s(]*(?:{pattern})(?!\w)", re.I | re.S), effect)
     for pattern, effect in [
-        (rf"(?:WITH|EXPLAIN|ANALY[SZ]E|COPY\s*\().*{_WRITES}", Effect.WRITE),
+        (rf"(?:WITH|EXPLAIN|ANALY[SZ]E|COPY\s*\().*{WRITES}", Effect.WRITE),
         (r"SELECT|WITH|VALUES|TABLE|DECLARE|FETCH|SHOW|COPY\b.*\bTO", Effect.READ),
         (r"EXPLAIN\b.*\bANALY[SZ]E", Effect.READ),
         (r"CREATE|ALTER|DROP|RENAME|TRUNCATE|REFRESH|GRANT|REVOKE", Effect.DEFINE),
