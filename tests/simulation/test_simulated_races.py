@@ -12,6 +12,7 @@ from tiered._core.writing.edits import Key
 from tiered._store.events import Cause, Change, Kind
 
 from .plan import Plan
+from .scheduler import Cancelled
 from .world import World
 
 CALM = Plan(2, 1, 1.0, 0.5, 30.0, 0.0, 0, False, False, [], {}, {"a": {}}, [], [])
@@ -485,3 +486,24 @@ def test_a_recheck_spares_a_value_that_overtook_a_later_call_on_its_shard(monkey
         endings = endings_of(second.node.remote, witness.since(0))
         finish(world, 1, witness.mend(Budget(ASYNC, 0.5), endings))
         assert finish(world, 1, there.aincr(1)) == 52
+
+
+def test_a_cancelled_clear_that_lands_late_frees_no_newer_lock(world, monkeypatch):
+    (here, there), network = spaces(world), world.members[0].network
+    real, sent = network.write, []
+
+    async def cancelled(call, commit):
+        sent.append(commit)
+        raise Cancelled
+
+    async def clear():
+        with pytest.raises(Cancelled):
+            await here.aclear()
+
+    finish(world, 0, here.aget(1))
+    divert_next_write(world, monkeypatch, cancelled)
+    finish(world, 0, clear())
+    wait(world, 0.2)
+    assert finish(world, 1, there.aadd(1, "holder"))
+    finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
+    assert not finish(world, 1, there.aadd(1, "second holder"))

@@ -3,6 +3,7 @@
 Each seed sends the same generated requests to both, and compares every answer and all that is kept.
 """
 
+import math
 import random
 import time
 from types import SimpleNamespace
@@ -167,6 +168,7 @@ class Pair:
             count,
             replace(count, data=b"", terms=self.terms(name, if_live=True)),
             replace(touch, terms=self.terms(name, if_live=True)),
+            replace(undo, terms=Terms(math.inf, b"", b"", if_live=True)),
             replace(undo, data=entry(counter, kind), milliseconds=HOUR, number=pick(0, -1)),
         )
 
@@ -253,9 +255,10 @@ class Pair:
         self.both("get_blob", "b")
 
     def vouch(self):
-        start, tags = self.first.position, dict.fromkeys(TAGS[:2], self.first.position + 3)
-        groups = {events.group_of(Kind.CLEAR, "a"): start + 2}
-        horizon = self.pick(None, start + 1)
+        start, head = self.first.position, self.cursor.position  # No floor is above the head.
+        tags = dict.fromkeys(TAGS[:2], min(start + 3, head))
+        groups = {events.group_of(Kind.CLEAR, "a"): min(start + 2, head)}
+        horizon = self.pick(None, min(start + 1, head))
         self.both("vouch", protocol.Testimony(self.place()[0], start, b"", groups, horizon, tags))
 
     def new_epoch(self):

@@ -96,7 +96,7 @@ class Commit(msgspec.Struct, gc=False):
     tags: set[str] = msgspec.field(default_factory=set)
     # What expiries are compared with.
     now: float = 0.0
-    # On the server's own clock. After `prompt`, an edit is refused if it might undo a later call.
+    # On the server's own clock. After `prompt`, a clear or an edit that may undo a call is refused.
     sent: float = 0.0
     prompt: float = math.inf
     deadline: float = math.inf
@@ -159,6 +159,8 @@ async def write_on_shards(shards: Shards, budget: Budget, commit: Commit) -> Rec
     # not be raised late or twice, since it would end the values stored meanwhile.
     if all(change.kind is KEY for change in logged):
         commit = replace(commit, late=True, deadline=math.inf)
+    else:
+        commit = replace(commit, prompt=commit.deadline)
     receipt = await shards.log(budget, commit, logged)
     receipt.replies = [NO_ANSWER] * len(replies) if receipt.expired else replies
     return receipt

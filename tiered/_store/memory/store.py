@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from cachetools import TLRUCache
+from msgspec.structs import replace
 
 from tiered._base import forks
 from tiered._base.budget import Budget, NoReply, Unavailable
@@ -180,6 +181,8 @@ class MemoryStore:
         with self.lock:
             now, stale = self.clock(), self.is_stale(commit)
             behind = self.head.position != commit.known
+            if any(change.kind is Kind.CLEAR for change in commit.changes):
+                commit = replace(commit, deadline=commit.prompt)
             call = Call(commit, now, False, stale, behind, self.is_full(), False, self._floor_of)
             replies = [self.apply(call, edit) for edit in commit.edits]
             changes = [] if now > commit.deadline else logged_changes(commit, replies)

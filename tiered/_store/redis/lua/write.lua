@@ -51,6 +51,9 @@ if head > known then -- Else no floor is above what the node knows.
   end
 end
 
+-- The caller of an overdue clear may have left, and it would end the values stored since.
+for i = 1, overdue and changes or 0 do expired = expired or string.byte(ARGV[5 + i], 2) == CLEAR end
+
 local on_shard, overtaken = false, overdue and head ~= known
 -- include edit
 
