@@ -4,6 +4,7 @@ from math import inf
 
 from tiered import Bloom, Cache
 from tiered._core.hooks import Observer
+from tiered._core.loops.recheck import Recheck
 from tiered._core.writing import sender
 
 from .history import FALLBACK, Life, Span
@@ -25,7 +26,7 @@ class Member(Process, Observer):
         self.node = self.cache._node
         self.node.alerts.emit = self._alerted
         # Not the reports to operators, which name the real process and its clock.
-        self.node.observers.all = (self.node.leases, self)
+        self.node.observers.all = (self.node.leases, Recheck(self.node, self.node.writer), self)
         self._namespaces = {}
         self._epoch = b""
         self._remember, self.node.log.witness.note = self.node.log.witness.note, self._advanced

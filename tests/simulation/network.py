@@ -18,7 +18,7 @@ _PLAIN_READS = ("read", "news", "poll", "get_blob")
 
 class Network:
     prefix = PREFIX.encode()
-    subscribed = hides_shards = False
+    subscribed = False
     # Until when each fault lasts.
     lossy = twice = slow = partition = refuse = deaf = 0.0
 
@@ -26,6 +26,7 @@ class Network:
         self._world = world
         self._member = member
         self.counters, self.sharded = Counters(), world.plan.sharded
+        self.hides_shards = world.plan.hidden
         self._scheduler = world.scheduler
         self._random = world.chance.random
         self.server = world.primary
@@ -76,7 +77,8 @@ class Network:
         return self._log(call, commit, missed, lambda server: server.log_only(commit, logged))
 
     async def follow(self, call, cursor, retire=b"", base=0, ages=()):
-        page = await self._trip(call, "follow", lambda s: s.follow(call, cursor, retire, base))
+        asked = cursor, retire, base, ages
+        page = await self._trip(call, "follow", lambda server: server.follow(call, *asked))
         server, era = self.server, page.era
         awaits_a_witness = era.prior.epoch and era.base == era.start
         is_known = server.shard_is_up() and server.shard_lineage == server.shard_id

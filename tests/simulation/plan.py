@@ -68,6 +68,8 @@ class Plan:
     stored_settings: dict = field(default_factory=dict)
     # Whether they are used as a framework's backend does.
     backend: bool = False
+    # A proxy hides the shards, so the nodes read the entries of recent events again.
+    hidden: bool = False
 
     def may_read_a_context(self, space):
         """Its loads may read variants. A caller in another context then has to load for itself."""
@@ -105,6 +107,7 @@ def draw(chance):
         roles=chance.choices(ROLES, k=pick(0, 0, 0, 1, 2, 2)),
         stored_settings={"tiers": pick("both", "both", "redis")},
         backend=chance.random() < 0.35,
+        hidden=sharded and "shard_rollback" not in faults and chance.random() < 0.5,
     )
 
 

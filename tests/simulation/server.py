@@ -52,6 +52,7 @@ class Server(MemoryStore):
         self._blind = blind
         # By request: its answer, and until when that is kept.
         self.receipts = {}
+        self._rechecked = {}
         # Subscribers beyond the nodes that are simulated.
         self.audience = scheduler.chance.choice([0, 0, 1000, 10_000])
         super().__init__(PREFIX, lambda: scheduler.now + SERVER_AHEAD, scheduler.chance.randbytes)
@@ -120,7 +121,7 @@ class Server(MemoryStore):
         elif self.lineage != self.replication_id:
             self.new_epoch(known=known)
 
-    async def follow(self, call, cursor, retire=b"", base=0):
+    async def follow(self, call, cursor, retire=b"", base=0, ages=()):
         self.repair(cursor.position)
         if self.shard_lineage != self.shard_id and self.shard_is_up():
             self.new_epoch(known=cursor.position)
@@ -129,8 +130,11 @@ class Server(MemoryStore):
         self.publish_held()
         if not self.held:
             self.shown = self.head, page.time
+        second, last = int(page.time), self._rechecked
+        turns = {age: last.get(age, 0) for age in ages if last.get(age) != second}
+        last.update(dict.fromkeys(turns, second))
         # In a crowd, someone has always just been here.
-        return page._replace(shown_at=page.time if self.audience else shown_at)
+        return page._replace(shown_at=page.time if self.audience else shown_at, turns=turns)
 
     async def news(self, call, cursor):
         """Plain reads, which repair nothing."""
