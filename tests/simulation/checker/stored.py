@@ -32,10 +32,8 @@ def judge_stored(timeline):
     for time in history.breaks + losses if plan.sharded else ():
         puts = (each for each in calls if each.value and each.known)
         retried += [each for each in puts if each.began - timeline.aftermath < time < each.ended]
-    # A call that races a clear is made again after it, and others may have seen both attempts.
-    repeatable = (each for each in calls if each.value or each.kind == "incr")
-    retried += [each for each in repeatable if _races_a_clear(timeline, each)]
     calls += [replace(each, known=False) for each in retried]
+    calls += _first_attempts(timeline, calls) if plan.sharded else []
     changes = [(event, each) for event in history.events for each in event.changes]
     replays = sorted({e.landed for e, each in changes if each.late and each.namespace == STORED})
     calls += [
@@ -50,14 +48,22 @@ def judge_stored(timeline):
             yield from _own_writes(history, attempt)
 
 
-def _races_a_clear(timeline, call):
-    """On shards: whether its node may not have heard of a clear when it sent the call."""
-    clears = (each.call for each in timeline.history.attempts if each.call.kind == "clear")
-    return timeline.plan.sharded and any(
-        clear.began < call.ended
-        and (clear.ended + timeline.plan.window > call.began or not clear.answer)
-        for clear in clears
-    )
+def _first_attempts(timeline, calls):
+    """On shards, a call is made again if its node had not heard of a clear or a flush. Nodes that
+    have not heard either may see its first attempt, which the clear or the flush then ends."""
+    attempts, window = [], timeline.plan.window
+    clears = [each for each in calls if each.kind == "invalidate" and each.key is None]
+    for call in (each for each in calls if each.value or each.kind == "incr"):
+        began = [
+            clear.began
+            for clear in clears
+            if clear.began < call.ended and (clear.ended + window > call.began or not clear.known)
+        ]
+        if began:
+            attempts.append(replace(call, began=min(call.began, max(began)), known=False))
+        if any(0 < call.began - time < window for time in _losses(timeline.history)):
+            attempts += [Call("loss", call.key, call.began, call.ended)] * (not call.known)
+    return attempts
 
 
 def _as_known(timeline, attempt):
