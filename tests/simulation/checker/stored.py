@@ -78,6 +78,15 @@ def _as_known(timeline, attempt):
         call.answer is not False or not (call.kind in SURE or _is_hindered(timeline, call))
     )
     known &= not any(span.meets(call.began, call.ended) for span in life.misled)
+    # A shard's `delete` is judged after its second round trip, by which a clear may have come.
+    known &= not (
+        plan.sharded
+        and (call.kind, call.answer) == ("delete", False)
+        and any(
+            other.kind == "clear" and other.began < call.ended and other.ended > call.began
+            for other in (each.call for each in timeline.history.attempts)
+        )
+    )
     ended = call.ended
     if timeline.outage_around(call.node, call.began, ended):  # Nothing was sent.
         call = replace(call, kind="invalidate" if call.kind in REMOVALS else "get")
@@ -130,6 +139,7 @@ def _as_read(timeline, attempt):
     )
     # A copy outlasts the eviction of its entry, and the overflow of its own node's queue.
     recovering |= has_copy and ("evict" in plan.faults or "MAX_TARGETS" in plan.shrunk)
+    recovering |= has_copy and bool(history.breaks) and _is_the_last_value(history, call)
     # A `set` takes effect on its own node at once, whatever becomes of it.
     early = any(
         own.node == call.node
@@ -141,6 +151,18 @@ def _as_read(timeline, attempt):
     )
     known = not (attempt.error or cut_off or recovering or early)
     return replace(call, began=began, known=known)
+
+
+def _is_the_last_value(history, read):
+    """Whether no write came after that of the value. Its copy then rightly outlasts a rollback."""
+    calls = (each.call for each in history.attempts if each.call.began < read.ended)
+    writes = [
+        each
+        for each in calls
+        if each.kind == "clear" or (each.key == read.key and each.kind not in ("get", "touch"))
+    ]
+    source = next((each for each in writes if each.value == read.answer and each.answer), None)
+    return bool(source) and all(each.began <= source.began for each in writes)
 
 
 def _may_hide_values(timeline, call):
