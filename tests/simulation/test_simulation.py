@@ -13,6 +13,21 @@ from .report import explain
 from .world import simulate
 
 ROOT = Path(__file__).parents[2]
+# Where a long search begins. If the engine changes these seeds' histories, it only takes longer.
+LIKELY_SEEDS = {
+    "deep-inputs": 4062,
+    "doubt": 1326,
+    "durable-values": 3451,
+    "epoch-check": 6403,
+    "filter-drafts": 1036,
+    "input-cells": 179,
+    "inputs": 151,
+    "late-drops-spare": 918,
+    "overflow-spares": 1058,
+    "pending-bypass": 346,
+    "set-fence": 547,
+    "shard-mending": 2249,
+}
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
@@ -25,7 +40,7 @@ def test_every_history_keeps_the_promises(first):
 def first_to_notice(name):
     """Searched for each time, since any change to the engine gives each seed another history."""
     mutation = MUTATIONS[name]
-    for seed in range(20_000):
+    for seed in range(LIKELY_SEEDS.get(name, 0), 30_000):
         if not mutation.suits(draw(random.Random(seed))):
             continue
         with mutated(name):
