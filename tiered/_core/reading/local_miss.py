@@ -108,6 +108,7 @@ class LocalMiss(Part):
             or type(load.result) is CoroutineType
             or now - began > space.settings.max_load_time
             or self._history.tick != tick
+            or flight.landings
         ):
             return False
         try:
