@@ -88,6 +88,68 @@ def test_a_queued_delete_spares_the_next_holders_lock(node, server, other):
     assert not other.add("lock", "third") and other.add("other lock", "third")
 
 
+def tagged_of(cache, **settings):
+    return cache.namespace("tagged", ttl="1h", tags=lambda key, value: ["shop"], **settings)
+
+
+def test_a_queued_tag_spares_the_values_stored_since(node, server):
+    cache, other = node(server.url), tagged_of(node(server.url))
+    assert other.add("old lock", "held") and other.set("old", 1) and other.incr("old count") == 1
+    with testing.outage(cache):
+        assert not cache.invalidate_tags("shop")
+        time.sleep(0.05)  # Longer than the nodes' doubt about Redis's clock.
+        assert other.add("lock", "held") and other.set("cart", 1) and other.incr("count") == 1
+        assert other.get_or_load("loaded", str) == "loaded"
+    keys = ["old lock", "old", "old count", "lock", "cart", "count", "loaded"]
+    for count, items in enumerate([tagged_of(cache), other, tagged_of(node(server.url))], 1):
+        assert items.get_many(keys) == {"lock": "held", "cart": 1, "count": count}
+        assert not items.add("lock", "taken") and items.incr("count") == count + 1
+    assert not node(server.url).namespace("tagged").add("lock", "by one who knows no tags")
+    assert cache.invalidate_tags("shop") and tagged_of(cache).get_many(keys) == {}
+
+
+def test_a_queued_tag_brings_back_nothing_that_a_prompt_one_has_ended(node, server):
+    cache, other = node(server.url), node(server.url)
+    with testing.outage(cache):
+        cache.invalidate_tags("shop")
+        time.sleep(0.05)
+        assert tagged_of(other).add("lock", "held") and other.invalidate_tags("shop")
+    assert tagged_of(node(server.url)).add("lock", "taken")
+
+
+def test_a_spared_counter_is_soon_back_to_one_round_trip(node, server):
+    cache, other = node(server.url), node(server.url)
+    with testing.outage(cache):
+        cache.invalidate_tags("shop")
+        time.sleep(0.05)
+        assert tagged_of(other).incr("count") == 1
+    assert other.catch_up() and tagged_of(other).incr("count") == 2
+    probe.record_round_trips(tagged_of(other), trips := [])
+    assert tagged_of(other).incr("count") == 3 and trips == [1]
+
+
+def test_a_tags_repeat_frees_no_lock(node, server):
+    cache = node(server.url)
+    cache.namespace("lagging", invalidate_again_after=60)
+    items = tagged_of(cache)
+    assert cache.invalidate_tags("shop")
+    assert items.add("lock", "held") and items.set("copy of a row", 1)
+    probe.hasten_second_deletes(cache)
+    eventually(lambda: not probe.owed_invalidations(cache))
+    assert tagged_of(node(server.url)).get_many(["lock", "copy of a row"]) == {"lock": "held"}
+
+
+def test_a_queued_invalidation_spares_a_variant_that_was_set_since(node, server):
+    cache, other = node(server.url), node(server.url)
+    variants = [each.namespace("varied", vary_by=lambda: "ann") for each in (cache, other)]
+    assert variants[1].set_many({"old": 1, "new": 1})
+    with testing.outage(cache):
+        variants[0].invalidate_many(["old", "new"])
+        time.sleep(0.05)
+        assert variants[1].set("new", 2)
+    assert variants[0].get_many(["old", "new"]) == {"new": 2}
+
+
 def test_a_node_that_returns_late_replays_nothing_over_newer_values(node, server, proxy):
     cache = node(proxy.url)
     late = items_of(cache)
@@ -164,7 +226,7 @@ def test_the_caches_own_keys_take_a_small_share_of_a_small_redis(node, small):
         names = [str(uuid.UUID(int=batch * 500 + each)) for each in range(500)]
         assert users.invalidate_many(names)
         assert cache.invalidate_tags(*(f"user:{name}" for name in names))
-    own = [f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags", "inputs")]
+    own = [f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags", "inputs", "late")]
     assert sum(small.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in own) < (8 << 20) * 0.15
     assert pages.add("lock", "held") and pages.incr("n") == 1
 

@@ -28,6 +28,7 @@ from tiered._guard.replica import Replica
 from tiered._guard.replicas import Replicas
 from tiered._store import record
 from tiered._store.events import Change
+from tiered._store.floors import Floor
 from tiered._store.memory import edits
 from tiered._store.memory.store import MemoryStore
 from tiered._store.protocol import Action
@@ -114,6 +115,10 @@ def _all_need_a_witness(real):
     return keeps
 
 
+def _is_never_late(real):
+    return lambda floor, change, position: Floor(position, position)
+
+
 def _does_nothing(real):
     async def nothing(*arguments, **options):
         return None
@@ -175,6 +180,7 @@ MUTATIONS = {
     "outage-pace": Mutation(Pace, "allows", _answers(True), "5", "refuse"),
     "permit-return": Mutation(Permits, "leave", _answers(None), "rest"),
     "late-drops-spare": Mutation(edits, "_drop", _drops_spare_nothing, "12", _QUEUEING),
+    "late-tags-spare": Mutation(Floor, "raised", _is_never_late, "12", _QUEUEING),
     "receipts": Mutation(Server, "_receipt", _answers(None), "12", "twice"),
     "durable-values": Mutation(Floors, "keeps", _all_need_a_witness, "12", "restart failover"),
     "shard-mending": Mutation(Witness, "mend", _does_nothing, "1 2 3", "shard_rollback"),

@@ -71,6 +71,11 @@ class Plan:
     # A proxy hides the shards, so the nodes read the entries of recent events again.
     hidden: bool = False
 
+    @property
+    def tags_stored(self):
+        """Whether all values of `STORED` have one tag. A forgotten floor would end them."""
+        return bool(self.tagged) and not self.backend and "MAX_TAG_FLOORS" not in self.shrunk
+
     def may_read_a_context(self, space):
         """Its loads may read variants. A caller in another context then has to load for itself."""
         varying = {name for name, settings in self.spaces.items() if "vary_by" in settings}

@@ -25,6 +25,8 @@ _BOOKKEEPING = (
         "shown",
         "receipts",
         "is_trimmed",
+        "late",
+        "tagged",
         "bookmark",
     ),
 )
@@ -116,7 +118,7 @@ class Server(MemoryStore):
             loss = Loss.ALL if "all" in gone else Loss.FLOORS
             self.new_epoch(loss, known, head_kept=not ("all" in gone or "log" in gone))
             if "meta" in gone:
-                self.floors, self.followed, start = {}, {}, self.era.start
+                self.floors, self.followed, self.tagged, start = {}, {}, 0, self.era.start
                 self.era = self.era._replace(intact=start, alive=self.clock(), withheld=0)
         elif self.lineage != self.replication_id:
             self.new_epoch(known=known)

@@ -17,6 +17,9 @@ CALLS = {
     "counter": ("incr",) * 6 + ("delete", "touch", "add"),
     "mixed": ("set", "set", "incr", "incr", "incr", "add", "touch", "delete"),
 }
+# What a backend may call in their place.
+CONDITIONAL = {"set": "replace", "delete": "release", "touch": "touch"}
+TAG = "stored"
 LONG = 3600
 # On one key. The search for an order grows exponentially with this.
 MOST_AT_ONCE = 8
@@ -44,8 +47,14 @@ class Backend:
     def aincr(self, key, ttl):
         return self._values.incr(ASYNC, self._name(key), 1, 0)
 
-    def atouch(self, key, ttl):
-        return self._values.touch(ASYNC, self._name(key), ttl)
+    def areplace(self, key, value, ttl):
+        return self._values.replace(ASYNC, self._name(key), value, ttl)
+
+    def atouch(self, key, ttl, only=None):
+        return self._values.touch(ASYNC, self._name(key), ttl, only)
+
+    def arelease(self, key, only):
+        return self._values.delete(ASYNC, self._name(key), only)
 
     def adelete(self, key):
         return self._values.delete(ASYNC, self._name(key))
@@ -54,12 +63,17 @@ class Backend:
         return self._values.delete_many(ASYNC, [self._name(key)])
 
 
+def _tags(key, value):
+    return [TAG]
+
+
 class StoredClient:
     def __init__(self, world, member, space, key):
         self._world = world
         self._chance = world.chance
         self._member = member
-        self._namespace = self._whole = member.cache.namespace(STORED, **world.plan.stored_settings)
+        settings = world.plan.stored_settings | {"tags": _tags if world.plan.tags_stored else None}
+        self._namespace = self._whole = member.cache.namespace(STORED, **settings)
         self._key = key % len(world.plan.roles)
         self._role = world.plan.roles[self._key]
         if world.plan.backend:
@@ -81,10 +95,15 @@ class StoredClient:
         if "MAX_TARGETS" in world.plan.shrunk and self._chance.random() < 0.3:
             with suppress(TieredError):  # Its node may be closing.
                 await self._whole.ainvalidate_many(range(100, 105))  # To overflow a queue.
+        if world.plan.tags_stored and self._chance.random() < 0.07:
+            await self._call("clear", lambda _: self._member.cache.ainvalidate_tags(TAG))
+            return
         if self._chance.random() < 0.03:
             await self._call("clear", lambda _: self._whole.aclear())
             return
-        kind = self._chance.choice(CALLS[self._role])
+        kind, only = self._chance.choice(CALLS[self._role]), None
+        if world.plan.backend and kind in CONDITIONAL and self._chance.random() < 0.25:
+            kind, only = CONDITIONAL[kind], self._recent_value()
         method = getattr(self._namespace, f"a{kind}")
         ttl = world.plan.window if self._chance.random() < 0.1 else LONG
         if world.plan.backend and kind == "incr":
@@ -93,24 +112,33 @@ class StoredClient:
             kind = "save"
         if kind == "set" and self._chance.random() < 0.25:
             method = self._set_among_others
-        if kind in ("set", "save", "add"):
+        if kind in ("set", "save", "add", "replace"):
             # Far enough apart that no count reaches another call's value.
             value = 1000 * (len(world.history.attempts) + 1)
             await self._call(kind, lambda key: method(key, value, ttl=ttl), value, ttl)
+        elif kind == "release":
+            await self._call(kind, lambda key: method(key, only), only=only)
+        elif only:
+            await self._call(kind, lambda key: method(key, ttl, only), ttl=ttl, only=only)
         elif kind in ("incr", "touch"):
             await self._call(kind, lambda key: method(key, ttl=ttl), ttl=ttl)
         else:
             await self._call(kind, method)
 
+    def _recent_value(self):
+        calls = [each.call for each in self._world.history.attempts]
+        values = [each.value for each in calls if each.key == self._key and each.value]
+        return self._chance.choice(values[-3:] or [-1])
+
     def _set_among_others(self, key, value, ttl):
         return self._namespace.aset_many({50: 1, key: value, 51: 1}, ttl=ttl)
 
-    async def _call(self, kind, method, value=None, ttl=inf, consistent=False):
+    async def _call(self, kind, method, value=None, ttl=inf, consistent=False, only=None):
         world, now = self._world, self._world.scheduler.stamp
         running = (each.call for each in world.history.attempts if each.call.ended == inf)
         if sum(each.key == self._key for each in running) >= MOST_AT_ONCE:
             return
-        call = Call(kind, self._key, now(), inf, self._member.index, value, ttl)
+        call = Call(kind, self._key, now(), inf, self._member.index, value, ttl, only=only)
         attempt = Attempt(call, consistent)
         world.history.attempts.append(attempt)
         if world.tracing:

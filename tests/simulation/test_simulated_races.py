@@ -488,22 +488,26 @@ def test_a_recheck_spares_a_value_that_overtook_a_later_call_on_its_shard(monkey
         assert finish(world, 1, there.aincr(1)) == 52
 
 
-def test_a_cancelled_clear_that_lands_late_frees_no_newer_lock(world, monkeypatch):
-    (here, there), network = spaces(world), world.members[0].network
-    real, sent = network.write, []
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("floor", [(Kind.CLEAR, "a", ""), (Kind.TAG, "", "t")])
+def test_a_cancelled_floor_that_lands_late_frees_no_newer_lock(monkeypatch, floor, sharded):
+    plan = replace(CALM, sharded=sharded, spaces={"a": {"tags": lambda key, value: ["t"]}})
+    with World(0, False, plan).running() as world:
+        (here, there), member = spaces(world), world.members[0]
+        real, sent = member.network.write, []
 
-    async def cancelled(call, commit):
-        sent.append(commit)
-        raise Cancelled
+        async def cancelled(call, commit):
+            sent.append(commit)
+            raise Cancelled
 
-    async def clear():
-        with pytest.raises(Cancelled):
-            await here.aclear()
+        async def commit():
+            with pytest.raises(Cancelled):
+                await member.node.writer.send(Budget(ASYNC, 0.5), [(Kind.KEY, "a", "2"), floor])
 
-    finish(world, 0, here.aget(1))
-    divert_next_write(world, monkeypatch, cancelled)
-    finish(world, 0, clear())
-    wait(world, 0.2)
-    assert finish(world, 1, there.aadd(1, "holder"))
-    finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
-    assert not finish(world, 1, there.aadd(1, "second holder"))
+        finish(world, 0, here.aget(1))
+        divert_next_write(world, monkeypatch, cancelled)
+        finish(world, 0, commit())
+        wait(world, 0.2)
+        assert finish(world, 1, there.aadd(1, "holder"))
+        finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
+        assert not finish(world, 1, there.aadd(1, "second holder"))

@@ -15,6 +15,7 @@ from tiered._base.budget import Budget
 from tiered._base.runtime import BLOCKING, drive
 from tiered._store import events, protocol, record
 from tiered._store.events import Cause, Change, Kind
+from tiered._store.floors import group_of
 from tiered._store.open import open_store
 from tiered._store.protocol import NOWHERE, Action, Swap
 from tiered._store.record import COUNTABLE, COUNTER, DURABLE, STORED, Record
@@ -194,7 +195,7 @@ class Pair:
                 Change(kind, space, names, b"", cause, 1.0, self.pick(*TIMES[:2]), late)
             )
         if not late:
-            commit.groups = [events.group_of(Kind.CLEAR, space) for space in SPACES]
+            commit.groups = [group_of(Kind.CLEAR, space) for space in SPACES]
             commit.tags = chance.sample([*TAGS, *INPUTS], self.pick(0, 0, 1))
             commit.sent = now - 120 * (self.rarely(0.03) and not self.sharded)
             commit.deadline = commit.sent + 60
@@ -257,7 +258,7 @@ class Pair:
     def vouch(self):
         start, head = self.first.position, self.cursor.position  # No floor is above the head.
         tags = dict.fromkeys(TAGS[:2], min(start + 3, head))
-        groups = {events.group_of(Kind.CLEAR, "a"): min(start + 2, head)}
+        groups = {group_of(Kind.CLEAR, "a"): min(start + 2, head)}
         horizon = self.pick(None, min(start + 1, head))
         self.both("vouch", protocol.Testimony(self.place()[0], start, b"", groups, horizon, tags))
 

@@ -23,7 +23,8 @@ from tiered._core.local.tier import LocalTier
 from tiered._core.targets import ANY_TAG, covering
 from tiered._keys.text import key_text, key_texts, unsealed
 from tiered._store import record
-from tiered._store.events import EVERY_TAG, KEY, Cause, Change, Kind, Target, group_of
+from tiered._store.events import EVERY_TAG, KEY, Cause, Change, Kind, Target
+from tiered._store.floors import group_of
 from tiered._store.protocol import Put
 from tiered._store.record import COUNTABLE, COUNTER, STORED, Record
 from tiered._values.coder import Coder, Raised

@@ -17,7 +17,8 @@ from tiered._base.runtime import Signal
 from tiered._bloom.filter import BloomFilter
 from tiered._core.node import Node
 from tiered._guard.replica import CLEARS, Build, Replica
-from tiered._store.events import Change, Kind, group_of
+from tiered._store.events import Change, Kind
+from tiered._store.floors import group_of
 
 
 class Replicas:

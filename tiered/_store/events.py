@@ -7,9 +7,6 @@ A change is `[kind, namespace, names, again, cause, earliest, latest, late]`, an
 of them from the third on. Release 0.2 reads and writes the first four.
 """
 
-import math
-import re
-from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -72,6 +69,10 @@ class Cause(IntEnum):
     TOUCH = 9
 
 
+# No call has asked for these changes, so they must end no lock, counter or session.
+SPARE_DURABLE = Cause.OVERFLOW, Cause.REPEAT
+
+
 class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     kind: Kind
     namespace: str
@@ -97,8 +98,7 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def spares_durable(self) -> bool:
-        """True if no call asked for this change, so it must end no lock, counter or session."""
-        return self.cause in (Cause.OVERFLOW, Cause.REPEAT)
+        return self.cause in SPARE_DURABLE
 
     def spares(self, stored_at: float) -> bool:
         """Whether a value that was stored at that time is the call's own, or a newer one."""
@@ -113,55 +113,7 @@ class Event(NamedTuple):
     payload: bytes
 
 
-_TAG_GROUP = re.compile("sql:[^:]*|[^:,]*[:,]")
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Change]])
-
-
-def group_of(kind: Kind, namespace: str) -> str:
-    """The name of the floor that a CLEAR, CLEAR_ABSENT or ALL_TAGS raises."""
-    return f"{kind:d}{namespace}"
-
-
-def group_of_tag(tag: str) -> str:
-    """Its table, or its text up to the first colon or comma. A flood ends only its own group."""
-    return found[0] if (found := _TAG_GROUP.match(tag)) else ""
-
-
-def note_clear(groups: dict[str, int], change: Change, position: int) -> None:
-    """Raise a group's floor, in whichever order its events come.
-
-    A late CLEAR spares newer stored values, so their namespace gets further floors: `L`, the last
-    late clear; `P`, the last prompt one; `A`, when the last late one's call began; and `S`, the
-    same for one that spares durable values too. Times are in the units of positions.
-    """
-    namespace, group = change.namespace, group_of(change.kind, change.namespace)
-    raised = {group: position}
-    if change.kind is Kind.CLEAR:
-        last_late = groups.get("L" + namespace, 0)
-        if change.late:
-            if last_late < groups.get(group, 0):
-                raised["P" + namespace] = groups[group]
-            time = ("S" if change.spares_durable else "A") + namespace
-            raised |= {"L" + namespace: position, time: as_position(change.latest)}
-        elif last_late > position:
-            raised["P" + namespace] = position
-    groups.update({name: max(at, groups.get(name, 0)) for name, at in raised.items()})
-
-
-def is_spared_by_clears(
-    groups: Mapping[str, int], namespace: str, position: int, stored_at: float, *, durable: bool
-) -> bool:
-    """For a stored value below its namespace's floor: whether only older calls have cleared it."""
-    if groups.get("L" + namespace, 0) < groups.get(group_of(Kind.CLEAR, namespace), 0):
-        return False
-    began = max(groups.get("A" + namespace, 0), 0 if durable else groups.get("S" + namespace, 0))
-    return position >= groups.get("P" + namespace, 0) and stored_at * POSITIONS_A_SECOND > began
-
-
-def as_position(time: float) -> int:
-    return math.ceil(time * POSITIONS_A_SECOND)
-
-
 pack_change = msgspec.msgpack.Encoder().encode
 
 

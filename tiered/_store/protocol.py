@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tiered._base.budget import Budget, NoReply
+from tiered._store.floors import Floor
 from tiered._store.link.protocol import Counters, Subscription
 from tiered._store.writes import Commit, Receipt
 
@@ -251,7 +252,7 @@ class Store(Protocol):
 
     async def tag_floors(
         self, budget: Budget, epoch: bytes, tags: Sequence[str]
-    ) -> list[int] | None:
+    ) -> list[Floor] | None:
         """None if the epoch is over."""
 
     async def follow_keys(self, budget: Budget, epoch: bytes, namespaces: Sequence[str]) -> bool:

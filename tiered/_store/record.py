@@ -106,6 +106,10 @@ class Record(msgspec.Struct, gc=False):
             return 0.0
         return -self.leased_until if self.leased_until < 0 else self.born
 
+    @property
+    def durable(self) -> bool:
+        return bool(self.marks & DURABLE)
+
 
 def new_stamp(chance: Random) -> bytes:
     return (VERSION << TOKEN_BITS | chance.getrandbits(TOKEN_BITS)).to_bytes(STAMP_BYTES)

@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tiered._base.budget import Budget
-from tiered._store.events import KEY, Change
+from tiered._store.events import Change
 
 
 class Verb(IntEnum):
@@ -96,7 +96,7 @@ class Commit(msgspec.Struct, gc=False):
     tags: set[str] = msgspec.field(default_factory=set)
     # What expiries are compared with.
     now: float = 0.0
-    # On the server's own clock. After `prompt`, a clear or an edit that may undo a call is refused.
+    # On the server's own clock. After `prompt`, a floor or an edit that may undo a call is refused.
     sent: float = 0.0
     prompt: float = math.inf
     deadline: float = math.inf
@@ -154,13 +154,8 @@ async def write_on_shards(shards: Shards, budget: Budget, commit: Commit) -> Rec
     if not commit.edits:
         return await shards.log(budget, commit, commit.changes)
     replies = await shards.edit(budget, commit)
-    logged = logged_changes(commit, replies)
-    # The entries have changed, so their event has to follow however late it is. But a floor must
-    # not be raised late or twice, since it would end the values stored meanwhile.
-    if all(change.kind is KEY for change in logged):
-        commit = replace(commit, late=True, deadline=math.inf)
-    else:
-        commit = replace(commit, prompt=commit.deadline)
-    receipt = await shards.log(budget, commit, logged)
-    receipt.replies = [NO_ANSWER] * len(replies) if receipt.expired else replies
+    # The entries have changed, so their event has to follow however late it is.
+    commit = replace(commit, late=True, deadline=math.inf)
+    receipt = await shards.log(budget, commit, logged_changes(commit, replies))
+    receipt.replies = replies
     return receipt

@@ -10,6 +10,7 @@ from tiered._tools.drill.linearizability import Call, violations
 
 from ..plan import STORED
 from ..scheduler import Cancelled
+from ..stored_workload import TAG
 from .answers import PROMPTLY
 
 # A node knows Redis's clock to within a round trip or two. In a slow network its events say more.
@@ -185,7 +186,7 @@ def _unwitnessed(timeline):
 
 
 def _overflows(timeline):
-    """The clear that stands for one may end what a plain `set` stored."""
+    """The clear that stands for one may end what a plain `set` stored. So may a tag's repeat."""
     plan = timeline.plan
     return [
         Call("loss", key, event.sent - plan.window, event.landed + plan.window)
@@ -200,7 +201,10 @@ def _losses(history):
 
 
 def _overflow_events(history):
-    return [e for e in history.events if any(each.cause == Cause.OVERFLOW for each in e.changes)]
+    def counts(change):
+        return change.cause == Cause.OVERFLOW or (change.spares_durable and TAG in change.names)
+
+    return [event for event in history.events if any(map(counts, event.changes))]
 
 
 def _conduct(timeline, attempt):

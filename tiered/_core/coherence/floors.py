@@ -1,14 +1,14 @@
 """Which entries in Redis a clear, or the invalidation of a tag or an input, has ended."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tiered._core.history import HighWater
 from tiered._core.space import Space
 from tiered._core.targets import ANY_TAG, covering_tags, tag_of, target_of
-from tiered._store import events
-from tiered._store.events import KEY, POSITIONS_A_SECOND, Change, Kind, group_of
+from tiered._store.events import KEY, POSITIONS_A_SECOND, Change, Kind
+from tiered._store.floors import Floor, floor_of_clear, group_of, note_clear
 from tiered._store.protocol import FIRST_TIMED_POSITION, WITNESS_SECONDS, Era, Testimony
-from tiered._store.record import DURABLE, Record
+from tiered._store.record import Record
 
 
 class Floors:
@@ -16,6 +16,7 @@ class Floors:
 
     The node knows the floors of all namespaces. Tags may be too many, so it knows only those raised
     since it joined, and asks Redis about older entries. The same goes for keys that are inputs.
+    Only Redis knows which stored values a late change of a tag or an input has spared.
     """
 
     def __init__(self, epoch: bytes, position: int, groups: dict[str, int], era: Era) -> None:
@@ -27,6 +28,8 @@ class Floors:
         self.groups = groups
         # By namespace, or "" for the tags.
         self._named = {"": HighWater(position)}
+        # No late change has raised one of those floors above this.
+        self._last_late = position
         # The namespaces whose keys Redis keeps floors for, as this node has asked it to.
         self.followed: set[str] = set()
 
@@ -40,29 +43,31 @@ class Floors:
 
     def keeps(self, space: Space, text: str, entry: Record) -> bool:
         """Whether neither a new epoch nor a clear has ended the entry. Its tags still may."""
-        durable = bool(entry.marks & DURABLE) or space.is_session(text)
+        durable = entry.durable or space.is_session(text)
         if not self.admits(entry.epoch, entry.position, durable or space.needs_no_witness):
             return False
         floor = self.groups.get(space.cleared, 0)
         if not entry.kind & 1:  # An absent, or a lease whose load may return None.
             return entry.position >= max(floor, self.groups.get(space.absents_cleared, 0))
         stored_at = entry.stored_at or durable * entry.born
-        return entry.position >= floor or events.is_spared_by_clears(
-            self.groups, space.name, entry.position, stored_at, durable=durable
+        return entry.position >= floor or not (
+            floor_of_clear(self.groups, Kind.CLEAR, space.name).ends(
+                entry.position, stored_at, durable
+            )
         )
 
     def awaits_witness(self, space: Space, entry: Record, now: float) -> bool:
         """Whether the entry is from the last epoch, and a witness may yet declare it valid."""
         if self.base < self.start or now > self.start / POSITIONS_A_SECOND + WITNESS_SECONDS:
             return False
-        unvouched = bool(entry.marks & DURABLE) or space.needs_no_witness
+        unvouched = entry.durable or space.needs_no_witness
         return not self.admits(entry.epoch, entry.position, unvouched)
 
     def carried_into(self, epoch: bytes, start: int) -> "Floors":
         """The next epoch's floors, for a node that has missed no event up to its start."""
         root = self.root if self.start else self.epoch
         floors = Floors(epoch, self.joined, self.groups, Era(start, self.base, root, self.intact))
-        floors.top, floors._named = start, dict(self._named)
+        floors.top, floors._named, floors._last_late = start, dict(self._named), self._last_late
         return floors
 
     def forget_below(self, base: int) -> None:
@@ -91,8 +96,10 @@ class Floors:
         if change.kind is KEY or change.kind is Kind.TAG:
             if floors := self._named.get(change.namespace):
                 floors.note_all((*change.names, ""), position)
+                if change.late:
+                    self._last_late = max(self._last_late, position)
         elif change.kind is not Kind.NOTICE:
-            events.note_clear(self.groups, change, position)
+            note_clear(self.groups, change, position)
 
     def at_most(self, tags: Iterable[str]) -> int:
         """An upper bound on the floors of these tags."""
@@ -106,22 +113,45 @@ class Floors:
                 )
         return max(floors)
 
-    def learn(self, tag: str, position: int) -> None:
+    def heard(self, tag: str) -> int:
+        """The tag's floor if the node knows of one in this epoch, or else 0."""
         _, namespace, name = target_of(tag)
-        self._named[namespace].note(name, position)
+        position = self._named[namespace].exact(name) or 0
+        return position if position > self.start else 0
 
-    def judge(self, tags: Iterable[str], position: int) -> list[str] | None:
-        """None if a floor invalidates the entry. Otherwise the tags to ask Redis about."""
+    def learn(self, told: Mapping[str, Floor]) -> None:
+        for tag, floor in told.items():
+            _, namespace, name = target_of(tag)
+            self._named[namespace].note(name, floor.position)
+            if floor.prompt < floor.position:
+                self._last_late = max(self._last_late, floor.position)
+
+    def judge(
+        self,
+        tags: Iterable[str],
+        position: int,
+        stored_at: float = 0.0,
+        durable: bool = False,
+        told: Mapping[str, Floor] = {},
+    ) -> list[str] | None:
+        """None if a floor ends the entry. Otherwise the tags to ask Redis about, to be `told`."""
         unknown = []
         for kind, namespace, name in covering_tags(tags):
             if kind > Kind.TAG:
-                floor = self.groups.get(group_of(kind, namespace), 0)
-            else:
-                floors = self._named.get(namespace)
-                floors = floors or self._named.setdefault(namespace, HighWater(self.top))
-                floor = floors.exact(name) or 0
-                if position < floors.horizon and floors.exact(name) is None:
-                    unknown.append(tag_of((kind, namespace, name)))
-            if position < floor:
+                if position < self.groups.get(group_of(kind, namespace), 0) and (
+                    floor_of_clear(self.groups, kind, namespace).ends(position, stored_at, durable)
+                ):
+                    return None
+                continue
+            floors = self._named.get(namespace)
+            floors = floors or self._named.setdefault(namespace, HighWater(self.top))
+            if position >= floors.at_most(name):
+                continue
+            if (floors.exact(name) or 0) > (self._last_late if stored_at else 0):
+                return None
+            floor = told.get(tag := tag_of((kind, namespace, name)))
+            if floor is None or floor.position < self.heard(tag):  # It has risen meanwhile.
+                unknown.append(tag)
+            elif floor.ends(position, stored_at, durable):
                 return None
         return unknown

@@ -33,7 +33,9 @@ from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 from tiered._store import events, protocol
 from tiered._store.events import EVENT_START, ID_AT, KEY, PAYLOAD_AT, POSITIONS_A_SECOND, Change
+from tiered._store.floors import Floor
 from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page, new_cursor
+from tiered._store.record import Record
 
 # How many events may wait while a heartbeat fetches the missing ones before them.
 _EARLY_EVENTS = 1024
@@ -219,16 +221,27 @@ class Log:
             floors.followed.update(new)
         return bool(new)
 
-    async def floor_of(self, budget: Budget, tags: Sequence[str], position: int) -> float:
-        """A floor that decides on an entry with these tags at that position. May ask Redis."""
-        floors = self.floors
-        with self._lock:
-            unknown = floors.judge(tags, position)
-        if not unknown:
-            return math.inf if unknown is None else 0
-        if (told := await self._remote.store.tag_floors(budget, floors.epoch, unknown)) is None:
+    async def is_above_floors(self, budget: Budget, entry: Record, tags: Sequence[str]) -> bool:
+        """Whether no invalidation of these tags has ended the entry. May ask Redis."""
+        floors, told = self.floors, dict[str, Floor]()
+        while True:
+            with self._lock:
+                unknown = floors.judge(tags, entry.position, entry.stored_at, entry.durable, told)
+            if not unknown:
+                return unknown is not None
+            told |= await self.ask_floors(budget, floors, unknown)
+
+    async def ask_floors(
+        self, budget: Budget, floors: Floors, tags: Sequence[str]
+    ) -> dict[str, Floor]:
+        heard = [floors.heard(tag) for tag in tags]
+        if (told := await self._remote.store.tag_floors(budget, floors.epoch, tags)) is None:
             raise NoReply("the epoch is over")
-        return max(told)
+        # If Redis lacks a floor that the node has heard of, the node's own holds.
+        return {
+            tag: Floor(at, at) if floor.position < at else floor
+            for tag, at, floor in zip(tags, heard, told, strict=True)
+        }
 
     def position_of(self, event_id: bytes) -> int:
         """0 unless the node has lately applied that event, or knows it to be logged."""

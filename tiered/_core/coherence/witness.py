@@ -47,7 +47,7 @@ class Ending(NamedTuple):
 
     def ends(self, entry: record.Record) -> bool:
         if entry.stored_at and self.change.latest:
-            durable = entry.marks & record.DURABLE and self.change.spares_durable
+            durable = entry.durable and self.change.spares_durable
             return not (durable or self.change.spares(entry.stored_at))
         # Release 0.2 makes a value's stamp from the id of its event.
         its_own = entry.stamp[1:] == xxh3_128_digest(self.cursor.event_id)[: record.STAMP_BYTES - 1]

@@ -23,7 +23,7 @@ from tiered._core.pulse import Pulse
 from tiered._core.space import Update
 from tiered._core.spaces import Spaces
 from tiered._core.targets import first_among
-from tiered._store.events import KEY, Cause, Change, Kind, Target
+from tiered._store.events import KEY, SPARE_DURABLE, Cause, Change, Kind, Target
 
 
 class WriteQueue:
@@ -165,6 +165,17 @@ class WriteQueue:
 
     def blocking(self, targets: Iterable[Target]) -> Ticket | None:
         return first_among(self.pending, targets)
+
+    def will_end(self, targets: Iterable[Target], stored_at: float, durable: bool) -> bool:
+        """Whether a pending write ends an entry that those targets cover, however late it is."""
+        if not stored_at:
+            return self.blocking(targets) is not None
+        tickets = filter(None, (self.blocking([target]) for target in targets))
+        return any(
+            stored_at <= self.latest(each) and not (durable and each.cause in SPARE_DURABLE)
+            for ticket in tickets
+            for each in filter(None, (ticket, ticket.overflow))
+        )
 
     async def hurry(self, budget: Budget) -> None:
         """Wait until the heartbeat has tried to send what is queued."""
@@ -341,8 +352,7 @@ class WriteQueue:
             merged.overflow = max(overflows, key=self.latest)
 
     def _reach(self, ticket: Ticket) -> tuple[bool, bool, float]:
-        partial = ticket.cause in (Cause.OVERFLOW, Cause.REPEAT)
-        return ticket.ends_entries, not partial, self.latest(ticket)
+        return ticket.ends_entries, ticket.cause not in SPARE_DURABLE, self.latest(ticket)
 
     def _rank(self, target: Target, ticket: Ticket) -> int:
         """Lower ranks are replaced first, since an overflow's clear deletes no session or lock."""

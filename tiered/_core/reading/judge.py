@@ -4,7 +4,6 @@ An entry counts if it is whole, of this epoch and this version, and above the fl
 namespace and its tags. It is a *hit* if it is fresh too, and right for every caller.
 """
 
-import math
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from tiered._core.parts import Part, Services
 from tiered._core.reading.request import Query
 from tiered._core.space import Space
 from tiered._core.targets import ANY_TAG, covering_tags
+from tiered._store.floors import Floor
 from tiered._store.protocol import Found
 from tiered._store.record import (
     COUNTER,
@@ -110,8 +110,8 @@ class Judge(Part):
                 closer = {
                     t: Reply(raw, unpack(raw, view=True)) for t, raw in pairs if t not in hits
                 }
-                if doubts := self._void(floors, query, closer, touched):
-                    await self._ask_floors(budget, floors, closer, doubts)
+                if unknown := self._void(floors, query, closer, touched):
+                    await self._ask_floors(budget, floors, closer, unknown)
         except NoReply as error:
             failure = Reply(self.failure(error), None)
             closer = {text: failure for text in texts if text not in hits}
@@ -160,10 +160,9 @@ class Judge(Part):
 
     def _void(
         self, floors: Floors, query: Query, replies: dict[str, Reply], touched: Touched | None
-    ) -> dict[str, list[str]]:
-        """Take away the records that do not count. Returns, by key, the tags whose floors Redis
-        has yet to be asked for."""
-        space, doubts = self._space, {}
+    ) -> set[str]:
+        """Take away the records that do not count. Returns the tags to ask Redis about."""
+        space, doubts = self._space, set[str]()
         for text, reply in replies.items():
             if (record := reply.record) is None:
                 space.counters.unreadable += type(reply.raw) is bytes
@@ -174,8 +173,8 @@ class Judge(Part):
             elif record.tags or query.tags or space.settings.tags:
                 if (unknown := self._judge_tags(floors, query, text, record, touched)) is None:
                     reply.record = None
-                elif unknown:
-                    doubts[text] = unknown
+                else:
+                    doubts.update(unknown)
         return doubts
 
     def _judge_tags(
@@ -196,7 +195,9 @@ class Judge(Part):
             record.tags = tuple(dict.fromkeys((*record.tags, *known)))
         if touched and touched(text, record.tags):
             return None
-        return self._judge_floors(floors, record.tags, record.position)
+        return self._judge_floors(
+            floors, record.tags, record.position, record.stored_at, record.durable
+        )
 
     def _admits(
         self,
@@ -212,41 +213,49 @@ class Judge(Part):
             self._judge_floors(floors, tags, position) == []
         )
 
-    def _judge_floors(self, floors: Floors, tags: Sequence[str], position: int) -> list[str] | None:
+    def _judge_floors(
+        self,
+        floors: Floors,
+        tags: Sequence[str],
+        position: int,
+        stored_at: float = 0.0,
+        durable: bool = False,
+        told: Mapping[str, Floor] = {},
+    ) -> list[str] | None:
         if inputs.is_of_another_version(self._spaces, self._space, tags):
             return None
         # In this order: an invalidation gets its floor before it stops being pending.
-        if self._queue.pending and self._queue.blocking(covering_tags(tags)):
+        if self._queue.pending and self._queue.will_end(covering_tags(tags), stored_at, durable):
             return None
         with self._spaces.lock:
-            return floors.judge(tags, position)
+            return floors.judge(tags, position, stored_at, durable, told)
 
     async def _ask_floors(
-        self,
-        budget: Budget,
-        floors: Floors,
-        replies: dict[str, Reply],
-        doubts: dict[str, list[str]],
+        self, budget: Budget, floors: Floors, replies: dict[str, Reply], unknown: set[str]
     ) -> None:
-        unknown = sorted({tag for tags in doubts.values() for tag in tags})
-        positions = await self._remote.store.tag_floors(budget, floors.epoch, unknown)
-        if self._remote.store.counters.opened != self._pulse.checked:
-            await self._check_server(budget)
-        if self._log.floors is not floors:
-            return
-        if positions is None:
-            self._pulse.nudge()
-            raise NoReply
+        told: dict[str, Floor] = {}
+        while unknown:
+            try:
+                told |= await self._log.ask_floors(budget, floors, sorted(unknown))
+            except NoReply:
+                self._pulse.nudge()
+                if self._log.floors is floors:
+                    raise
+            if self._remote.store.counters.opened != self._pulse.checked:
+                await self._check_server(budget)
+            if self._log.floors is not floors:
+                return
+            unknown = set()
+            for reply in replies.values():
+                if (record := reply.record) and record.tags:
+                    age = record.position, record.stored_at, record.durable
+                    if (left := self._judge_floors(floors, record.tags, *age, told)) is None:
+                        reply.record = None
+                    else:
+                        unknown.update(left)
         # The node remembers only so many floors, so it judges first and learns them afterwards.
-        told = dict(zip(unknown, positions, strict=True))
-        for reply in replies.values():
-            if (record := reply.record) and record.tags:
-                left = self._judge_floors(floors, record.tags, record.position)
-                if left is None or any(record.position < told.get(tag, math.inf) for tag in left):
-                    reply.record = None
         with self._spaces.lock:
-            for tag, position in told.items():
-                floors.learn(tag, position)
+            floors.learn(told)
 
     def _sort(self, fetched: Fetched, replies: dict[str, Reply], wanted: Container[str]) -> None:
         """Open the values that count, and put each reply among the hits or the others."""

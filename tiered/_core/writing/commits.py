@@ -11,7 +11,8 @@ from tiered._core.parts import Part
 from tiered._core.space import Update
 from tiered._core.targets import covering_tags, tag_of
 from tiered._store import record
-from tiered._store.events import KEY, SPARING, Cause, Change, Kind, group_of
+from tiered._store.events import KEY, SPARING, Cause, Change, Kind
+from tiered._store.floors import group_of
 from tiered._store.writes import DROP, PUT, REWRITE, TOUCH, Commit, Edit, Terms
 
 # A request's allowance: this many seconds, plus this many round trips (as the clock's bounds give).

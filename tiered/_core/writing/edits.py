@@ -26,6 +26,7 @@ from tiered._core.writing.sender import MOST_ATTEMPTS, Sender
 from tiered._core.writing.writer import Writer
 from tiered._store import record
 from tiered._store.events import KEY, Cause
+from tiered._store.protocol import NOWHERE
 from tiered._store.record import COUNTER, DURABLE, STORED, Record
 from tiered._store.writes import (
     AGAIN,
@@ -56,7 +57,7 @@ class _Changed(Exception):
 class Key(Budget):
     """One call's key and remaining time, and the entry that the node has judged for it."""
 
-    __slots__ = ("is_live", "key", "name", "old", "space", "tags", "text")
+    __slots__ = ("is_live", "key", "known", "name", "old", "space", "tags", "text")
 
     def __init__(self, budget: Budget, space: Space, key: Any) -> None:
         self.runtime, self.timeout, self.left = budget.runtime, budget.timeout, budget.left
@@ -65,6 +66,8 @@ class Key(Budget):
         self.tags = space.decorators_tags(key) if space.taggers else ()
         self.old: Record | None = None
         self.is_live = False
+        # How far the node had read the log when it began to judge `old`.
+        self.known = NOWHERE
 
     @property
     def live(self) -> Record | None:
@@ -129,7 +132,7 @@ class Edits(Part):
             terms, old = self._terms(key, if_live=first is None), key.live
             if old and not (
                 old.kind == COUNTER
-                and old.epoch == self._log.floors.epoch
+                and not self._is_below_floors(key, old)
                 and abs(old.added + by) < record.LARGEST_TOTAL
             ):
                 # The tally so far becomes part of the value, which can be of any size.
@@ -255,7 +258,7 @@ class Edits(Part):
             tags
             and (
                 inputs.is_of_another_version(self._spaces, space, entry.tags)
-                or entry.position < await self._log.floor_of(budget, tags, entry.position)
+                or not await self._log.is_above_floors(budget, entry, tags)
             )
         )
 
@@ -297,7 +300,7 @@ class Edits(Part):
                 if not await self._pulse.regain_trust(key):
                     raise NoReply
             for _ in range(MOST_ATTEMPTS):
-                epoch, known, _ = self._log.cursor
+                epoch, known, _ = key.known if key.old else self._log.cursor
                 condition = Condition(edit(), epoch, known, key.tags, key.space.cleared)
                 ticket.condition, key.old, key.is_live = condition, None, False
                 await sender.attempt(key, ticket)
@@ -349,11 +352,19 @@ class Edits(Part):
         is_behind = self._log.cursor.position < self._log.floors.top - 1
         if reply.ends_copies and old and old.tags and is_behind and not await self._check.now(key):
             raise NoReply
+        key.known = self._log.cursor
         key.is_live = bool(old and await self.is_live(key, key.space, key.text, old, key.tags))
         key.old = old or Record(reply.entry[: record.STAMP_BYTES], 0, 0, b"", 0, 0, 0, (), b"")
         if key.is_live and old:
             key.tags = old.tags
         return reply.ends_copies
+
+    def _is_below_floors(self, key: Key, old: Record) -> bool:
+        """Whether the store will return it for the node to judge, however often it is asked."""
+        floors = self._log.floors
+        with self._spaces.lock:
+            floor = max(floors.groups.get(key.space.cleared, 0), floors.at_most(old.tags))
+        return old.epoch != floors.epoch or old.position < min(floor, key.known.position)
 
     def _terms(
         self, key: Key, *, if_absent: bool = False, if_live: bool = False, only: bytes = b""
@@ -380,7 +391,7 @@ class Edits(Part):
 
     def _rewriting(self, key: Key, old: Record, parcel: Parcel, expires: float, step: int) -> Edit:
         """An edit that replaces `old`, and keeps its age, position and tags."""
-        space, floors = key.space, self._log.floors
+        space = key.space
         marks = STORED | DURABLE if parcel.kind >= COUNTER else old.marks & (STORED | DURABLE)
         stamp = record.marked_stamp(marks, self._remote.new_event_id())
         new = replace(old, stamp=stamp, leased_until=-(old.stored_at or old.born), kind=parcel.kind)
@@ -390,8 +401,8 @@ class Edits(Part):
             marks,
             0,
         )
-        if old.stored_at and old.epoch != floors.epoch:  # So that the store can judge it next time.
-            new.epoch, new.position, _ = self._log.cursor
+        if old.stored_at and self._is_below_floors(key, old):
+            new.epoch, new.position, _ = key.known  # So that the store can judge it next time.
         stay = space.stay(max(expires - self._clock.log_time(), 0.001))
         return Edit(key.name, REWRITE, 0, record.pack(new), stay, step, self._terms(key))
 

@@ -112,14 +112,11 @@ class Sender(Part):
 
     def _send_tickets(self, budget: Budget, tickets: list[Ticket]) -> Coroutine[Any, Any, object]:
         items: list[Item] = []
-        has_values = False
         for ticket in tickets:
             items += zip(ticket.owed, repeat(ticket))
-            if ticket.updates or ticket.condition:
-                has_values = True
-        if len(items) <= (1 if has_values else TARGETS_AN_EVENT):
+        if len(items) <= 1:
             return self._send_prompt(budget, items)
-        return self._send_parts(budget, _parts_of(items))
+        return self._send_parts(budget, _parts_of(items, self._remote.store.sharded))
 
     async def _send_parts(self, budget: Budget, parts: Sequence[list[Item]]) -> bool:
         for index, items in enumerate(parts):
@@ -270,11 +267,10 @@ class Sender(Part):
         if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
             budget.left = 0  # Its outcome is unknown: if repeated, it could count twice.
             return False
-        with self._lock:
-            floors = self._log.floors
-            return floors.keeps(space, "", entry) and (
-                floors.judge(entry.tags, entry.position) is not None
-            )
+        log = self._log
+        return log.floors.keeps(space, "", entry) and await log.is_above_floors(
+            budget, entry, entry.tags
+        )
 
     def _take(
         self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
@@ -342,17 +338,23 @@ class Sender(Part):
         return True
 
 
-def _parts_of(items: list[Item]) -> list[list[Item]]:
-    """The requests for them. Floors that are raised with a value go first, or they would end it."""
-    values: list[Item] = []
-    ends: list[Item] = []
+def _parts_of(items: list[Item], sharded: bool) -> list[list[Item]]:
+    """The requests for them. Floors go ahead of values, which they would otherwise end.
+
+    Redis refuses a floor that comes late. On shards it must not refuse the event of keys that have
+    changed already, so there floors go apart from all keys.
+    """
+    first: list[Item] = []
+    rest: list[Item] = []
+    has_values = any(ticket.owed.get(target) or ticket.condition for target, ticket in items)
     for item in items:
         target, ticket = item
-        (values if ticket.owed.get(target) or ticket.condition else ends).append(item)
-    if values and any(target[0] is not KEY or ticket.updates for target, ticket in ends):
-        parts = [ends, values]
-    else:
-        parts = [items]
+        if target[0] is KEY:  # A variant's `set` also raises its key's floor.
+            goes_first = bool(ticket.updates) and not (ticket.owed.get(target) or ticket.condition)
+        else:
+            goes_first = has_values or sharded
+        (first if goes_first else rest).append(item)
+    parts = (first, rest) if has_values or sharded else (items,)
     return [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tiered._store import record
-from tiered._store.record import COUNTABLE, COUNTER, DURABLE, Record
+from tiered._store.record import COUNTABLE, COUNTER, Record
 from tiered._store.writes import Commit, Edit, Outcome, Reply, Terms, Verb
 
 _AGAIN, _UNMET = Reply(Outcome.AGAIN), Reply(Outcome.UNMET)
@@ -85,17 +85,18 @@ def _judge(call: Call, terms: Terms, entry: bytes, old: Record | None) -> bool |
     is_long = record.HEADER_BYTES + len(tags) + 8 > record.LAST_PEEKED
     if old.epoch != call.commit.epoch or old.position < terms.floor or is_long or old.context:
         return None
+    is_current = record.version_of(old.payload) == terms.version
     if tags and tags != terms.tags:
         if call.on_shard or b"}" in tags:
             return None
-        if old.position < call.floor_of(old.tags):
-            return False
-    return record.version_of(old.payload) == terms.version
+        if is_current and old.position < call.floor_of(old.tags):
+            return None if old.stored_at else False
+    return is_current
 
 
 def _drop(call: Call, edit: Edit, entry: bytes, old: Record | None, live: bool | None) -> Effect:
     if old and (stored_at := old.stored_at):
-        newer = stored_at > edit.number or (edit.spares_durable and old.marks & DURABLE)
+        newer = stored_at > edit.number or (edit.spares_durable and old.durable)
         if call.commit.late and (newer or stored_at == edit.own or call.applied):
             return Effect(Reply(Outcome.UNMET, True))
         if newer and call.time > call.commit.prompt:

@@ -18,6 +18,7 @@ from tiered._base.budget import Budget, NoReply, Unavailable
 from tiered._base.locks import new_lock
 from tiered._store import events, protocol, record
 from tiered._store.events import POSITIONS_A_SECOND, Change, Kind
+from tiered._store.floors import Floor, group_of, group_of_tag, note_clear
 from tiered._store.link.protocol import Counters
 from tiered._store.memory.clock import wall_time
 from tiered._store.memory.edits import Call, effect_of
@@ -38,32 +39,11 @@ from tiered._store.protocol import (
 from tiered._store.writes import Commit, Edit, Receipt, Reply, logged_changes
 
 MAX_BYTES = 256 << 20
-
-
-def _raise(floors: OrderedDict[str, int], names: list[str], position: int) -> None:
-    for name in sorted(names):
-        floors[name] = position
-        floors.move_to_end(name)
+_Positions = OrderedDict[str, int]
 
 
 def _group(input_tag: str) -> str:
     return input_tag[1:].rpartition("}")[0]
-
-
-def _trim(
-    floors: OrderedDict[str, int], group_of: Callable[[str], str]
-) -> tuple[str | None, dict[str, int]]:
-    """As in `raise.lua`."""
-    names, counts, largest = list(floors), Counter[str | None](), None
-    stride = math.ceil(len(names) / protocol.SAMPLES)
-    sample = list(map(group_of, names[::stride]))
-    for group in sample:
-        counts[group] += 1
-        if counts[group] > (counts[largest] or protocol.FEWEST_TO_STAND_OUT - 1):
-            largest = group
-    middle = 0 if largest is None else sample.index(largest) * stride
-    near = names[max(middle - stride + 1, 0) : middle + stride]
-    return largest, {group_of(n): floors.pop(n) for n in near if largest in (None, group_of(n))}
 
 
 class _Item(NamedTuple):
@@ -132,7 +112,7 @@ class MemoryStore:
         else:
             self.era = Era(start, start, b"", start, loss)
             self.log: deque[bytes] = deque()
-            self.log_bytes = 0
+            self.log_bytes = self.tagged = 0
             self.floors: dict[str, int] = {}
             self.followed: dict[str, int] = {}
         if loss:
@@ -141,6 +121,7 @@ class MemoryStore:
             self.is_trimmed = False
             self.inputs: OrderedDict[str, int] = OrderedDict()
             self.inputs_horizon = start
+            self.late: dict[str, Floor] = {}
         self.head = Cursor(epoch, start, epoch * 2)
         self.publish(events.NEW_EPOCH)
 
@@ -181,13 +162,16 @@ class MemoryStore:
         with self.lock:
             now, stale = self.clock(), self.is_stale(commit)
             behind = self.head.position != commit.known
-            if any(change.kind is Kind.CLEAR for change in commit.changes):
+            refused = {Kind.CLEAR, *(Kind.TAG, Kind.ALL_TAGS) * (self.tagged > commit.known)}
+            if any(change.kind in refused for change in commit.changes):
                 commit = replace(commit, deadline=commit.prompt)
             call = Call(commit, now, False, stale, behind, self.is_full(), False, self._floor_of)
             replies = [self.apply(call, edit) for edit in commit.edits]
             changes = [] if now > commit.deadline else logged_changes(commit, replies)
             if changes:
                 self.append(commit.id, changes)
+                if commit.tags:
+                    self.tagged = self.head.position
             expired = now > commit.deadline
             return Receipt(*self.head[:2], now, bool(changes), stale, expired, replies)
 
@@ -274,11 +258,11 @@ class MemoryStore:
 
     async def tag_floors(
         self, budget: Budget, epoch: bytes, tags: Sequence[str]
-    ) -> list[int] | None:
+    ) -> list[Floor] | None:
         with self.lock:
             if epoch != self.head.epoch:
                 return None
-            return list(map(self._floor, tags))
+            return list(map(self._whole_floor, tags))
 
     async def follow_keys(self, budget: Budget, epoch: bytes, namespaces: Sequence[str]) -> bool:
         with self.lock:
@@ -334,23 +318,53 @@ class MemoryStore:
         self.followed = {name: at for name, at in self.followed.items() if at > last}
 
     def _floor_of(self, tags: Sequence[str]) -> int:
-        return max(self.floors.get(events.group_of(Kind.ALL_TAGS, ""), 0), *map(self._floor, tags))
+        return max(self.floors.get(group_of(Kind.ALL_TAGS, ""), 0), *map(self._floor, tags))
 
     def _floor(self, tag: str) -> int:
         if tag == "{}":
             return max(next(reversed(self.tags.values()), 0), self.horizon)
         if not tag.startswith("{"):
-            horizon = max(self.horizon, self.floors.get("H" + events.group_of_tag(tag), 0))
+            horizon = max(self.horizon, self.floors.get("H" + group_of_tag(tag), 0))
             return self.tags.get(tag, horizon)
         floor = self.inputs.get(tag, self.inputs_horizon)
         return max(floor, self.followed.get(_group(tag), self.head.position))
 
+    def _whole_floor(self, tag: str) -> Floor:
+        position, floor = self._floor(tag), self.late.get(tag)
+        return floor if floor and floor.position == position else Floor(position, position)
+
+    def _raise(self, floors: _Positions, names: list[str], change: Change, position: int) -> None:
+        for name in sorted(names):
+            if change.late and not name.endswith("}"):
+                self.late[name] = self._whole_floor(name).raised(change, position)
+            floors[name] = position
+            floors.move_to_end(name)
+
+    def _trim(
+        self, floors: _Positions, group_of: Callable[[str], str]
+    ) -> tuple[str | None, dict[str, int]]:
+        """As in `trim.lua`."""
+        names, counts, largest = list(floors), Counter[str | None](), None
+        stride = math.ceil(len(names) / protocol.SAMPLES)
+        sample = list(map(group_of, names[::stride]))
+        for group in sample:
+            counts[group] += 1
+            if counts[group] > (counts[largest] or protocol.FEWEST_TO_STAND_OUT - 1):
+                largest = group
+        middle = 0 if largest is None else sample.index(largest) * stride
+        horizons = {}
+        for name in names[max(middle - stride + 1, 0) : middle + stride]:
+            if largest in (None, group_of(name)):
+                horizons[group_of(name)] = floors.pop(name)
+                self.late.pop(name, None)
+        return largest, horizons
+
     def _raise_floors(self, change: Change, position: int) -> None:
         most = min(protocol.MAX_TAG_FLOORS, self.room / protocol.FLOORS_SHARE)
         if change.kind is Kind.TAG:
-            _raise(self.tags, change.names, position)
+            self._raise(self.tags, change.names, change, position)
             while len(self.tags) > most:
-                largest, horizons = _trim(self.tags, events.group_of_tag)
+                largest, horizons = self._trim(self.tags, group_of_tag)
                 self.is_trimmed, highest = True, max(horizons.values())
                 self.era = self.era._replace(horizon=max(highest, self.era.horizon))
                 if largest is None:
@@ -359,13 +373,13 @@ class MemoryStore:
                     self.floors["H" + largest] = max(self.floors.get("H" + largest, 0), highest)
         elif change.kind is Kind.KEY and change.namespace in self.followed:
             names = [f"{{{change.namespace}}}{text}" for text in ("", *change.names)]
-            _raise(self.inputs, names, position)
+            self._raise(self.inputs, names, change, position)
             while len(self.inputs) > most:
-                for name, horizon in _trim(self.inputs, _group)[1].items():
+                for name, horizon in self._trim(self.inputs, _group)[1].items():
                     if name in self.followed:
                         self.followed[name] = max(horizon, self.followed[name])
         elif change.kind not in (Kind.KEY, Kind.NOTICE):
-            events.note_clear(self.floors, change, position)
+            note_clear(self.floors, change, position)
 
     def _get(self, name: bytes) -> bytes | None:
         item = self.items.get(name)

@@ -31,7 +31,7 @@ _SKEW, _RETRY_COMES = 1.0, 5.0
 # By script, as its digest or its source: how many keys it has on shards. The last is the receipt.
 _KEYS_WITH_RECEIPT: dict[Argument, int] = {
     script: count
-    for digest, count in ((scripts.EDIT_ON_SHARD, 2), (scripts.WRITE, 5))
+    for digest, count in ((scripts.EDIT_ON_SHARD, 2), (scripts.WRITE, 6))
     for script in (digest, scripts.SOURCES[digest])
 }
 

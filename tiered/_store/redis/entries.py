@@ -37,7 +37,7 @@ class Entries:
         # No namespace has an empty name, so no entry is spelled like these. The braces keep
         # them in one slot of a Cluster.
         self._own = b"%b::{%b}" % (self.prefix, self.prefix)
-        self.log_keys = tuple(self._own + name for name in (b"meta", b"log", b"tags", b"inputs"))
+        self.log_keys = tuple(self._own + name for name in b"meta log tags inputs late".split())
         # Channels are shared by all the databases of a server.
         self._channel = b"%b::%d" % (self.prefix, link.database)
         self._calls = calls = Calls(link, self.log_keys[0])

@@ -6,11 +6,12 @@ days. The other names follow `PREFIX::{PREFIX}`:
 
     meta        hash: `format` (1), the epoch and how it began, the log's head and size, the
                 primaries' ids, and these fields:
-                  floor:GROUP         a clear's floor; `events.note_clear` has those of late clears
+                  floor:GROUP         a clear's floor; `floors.note_clear` has those of late clears
                   floor:HGROUP        the horizon of one group of tags
                   horizon, general    the horizons of all tags: see `floors.lua`
                   follow:{NAMESPACE}  the horizon of a namespace whose keys are inputs
                   intact              the position since which no clear's floor was lost
+                  tagged              the position of the last event of a value with tags
                   room                Redis's `maxmemory`
                   old                 when a node of release 0.2 was last seen
                   recheckedAGE        when the entries of events of that age were last read again
@@ -18,6 +19,7 @@ days. The other names follow `PREFIX::{PREFIX}`:
                 epoch's start an event's header, with `S` in place of `E`
     tags        sorted set: the newest floors of tags; a forgotten one counts as its horizon
     inputs      the same for keys that are inputs
+    late        hash: by tag or input, its whole `Floor` as four doubles, after a late change
     ID          string: the receipt of a write, for as long as a copy of it could still arrive
     blob:NAME   string that expires: Bloom snapshots, orders, nodes' settings and drill records;
                 `question:ID` and `answer:ID:NODE` of `tiered why`, for 15 s; and `name:NODE`, a
@@ -25,7 +27,7 @@ days. The other names follow `PREFIX::{PREFIX}`:
     reports     hash, with the sorted set `deadlines`: what `tiered status` shows
     probe       string: written and deleted by a node that checks whether an outage is over
 
-`protocol.py` limits the sizes of `log`, `tags` and `inputs`.
+`protocol.py` limits the sizes of `log`, `tags` and `inputs`. `late` is trimmed with those two.
 
 `PREFIX::{N}bookmark`, on each shard of a Cluster, holds the log's head when it was written.
 `PREFIX::{ENTRY}ID` is the receipt of a write on a shard. The channel is `PREFIX::DATABASE`.
@@ -39,6 +41,7 @@ from collections.abc import Sequence
 from tiered._base.budget import Budget, Held, NoReply, TooLarge, Unavailable
 from tiered._store import protocol
 from tiered._store.events import EPOCH_BYTES, POSITIONS_A_SECOND
+from tiered._store.floors import Floor
 from tiered._store.link.base import Link
 from tiered._store.link.cluster import ClusterLink
 from tiered._store.link.protocol import Argument, Subscription
@@ -133,7 +136,7 @@ class RedisStore(Commits):
         arguments += "" if horizon is None else str(horizon), str(len(groups))
         for name, floor in (*groups.items(), *tags.items()):
             arguments += str(floor), name
-        await self._one(budget, scripts.call(scripts.VOUCH, self.log_keys[::2], *arguments))
+        await self._one(budget, scripts.call(scripts.VOUCH, self.log_keys[:3:2], *arguments))
 
     async def has_log(self, budget: Budget) -> bool:
         """Whether any node has used the prefix since Redis was last emptied. Creates nothing."""
@@ -142,15 +145,15 @@ class RedisStore(Commits):
 
     async def tag_floors(
         self, budget: Budget, epoch: bytes, tags: Sequence[str]
-    ) -> list[int] | None:
+    ) -> list[Floor] | None:
         keys = (self.log_keys[0], *self.log_keys[2:])
-        floors: list[int] = []
+        floors: list[Floor] = []
         for start in range(0, len(tags), KEYS_A_COMMAND):
             some = tags[start : start + KEYS_A_COMMAND]
             reply = await self._one(budget, scripts.call(scripts.TAG_FLOORS, keys, epoch, *some))
             if not reply:
                 return None
-            floors += reply
+            floors += (Floor(*each) for each in reply)
         return floors
 
     async def follow_keys(self, budget: Budget, epoch: bytes, namespaces: Sequence[str]) -> bool:

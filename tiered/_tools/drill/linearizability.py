@@ -5,7 +5,8 @@ its start and its end. The search looks for an order that explains every answer,
 call's effect until some call ends ("just-in-time linearization"). It allows for faults:
 
 - A call whose outcome is unknown may take effect at any later time, or never. An `incr` counts
-  once at most. A `set` or `delete` never overrides a write that began after it had ended.
+  once at most, and an `add` may be undone. A `set` or `delete` never overrides a write that began
+  after it had ended.
 - Redis's own faults are calls too. A `rollback` returns to the last `snapshot`, and during a
   `loss` any value may vanish.
 - At a `rollback` or a `replay`, any earlier `set` or `delete` may be sent again, which may remove
@@ -22,7 +23,8 @@ from typing import Any, Literal, NamedTuple
 from tiered._tools.drill.spans import grouped
 
 Setback = Literal["snapshot", "rollback", "loss", "replay"]
-Kind = Literal["get", "set", "save", "add", "incr", "touch", "delete", "invalidate", Setback]
+Store = Literal["set", "save", "add", "replace"]
+Kind = Literal["get", Store, "incr", "touch", "delete", "release", "invalidate", Setback]
 _REMOVALS = ("set", "delete", "invalidate")
 _MOST_STEPS, _STEPS_A_CALL = 2_000_000, 100
 """A search that has found no order by then gives up, and reports the call that it is stuck at."""
@@ -45,6 +47,8 @@ class Call:
     """Whether the answer says what happened. After a timeout, it does not."""
     settled: float = math.inf
     """When a `set` or `delete` holds for good, even if it was queued or Redis forgot it."""
+    only: Any = None
+    """A `release`, or a `touch` with this, leaves any other value alone."""
 
     def __str__(self) -> str:
         argument = "" if self.value is None else f" of {self.value!r}"
@@ -180,10 +184,11 @@ class _Search:
             yield _State(_apply(call, entry)[0], snapshot, done, counted + 1)
         for call in moment.unknown:
             is_overtaken = entry.written.began > call.ended + self._slack
-            if is_overtaken and call.kind not in ("add", "touch"):
+            if is_overtaken and call.kind not in ("add", "touch", "release"):
                 continue
             may_vanish |= call.kind in _REMOVALS and not _repeats(call, entry.written)
-            if call.kind in ("set", "save", "add", "touch"):
+            may_vanish |= call.kind == "add" and call is entry.written
+            if call.kind in ("set", "save", "add", "replace", "touch", "release"):
                 yield state._replace(entry=_apply(call, entry)[0])
         if may_vanish or moment.ending.ended > entry.timed.began + entry.timed.ttl - self._slack:
             yield state._replace(entry=_emptied(entry))
@@ -209,7 +214,7 @@ def _repeats(call: Call, write: Call) -> bool:
 
 def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
     """What a call does to an entry, and what it answers."""
-    live = entry.value is not None
+    live = entry.value is not None and call.only in (None, entry.value)
     match call.kind:
         case "get":
             return entry, entry.value
@@ -217,7 +222,9 @@ def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
             return entry, None
         case "add" if live:
             return entry, False
-        case "set" | "save" | "add":
+        case "replace" | "release" if not live:
+            return entry, False
+        case "set" | "save" | "add" | "replace":
             return _Entry(call.value, call, call), True
         case "incr":
             count = (entry.value or 0) + 1

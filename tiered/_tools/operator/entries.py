@@ -13,7 +13,8 @@ from tiered._core.targets import VERSION_MARK, covering_tags, namespaces_of, tar
 from tiered._fleet.messages import Report
 from tiered._fleet.profiles import HAS_SECRETS, STORED_VERSION
 from tiered._store import record
-from tiered._store.events import Kind, Target, group_of
+from tiered._store.events import Kind, Target
+from tiered._store.floors import Floor, group_of
 from tiered._store.protocol import Era
 from tiered._store.record import Record
 from tiered._tools.operator import key_names, values
@@ -131,7 +132,7 @@ class Examiner:
             if len(texts) > _ENTRIES_A_READ:  # In a listing, keep only the payloads' versions.
                 for each in filter(None, records[-len(found) :]):
                     each.payload = each.payload[:16]
-        floors, now = self._floors(list(filter(None, records)))
+        floors, told, now = self._floors(list(filter(None, records)))
         findings = []
         for text, size, entry in zip(texts, sizes, records, strict=True):
             if entry is None:
@@ -139,7 +140,7 @@ class Examiner:
                 findings.append(Finding(text, state, size=size or 0))
                 continue
             self._shorten(entry)
-            cause = self._overtaken(text, entry, floors)
+            cause = self._overtaken(text, entry, floors, told)
             state = "gone" if cause else _state(entry, now)
             findings.append(Finding(text, state, cause, entry, size or 0, now))
         return findings
@@ -172,20 +173,18 @@ class Examiner:
             found.append(raw)
         return found
 
-    def _floors(self, entries: list[Record]) -> tuple[Floors, float]:
+    def _floors(self, entries: list[Record]) -> tuple[Floors, dict[str, Floor], float]:
         """The floors that a new node would judge these entries by, and Redis's time."""
         operator = self.operator
         while page := operator.page():
             floors = Floors(page.head.epoch, page.head.position, page.floors, page.era)
             # Tag by tag, so that the one which ended an entry can be named.
-            asked = {(tag, each.position) for each in entries for tag in each.tags}
-            tags = sorted({t for tag, at in asked for t in floors.judge([tag], at) or ()})
-            positions = operator.run(operator.store.tag_floors, floors.epoch, tags)
-            if positions is not None:  # Or else the epoch has just ended.
-                for tag, position in zip(tags, positions, strict=True):
-                    floors.learn(tag, position)
-                return floors, page.time
-        return Floors(b"", 0, {}, Era(0, 0)), operator.now()
+            asked = ((tag, each) for each in entries for tag in each.tags)
+            tags = sorted({t for tag, at in asked for t in floors.judge([tag], at.position) or ()})
+            told = operator.run(operator.store.tag_floors, floors.epoch, tags)
+            if told is not None:  # Or else the epoch has just ended.
+                return floors, dict(zip(tags, told, strict=True)), page.time
+        return Floors(b"", 0, {}, Era(0, 0)), {}, operator.now()
 
     def _shorten(self, entry: Record) -> None:
         """An entry that got its ttl from its namespace obeys its reader's."""
@@ -194,7 +193,9 @@ class Examiner:
         elif not entry.kind & 1 and record.without_version(entry.payload):
             entry.expires = min(entry.expires, entry.born + self._absent_ttl)
 
-    def _overtaken(self, text: str, entry: Record, floors: Floors) -> str | None:
+    def _overtaken(
+        self, text: str, entry: Record, floors: Floors, told: dict[str, Floor]
+    ) -> str | None:
         if not floors.keeps(self._space, text, entry):
             if not floors.admits(entry.epoch, entry.position):
                 return "Redis has since lost data, been rolled back or failed over"
@@ -202,8 +203,8 @@ class Examiner:
             return self._cause(
                 (Kind.CLEAR if whole else Kind.CLEAR_ABSENT, self.namespace, ""), text
             )
-        if floors.judge(entry.tags, entry.position) is None:
-            tag = next(tag for tag in entry.tags if floors.judge([tag], entry.position) is None)
+        age = entry.position, entry.stored_at, entry.durable
+        if tag := next((t for t in entry.tags if floors.judge([t], *age, told) is None), None):
             wide = (each for each in covering_tags([tag]) if each[0] > Kind.TAG)
             cleared = (t for t in wide if entry.position < floors.groups.get(group_of(*t[:2]), 0))
             return self._cause(next(cleared, target_of(tag)), text)

@@ -6,7 +6,7 @@ from typing import Any
 from tiered._fleet.messages import Report
 from tiered._guard.replica import CLEARS
 from tiered._guard.snapshots import Snapshots
-from tiered._store.events import group_of
+from tiered._store.floors import group_of
 from tiered._tools.operator.operator import Operator
 
 

@@ -54,7 +54,7 @@ local function new_epoch(old, known_position, surveyed)
     redis.call('ZADD', tags, 0, '')
     redis.call('HSET', meta, 'horizon', start, 'restored', start)
     redis.call('HDEL', meta, 'general')
-    redis.call('UNLINK', KEYS[4])
+    redis.call('UNLINK', KEYS[4], KEYS[5])
   end
   local prior = tostring(lost)
   if ended then

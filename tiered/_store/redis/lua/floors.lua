@@ -39,3 +39,10 @@ local function floor_of(tag, meta, tags, inputs, head)
   return tonumber(redis.call('ZSCORE', tags, tag))
     or math.max(general_horizon(meta), tonumber(redis.call('HMGET', meta, 'floor:H' .. group_of_tag(tag))[1]) or 0)
 end
+
+-- The fields of `floors.Floor`. What a late change has left in `late` counts until the floor moves.
+local function whole_floor(tag, meta, tags, inputs, late, head)
+  local position, kept = floor_of(tag, meta, tags, inputs, head), redis.pcall('HMGET', late, tag)[1] or ''
+  local floor = #kept == 32 and {struct.unpack('<dddd', kept)} or {}
+  return floor[1] == position and {unpack(floor, 1, 4)} or {position, position, 0, 0}
+end

@@ -33,7 +33,13 @@ if not sound or state.epoch == retire or not has_the_same_shards() then
 end
 
 -- While its slot moves, a Cluster refuses a script that names a missing key beside present ones.
-if role == 'beat' then open_input_floors(KEYS[4], state.head) end
+if role == 'beat' then
+  open_input_floors(KEYS[4], state.head)
+  if sharded and not redis.pcall('HMGET', KEYS[5], '')[1] then
+    redis.call('UNLINK', KEYS[5])
+    redis.call('HSET', KEYS[5], '', '')
+  end
+end
 
 local function read_era()
   local got = redis.call('HMGET', meta, 'start', 'base', 'root', 'prior', 'withheld', 'alive',

@@ -34,8 +34,12 @@ if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31)
           live = nil
         else
           -- include floors
-          live = live and position >= (tonumber(redis.call('HMGET', meta, 'floor:' .. ALL_TAGS)[1]) or 0)
-          for tag in string.gmatch(its_tags, '[^\n]+') do live = live and position >= floor_of(tag, meta, tags) end
+          local highest = tonumber(redis.call('HMGET', meta, 'floor:' .. ALL_TAGS)[1]) or 0
+          for tag in string.gmatch(its_tags, '[^\n]+') do highest = math.max(highest, floor_of(tag, meta, tags)) end
+          -- A late change may have spared a stored value.
+          if live and position < highest then
+            if stored_at then live = nil else live = false end
+          end
         end
       end
     end

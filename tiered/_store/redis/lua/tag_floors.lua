@@ -5,6 +5,6 @@ if state[1] ~= ARGV[1] or not tonumber(redis.pcall('ZSCORE', tags, '')) then ret
 
 local floors = {}
 for i = 2, #ARGV do
-  floors[i - 1] = floor_of(ARGV[i], meta, tags, inputs, tonumber(state[2]) or 0)
+  floors[i - 1] = whole_floor(ARGV[i], meta, tags, inputs, KEYS[4], tonumber(state[2]) or 0)
 end
 return floors

@@ -17,6 +17,7 @@ local function trim(floors, size, group_of)
     if group == (largest or group) then
       horizons[group] = tonumber(near[i + 1])
       redis.call('ZREM', floors, near[i])
+      redis.pcall('HDEL', KEYS[5], near[i])
     end
   end
   return largest, horizons

@@ -1,10 +1,10 @@
--- One commit: see `writes.py`. KEYS[5] is its receipt, if it leaves one, and KEYS[6..] its entries,
+-- One commit: see `writes.py`. KEYS[6] is its receipt, if it leaves one, and KEYS[7..] its entries,
 -- unless they are on shards. ARGV[2..5]: the channel, its header, and the groups and tags to check.
 -- Then its changes, and its edits.
 -- Lua makes each function anew at each run, so the rarely needed ones are included where they are.
 -- include clock
 local meta, log, tags, channel = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
-local header, receipt, hash, time = ARGV[3], KEYS[5], meta, told == '' and now[1] + now[2] / 1e6
+local header, receipt, hash, time = ARGV[3], KEYS[6], meta, told == '' and now[1] + now[2] / 1e6
 -- include request
 local logged_at = now[1] .. '.' .. string.sub('00000' .. now[2], -6)
 
@@ -51,19 +51,23 @@ if head > known then -- Else no floor is above what the node knows.
   end
 end
 
--- The caller of an overdue clear may have left, and it would end the values stored since.
-for i = 1, overdue and changes or 0 do expired = expired or string.byte(ARGV[5 + i], 2) == CLEAR end
+-- The caller of an overdue clear or tag may have left, and its floor would end the values stored since.
+for i = 1, overdue and changes or 0 do
+  local kind = string.byte(ARGV[5 + i], 2)
+  expired = expired or kind == CLEAR
+    or (kind == TAG or kind == ALL_TAGS) and (tonumber(redis.call('HMGET', meta, 'tagged')[1]) or 0) > known
+end
 
 local on_shard, overtaken = false, overdue and head ~= known
 -- include edit
 
 -- By change, whether one of its edits has ended the copies. One with no edits is always logged.
 local replies, ends, at = {}, {}, 6 + changes
-for i = 6, #KEYS do
+for i = 7, #KEYS do
   local change, arguments, verb, flags, milliseconds, number, floor = struct.unpack(EDIT, ARGV[at])
   local outcome, ends_copies, entry = edit(KEYS[i], at, verb, flags, milliseconds, number, floor)
   -- include reply
-  replies[i - 5], ends[change + 1], at = reply, ends[change + 1] or ends_copies or false, at + arguments
+  replies[i - 6], ends[change + 1], at = reply, ends[change + 1] or ends_copies or false, at + arguments
 end
 
 local logged, published = {}, true
@@ -96,6 +100,7 @@ if logged[1] then
   end
   -- Release 0.2 takes an event without `floored` for one that left no floors for its keys.
   redis.call('HSET', meta, 'head', position, 'mark', id, 'bytes', string.format('%d', bytes), 'floored', position)
+  if ARGV[5] ~= '' then redis.call('HSET', meta, 'tagged', position) end
   for i = 1, #logged do
     local change = logged[i]
     -- include raise
