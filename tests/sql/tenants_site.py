@@ -45,4 +45,18 @@ async def view(tenant):
 
 
 print(*map(read, ["north", "south", "north", "south", "north"]), f"| {len(loads)} loads", end=" ")
+
+
+def chosen_inside(tenant):
+    from django_tenants.utils import schema_context  # It needs the settings.
+
+    def load_as(_):
+        with schema_context(tenant):
+            return load(_)
+
+    connection.set_schema("north")
+    return cache.namespace("signs").get_or_load(2, load_as)
+
+
+print("| inside", *map(chosen_inside, ["north", "north", "south"]), end=" ")
 print("| async", *(asyncio.run(view(tenant)) for tenant in ("south", "north")))

@@ -145,7 +145,10 @@ def test_django_tenants(postgres, server):
     script = Path(__file__).with_name("tenants_site.py")
     command = [sys.executable, script, server.url, postgres.url(postgres.create_database())]
     run = subprocess.run(command, capture_output=True, text=True)
-    assert run.stdout == "north south north south north | 3 loads | async south north\n", run.stderr
+    expected = (
+        "north south north south north | 3 loads | inside north north south | async south north"
+    )
+    assert run.stdout.strip() == expected, run.stderr
 
 
 @each_orm

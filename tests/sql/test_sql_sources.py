@@ -35,8 +35,17 @@ def shards(postgres):
     return names
 
 
-def engine_by(creator):
-    return create_engine("postgresql+psycopg://", creator=creator, poolclass=NullPool)
+@pytest.fixture
+def engine_by():
+    made = []
+
+    def engine_by(creator):
+        made.append(create_engine("postgresql+psycopg://", creator=creator))
+        return made[-1]
+
+    yield engine_by
+    for engine in made:
+        engine.dispose()
 
 
 def counting(namespace, load, **options):
@@ -47,7 +56,7 @@ def counting(namespace, load, **options):
     ), loads
 
 
-def test_engines_that_differ_only_in_their_creator(fleet, postgres, shards):
+def test_engines_that_differ_only_in_their_creator(fleet, postgres, shards, engine_by):
     engines = [engine_by(lambda name=name: postgres.connect(name)) for name in shards]
     read, loads = counting(fleet.products, lambda session: session.scalar(READ))
     with Invalidator(fleet.here, *engines) as invalidator:
@@ -59,7 +68,7 @@ def test_engines_that_differ_only_in_their_creator(fleet, postgres, shards):
 
 
 @pytest.mark.parametrize("vary_by", [None, TENANT.get])
-def test_an_engine_that_the_loader_picks(fleet, postgres, shards, vary_by, caplog):
+def test_an_engine_that_the_loader_picks(fleet, postgres, shards, engine_by, vary_by, caplog):
     engines = [engine_by(lambda name=name: postgres.connect(name)) for name in shards]
 
     def load():
@@ -74,7 +83,7 @@ def test_an_engine_that_the_loader_picks(fleet, postgres, shards, vary_by, caplo
     assert caplog.text.count("has chosen no database") == (vary_by is None)
 
 
-def test_a_table_that_only_the_second_database_has(fleet, postgres, shards):
+def test_a_table_that_only_the_second_database_has(fleet, postgres, shards, engine_by):
     engines = [engine_by(postgres.connect), engine_by(lambda: postgres.connect(shards[1]))]
 
     def load():

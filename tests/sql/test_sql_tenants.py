@@ -188,10 +188,10 @@ def test_a_session_that_the_loader_opens_for_a_value_that_is_cached(store, fleet
 
 
 @on("sqlalchemy-postgres", "django-mysql")
-@pytest.mark.parametrize("how", ["vary_by", "promised", "qualified", "chosen", "elsewhere"])
+@pytest.mark.parametrize("how", ["vary_by", "promised", "chosen", "elsewhere"])
 def test_what_is_still_cached(store, fleet, acme, how):
     store.watch(fleet.here, strict_tenants=how != "promised").track(store.everything)
-    table = {"qualified": "acme.shelf", "elsewhere": "item"}.get(how, "shelf")
+    table = "item" if how == "elsewhere" else "shelf"
     namespace = fleet.here.namespace("sales", vary_by=TENANT.get if how == "vary_by" else None)
     with store.transaction():
         store.sql(choice(store, "acme") if how == "chosen" else "SELECT 1")

@@ -121,7 +121,7 @@ class ConnectionState(RawConnection):
             self.has_changed_the_schema
             or self._has_locked
             or self._holds_locks
-            or (self._has_failed and self.is_aborted())
+            or self.is_aborted()
         ):
             return False
         if not (self.driver.in_transaction if self.vendor == "sqlite" else self.in_transaction()):

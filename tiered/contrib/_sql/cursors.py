@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tiered.contrib._sql.raw_connection import as_tuple
-from tiered.contrib._sql.text.steps import script_of
 
 
 class Replay:
@@ -126,8 +125,7 @@ def _following(base: Any) -> type:
     def around(cursor: Any, sql: Any, runs: Any = None) -> Any:
         if (interceptor := _INTERCEPTORS.get(id(cursor.connection))) is None:
             return contextlib.nullcontext()
-        call = Call(cursor, text_of(sql, cursor), runs, plain=False)
-        return interceptor.follow(call, script_of(call.sql, "postgresql"))
+        return interceptor.follow(Call(cursor, text_of(sql, cursor), runs, plain=False))
 
     @contextlib.contextmanager
     def copy(self: Any, statement: Any, params: Any = None, **options: Any) -> Iterator[Any]:

@@ -60,7 +60,8 @@ _POSITIONS = {
 }
 # A primary is asked for its position at most this often.
 _SAMPLE_SECONDS = 0.05
-_ABSENT, _EMPTY = "absent", "empty"
+# What a database's copy of a table is like.
+_ABSENT, EMPTY, _FILLED, UNASKED = "absent", "empty", "filled", "unasked"
 
 
 class Identity(NamedTuple):
@@ -90,10 +91,12 @@ class Database(ABC):
     alias: str | None = None
     # Stays the same when a test run puts another database in its place.
     key: object
+    # The application's code opens a connection for each use, and so may pick another database.
+    may_choose = False
 
     @property
     def has_idle_copies(self) -> bool:
-        """Whether an empty table here is taken for one that only a migration has made."""
+        """Whether an empty table in another database may be one that only a migration has made."""
         return False
 
     def owns(self, name: str) -> bool:
@@ -250,37 +253,34 @@ class Databases:
         return [own, *sorted(s for s in schemas if not any(d.owns(s) for d in self.watched()))]
 
     def another_with(
-        self, database: Database, tables: Collection[str], *, usual: bool
+        self, database: Database, tables: Collection[str], harmless: set[str]
     ) -> Database | None:
-        """A database with other data that has one of these tables, or may have.
-
-        `usual`: the query went where it goes by default, so `has_idle_copies` applies.
-        """
+        """A database with other data that has one of these tables, in no `harmless` state."""
         for other in self.watched():
             self.identify(other)
-            if self.name_of(other) != self.name_of(database) and not other.is_also(database):
-                harmless = {_ABSENT, _EMPTY} if usual and other.has_idle_copies else {_ABSENT}
-                if not (tables and harmless.issuperset(self._copies_in(other, tables))):
-                    return other
+            if self.name_of(other) == self.name_of(database) or other.is_also(database):
+                continue
+            if not (tables and {_ABSENT, *harmless}.issuperset(self._copies_in(other, tables))):
+                return other
         return None
 
     def _copies_in(self, database: Database, tables: Collection[str]) -> list[str]:
-        """What each table is like there. One that cannot be asked about may have rows."""
         expires, known = self.copies.get(database, (0.0, {}))
         if expires < time.monotonic():
             _, known = self.copies[database] = time.monotonic() + LIFETIME, {}
         missing = [name for name in tables if name not in known]
         if missing and (identity := database.identity) and database.is_open_to_threads():
-            known |= dict.fromkeys(missing, "")
+            known |= dict.fromkeys(missing, UNASKED)
             with contextlib.suppress(Exception), contextlib.closing(database.connect()) as db:
                 for name, facts in Catalog().about(db, missing).items():
                     # MySQL's catalog also lists the tables of its server's other databases.
                     is_anothers = db.vendor == "mysql" and identity.database not in facts.schemas
                     if is_anothers or not facts.exists:
                         known[name] = _ABSENT
-                    elif not db.query(f"SELECT 1 FROM {db.quote(name)} LIMIT 1"):
-                        known[name] = _EMPTY
-        return [known.get(name, "") for name in tables]
+                    else:
+                        has_rows = db.query(f"SELECT 1 FROM {db.quote(name)} LIMIT 1")
+                        known[name] = _FILLED if has_rows else EMPTY
+        return [known.get(name, UNASKED) for name in tables]
 
     def lags(self, database: Database) -> bool:
         """Whether it is a replica, and not just another name for its primary's server."""

@@ -23,7 +23,7 @@ class Age(NamedTuple):
     transaction: Transaction | None = None
 
 
-# The age of an instance that has unsaved changes or was never read. No value made of it is stored.
+# The age of an instance that has unsaved changes or was never read. No value made of it is cached.
 UNKNOWN = Age(-1)
 
 
@@ -76,7 +76,7 @@ def _parts_of(held: Any, is_row: Callable[[object], bool]) -> Iterable[Any]:
 
 
 def check_age(node: Node, load: Load, instances: Callable[[], Iterable[Instance]]) -> None:
-    """Neither this load nor those around it may store what they make of an outdated instance."""
+    """Neither this load nor those around it may cache what they make of an outdated instance."""
     load.veto_if(lambda: any(_is_outdated(node, each) for each in instances()))
 
 

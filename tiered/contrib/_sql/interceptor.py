@@ -18,7 +18,7 @@ from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.tags import ANY_CODE, as_targets
 from tiered.contrib._sql.text.parameters import Arguments
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
-from tiered.contrib._sql.text.steps import Effect, Script, Step, script_of
+from tiered.contrib._sql.text.steps import Effect, Step, script_of
 from tiered.contrib._sql.text.words import plain
 from tiered.contrib._sql.tracker import Tracker
 
@@ -47,35 +47,43 @@ class Interceptor(ConnectionState):
         if self.vendor == "postgresql":
             follow_copies(driver, self)
 
+    def lets_pass(self, sql: str) -> bool:
+        """Whether it needs no `follow`: it only reads, calls no routine and is in no loader."""
+        is_plain = False
+        for tracker in self.database.trackers:
+            catalog = self.catalog(tracker)
+            if (is_plain := catalog.plans.get((sql,))) is None:  # type: ignore[assignment]
+                steps, only_reads = script_of(sql, self.vendor)
+                is_plain = only_reads and not tracker.node.closed
+                is_plain = is_plain and not tracker.hidden_calls(catalog, self, steps[0])
+                catalog.keep((sql,), is_plain, len(sql))
+            if not is_plain or tracker.node.loads():
+                return False
+        if is_plain and self.in_transaction():
+            self._note_a_statement()
+        return is_plain
+
     def execute(self, call: Call, run: Callable[[str], T]) -> T:
         """`run` has the driver execute the text that it is given."""
-        script = script_of(call.sql, self.vendor)
         try:
-            if script.only_reads and self._has_nothing_to_follow(script.steps[0]):
-                self._note_a_statement(self.in_transaction())
+            if self.lets_pass(call.sql):
                 return run(call.sql)
         except BaseException:
             self._has_failed = True
             raise
-        with self.follow(call, script):
+        with self.follow(call):
             return run(call.sql)
 
-    def _has_nothing_to_follow(self, query: Step) -> bool:
-        """Whether no loader is around the query, and it calls no routine."""
-        for tracker in self.trackers:
-            if tracker.node.loads() or tracker.hidden_calls(self.catalog(tracker), self, query):
-                return False
-        return True
-
     @contextlib.contextmanager
-    def follow(self, call: Call, script: Script) -> Iterator[None]:
+    def follow(self, call: Call) -> Iterator[None]:
         """The driver runs the call inside this block."""
+        steps, vendor = script_of(call.sql, self.vendor).steps, self.vendor
         # A transaction under way is followed to its end, though its `Invalidator` has closed.
         trackers = {*self.trackers, *self.transactions}
-        if not (script.steps and trackers):
+        if not (steps and trackers):
             yield
             return
-        steps, first, vendor = script.steps, script.steps[0], self.vendor
+        first = steps[0]
         executions: list[Execution] = []
         wraps = sent = done = False
         try:
@@ -142,10 +150,9 @@ class Interceptor(ConnectionState):
                 catalog.keep(key, plan, len(step.text))
         return plan
 
-    def _note_a_statement(self, in_transaction: bool) -> None:
-        if in_transaction:
-            self.begin()
-            self._has_run = True
+    def _note_a_statement(self) -> None:
+        self.begin()
+        self._has_run = True
 
     def _execution(self, tracker: Tracker, step: Step, call: Call) -> Execution:
         loads = tracker.node.loads()
@@ -212,7 +219,8 @@ class Interceptor(ConnectionState):
         """Returns the session's role and search path, if a routine may change them."""
         if self.transactions and self.is_autocommit and not self.in_transaction():
             self.end(committed=None)  # The driver's own commit or rollback has ended it.
-        self._note_a_statement(not self.is_autocommit or bool(self.transactions))
+        if self.transactions or not self.is_autocommit:
+            self._note_a_statement()
         if first.looks_back and self._row_count is not None:
             call.sql = _ROW_COUNT.sub(lambda found: found[1] or f"({self._row_count})", call.sql)
         sets = False
@@ -276,7 +284,8 @@ class Interceptor(ConnectionState):
                 self._own_catalogs = None if self._own_catalogs is None else {}
             elif self._saved_settings:
                 self._saved_settings[name] = self.settings
-            self._note_a_statement(self.in_transaction())
+            if self.in_transaction():
+                self._note_a_statement()
             for each in self.transactions.values():
                 each.savepoint(name) if effect is Effect.SAVEPOINT else each.roll_back_to(name)
         elif effect is Effect.BEGIN:

@@ -81,7 +81,7 @@ class BaseInvalidator(ABC):
         It replaces what the database's catalog tells of them. Each table is a model or a name.
 
         Without it, code that tiered can neither parse nor ask PostgreSQL about counts as writing to
-        every tracked table, and a load that reads through it is not stored.
+        every tracked table, and a load that reads through it is not cached.
         """
         if not isinstance(name, str):
             raise ConfigError(f"describe takes the name that SQL uses, not a {type(name).__name__}")

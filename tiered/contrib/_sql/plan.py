@@ -117,10 +117,13 @@ class Plan:
             found = self.reach(db).reading(names, step.calls)
             if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
-            bare = statement.unqualified & names if statement else frozenset()
+            named = {each for each in statement.names if each[1] in names} if statement else set()
             # The search path finds a routine too, and each schema's own reads that schema's tables.
-            bare |= found.tables if step.calls & found.definitions else set()
-            found.ambiguous = in_several_schemas(self.about(db, bare), bare)
+            named |= {("", table) for table in found.tables if step.calls & found.definitions}
+            found.ambiguous = in_several_schemas(self.about(db, {t for _, t in named}), named)
+            for schema, table in named if db.vendor == "sqlite" else ():
+                if schema not in ("", "main", "temp"):  # Each connection attaches its own file.
+                    found.ambiguous[schema, table] = {"main", schema}
             found.traits |= traits_of(step.text, step.code, db.vendor)
             self._reading = found
         return self._reading

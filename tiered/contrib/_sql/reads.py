@@ -58,7 +58,8 @@ class StatementReads:
             tracker.sources.note_the_origin(load)
         load.depends_on([ANY_CODE] * bool(reading.opaque) + [*map(table_tag, reading.definitions)])
         personal = "personal" in traits
-        ambiguous = reading.ambiguous | in_several_schemas(facts, (touched and touched.read) or ())
+        locked = [("", table) for table in (touched and touched.read) or ()]
+        ambiguous = reading.ambiguous | in_several_schemas(facts, locked)
         for each in self._loads if facts or personal or reading.definitions else ():
             selectors = tracker.selectors_of(facts, source)
             tracker.sources.check(

@@ -177,7 +177,12 @@ class Results:
             tables,
             [tracker.tracked[each].tags.any for each in tables],
             interceptor.quote(tracker.tracked[tables[0]].name),
-            {} if namespace.settings.vary_by else reading.ambiguous,
+            # A schema that the text names is part of the key, unless it is an attached file's.
+            {
+                (schema, table): schemas
+                for (schema, table), schemas in reading.ambiguous.items()
+                if not (namespace.settings.vary_by or (schema and interceptor.vendor != "sqlite"))
+            },
         )
 
 

@@ -3,34 +3,54 @@
 A hit runs no loader, so a call's sources are predicted when it begins: from the sessions that it is
 given, the router, and the settings of its thread's connections. The entry's name gets a word for
 each source. The main database with no settings has no word. When the loader runs, its value is
-stored only if both of these hold for each of its queries:
+cached only if both of these hold for each of its queries:
 
 - The query's source was predicted.
 - No other call that is predicted alike can have its loader choose other data. The catalogs tell
   where that is possible: a table is in several schemas or databases, or has row-level security.
-  There, the call must have made its choice before it began.
+  There, the call must have made its choice before it began, and the query must follow that choice.
+
+A loader may still choose for only some callers, which the others' loads do not show. So each value
+gets a tag for its namespace and prediction. A loader that is seen to choose invalidates that tag,
+and no node that hears of it caches such a value again.
 """
 
 import functools
 import hashlib
+import time
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tiered._integration import Load, Node
-from tiered.contrib._sql.databases import Database, Databases
+from tiered.contrib._sql.databases import EMPTY, UNASKED, Database, Databases
 from tiered.contrib._sql.schema.catalog import Ambiguous
+from tiered.contrib._sql.tags import CHOICE, as_targets
 from tiered.contrib._sql.text.settings import UNKNOWN, Settings
 
 _WORD = "sql"
 _MAIN = f"{_WORD}main"
 # Among what a namespace is known to read: something that depends on the application's settings.
 _PERSONAL = "personal"
-# Noted of a load whose call has chosen its database.
-_CHOSEN = object()
+# A node reports a loader's choice again after so many seconds, for nodes that have started since.
+_REPORT_EVERY = 1.0
 # The namespaces of cached queries, whose keys hold their source already.
 OF_QUERIES: set[str] = set()
 _ADVICE = "choose the tenant before the call, or give the namespace a vary_by"
 _OR_PROMISE = "If no loader or listener ever chooses one, give the Invalidator strict_tenants=False"
+
+
+class Scope(str):
+    """A tenant's schema. `chooser` is the application's object that names it."""
+
+    chooser: object
+
+
+def scope_by(chooser: object, text: str) -> str:
+    if text:
+        text = Scope(text)
+        text.chooser = chooser
+    return text
 
 
 class DataSource(NamedTuple):
@@ -44,8 +64,22 @@ class Prediction(NamedTuple):
     sources: Collection[DataSource] = ()
     # Whether other calls of the namespace may have other data sources.
     varies: bool = False
-    # Whether the call has chosen its database, and has not just left that to a default.
-    is_chosen: Callable[[], bool] = bool
+    # Whether the loader holds an object that is tied to one database, such as a session.
+    holds_a_database: bool = False
+    # Whether a router names a database, and does not just leave that to a default.
+    has_a_route: Callable[[], bool] = bool
+
+
+@dataclass(eq=False)
+class _Call:
+    """What a load's call had chosen when it began. It is kept in the load's `used`."""
+
+    sources: Collection[DataSource] = ()
+    words: tuple[str, ...] = ()
+    holds_a_database: bool = False
+    has_a_route: bool = False
+    # The router has picked the database of the loader's next query.
+    is_routed: bool = False
 
 
 # Gets what the namespace is known to read, and what the loader holds: None for a call without one.
@@ -74,6 +108,8 @@ class DataSources:
         self._loading: set[str] = set()
         # Some connection has left its usual source, so every hit has to predict its own.
         self.has_switched = False
+        # The `CHOICE` tags that any node has invalidated, and when this node last did.
+        self.choices: dict[str, float] = {}
 
     def switch(self) -> None:
         if not self.has_switched:
@@ -92,25 +128,39 @@ class DataSources:
         reads = self._reads.get(namespace, _Reads())
         if held is not None:
             self._loading.add(namespace)
-        sources, varies, _ = self._predict(reads.selectors, held)
+        sources, varies, *_ = self._predict(reads.selectors, held)
         if not (varies or reads.word or (self.has_switched and held is not None)):
             return None
         personal = _PERSONAL in reads.selectors
         for load in self._node.loads():  # The values around this one are made of it.
+            _call_of(load).is_routed = False  # The prediction has asked the router.
             self._learn(load, reads.selectors)
             tables = self._tables.get(namespace, set())
             for source in sources if self._must_predict(load) else ():
-                self._check_source(load, source, tables, personal=personal)
+                self._check_source(load, source, tables, personal=personal, is_routed=True)
         words = [self.word(source) for source in sources]
         found = [word or _MAIN for word in words] if any(words) else []
         found += [self.word(source, own=True) for source in sources if personal]
         return " ".join(sorted({*found, reads.word} - {""}))
 
     def before_load(self, load: Load) -> None:
-        if self._has_a_choice() and self._must_predict(load):
-            selectors = self._reads.get(load.namespace, _Reads()).selectors
-            if self._predict(selectors, list(load.held())).is_chosen():
-                load.used.add(_CHOSEN)
+        if not (self.is_strict and self._must_predict(load)):
+            return
+        selectors = self._reads.get(load.namespace, _Reads()).selectors
+        sources, _, holds, has_a_route = self._predict(selectors, list(load.held()))
+        if (has_a_choice := self._has_a_choice()) or sources:
+            words = tuple(sorted({*map(self.word, sources)} - {""}))
+            load.used.add(_Call(sources, words, holds, has_a_choice and has_a_route()))
+
+    def note_a_route(self) -> None:
+        """Django has asked its routers where a query is to go."""
+        for load in self._node.loads():
+            _call_of(load).is_routed = True
+
+    def note_a_bind(self) -> None:
+        """A loader has told its session which engine to use."""
+        for load in self._node.loads():
+            _call_of(load).holds_a_database = False
 
     def check(
         self,
@@ -124,33 +174,54 @@ class DataSources:
     ) -> None:
         """A query of the load has read these tables."""
         self._tables.setdefault(load.namespace, set()).update(tables)
-        if self._learn(load, selectors) and self._must_predict(load):
-            if reason := self.doubt(source, ambiguous):
-                load.veto(reason)
-            self._check_source(load, source, tables, personal=personal)
+        call = _call_of(load)
+        is_routed, call.is_routed = call.is_routed, False
+        if not (self._learn(load, selectors) and self._must_predict(load)):
+            return
+        if reason := self.doubt(source, ambiguous):
+            is_choice = source.database.has_mixed_logins or any(named for named, _ in ambiguous)
+            self._refuse(load, reason) if is_choice else load.veto(reason)
+        self._check_source(load, source, tables, personal=personal, is_routed=is_routed)
+        if self.is_strict:
+            load.depends_on([tag := _choice_tag(load)])
+            if tag in self.choices:
+                load.veto(f"a loader there has chosen its own tenant: {_ADVICE}")
 
     def doubt(self, source: DataSource, ambiguous: Ambiguous) -> str:
         """Why the source does not tell which data a query reads. Empty if it does."""
-        if source.database.has_mixed_logins:
+        database = source.database
+        if database.has_mixed_logins:
             return f"its engine's connections lead to different databases: {_ADVICE}"
         if any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values():
             return f"its connection has a setting whose value is not known: {_ADVICE}"
-        if ambiguous and self.is_strict and not (source.scope or source.settings.names_a_schema):
-            for table, schemas in ambiguous.items():
-                if len(rivals := self._databases.rivals(source.database, schemas)) > 1:
-                    cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
-                    return f"{cause}, and the call has chosen no schema: {_ADVICE}. {_OR_PROMISE}"
+        if self.is_strict and database.may_choose:
+            cause = "the application's code opens a new connection for each use of its engine"
+            return f"{cause}, and may choose a tenant: give the namespace a vary_by. {_OR_PROMISE}"
+        for (named, table), schemas in ambiguous.items() if self.is_strict else ():
+            scope = source.scope.lower()
+            is_told = scope == named or repr(named) in scope
+            if is_told if named else scope or source.settings.names_a_schema:
+                continue
+            if len(rivals := self._databases.rivals(database, schemas)) > 1:
+                cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
+                return f"{cause}, and the call has chosen no schema: {_ADVICE}. {_OR_PROMISE}"
         return ""
 
     def note_a_setting(self, *, by_listener: bool) -> None:
         """Veto the loads around a SET, even if the connection had that value already."""
-        reason = f"a setting was made inside the loader: {_ADVICE}"
-        if by_listener:
-            reason = (
-                f"a listener that may choose a tenant ran in the loader: {_ADVICE}. {_OR_PROMISE}"
-            )
         for load in filter(self._must_predict, self._node.loads()):
-            load.veto(reason)
+            if by_listener:
+                cause = "a listener that may choose a tenant ran in the loader"
+                load.veto(f"{cause}: {_ADVICE}. {_OR_PROMISE}")
+            else:
+                self._refuse(load, f"a setting was made inside the loader: {_ADVICE}")
+
+    def note_unwatched(self, database: Database, table: str) -> None:
+        """A statement on a database that nothing watches names a tracked table."""
+        cause = f"it reads {table} from {database.label}, which the Invalidator does not watch"
+        for load in filter(self._must_predict, self._node.loads() if self.is_strict else ()):
+            if all(each.database is not database for each in _call_of(load).sources):
+                self._refuse(load, f"{cause}: watch it, or {_ADVICE}. {_OR_PROMISE}")
 
     def note_the_origin(self, load: Load) -> None:
         """Tag a value that is made from rows with this node's main database."""
@@ -172,6 +243,14 @@ class DataSources:
 
     def _must_predict(self, load: Load) -> bool:
         return not (load.settings.vary_by or load.namespace in OF_QUERIES)
+
+    def _refuse(self, load: Load, reason: str) -> None:
+        """The loader has chosen a tenant: drop the values of all calls that are predicted alike."""
+        load.veto(reason)
+        tag, now = _choice_tag(load), time.monotonic()
+        if self.is_strict and self.choices.get(tag, -_REPORT_EVERY) + _REPORT_EVERY <= now:
+            self.choices[tag] = now
+            self._node.hand_over(self._node.queue(as_targets([tag])))
 
     def _learn(self, load: Load, selectors: Collection[str]) -> bool:
         """The load's source depends on these. False if its entry's name did not allow for that."""
@@ -197,33 +276,52 @@ class DataSources:
             load.veto(f"it depends on a setting that was made inside the loader: {_ADVICE}")
 
     def _check_source(
-        self, load: Load, source: DataSource, tables: Collection[str], *, personal: bool
+        self,
+        load: Load,
+        source: DataSource,
+        tables: Collection[str],
+        *,
+        personal: bool,
+        is_routed: bool,
     ) -> None:
         """Veto a source that the loader chose, or could have. No `tables` stands for any."""
-        database = source.database
+        database, scope, call = source.database, source.scope, _call_of(load)
+        another_with = functools.partial(self._databases.another_with, database, tables)
         if personal:
             self._check_personal(load, source)
-        if self._is_predicted(load, self.word(source)):
-            if self._has_a_choice() and _CHOSEN not in load.used:
-                self._check_database(load, database, tables, usual=True)
+        is_predicted = self._is_predicted(load, self.word(source))
+        if self.is_strict and isinstance(scope, Scope):
+            # A loader that names the schema which its caller has may name another for the next.
+            before = [each.scope for each in call.sources if isinstance(each.scope, Scope)]
+            is_predicted &= any(each.chooser is scope.chooser for each in before)
+        if is_predicted:
+            is_chosen = call.holds_a_database or (call.has_a_route and is_routed)
+            harmless = {EMPTY} if is_routed and database.has_idle_copies else set()
+            if self._has_a_choice() and not is_chosen and (other := another_with(harmless)):
+                load.veto(f"{_also_in(other)}. {_OR_PROMISE}" if tables else "")
         elif load.varies_by(_word_for(database.provisional_name, source)):
             load.veto()  # An async call cannot wait for the server to tell its name.
-        elif source.scope or source.settings.current(own=False):
-            load.veto(f"its schema or settings were chosen inside the loader: {_ADVICE}")
-        else:
-            self._check_database(load, database, tables, usual=False)
-
-    def _check_database(
-        self, load: Load, database: Database, tables: Collection[str], *, usual: bool
-    ) -> None:
-        """The loader was free to pick its database: veto if another has the tables too."""
-        if other := self._databases.another_with(database, tables, usual=usual):
-            cause = f"{other.label} may have its tables too, and the call has chosen no database"
-            advice = f"{_ADVICE}. {_OR_PROMISE}" if usual else _ADVICE
-            load.veto(f"{cause}: {advice}" if tables else "")
+        elif scope or source.settings.current(own=False):
+            self._refuse(load, f"its schema or settings were chosen inside the loader: {_ADVICE}")
+        elif tables and (other := another_with({UNASKED})):
+            self._refuse(load, _also_in(other))
+        elif other := another_with(set()):
+            load.veto(_also_in(other) if tables else "")
 
     def _is_predicted(self, load: Load, word: str) -> bool:
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
+
+
+def _call_of(load: Load) -> _Call:
+    return next((each for each in tuple(load.used) if type(each) is _Call), None) or _Call()
+
+
+def _choice_tag(load: Load) -> str:
+    return CHOICE + _digest((load.namespace, *_call_of(load).words))
+
+
+def _also_in(other: Database) -> str:
+    return f"{other.label} may have its tables too, and the call has chosen no database: {_ADVICE}"
 
 
 def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:

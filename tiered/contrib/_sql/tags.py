@@ -33,6 +33,8 @@ _MOST_CELLS = 64
 ANY_CODE = "sql:/code"
 # The schema has changed, so every node asks the catalog again.
 SCHEMA = "sql:/schema"
+# Begins the tag of a namespace's values, which a loader that chooses its own tenant invalidates.
+CHOICE = "sql:/choice:"
 _TAG = Kind.TAG
 
 

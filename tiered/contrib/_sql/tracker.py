@@ -1,5 +1,6 @@
 """What the connections need of one `Invalidator`: its tables, catalogs, data sources and relays."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
@@ -11,8 +12,9 @@ from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
-from tiered.contrib._sql.tags import SCHEMA, as_targets
+from tiered.contrib._sql.tags import CHOICE, SCHEMA, as_targets
 from tiered.contrib._sql.text.steps import Step
+from tiered.contrib._sql.text.words import code_of, names_in
 
 UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
@@ -66,6 +68,12 @@ class Tracker(Observer):
         routines = catalog.lookalikes(db) if may_ask else frozenset()
         return step.maybe_calls & (routines.union(self.described) if self.described else routines)
 
+    def note_unwatched(self, database: Callable[[], Database], sql: str) -> None:
+        """A statement is about to run on a database that no `Invalidator` watches."""
+        if self.node.loads():
+            for table in names_in(code_of(sql, database().vendor)) & self.tracked.keys():
+                self.sources.note_unwatched(database(), table)
+
     def connected(self) -> None:
         if self.databases.main() is None:  # A test run has replaced the main database.
             self.sources.switch()
@@ -79,8 +87,11 @@ class Tracker(Observer):
             return
         if SCHEMA in (tags := change.names):
             self.forget()
+        for tag in tags if CHOICE in (joined := "".join(tags)) else ():
+            if tag.startswith(CHOICE):
+                self.sources.choices.setdefault(tag, -math.inf)
         # A node of version 0.2 sends none of the narrow tags that this one's loads depend on.
-        if "/" not in "".join(tags) and not self._by_tag.keys().isdisjoint(tags):
+        if "/" not in joined and not self._by_tag.keys().isdisjoint(tags):
             self._written_by_old_nodes.update(filter(None, map(self._by_tag.get, tags)))
             self.node.wake()
 

@@ -9,19 +9,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.db.models.query import ModelIterable, RawModelIterable
 
 from tiered.contrib._sql.cursors import Call, Replay, text_of
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib.django._instances import dated
-from tiered.contrib.django._interceptor import TRACKERS, interceptor_of, known_interceptor
+from tiered.contrib.django._instances import dating
+from tiered.contrib.django._interceptor import (
+    TRACKERS,
+    database_of,
+    every_tracker,
+    interceptor_of,
+    known_interceptor,
+    scope_of,
+)
 
 
 def watch(alias: str, tracker: Tracker) -> None:
     _install()
     TRACKERS[alias] = (*(each for each in TRACKERS.get(alias, ()) if not each.node.closed), tracker)
+    interceptor_of(connections[alias])
 
 
 def unwatch(alias: str, tracker: Tracker) -> None:
@@ -35,13 +44,15 @@ def _install() -> None:
     CursorWrapper._executemany = _executing(CursorWrapper._executemany, many=True)
     CursorWrapper.executescript = property(_script_runner)
     wrap(CursorWrapper, "callproc", _call)
-    wrap(BaseDatabaseWrapper, "cursor", _cursor)
     wrap(BaseDatabaseWrapper, "commit", partial(_end, "commit"))
     wrap(BaseDatabaseWrapper, "rollback", partial(_end, "roll_back"))
     wrap(BaseDatabaseWrapper, "close", _close)
     wrap(BaseDatabaseWrapper, "set_autocommit", _set_autocommit)
-    wrap(ModelIterable, "__iter__", dated)
-    wrap(RawModelIterable, "__iter__", dated)
+    for iterable in (ModelIterable, RawModelIterable):
+        iterable.__iter__ = dating(iterable.__iter__)
+    if len(connections.settings) > 1:
+        wrap(type(router), "db_for_read", _route)
+        wrap(type(router), "db_for_write", _route)
 
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -52,6 +63,13 @@ def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
         return around(original, self, *arguments, **options)
 
     setattr(owner, name, wrapped)
+
+
+def _route(route: Any, *arguments: Any, **hints: Any) -> Any:
+    """Django asks this for each query whose database the application has not named."""
+    for tracker in every_tracker():
+        tracker.sources.note_a_route()
+    return route(*arguments, **hints)
 
 
 def _executing(execute: Any, *, many: bool) -> Any:
@@ -81,28 +99,25 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     connection, cursor = wrapper.db, wrapper.cursor
     if type(cursor) is Replay:
         cursor = wrapper.cursor = cursor.real
+    if not TRACKERS.get(connection.alias) and connection.alias in connections.settings:
+        for tracker in every_tracker():
+            tracker.note_unwatched(partial(database_of, connection.alias), str(sql))
     if connection.needs_rollback or (interceptor := interceptor_of(connection)) is None:
         return run(sql)
     if interceptor.has_a_pool:
         interceptor.hold_the_pool()
     if type(text := sql) is not str:
         text, run = text_of(sql, cursor), partial(lambda run, _: run(sql), run)
-    scope = getattr(connection, "schema_name", "")  # Of django-tenants.
-    if scope and text.startswith("SET search_path"):  # It sends this for each cursor.
+    if interceptor.lets_pass(text):
+        return run(sql)
+    scope = scope_of(connection)
+    if scope and text.startswith("SET search_path"):  # django-tenants sends it for each cursor.
         return run(sql)
     call = Call(cursor, text, runs, scope, not getattr(cursor, "name", None))
-    result = interceptor.execute(call, run)
+    with interceptor.follow(call):
+        result = run(call.sql)
     wrapper.cursor = call.cursor
     return call.cursor if result is cursor else result
-
-
-def _cursor(make: Any, connection: Any) -> Any:
-    known, cursor = known_interceptor(connection), make(connection)
-    is_new = not (known and known.driver is connection.connection) and interceptor_of(connection)
-    if is_new and connection.vendor == "postgresql":
-        cursor.close()  # Only the cursors that are made after the interceptor report COPY.
-        return make(connection)
-    return cursor
 
 
 def _end(how: str, end: Any, connection: Any) -> None:
@@ -131,7 +146,6 @@ def _set_autocommit(
     finally:
         for transaction in left.values():  # SQLite and MySQL commit one that is still open.
             transaction.in_doubt()
-    if not autocommit and (interceptor := interceptor_of(connection)):
+    # Django also calls this as it connects. Only cursors made after the interceptor report COPY.
+    if (interceptor := interceptor_of(connection)) and not autocommit:
         interceptor.begin()
-    elif connection.settings_dict["OPTIONS"].get("pool"):
-        interceptor_of(connection)  # Django has just connected: its COPY is to be followed again.

@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from tiered._values.adapters.django_models import HERE
 from tiered.contrib._sql.instances import MOST_RELATED, UNKNOWN, Age, Instance
 from tiered.contrib._sql.tracker import Tracker
-from tiered.contrib.django._interceptor import TRACKERS, known_interceptor
+from tiered.contrib.django._interceptor import every_tracker, known_interceptor
 from tiered.contrib.django._models import table_name
 
 _ANY_TABLE = "*"
@@ -38,17 +38,21 @@ _UNREAD = _Reading({})
 _READINGS: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary()
 
 
-def dated(iterate: Any, iterable: Any) -> Iterator[Any]:
+def dating(iterate: Any) -> Any:
     """Wraps the loop in which a queryset makes its instances, to note when they were read."""
-    query = iterable.queryset.query
-    annotated = query.annotation_select or query.extra_select
-    if annotated or getattr(query, "select_related", False) or _is_noted(iterable.queryset.model):
-        return _dated(iterate(iterable), frozenset(_tables_in(query) if annotated else ()))
-    return iterate(iterable)  # type: ignore[no-any-return]
+
+    def wrapped(iterable: Any) -> Any:
+        query, model = iterable.queryset.query, iterable.queryset.model
+        annotated = query.annotation_select or query.extra_select
+        if annotated or getattr(query, "select_related", False) or _is_noted(model):
+            return _dated(iterate(iterable), frozenset(_tables_in(query) if annotated else ()))
+        return iterate(iterable)
+
+    return wrapped
 
 
 def _dated(instances: Iterator[Any], tables: frozenset[str]) -> Iterator[Any]:
-    ages = {each: Age(each.node.tick) for some in TRACKERS.values() for each in some}
+    ages = {each: Age(each.node.tick) for each in every_tracker()}
     # Asking the router which one it will use could change its answer.
     for interceptor in filter(None, map(known_interceptor, connections.all(initialized_only=True))):
         for tracker, transaction in interceptor.transactions.items():

@@ -13,6 +13,7 @@ from tiered._integration import Node, Target, Transaction, Update
 from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.raw_connection import RawConnection, SideConnection
+from tiered.contrib._sql.sources import scope_by
 from tiered.contrib._sql.text.settings import Settings
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.django._tests import is_testing
@@ -27,12 +28,22 @@ _FIRST_NAMES: dict[str, str] = {}
 _POOLED_SETTINGS: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()
 
 
+def every_tracker() -> set[Tracker]:
+    return {each for some in TRACKERS.values() for each in some}
+
+
 def database_of(alias: str) -> "Alias":
     """A test run gives an alias another name, and so another database."""
     settings = connections.settings[alias]
     if (found := _DATABASES.get((alias, settings["NAME"]))) is None:
         found = _DATABASES.setdefault((alias, settings["NAME"]), Alias(alias, settings))
     return found
+
+
+def scope_of(connection: Any) -> str:
+    """The schema that django-tenants has chosen."""
+    schema = getattr(connection, "schema_name", "")
+    return schema and scope_by(getattr(connection, "tenant", None), schema)
 
 
 class Alias(Database):

@@ -156,8 +156,8 @@ class Invalidator(BaseInvalidator):
             ]
             if alias in routed or alias in own or source.settings.current(own=False)
         ]
-        is_routed = partial(_sources.are_routed, selectors, self._models)
-        return Prediction(sources, bool(selectors or own), lambda: bool(own) or is_routed())
+        has_a_route = partial(_sources.are_routed, selectors, self._models)
+        return Prediction(sources, bool(selectors or own), bool(own), has_a_route)
 
     def _look_at(self, load: Load) -> None:
         if (held := given_to(load, holds_rows)) and (

@@ -11,7 +11,12 @@ from tiered.contrib._sql.results import MOST_ROWS, Fetch, Results
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib.django._compiled import Statement, compiled
 from tiered.contrib.django._connections import wrap
-from tiered.contrib.django._interceptor import database_of, interceptor_of, known_interceptor
+from tiered.contrib.django._interceptor import (
+    database_of,
+    interceptor_of,
+    known_interceptor,
+    scope_of,
+)
 from tiered.contrib.django._models import table_name
 
 # By alias.
@@ -57,7 +62,7 @@ def _answer(results: Results, connection: Any, statement: Statement, kind: str, 
 
     # What `connection_created` handlers set shows only once there is a connection.
     interceptor = connect() if results.has_settings() else known_interceptor(connection)
-    scope = getattr(connection, "schema_name", "")
+    scope = scope_of(connection)
     source = (
         interceptor.source(scope)
         if interceptor

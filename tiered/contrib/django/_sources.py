@@ -9,7 +9,7 @@ from django.db.models import Model
 from tiered._base.runtime import BLOCKING
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import UNKNOWN
-from tiered.contrib.django._interceptor import database_of, known_interceptor
+from tiered.contrib.django._interceptor import database_of, known_interceptor, scope_of
 
 # A selector of this prefix and an alias: the namespace reads that alias's tenant schema.
 TENANT = "tenant of "
@@ -49,7 +49,7 @@ def aliases_of(held: Iterable[Any]) -> list[str]:
 
 def source_of(alias: str, *, with_tenant: bool) -> DataSource:
     connection = connections[alias]
-    scope = getattr(connection, "schema_name", "") if with_tenant else ""
+    scope = scope_of(connection) if with_tenant else ""
     # An async view has a connection object of its own, which knows nothing of its request's tenant.
     if scope and BLOCKING.stalls_a_loop():
         scope = UNKNOWN

@@ -14,7 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Engine, QueuePool, SingletonThreadPool, StaticPool, event
+from sqlalchemy import (
+    Engine,
+    NullPool,
+    QueuePool,
+    SingletonThreadPool,
+    StaticPool,
+    create_engine,
+    event,
+)
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.engine.interfaces import ExecuteStyle
 from sqlalchemy.util import greenlet_spawn
@@ -25,6 +33,7 @@ from tiered.contrib._sql.databases import Database
 from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.raw_connection import SideConnection
 from tiered.contrib._sql.results import Results
+from tiered.contrib._sql.sources import scope_by
 from tiered.contrib._sql.text.settings import LISTENERS
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib.sqlalchemy._results import answer
@@ -39,7 +48,7 @@ WATCHED: weakref.WeakValueDictionary[Any, "WatchedEngine"] = weakref.WeakValueDi
 def scope_of(schemas: Any) -> str:
     """A `schema_translate_map` as text, without the "_none" that SQLAlchemy adds to it."""
     pairs = schemas and sorted((a or "", b or "") for a, b in schemas.items() if a != "_none")
-    return repr(pairs) if pairs else ""
+    return scope_by(schemas, repr(pairs)) if pairs else ""
 
 
 class EngineDatabase(Database):
@@ -61,6 +70,14 @@ class EngineDatabase(Database):
         in_memory = ":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory"
         is_shared = isinstance(pool, StaticPool | SingletonThreadPool)
         return self.vendor != "sqlite" or not (in_memory or is_shared)
+
+
+def database_of(engine: Engine) -> EngineDatabase:
+    dialect: Any = engine.dialect
+    # On the dialect, so that it lives as long as the engine and no longer.
+    if not (database := WATCHED.get(dialect) or vars(dialect).get("tiered_database")):
+        database = dialect.tiered_database = EngineDatabase(engine)
+    return database
 
 
 class WatchedEngine(EngineDatabase):
@@ -93,6 +110,14 @@ class WatchedEngine(EngineDatabase):
         }
         for name, wrapper in wrappers.items():
             setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
+
+    @property
+    def may_choose(self) -> bool:  # type: ignore[override]
+        """Any other pool hands one caller's connection to the next, so its `creator` cannot."""
+        if not isinstance(pool := self.engine.pool, NullPool):
+            return False
+        is_own = getattr(pool._creator, "__module__", "") != create_engine.__module__
+        return is_own or bool(self.engine.dialect.dispatch.do_connect)
 
     @property
     def doubts_listeners(self) -> bool:

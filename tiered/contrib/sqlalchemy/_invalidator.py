@@ -19,6 +19,7 @@ from tiered.contrib._sql.invalidator import BaseInvalidator
 from tiered.contrib._sql.sources import DataSource, Prediction
 from tiered.contrib._sql.tables import Model
 from tiered.contrib.sqlalchemy import _models, _sessions
+from tiered.contrib.sqlalchemy._binds import binds_in
 from tiered.contrib.sqlalchemy._connections import WATCHED, WatchedEngine
 from tiered.contrib.sqlalchemy._instances import instances_of, is_mapped, states_in
 from tiered.contrib.sqlalchemy._outbox import outbox_table
@@ -120,8 +121,11 @@ class Invalidator(BaseInvalidator):
         return self._engines[0] if self._engines else None
 
     def _predict(self, selectors: frozenset[str], held: list[object] | None) -> Prediction:
-        if sources := list(sources_of(held or ())):
-            return Prediction(sources, True, lambda: len({each.database for each in sources}) == 1)
+        binds = list(binds_in(held or ()))
+        if sources := list(sources_of(binds)):
+            # An engine or a `sessionmaker` may be just the default among those that the loader has.
+            is_tied = any(not isinstance(each, Engine) for each in binds)
+            return Prediction(sources, True, is_tied and len({s.database for s in sources}) == 1)
         if not (self._engines and (selectors or self._tracker.sources.has_switched)):
             return Prediction()
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.

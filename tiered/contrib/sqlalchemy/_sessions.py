@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, Dialect, event
 from sqlalchemy.orm import InstanceState, ORMExecuteState, Session, SessionTransaction
 
 from tiered._integration import FINDERS, Load, Node, Target, Transaction, Update
@@ -14,7 +14,7 @@ from tiered.contrib._sql.instances import Age, note_instances
 from tiered.contrib._sql.tracker import Tracker
 from tiered.contrib._sql.transaction import SqlTransaction
 from tiered.contrib.sqlalchemy._binds import binds_in
-from tiered.contrib.sqlalchemy._connections import WATCHED
+from tiered.contrib.sqlalchemy._connections import WATCHED, database_of
 from tiered.contrib.sqlalchemy._instances import AGES, instances_of, states_in
 from tiered.contrib.sqlalchemy._running import may_wait, run
 
@@ -144,6 +144,8 @@ def _install() -> None:
     event.listen(Session, "before_attach", _attaching, raw=True)
     event.listen(Session, "persistent_to_detached", _detached, raw=True)
     event.listen(Session, "do_orm_execute", _executing)
+    # Unlike an engine's events, a dialect's cost a statement next to nothing.
+    event.listen(Dialect, "do_execute", _sending)
     FINDERS.append(_find)
 
     # No event tells of an answer from the identity map. Subclasses are meant to override this.
@@ -165,10 +167,18 @@ def _executing(execution: ORMExecuteState) -> None:
     """A query may return objects whose relationships were loaded before the load began."""
     session = execution.session
     for tracker in _trackers:
+        if execution.bind_arguments.get("bind"):
+            tracker.sources.note_a_bind()
         if (loads := tracker.node.loads()) and (tracker, session) not in loads[0].used:
             loads[0].used.add((tracker, session))
             states = session.identity_map.all_states()
             note_instances(tracker, loads[0], instances_of(tracker, states, own=False))
+
+
+def _sending(cursor: Any, sql: str, parameters: Any, context: Any) -> None:
+    if context and not ((watched := WATCHED.get(context.dialect)) and watched.trackers):
+        for tracker in _trackers:
+            tracker.note_unwatched(functools.partial(database_of, context.engine), sql)
 
 
 def _detached(session: Session, instance: InstanceState[Any]) -> None:

@@ -8,25 +8,21 @@ from sqlalchemy.orm import Session
 
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import LISTENERS
-from tiered.contrib.sqlalchemy._binds import binds_in
-from tiered.contrib.sqlalchemy._connections import WATCHED, EngineDatabase, scope_of
+from tiered.contrib.sqlalchemy._connections import WatchedEngine, database_of, scope_of
 from tiered.contrib.sqlalchemy._sessions import connections_of, has_listeners
 
 _MAP = "schema_translate_map"
 
 
-def sources_of(held: Iterable[Any]) -> Iterator[DataSource]:
-    for each in binds_in(held):
+def sources_of(binds: Iterable[Any]) -> Iterator[DataSource]:
+    for each in binds:
         yield from _of_session(each) if isinstance(each, Session) else [_source(each, {})]
 
 
 def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSource:
     scope = scope_of(options[_MAP] if _MAP in options else bind.get_execution_options().get(_MAP))
-    if not (database := WATCHED.get(bind.dialect)):
-        # On the dialect, so that it lives as long as the engine and no longer.
-        if not (unwatched := vars(bind.dialect).get("tiered_database")):
-            unwatched = bind.dialect.tiered_database = EngineDatabase(bind.engine)
-        return DataSource(unwatched, scope)
+    if not isinstance(database := database_of(bind.engine), WatchedEngine):
+        return DataSource(database, scope)
     live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
     interceptor = database.known(bind.connection) if live else None
     source = interceptor.source(scope) if interceptor else DataSource(database, scope)

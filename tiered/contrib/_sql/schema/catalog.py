@@ -21,8 +21,8 @@ _NAMES_A_QUERY = 400
 # Of the statements whose plans are kept.
 _MOST_CHARACTERS = 4_000_000
 
-# The tables whose meaning depends on the session's search path, each with its schemas.
-Ambiguous = dict[str, set[str]]
+# By the schema that a query names, if any, and its table: all schemas that have such a table.
+Ambiguous = dict[tuple[str, str], set[str]]
 
 _WRAPPING = re.compile(
     rf"^\s*CREATE\b.*?\bVIEW\s+(?:IF\s+NOT\s+EXISTS\s+)?{QUALIFIED}\s*(?:\([^)]*\))?\s*AS\b"
@@ -137,8 +137,10 @@ class Facts:
                 self.children.append(name)
 
 
-def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[str]) -> Ambiguous:
-    return {name: facts[name].schemas for name in sorted(names) if len(facts[name].schemas) > 1}
+def in_several_schemas(facts: Mapping[str, Facts], names: Iterable[tuple[str, str]]) -> Ambiguous:
+    """Each name is a schema, or "", and a table."""
+    found = {(schema, table): facts[table].schemas for schema, table in sorted(names)}
+    return {name: schemas for name, schemas in found.items() if len(schemas) > 1}
 
 
 class Catalog:

@@ -76,8 +76,8 @@ def _parse(text: str, vendor: str) -> Statement | None:
         writes = [Write(each.table, Verb.ANY, each.sql) for each in writes]
     if _STRING_OR_NAME in text:
         reads = [Read(each.table, each.pins) for each in reads]
-    bare = frozenset(each.name.lower() for each in root.find_all(exp.Table) if not each.db)
-    return Statement(reads, writes, settings, bare)
+    names = frozenset((each.db.lower(), each.name.lower()) for each in root.find_all(exp.Table))
+    return Statement(reads, writes, settings, names)
 
 
 _remembered = functools.lru_cache(maxsize=2048)(_parse)

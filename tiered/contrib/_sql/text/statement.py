@@ -84,5 +84,5 @@ class Statement(NamedTuple):
     writes: Sequence[Write] = ()
     # The name, the value and whether it is local, for each of PostgreSQL's `set_config`.
     settings: Sequence[Sequence[Term]] = ()
-    # The tables that it names with no schema.
-    unqualified: frozenset[str] = frozenset()
+    # The schema, or "", and the table of each that it names.
+    names: frozenset[tuple[str, str]] = frozenset()
