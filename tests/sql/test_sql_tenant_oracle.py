@@ -101,8 +101,13 @@ def an_engine_beside_the_default(site):
 
 def a_bind_for_one_query(site):
     site.watch(*site.engines.values())
-    session = site.enter_context(Session(site.main))
-    return lambda _: session.scalar(SALE, bind_arguments={"bind": NOW.site.engines[NOW.tenant]})
+    session = Session(site.main)
+
+    def load(_):
+        with session:
+            return session.scalar(SALE, bind_arguments={"bind": NOW.site.engines[NOW.tenant]})
+
+    return load
 
 
 def a_schema_in_the_text(site):

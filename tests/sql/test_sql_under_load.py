@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -16,6 +17,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from support import eventually
 
+from tiered.contrib._sql.outbox import Outbox
 from tiered.contrib.sqlalchemy import Invalidator
 
 SLUGS = ["kettle", "teapot", "mug"]
@@ -95,20 +97,38 @@ def test_a_dropped_async_session_holds_nothing_back(invalidator, fleet, engine):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("engine", ["postgres"], indirect=True)
-def test_a_forked_child_runs_a_relay_of_its_own(fleet, engine):
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"], indirect=True)
+def test_a_child_that_is_forked_during_a_round_runs_a_relay(fleet, engine, monkeypatch):
+    """The parent's relay holds SQLite's lock on the file, and a lock such as drivers have."""
+
     def stamps():
         with engine.connect() as connection:
             return connection.scalars(text("SELECT epoch FROM tiered_outbox")).all()
 
+    def stamp_slowly(outbox, *arguments):
+        with drivers_lock, contextlib.closing(outbox.db.cursor()) as cursor:
+            if not in_a_round.is_set():
+                cursor.execute("SELECT 1 FROM product")
+                in_a_round.set()
+                forking.wait(30)
+        stamp(outbox, *arguments)
+
+    stamp, drivers_lock = Outbox.stamp, threading.Lock()
+    in_a_round, forking = threading.Event(), threading.Event()
+    monkeypatch.setattr(Outbox, "stamp", stamp_slowly)
     with Invalidator(fleet.here, engine, outbox=Base.metadata, relay_every="20ms") as invalidator:
         invalidator.track(Product, fleet.products, key="id")
+        in_a_round.set()
         with engine.begin() as connection:
             connection.execute(update(Product).values(price=1))
         eventually(lambda: all(stamps()))
+        in_a_round.clear()
+        assert in_a_round.wait(30)
+        os.register_at_fork(before=forking.set)
         wait, release = os.pipe()
         if (child := os.fork()) == 0:
             try:
+                gc.disable()  # A full collection would copy all of the test run's memory.
                 os.close(release)
                 fleet.here.catch_up()
                 os.read(wait, 1)

@@ -15,11 +15,12 @@ import logging
 import threading
 import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
 
-from tiered._base import threads
+from tiered._base import forks, threads
 from tiered._base.batches import batches
 from tiered._base.runtime import BLOCKING, drive
 from tiered._integration import (
@@ -46,6 +47,11 @@ _CLAIMED = "-"
 _MOST_UNSTAMPED = 100_000
 # In seconds: how far a writer's clock may be behind, with the time that its commit takes.
 _SKEW = 10.0
+# In seconds. The round may be waiting for a lock of the thread that forks.
+_FORK_WAIT = 2.0
+_RELAYS: weakref.WeakSet["Relay"] = weakref.WeakSet()
+# By the thread that is forking: the rounds that it holds back.
+_HELD_BACK: dict[int, list["threading.Lock"]] = {}
 
 
 class Relay(Observer):
@@ -72,10 +78,12 @@ class Relay(Observer):
         self._applied: set[str] = set()
         self.after_fork()
         self._leave = node.observe(self)
+        _RELAYS.add(self)
 
     def after_fork(self) -> None:
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
+        self._in_a_round = threading.Lock()
         self._at_exit: Finalize[None] | None = None
         # One that drops out of here is merely sent again.
         self._acknowledged: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSTAMPED)
@@ -132,13 +140,14 @@ class Relay(Observer):
     def _run(self) -> None:
         db = None
         while not self._stopping.wait(self._interval):
-            with self._surviving():
-                if is_open := self._database().is_open_to_threads():
-                    db = db or self._database().connect()
-                    self._round(self._outbox(db), _GRACE * self._interval)
-            if db and (self._failing or not is_open):
-                _close(db)
-                db = None
+            with self._in_a_round:
+                with self._surviving():
+                    if is_open := self._database().is_open_to_threads():
+                        db = db or self._database().connect()
+                        self._round(self._outbox(db), _GRACE * self._interval)
+                if db and (self._failing or not is_open):
+                    _close(db)
+                    db = None
         _close(db)
         self._stamp_at_the_end()
 
@@ -255,3 +264,20 @@ def _close(db: SideConnection | None) -> None:
     if db:
         with contextlib.suppress(Exception):  # It may be dead already.
             db.close()
+
+
+def _before_fork() -> None:
+    """Wait for the rounds under way. In the child, no thread would release the driver's locks."""
+    forks.check()
+    held = _HELD_BACK[threading.get_ident()] = []
+    for relay in list(_RELAYS):
+        if relay._in_a_round.acquire(timeout=0 if relay._failing else _FORK_WAIT):
+            held.append(relay._in_a_round)
+
+
+def _after_fork() -> None:
+    for lock in _HELD_BACK.pop(threading.get_ident(), ()):
+        lock.release()
+
+
+forks.register(_before_fork, _after_fork, lambda _: _HELD_BACK.clear())
