@@ -46,6 +46,27 @@ WRITES = {
 }
 
 
+@pytest.mark.parametrize("write", ["key", "tag", "clear"])
+@pytest.mark.parametrize("argument", [7, object()], ids=["with a key", "with none"])
+def test_a_call_that_its_condition_keeps_out_of_the_cache_is_an_input_too(join, write, argument):
+    cache, table = join(), {7: 10}
+    prices, labels = cache.namespace("prices", version=2), cache.namespace("labels")
+
+    @prices.cached(condition=lambda id: False, tags=lambda id: f"product:{id}")
+    def price(id):
+        return table[7]
+
+    def label():
+        return labels.get_or_load(7, lambda id: f"{price(argument)} EUR")
+
+    assert label() == "10 EUR"
+    probe.drop_locally(labels, 7)
+    assert label() == "10 EUR" and labels.stats().loads == 1
+    table[7] = 9
+    assert WRITES[write](cache)
+    assert label() == "9 EUR"
+
+
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("inner_from", ["origin", "local", "redis"])
 def test_an_invalidation_ends_all_that_was_built_on_it(join, write, inner_from):

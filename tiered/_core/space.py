@@ -20,7 +20,7 @@ from tiered._core.hooks import Guard
 from tiered._core.local.entry import Entry
 from tiered._core.local.tags import Tags
 from tiered._core.local.tier import LocalTier
-from tiered._core.targets import ANY_TAG, covering
+from tiered._core.targets import ANY_TAG, covering, input_tag, version_tag
 from tiered._keys.text import key_text, key_texts, unsealed
 from tiered._store import record
 from tiered._store.events import EVERY_TAG, KEY, Cause, Change, Kind, Target
@@ -179,6 +179,11 @@ class Space:
         """Of the keys' entries in Redis."""
         prefix = self.prefix
         return [prefix + text.encode() for text in texts]
+
+    def as_inputs(self, texts: Iterable[str]) -> list[str]:
+        """The tags of a value that is made from these keys."""
+        tags = [input_tag(self.name, text) for text in texts]
+        return [*tags, version_tag(self.name, self.version)] if self.version else tags
 
     def wrap(self, key: Any, value: Any, tags: tuple[str, ...], ttl: Any = OWN_TTL) -> Parcel:
         """Runs the user's callables. Raises EncodeError."""

@@ -16,7 +16,7 @@ from tiered._api.decorators.streams import Stream
 from tiered._base.interrupts import suppress_failure
 from tiered._base.runtime import ASYNC, BLOCKING, Runtime, at_once
 from tiered._core.context import note_read
-from tiered._core.loads import cannot_follow
+from tiered._core.loads import LOADING, cannot_follow, depends_on
 from tiered._core.local.tier import MISS
 from tiered._core.space import MAX_TAGS, tag_texts
 from tiered._core.targets import ANY_TAG, input_tag
@@ -113,7 +113,7 @@ class CachedFunction:
         """After the wrapper's lookup has missed. None means that the call goes around the cache."""
         space, definition, bindings = self.space, self.definition, bindings or [(key, call)]
         if definition.replaced:
-            return None
+            return self.go_around(call)
         form = self.registry.form_of(definition) if definition.may_differ else ""
         try:
             name, texts = self.identifier.identify(call, bindings, form)
@@ -128,7 +128,7 @@ class CachedFunction:
         if self.return_type.pending:
             self.return_type.settle()
         if len(texts) > 1 and space.guard and space.guard.excludes(texts[0]):
-            return None  # The filter may have been given an equal key.
+            return self.go_around(call)  # The filter may have been given an equal key.
         if self._required:
             texts.append(self._required.required_text(key))
         tags = self._tags(bindings) if self.options.tags else None
@@ -148,19 +148,35 @@ class CachedFunction:
         identifier = self.identifier
         found = identifier.bindings(call)
         if not all(identifier.hooks.condition(*each.args, **each.keywords) for each in found):
-            return None
+            return self.go_around(call)
         if not (bindings := identifier.keyed(call, found)):
             self.report_uncached(
                 "it is unclear which parameters its arguments are for. Put the cache below the "
                 "other decorator"
             )
-            return None
+            return self.go_around(call)
         if found:  # The memo key left out the arguments at the positions of ignored parameters.
             in_place = all(map(operator.is_, found[0].args, call.args))
             is_exact = in_place and len(found) == 1 and not self.parameters.sentinels
         else:
             self.registry.keys.shape, is_exact = None, not call.keywords
         return self.load(memo_key if is_exact else None, call, bindings[0][0], bindings, start)
+
+    def go_around(self, call: Call) -> Flow | None:
+        """Always None. A loader depends on an uncached call as it would on the call's entry."""
+        space, identifier = self.space, self.identifier
+        if LOADING.get():
+            # What a call with no key can be invalidated by.
+            texts, tags = [""], (ANY_TAG,) if self.options.tags else tuple[str, ...]()
+            with suppress_failure():
+                bindings = identifier.keyed(call, identifier.bindings(call))
+                key, texts = bindings[0][0], identifier.texts(call)
+                texts += [self._required.required_text(key)] if self._required else []
+                tags = self._tags(bindings) if self.options.tags else space.decorators_tags(key)
+            if space.settings.tags:  # They would need the result.
+                tags += (ANY_TAG,)
+            depends_on(self.namespace._node.spaces, [*tags, *space.as_inputs(texts)])
+        return None
 
     async def refresh(self, call: Call) -> Any:
         texts = self.identifier.texts(call)

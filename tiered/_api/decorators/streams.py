@@ -21,7 +21,6 @@ from tiered._core import inputs, loads, transactions
 from tiered._core.context import plain, seen_by
 from tiered._core.local.tier import MISS
 from tiered._core.reading.request import Query
-from tiered._core.targets import input_tag, version_tag
 from tiered._values.limits import MAX_BYTES
 
 _SCALARS = frozenset({str, bytes, int, float})
@@ -140,9 +139,7 @@ class Stream:
         loader = partial(collect, call.func, *call.args, **call.keywords)
         query = Query({name: key}, {name: memo_key}, loader, tags={name: tags} if tags else {})
         query.unless = unless
-        self._tags = (input_tag(space.name, plain(name)), *(tags or ()), *space.tags_of(key, None))
-        if space.version:
-            self._tags += (version_tag(space.name, space.version),)
+        self._tags = (*space.as_inputs([plain(name)]), *(tags or ()), *space.tags_of(key, None))
         self._read = PausedRead(namespace._reader, runtime, query)
         if (items := await self._read.begin()) is MISS:
             self._key = key

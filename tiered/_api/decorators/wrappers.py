@@ -44,6 +44,7 @@ _FUNCTION = """\
     {async_}def $call({parameters}):
         {note}
         if not {condition}:
+            $our.cached.go_around({call})
             return {await_}$our.cached.function({arguments})
         {prepare}
         try:

@@ -32,7 +32,7 @@ from tiered._core.reading.request import Query, Request
 from tiered._core.reading.sharing import Sharing
 from tiered._core.reading.storing import Storer
 from tiered._core.space import Space
-from tiered._core.targets import ANY_TAG, covering_keys, input_tag, version_tag
+from tiered._core.targets import ANY_TAG, covering_keys
 from tiered._store.protocol import Found
 
 _loading, _open, _block = loads.LOADING.get, transactions.OPEN.get, consistency.BLOCK.get
@@ -317,9 +317,7 @@ class Reader(Part):
     def _note_inputs(self, request: Request) -> None:
         """The loader that made this read depends on its keys, and is no fresher than they are."""
         space, query, answers = self.space, request.query, request.answers
-        tags = [input_tag(space.name, context.plain(text)) for text in query.keys]
-        if space.version:
-            tags.append(version_tag(space.name, space.version))
+        tags = space.as_inputs(map(context.plain, query.keys))
         # These hold even where the load made no entry.
         if query.loader and (query.tags or space.settings.tags):
             for text, key in query.keys.items():
