@@ -71,7 +71,8 @@ _HEADER = struct.Struct("<13sxdQB8sQddI")
 _plain = struct.Struct("<BB19xbQB8sQddI").unpack_from
 _STEP = struct.Struct("<8sq")
 HEADER_BYTES = _HEADER.size
-_CHECKED_FROM = _START.size
+KIND_AT = _CHECKED_FROM = _START.size
+BORN_AT = KIND_AT + 17
 _SPARE_AT = STAMP_BYTES - 8
 _FIRST_STEP, _LATER_STEP = b"tiered:1", b"tiered:n"
 _MOST_STEPS = 32

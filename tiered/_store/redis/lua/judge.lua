@@ -5,8 +5,8 @@ entry = redis.pcall('GETRANGE', name, 0, LAST_PEEKED)
 if type(entry) ~= 'string' then -- A key of another type counts as empty.
   entry = string.find(entry.err, 'WRONGTYPE') and '' or redis.call('GETRANGE', name, 0, LAST_PEEKED)
 end
-if judged then live = false end
-if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31) % 2 == 1 then
+if has_terms then live = false end
+if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, KIND_AT + 1) % 2 == 1 then
   local touched, lease, its_epoch, position, born, expires, tags_bytes
   marks, touched, lease, kind, its_epoch, position, born, expires, tags_bytes =
     struct.unpack('<xBxxxdxdxxxxxxxxBc8I8ddI4', entry)
@@ -14,14 +14,14 @@ if #entry >= HEADER_BYTES and string.byte(entry) == 1 and string.byte(entry, 31)
   if kind >= COUNTER then marks = bit.bor(marks, STORED + DURABLE) end
   since, stored_at = -lease, marks % 2 == 1 and -lease
 
-  if judged then
+  if has_terms then
     local known_tags, version, only, seen = ARGV[at + 2], ARGV[at + 3], ARGV[at + 4], ARGV[at + 5]
     local tags_end = HEADER_BYTES + tags_bytes
     if (marks >= TOUCHED and touched or expires) <= node_time then
       live = false
     elseif stale then
       live = nil
-    elseif seen ~= '' and string.sub(entry, 1, 13) == seen then
+    elseif seen ~= '' and string.sub(entry, 1, STAMP_BYTES) == seen then
       live = flags >= 8
     elseif its_epoch ~= epoch or position < floor or tags_end + 8 > LAST_PEEKED then
       live = nil
