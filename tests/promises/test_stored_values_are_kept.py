@@ -222,12 +222,13 @@ def test_the_caches_own_keys_take_a_small_share_of_a_small_redis(node, small):
     cache = node(small.url)
     users, pages = cache.namespace("users"), cache.namespace("pages")
     pages.get_or_load(0, lambda key: users.get_or_load(key, str))
-    for batch in range(40):
-        names = [str(uuid.UUID(int=batch * 500 + each)) for each in range(500)]
-        assert users.invalidate_many(names)
-        assert cache.invalidate_tags(*(f"user:{name}" for name in names))
+    with testing.outage(cache):  # Late invalidations take the most room.
+        names = [str(uuid.UUID(int=each)) for each in range(20_000)]
+        users.invalidate_many(names)
+        cache.invalidate_tags(*(f"user:{name}" for name in names))
+    assert not cache.health().pending
     own = [f"tiered::{{tiered}}{name}" for name in ("meta", "log", "tags", "inputs", "late")]
-    assert sum(small.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in own) < (8 << 20) * 0.15
+    assert sum(small.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in own) < (8 << 20) / 6
     assert pages.add("lock", "held") and pages.incr("n") == 1
 
 

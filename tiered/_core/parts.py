@@ -6,6 +6,7 @@ from tiered._config.settings import CacheSettings
 from tiered._core.alerts import Alerts
 from tiered._core.clock import Clock
 from tiered._core.coherence.log import Log
+from tiered._core.coherence.lookups import FloorLookups
 from tiered._core.coherence.write_queue import WriteQueue
 from tiered._core.consistency import LogCheck
 from tiered._core.health import NodeHealth
@@ -43,6 +44,7 @@ class Services:
         self.leases = Leases(remote, clock, health, pulse)
         self.queue = queue = WriteQueue(spaces, observers, pulse)
         self.log = log = Log(remote, spaces, queue, health, observers, alerts)
+        self.lookups = FloorLookups(remote, spaces, log)
         self.check = LogCheck(spaces, remote, log, health, pulse)
 
 
@@ -61,4 +63,5 @@ class Part:
         self._leases = node.leases
         self._queue = node.queue
         self._log = node.log
+        self._lookups = node.lookups
         self._check = node.check

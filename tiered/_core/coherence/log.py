@@ -14,7 +14,7 @@ reconnect are one case: the next heartbeat fills the gap. Three things break the
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 
 from msgspec.structs import replace
@@ -33,9 +33,7 @@ from tiered._core.remote import Remote
 from tiered._core.spaces import Spaces
 from tiered._store import events, protocol
 from tiered._store.events import EVENT_START, ID_AT, KEY, PAYLOAD_AT, POSITIONS_A_SECOND, Change
-from tiered._store.floors import Floor
 from tiered._store.protocol import NOWHERE, Cursor, Era, Loss, Page, new_cursor
-from tiered._store.record import Record
 
 # How many events may wait while a heartbeat fetches the missing ones before them.
 _EARLY_EVENTS = 1024
@@ -211,37 +209,6 @@ class Log:
             testimony = floors.testimony(with_tags=loss is not Loss.NONE)
         await self._remote.store.vouch(budget, testimony)
         self._unvouched = None
-
-    async def follow_keys(self, budget: Budget, namespaces: Iterable[str]) -> bool:
-        """Ask Redis to keep floors for these namespaces' keys. False if it already does."""
-        floors = self.floors
-        if new := [name for name in namespaces if name not in floors.followed]:
-            if not await self._remote.store.follow_keys(budget, floors.epoch, new):
-                raise NoReply("the epoch is over")
-            floors.followed.update(new)
-        return bool(new)
-
-    async def is_above_floors(self, budget: Budget, entry: Record, tags: Sequence[str]) -> bool:
-        """Whether no invalidation of these tags has ended the entry. May ask Redis."""
-        floors, told = self.floors, dict[str, Floor]()
-        while True:
-            with self._lock:
-                unknown = floors.judge(tags, entry.position, entry.stored_at, entry.durable, told)
-            if not unknown:
-                return unknown is not None
-            told |= await self.ask_floors(budget, floors, unknown)
-
-    async def ask_floors(
-        self, budget: Budget, floors: Floors, tags: Sequence[str]
-    ) -> dict[str, Floor]:
-        heard = [floors.heard(tag) for tag in tags]
-        if (told := await self._remote.store.tag_floors(budget, floors.epoch, tags)) is None:
-            raise NoReply("the epoch is over")
-        # If Redis lacks a floor that the node has heard of, the node's own holds.
-        return {
-            tag: Floor(at, at) if floor.position < at else floor
-            for tag, at, floor in zip(tags, heard, told, strict=True)
-        }
 
     def position_of(self, event_id: bytes) -> int:
         """0 unless the node has lately applied that event, or knows it to be logged."""

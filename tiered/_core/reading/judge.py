@@ -236,7 +236,7 @@ class Judge(Part):
         told: dict[str, Floor] = {}
         while unknown:
             try:
-                told |= await self._log.ask_floors(budget, floors, sorted(unknown))
+                told |= await self._lookups.ask(budget, floors, sorted(unknown))
             except NoReply:
                 self._pulse.nudge()
                 if self._log.floors is floors:

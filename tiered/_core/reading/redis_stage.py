@@ -113,7 +113,9 @@ class RedisStage(Part):
     async def _follow_own_keys(self, request: Request) -> None:
         """Have Redis keep floors for these keys, or any event would void a variant's lease."""
         try:
-            if not self._health.down and await self._log.follow_keys(request, [self._space.name]):
+            if not self._health.down and await self._lookups.follow_keys(
+                request, [self._space.name]
+            ):
                 await self._pulse.catch_up(request)
         except NoReply as error:
             self._health.fail(error)

@@ -140,7 +140,7 @@ class Storer(Part):
         tags = {tag: None for parcel in parcels.values() for tag in parcel.tags}
         lease.secure = False
         try:
-            news = await self._log.follow_keys(request, namespaces_of(covering_tags(tags)))
+            news = await self._lookups.follow_keys(request, namespaces_of(covering_tags(tags)))
         except NoReply as error:
             self._health.fail(error)
             return []

@@ -258,7 +258,7 @@ class Edits(Part):
             tags
             and (
                 inputs.is_of_another_version(self._spaces, space, entry.tags)
-                or not await self._log.is_above_floors(budget, entry, tags)
+                or not await self._lookups.is_above_floors(budget, entry, tags)
             )
         )
 

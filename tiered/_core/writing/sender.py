@@ -164,12 +164,14 @@ class Sender(Part):
         *,
         last: bool = False,
     ) -> None:
+        """`edited`: the item that each of the commit's edits is for."""
         store, queue = self._remote.store, self._queue
         sent, resent = self._clock.now(), store.counters.resent
         if store.sharded:  # A silent shard may be waited for before anything is sent.
             queue.apply_queued()
         trip = BusyBudget(budget, queue.apply_queued) if queue.unapplied else budget
         try:
+            # The listener skips the event if all of its writes are applied here already.
             for _, ticket in items:
                 if not ticket.queued:
                     break
@@ -179,29 +181,39 @@ class Sender(Part):
                 receipt = await store.write(trip, commit)
             finally:
                 budget.left = trip.left
-            replies, is_lost = receipt.replies, False
+
+            replies, is_rolled_back = receipt.replies, False
             refused = receipt.stale or receipt.expired or _AGAIN in replies
             if refused or receipt.epoch != self._log.floors.epoch:
                 doubled = resent != store.counters.resent
                 if await self._catch_up(budget, commit, receipt, items, sent):
-                    is_lost = receipt.position > self._log.cursor.position  # In a rollback.
+                    is_rolled_back = receipt.position > self._log.cursor.position
                 replies = await self._valid_replies(budget, commit, receipt, edited, doubled)
+
             answers: Iterable[tuple[Item, Reply]] = zip(edited, replies)  # noqa: B905
+            # An item with no edit only has to be logged.
             if commit.late or len(edited) < len(items):
                 unedited = _DONE if receipt.logged else _AGAIN
                 answers = (dict.fromkeys(items, unedited) | dict(answers)).items()
             with self._lock:
-                if queue.unapplied:
-                    queue.apply_queued()
-                # In another epoch, the event may be on a server that no node follows.
-                followed = receipt.epoch == self._log.floors.epoch and not is_lost
-                if followed and receipt.logged:
-                    changes = logged_changes(commit, receipt.replies)
-                    self._log.acknowledge(Delivery(sent, commit.id, receipt.position, changes))
+                followed = self._acknowledge(commit, receipt, sent, is_rolled_back)
                 for (target, ticket), reply in answers:
                     self._take(target, ticket, reply, commit.late, followed or last)
         finally:
             queue.on_the_wire.discard(commit.id)
+
+    def _acknowledge(self, commit: Commit, receipt: Receipt, sent: float, lost: bool) -> bool:
+        """Under the lock. Returns whether the answer came from the log that the node follows.
+
+        In another epoch, the event may be on a server that no node follows.
+        """
+        if self._queue.unapplied:
+            self._queue.apply_queued()
+        followed = receipt.epoch == self._log.floors.epoch and not lost
+        if followed and receipt.logged:
+            changes = logged_changes(commit, receipt.replies)
+            self._log.acknowledge(Delivery(sent, commit.id, receipt.position, changes))
+        return followed
 
     async def _catch_up(
         self, budget: Budget, commit: Commit, receipt: Receipt, items: Sequence[Item], sent: float
@@ -267,15 +279,14 @@ class Sender(Part):
         if is_step and not self._log.floors.admits(entry.epoch, entry.position, True):
             budget.left = 0  # Its outcome is unknown: if repeated, it could count twice.
             return False
-        log = self._log
-        return log.floors.keeps(space, "", entry) and await log.is_above_floors(
-            budget, entry, entry.tags
-        )
+        if not self._log.floors.keeps(space, "", entry):
+            return False
+        return await self._lookups.is_above_floors(budget, entry, entry.tags)
 
     def _take(
         self, target: Target, ticket: Ticket, reply: Reply, late: bool, followed: bool
     ) -> None:
-        """Under the lock."""
+        """Record one reply in its ticket, under the lock. Unless `followed`, it is sent again."""
         queue, outcome, ends_copies = self._queue, reply.outcome, reply.ends_copies
         if outcome is UNKNOWN:
             if ticket.condition:

@@ -191,7 +191,9 @@ class Writer(Part):
         if not await (self._pulse.regain_trust if shared else self._pulse.catch_up)(budget):
             return
         try:
-            await self._log.follow_keys(budget, {e.space.name for e in ticket.updates if e.suffix})
+            await self._lookups.follow_keys(
+                budget, {e.space.name for e in ticket.updates if e.suffix}
+            )
         except NoReply as error:
             self._health.fail(error)
 
