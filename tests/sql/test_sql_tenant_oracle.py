@@ -22,9 +22,11 @@ from support import eventually
 from tiered.contrib import django, sqlalchemy
 
 # A global, like a request's context variable: no call shows it to tiered.
-NOW = SimpleNamespace(tenant="public", site=None)
+NOW = SimpleNamespace(tenant="public", site=None, node=None)
 SALE = select(Shelf.sale)
 TABLE = "CREATE TABLE {}shelf AS SELECT 1 AS id, {} AS sale"
+IN_NEPAL = "SET LOCAL TIME ZONE 'Asia/Kathmandu'"
+NEW_YEAR = "SELECT CAST(timestamptz '2020-01-01 00:00Z' AS text) FROM shelf"
 
 
 def is_acme():
@@ -39,10 +41,10 @@ def check(fleet, load, *, always, seed):
         (chance.choice(nodes), each, chance.choice([1, 2, 3])) for each in ["acme", "public"] * 8
     ]
     answers = {}
-    for node, NOW.tenant, key in calls:
+    for NOW.node, NOW.tenant, key in calls:
         answers[NOW.tenant] = load(key)
-        assert node.namespace("sales").get_or_load(key, load) == answers[NOW.tenant], calls
-        eventually(lambda node=node: not node.health().pending)
+        assert NOW.node.namespace("sales").get_or_load(key, load) == answers[NOW.tenant], calls
+        eventually(lambda: not NOW.node.health().pending)
         assert all(each.catch_up() for each in nodes)
     assert answers["public"] != answers["acme"]
 
@@ -187,8 +189,20 @@ def a_lesser_role(site):
 
 def a_time_zone(site):
     site.watch(site.main)
-    query = "SELECT CAST(timestamptz '2020-01-01 00:00Z' AS text) FROM shelf"
-    return setting("SET LOCAL TIME ZONE 'Asia/Kathmandu'", query)
+    return setting(IN_NEPAL, NEW_YEAR)
+
+
+def a_time_zone_around_a_cached_value(site):
+    site.watch(site.main)
+
+    def load(_):
+        with NOW.site.main.connect() as connection:
+            if is_acme():
+                connection.execute(text(IN_NEPAL))
+            inner = NOW.node.namespace("inner")
+            return inner.get_or_load(1, lambda _: connection.scalar(text(NEW_YEAR)))
+
+    return load
 
 
 ALWAYS = [
@@ -201,7 +215,13 @@ ALWAYS = [
     a_do_connect_listener,
     an_attached_file,
 ]
-FOR_ACME = [an_unwatched_engine, a_creator_and_a_new_pool, a_lesser_role, a_time_zone]
+FOR_ACME = [
+    an_unwatched_engine,
+    a_creator_and_a_new_pool,
+    a_lesser_role,
+    a_time_zone,
+    a_time_zone_around_a_cached_value,
+]
 
 
 @pytest.fixture(scope="module")
@@ -245,3 +265,11 @@ def test_through_django(fleet, shop, monkeypatch, other, how):
         for cache in (fleet.here, fleet.there):
             stack.enter_context(django.Invalidator(cache, using=using)).track("django_shop")
         check(fleet, load, always=how != "for acme", seed=other + how)
+
+
+def test_an_unwatched_database_with_other_tables_is_no_choice(fleet, tenant_urls):
+    query = text("SELECT shelf FROM (SELECT :n AS shelf) AS report").bindparams(n=5)
+    with Site(fleet, tenant_urls) as NOW.site:
+        NOW.site.watch(NOW.site.main)
+        fleet.products.get_or_load(1, lambda _: scalar(NOW.site.engines["acme"], query))
+    assert fleet.stored(1) == 5

@@ -17,6 +17,7 @@ and no node that hears of it caches such a value again.
 
 import functools
 import hashlib
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -129,11 +130,13 @@ class DataSources:
         if held is not None:
             self._loading.add(namespace)
         sources, varies, *_ = self._predict(reads.selectors, held)
+        for load in (loads := self._node.loads()):  # The values around this one are made of it.
+            _call_of(load).is_routed = False  # The prediction may have asked the router.
+            self._follow_choices(load)
         if not (varies or reads.word or (self.has_switched and held is not None)):
             return None
         personal = _PERSONAL in reads.selectors
-        for load in self._node.loads():  # The values around this one are made of it.
-            _call_of(load).is_routed = False  # The prediction has asked the router.
+        for load in loads:
             self._learn(load, reads.selectors)
             tables = self._tables.get(namespace, set())
             for source in sources if self._must_predict(load) else ():
@@ -182,10 +185,7 @@ class DataSources:
             is_choice = source.database.has_mixed_logins or any(named for named, _ in ambiguous)
             self._refuse(load, reason) if is_choice else load.veto(reason)
         self._check_source(load, source, tables, personal=personal, is_routed=is_routed)
-        if self.is_strict:
-            load.depends_on([tag := _choice_tag(load)])
-            if tag in self.choices:
-                load.veto(f"a loader there has chosen its own tenant: {_ADVICE}")
+        self._follow_choices(load)
 
     def doubt(self, source: DataSource, ambiguous: Ambiguous) -> str:
         """Why the source does not tell which data a query reads. Empty if it does."""
@@ -199,8 +199,9 @@ class DataSources:
             return f"{cause}, and may choose a tenant: give the namespace a vary_by. {_OR_PROMISE}"
         for (named, table), schemas in ambiguous.items() if self.is_strict else ():
             scope = source.scope.lower()
-            is_told = scope == named or repr(named) in scope
-            if is_told if named else scope or source.settings.names_a_schema:
+            if named and (scope == named or repr(named) in scope):
+                continue
+            if not named and (scope or source.settings.names_a_schema):
                 continue
             if len(rivals := self._databases.rivals(database, schemas)) > 1:
                 cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
@@ -244,11 +245,25 @@ class DataSources:
     def _must_predict(self, load: Load) -> bool:
         return not (load.settings.vary_by or load.namespace in OF_QUERIES)
 
+    def _follow_choices(self, load: Load) -> None:
+        if self.is_strict and self._must_predict(load):
+            load.depends_on([tag := _choice_tag(load)])
+            if tag in self.choices:
+                load.veto(f"a loader there has chosen its own tenant: {_ADVICE}")
+
     def _refuse(self, load: Load, reason: str) -> None:
         """The loader has chosen a tenant: drop the values of all calls that are predicted alike."""
         load.veto(reason)
-        tag, now = _choice_tag(load), time.monotonic()
-        if self.is_strict and self.choices.get(tag, -_REPORT_EVERY) + _REPORT_EVERY <= now:
+        call, tag, now = _call_of(load), _choice_tag(load), time.monotonic()
+        # An audit or a refresh in the background runs on another thread's connection.
+        is_its_call = all(map(load.varies_by, call.words)) and (
+            call.sources or not load.varies_by(_WORD)
+        )
+        if (
+            self.is_strict
+            and is_its_call
+            and self.choices.get(tag, -math.inf) + _REPORT_EVERY <= now
+        ):
             self.choices[tag] = now
             self._node.hand_over(self._node.queue(as_targets([tag])))
 
@@ -290,7 +305,7 @@ class DataSources:
         if personal:
             self._check_personal(load, source)
         is_predicted = self._is_predicted(load, self.word(source))
-        if self.is_strict and isinstance(scope, Scope):
+        if call.sources and isinstance(scope, Scope):
             # A loader that names the schema which its caller has may name another for the next.
             before = [each.scope for each in call.sources if isinstance(each.scope, Scope)]
             is_predicted &= any(each.chooser is scope.chooser for each in before)

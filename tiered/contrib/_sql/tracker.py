@@ -13,8 +13,10 @@ from tiered.contrib._sql.schema.catalog import Body, Catalog
 from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
 from tiered.contrib._sql.tags import CHOICE, SCHEMA, as_targets
+from tiered.contrib._sql.text.parameters import marked
+from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.steps import Step
-from tiered.contrib._sql.text.words import code_of, names_in
+from tiered.contrib._sql.text.words import names_in
 
 UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
@@ -68,11 +70,12 @@ class Tracker(Observer):
         routines = catalog.lookalikes(db) if may_ask else frozenset()
         return step.maybe_calls & (routines.union(self.described) if self.described else routines)
 
-    def note_unwatched(self, database: Callable[[], Database], sql: str) -> None:
-        """A statement is about to run on a database that no `Invalidator` watches."""
-        if self.node.loads():
-            for table in names_in(code_of(sql, database().vendor)) & self.tracked.keys():
-                self.sources.note_unwatched(database(), table)
+    def note_unwatched(self, database: Database, sql: str, style: str) -> None:
+        """A loader is about to run a statement on a database that no `Invalidator` watches."""
+        statement = parse(marked(sql, database.vendor, style).shape()[0], database.vendor)
+        names = {read.table for read in statement.reads} if statement else names_in(sql)
+        for table in names & self.tracked.keys():
+            self.sources.note_unwatched(database, table)
 
     def connected(self) -> None:
         if self.databases.main() is None:  # A test run has replaced the main database.

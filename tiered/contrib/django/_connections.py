@@ -30,7 +30,6 @@ from tiered.contrib.django._interceptor import (
 def watch(alias: str, tracker: Tracker) -> None:
     _install()
     TRACKERS[alias] = (*(each for each in TRACKERS.get(alias, ()) if not each.node.closed), tracker)
-    interceptor_of(connections[alias])
 
 
 def unwatch(alias: str, tracker: Tracker) -> None:
@@ -43,6 +42,7 @@ def _install() -> None:
     CursorWrapper._execute = _executing(CursorWrapper._execute, many=False)
     CursorWrapper._executemany = _executing(CursorWrapper._executemany, many=True)
     CursorWrapper.executescript = property(_script_runner)
+    BaseDatabaseWrapper.cursor = _making(BaseDatabaseWrapper.cursor)
     wrap(CursorWrapper, "callproc", _call)
     wrap(BaseDatabaseWrapper, "commit", partial(_end, "commit"))
     wrap(BaseDatabaseWrapper, "rollback", partial(_end, "roll_back"))
@@ -101,7 +101,8 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
         cursor = wrapper.cursor = cursor.real
     if not TRACKERS.get(connection.alias) and connection.alias in connections.settings:
         for tracker in every_tracker():
-            tracker.note_unwatched(partial(database_of, connection.alias), str(sql))
+            if tracker.node.loads():
+                tracker.note_unwatched(database_of(connection.alias), str(sql), "format")
     if connection.needs_rollback or (interceptor := interceptor_of(connection)) is None:
         return run(sql)
     if interceptor.has_a_pool:
@@ -118,6 +119,19 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
         result = run(call.sql)
     wrapper.cursor = call.cursor
     return call.cursor if result is cursor else result
+
+
+def _making(make: Any) -> Any:
+    @functools.wraps(make)
+    def wrapped(connection: Any) -> Any:
+        cursor = make(connection)
+        is_new = not known_interceptor(connection) and interceptor_of(connection)
+        if is_new and connection.vendor == "postgresql":
+            cursor.close()  # Only the cursors that are made after the interceptor report COPY.
+            return make(connection)
+        return cursor
+
+    return wrapped
 
 
 def _end(how: str, end: Any, connection: Any) -> None:
@@ -146,6 +160,7 @@ def _set_autocommit(
     finally:
         for transaction in left.values():  # SQLite and MySQL commit one that is still open.
             transaction.in_doubt()
-    # Django also calls this as it connects. Only cursors made after the interceptor report COPY.
-    if (interceptor := interceptor_of(connection)) and not autocommit:
+    if not autocommit and (interceptor := interceptor_of(connection)):
         interceptor.begin()
+    elif connection.settings_dict["OPTIONS"].get("pool"):
+        interceptor_of(connection)  # Django has just connected: its COPY is to be followed again.

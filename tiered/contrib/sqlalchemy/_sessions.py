@@ -178,7 +178,8 @@ def _executing(execution: ORMExecuteState) -> None:
 def _sending(cursor: Any, sql: str, parameters: Any, context: Any) -> None:
     if context and not ((watched := WATCHED.get(context.dialect)) and watched.trackers):
         for tracker in _trackers:
-            tracker.note_unwatched(functools.partial(database_of, context.engine), sql)
+            if tracker.node.loads():
+                tracker.note_unwatched(database_of(context.engine), sql, context.dialect.paramstyle)
 
 
 def _detached(session: Session, instance: InstanceState[Any]) -> None:
