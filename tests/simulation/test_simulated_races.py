@@ -188,6 +188,17 @@ def hold_up_next_write(world, monkeypatch):
     divert_next_write(world, monkeypatch, held_up)
 
 
+def test_a_set_that_a_close_overtakes_answers_true_only_if_it_is_stored(world, monkeypatch):
+    (here, there), member = spaces(world), world.members[0]
+    finish(world, 0, here.aget(1))
+    hold_up_next_write(world, monkeypatch)
+    answer = begin(world, 0, here.aset(1, "new"))
+    wait(world, 0.001)
+    finish(world, 0, member.cache.aclose())
+    wait(world, 0.2)
+    assert answer == [finish(world, 1, there.aget(1)) == "new"]
+
+
 def test_the_latest_invalidation_is_sent_again_whichever_reply_came_last(world, monkeypatch):
     (here, there), network = spaces(world), world.members[0].network
     real = network.write

@@ -299,7 +299,10 @@ class Sender(Part):
             ticket.refused = True
             queue.release(target, ticket)
             queue.send_again([Change(KEY, target[1], [target[2]], cause=Cause.TOUCH)], apply=True)
-        elif not late:
+        elif late:
+            # A closing node's last attempt sends a `set` that is under way without its value.
+            ticket.refused |= bool(ticket.owed.get(target)) and target not in ticket.deferred
+        else:
             if ticket.condition:
                 ticket.condition.reply = reply
             if outcome is FULL:
