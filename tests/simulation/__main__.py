@@ -3,8 +3,6 @@ import gc
 import sys
 import time
 
-from tiered._tools.drill import linearizability
-
 from .checker import check
 from .mutations import MUTATIONS, mutated
 from .report import explain, how_to_replay
@@ -22,8 +20,6 @@ def main():
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="print histories")
     parser.add_argument("--without", choices=MUTATIONS, help="take a mechanism out of the engine")
     options = parser.parse_args()
-    # One history in 10,000 has so many unknown outcomes that the usual search gives up.
-    linearizability._MOST_STEPS *= 50
     with mutated(options.without):
         if options.replay:
             return replay(options.replay, options.without)

@@ -161,6 +161,7 @@ def _is_the_last_value(history, read):
         each
         for each in calls
         if each.kind == "clear" or (each.key == read.key and each.kind not in ("get", "touch"))
+        if not (each.kind in ("add", "replace", "release") and each.answer is False)
     ]
     source = next((each for each in writes if each.value == read.answer and each.answer), None)
     return bool(source) and all(each.began <= source.began for each in writes)

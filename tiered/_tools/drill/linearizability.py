@@ -17,7 +17,8 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from heapq import heappop, heappush
+from itertools import accumulate, count
 from typing import Any, Literal, NamedTuple
 
 from tiered._tools.drill.spans import grouped
@@ -28,6 +29,8 @@ Kind = Literal["get", Store, "incr", "touch", "delete", "release", "invalidate",
 _REMOVALS = ("set", "delete", "invalidate")
 _MOST_STEPS, _STEPS_A_CALL = 2_000_000, 100
 """A search that has found no order by then gives up, and reports the call that it is stuck at."""
+_FAULT_COST = 8
+"""To assume a fault sets the search back as far as so many calls."""
 
 
 @dataclass(eq=False, slots=True)
@@ -113,30 +116,33 @@ class _Search:
         self._moments = list(self._moments_of(calls))
 
     def run(self) -> Violation | None:
-        """Depth first and the likeliest step first, so a right history takes few steps."""
-        stack, furthest, steps = [iter([(0, _State())])], 0, 0
+        """Depth first, but a step that needs a fault waits until the last few choices are tried."""
+        order, furthest, steps = count(0, -1), 0, 0
+        # Each has its rank, its moment and state, and whether the steps to take there are faults.
+        ahead = [(0, next(order), 0, _State(), False)]
         seen: set[tuple[int, _State]] = set()
-        while stack and steps < _MOST_STEPS + _STEPS_A_CALL * furthest:
-            steps += 1
-            if (place := next(stack[-1], None)) is None:
-                stack.pop()
-            elif place[0] == len(self._moments):
+        while ahead and steps < _MOST_STEPS + _STEPS_A_CALL * furthest:
+            rank, _, index, state, by_fault = heappop(ahead)
+            if index == len(self._moments):
                 return None
-            elif place not in seen:
-                seen.add(place)
-                furthest = max(furthest, place[0])
-                stack.append(self._onward(*place))
-        call = self._moments[furthest].ending
+            moment, onward = self._moments[index], []
+            if moment.ending in state.done or (moment.ending.kind == "loss" and not by_fault):
+                onward.append((index + 1, state._replace(done=state.done - {moment.ending})))
+            if moment.ending not in state.done:
+                if not by_fault:
+                    heappush(ahead, (rank + _FAULT_COST, next(order), index, state, True))
+                take = self._faults if by_fault else self._steps
+                onward += ((index, step) for step in take(state, moment))
+            steps += 1 + len(onward)
+            for at, step in reversed(onward):
+                if (at, step) not in seen:
+                    seen.add((at, step))
+                    furthest = max(furthest, at)
+                    heappush(ahead, (rank + index - at, next(order), at, step, False))
+        call = self._moments[min(furthest, len(self._moments) - 1)].ending
         held = sorted({repr(state.entry.value) for index, state in seen if index == furthest})
-        what = f"{call}, while the key held {' or '.join(held[:4])}"
-        return Violation(call, what + f" (in the first {len(seen):,} states tried)" * bool(stack))
-
-    def _onward(self, index: int, state: _State) -> Iterator[tuple[int, _State]]:
-        moment = self._moments[index]
-        if moment.ending in state.done or moment.ending.kind == "loss":
-            yield index + 1, state._replace(done=state.done - {moment.ending})
-        if moment.ending not in state.done:
-            yield from ((index, step) for step in self._steps(state, moment))
+        what = f"{call}, while the key held {' or '.join(held[:4] or ['None'])}"
+        return Violation(call, what + f" (in the first {len(seen):,} states tried)" * bool(ahead))
 
     def _moments_of(self, calls: list[Call]) -> Iterator[_Moment]:
         edges = [(call.began, False, call) for call in calls]
@@ -160,25 +166,30 @@ class _Search:
                 last = sorted(sent, key=lambda each: each.ended)[-2:]
                 unknown = unknown + [replace(each, kind="invalidate", known=False) for each in last]
 
-    def _steps(self, state: _State, moment: _Moment) -> Iterator[_State]:
+    def _steps(self, state: _State, moment: _Moment) -> list[_State]:
+        """The states that follow if one of the calls in progress takes effect."""
         entry, snapshot, done, counted = state
-        steps, may_vanish = [], False
+        steps = []
         for call in moment.running:
-            if call in done:
+            if call in done or call.kind == "loss":
                 continue
-            if call.kind == "loss":
-                steps.append(state._replace(entry=_EMPTY))
-            elif call.kind == "snapshot":
+            if call.kind == "snapshot":
                 steps.append(_State(entry, entry, done | {call}, counted))
             elif call.kind == "rollback":
                 steps += [_State(snapshot, snapshot, done | {call}, counted)] if snapshot else []
             elif (outcome := _apply(call, self._seen_by(call, entry))) == (entry, call.answer):
                 # A call that changes nothing loses nothing by going first.
-                yield state._replace(done=done | {call})
-                return
+                return [state._replace(done=done | {call})]
             elif outcome[1] == call.answer:
                 steps.append(_State(outcome[0], snapshot, done | {call}, counted))
-        yield from steps
+        return steps
+
+    def _faults(self, state: _State, moment: _Moment) -> Iterator[_State]:
+        """Those that follow from a loss, an expiry or a call whose outcome is unknown."""
+        entry, snapshot, done, counted = state
+        may_vanish = False
+        if any(call.kind == "loss" for call in moment.running):
+            yield state._replace(entry=_EMPTY)
         # They are all alike, so the earliest may go first.
         for call in moment.unknown_increments[counted : counted + 1]:
             yield _State(_apply(call, entry)[0], snapshot, done, counted + 1)
@@ -227,8 +238,8 @@ def _apply(call: Call, entry: _Entry) -> tuple[_Entry, Any]:
         case "set" | "save" | "add" | "replace":
             return _Entry(call.value, call, call), True
         case "incr":
-            count = (entry.value or 0) + 1
-            return entry._replace(value=count) if live else _Entry(count, call, call), count
+            total = (entry.value or 0) + 1
+            return entry._replace(value=total) if live else _Entry(total, call, call), total
         case "touch":
             return entry._replace(timed=call) if live else entry, live
         case _:
