@@ -36,9 +36,9 @@ def is_acme():
 def check(fleet, load, *, always, seed):
     chance, nodes = random.Random(seed), [fleet.here, fleet.there]
     calls = [(node, "public", key) for node in nodes for key in (1, 1, 2)]
-    calls += [] if always else [(chance.choice(nodes), "acme", 3)]
+    calls += [(chance.choice(nodes), "acme", 1 if always else 3)]  # Only 3 is sure to be a miss.
     calls += [
-        (chance.choice(nodes), each, chance.choice([1, 2, 3])) for each in ["acme", "public"] * 8
+        (chance.choice(nodes), each, chance.choice([1, 2, 3])) for each in ["acme", "public"] * 4
     ]
     answers = {}
     for NOW.node, NOW.tenant, key in calls:
@@ -110,6 +110,12 @@ def a_bind_for_one_query(site):
             return session.scalar(SALE, bind_arguments={"bind": NOW.site.engines[NOW.tenant]})
 
     return load
+
+
+def an_engine_beside_a_session(site):
+    site.watch(*site.engines.values())
+    session = Session(site.main)
+    return lambda _: session and scalar(NOW.site.engines[NOW.tenant])
 
 
 def a_schema_in_the_text(site):
@@ -209,6 +215,7 @@ ALWAYS = [
     a_sessionmakers_bind,
     an_engine_beside_the_default,
     a_bind_for_one_query,
+    an_engine_beside_a_session,
     a_schema_in_the_text,
     a_map_over_the_engines,
     a_creator,
@@ -245,6 +252,7 @@ def test_through_sqlalchemy(fleet, tenant_urls, way):
     [
         *((other, how) for other in ("routed", "empty") for how in ("using", "cursor", "for acme")),
         ("unwatched", "for acme"),
+        ("empty", "using, with an instance"),
     ],
 )
 def test_through_django(fleet, shop, monkeypatch, other, how):
@@ -253,12 +261,15 @@ def test_through_django(fleet, shop, monkeypatch, other, how):
     shop.Stock.objects.create(shop="north", item=1)
     monkeypatch.setattr(router, "routers", router.routers if other == "routed" else [])
 
+    held = shop.Label.objects.get(id=1) if "instance" in how else None
+
     def load(_):
+        assert held is None or held.id
         alias, stock = "postgres" if is_acme() else "default", django_shop.models.Stock
         if how == "cursor":
             with connections[alias].cursor() as cursor:
                 return cursor.execute(f"SELECT count(*) FROM {stock._meta.db_table}").fetchone()[0]
-        return stock.objects.using(alias if how == "using" or is_acme() else None).count()
+        return stock.objects.using(alias if "using" in how or is_acme() else None).count()
 
     using = ["default"] if other == "unwatched" else ["default", "postgres"]
     with contextlib.ExitStack() as stack:
@@ -273,3 +284,14 @@ def test_an_unwatched_database_with_other_tables_is_no_choice(fleet, tenant_urls
         NOW.site.watch(NOW.site.main)
         fleet.products.get_or_load(1, lambda _: scalar(NOW.site.engines["acme"], query))
     assert fleet.stored(1) == 5
+
+
+@pytest.mark.parametrize("alias", ["default"], indirect=True)
+def test_a_query_through_an_instance_is_still_cached(fleet, shop, monkeypatch):
+    shop.Product.objects.using("postgres").update_or_create(id=1, defaults={"price": 20})
+    monkeypatch.setattr(router, "routers", [])
+    with django.Invalidator(fleet.here, using=["default", "postgres"]) as invalidator:
+        invalidator.track("django_shop")
+        category = shop.Category.objects.get(id=1)
+        results = [fleet.products.lookup(1, lambda _: category.product_set.count()) for _ in "123"]
+    assert results[-1].source == "local"

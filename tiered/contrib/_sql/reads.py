@@ -63,7 +63,7 @@ class StatementReads:
         for each in self._loads if facts or personal or reading.definitions else ():
             selectors = tracker.selectors_of(facts, source)
             tracker.sources.check(
-                each, source, facts, selectors, personal=personal, ambiguous=ambiguous
+                each, self._db, source, facts, selectors, personal=personal, ambiguous=ambiguous
             )
         for read in (*self._reads, *map(Read, hidden)):
             if table := tracker.tracked.get(read.table):

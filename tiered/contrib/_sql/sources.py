@@ -65,9 +65,9 @@ class Prediction(NamedTuple):
     sources: Collection[DataSource] = ()
     # Whether other calls of the namespace may have other data sources.
     varies: bool = False
-    # Whether the loader holds an object that is tied to one database, such as a session.
-    holds_a_database: bool = False
-    # Whether a router names a database, and does not just leave that to a default.
+    # Gets a query's interceptor. Whether the loader holds its connection, session or alias.
+    holds: Callable[[object], bool] | None = None
+    # Whether a query that asks Django's router goes where the call has chosen, and not by default.
     has_a_route: Callable[[], bool] = bool
 
 
@@ -77,7 +77,7 @@ class _Call:
 
     sources: Collection[DataSource] = ()
     words: tuple[str, ...] = ()
-    holds_a_database: bool = False
+    holds: Callable[[object], bool] | None = None
     has_a_route: bool = False
     # The router has picked the database of the loader's next query.
     is_routed: bool = False
@@ -140,7 +140,7 @@ class DataSources:
             self._learn(load, reads.selectors)
             tables = self._tables.get(namespace, set())
             for source in sources if self._must_predict(load) else ():
-                self._check_source(load, source, tables, personal=personal, is_routed=True)
+                self._check_source(load, source, tables, None, personal=personal, is_routed=True)
         words = [self.word(source) for source in sources]
         found = [word or _MAIN for word in words] if any(words) else []
         found += [self.word(source, own=True) for source in sources if personal]
@@ -163,11 +163,12 @@ class DataSources:
     def note_a_bind(self) -> None:
         """A loader has told its session which engine to use."""
         for load in self._node.loads():
-            _call_of(load).holds_a_database = False
+            _call_of(load).holds = None
 
     def check(
         self,
         load: Load,
+        db: object,
         source: DataSource,
         tables: Collection[str],
         selectors: Collection[str],
@@ -175,7 +176,7 @@ class DataSources:
         personal: bool,
         ambiguous: Ambiguous,
     ) -> None:
-        """A query of the load has read these tables."""
+        """A query of the load has read these tables, through the interceptor `db`."""
         self._tables.setdefault(load.namespace, set()).update(tables)
         call = _call_of(load)
         is_routed, call.is_routed = call.is_routed, False
@@ -184,7 +185,7 @@ class DataSources:
         if reason := self.doubt(source, ambiguous):
             is_choice = source.database.has_mixed_logins or any(named for named, _ in ambiguous)
             self._refuse(load, reason) if is_choice else load.veto(reason)
-        self._check_source(load, source, tables, personal=personal, is_routed=is_routed)
+        self._check_source(load, source, tables, db, personal=personal, is_routed=is_routed)
         self._follow_choices(load)
 
     def doubt(self, source: DataSource, ambiguous: Ambiguous) -> str:
@@ -295,11 +296,15 @@ class DataSources:
         load: Load,
         source: DataSource,
         tables: Collection[str],
+        db: object,
         *,
         personal: bool,
         is_routed: bool,
     ) -> None:
-        """Veto a source that the loader chose, or could have. No `tables` stands for any."""
+        """Veto a source that the loader chose, or could have. No `tables` stands for any.
+
+        `db` is None for a cached value that the loader reads.
+        """
         database, scope, call = source.database, source.scope, _call_of(load)
         another_with = functools.partial(self._databases.another_with, database, tables)
         if personal:
@@ -310,7 +315,8 @@ class DataSources:
             before = [each.scope for each in call.sources if isinstance(each.scope, Scope)]
             is_predicted &= any(each.chooser is scope.chooser for each in before)
         if is_predicted:
-            is_chosen = call.holds_a_database or (call.has_a_route and is_routed)
+            is_held = call.holds is not None and (db is None or call.holds(db))
+            is_chosen = is_held or (call.has_a_route and is_routed)
             harmless = {EMPTY} if is_routed and database.has_idle_copies else set()
             if self._has_a_choice() and not is_chosen and (other := another_with(harmless)):
                 load.veto(f"{_also_in(other)}. {_OR_PROMISE}" if tables else "")

@@ -156,8 +156,14 @@ class Invalidator(BaseInvalidator):
             ]
             if alias in routed or alias in own or source.settings.current(own=False)
         ]
-        has_a_route = partial(_sources.are_routed, selectors, self._models)
-        return Prediction(sources, bool(selectors or own), bool(own), has_a_route)
+        # An instance chooses its database only for the queries that do not name one.
+        named = [each for each in held or () if type(each) is str and each in own]
+        return Prediction(
+            sources,
+            bool(selectors or own),
+            (lambda _: True) if named else None,
+            lambda: bool(own) or _sources.are_routed(selectors, self._models),
+        )
 
     def _look_at(self, load: Load) -> None:
         if (held := given_to(load, holds_rows)) and (

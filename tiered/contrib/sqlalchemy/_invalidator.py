@@ -23,7 +23,7 @@ from tiered.contrib.sqlalchemy._binds import binds_in
 from tiered.contrib.sqlalchemy._connections import WATCHED, WatchedEngine
 from tiered.contrib.sqlalchemy._instances import instances_of, is_mapped, states_in
 from tiered.contrib.sqlalchemy._outbox import outbox_table
-from tiered.contrib.sqlalchemy._sources import sources_of
+from tiered.contrib.sqlalchemy._sources import sources_of, uses
 
 
 class Invalidator(BaseInvalidator):
@@ -124,8 +124,9 @@ class Invalidator(BaseInvalidator):
         binds = list(binds_in(held or ()))
         if sources := list(sources_of(binds)):
             # An engine or a `sessionmaker` may be just the default among those that the loader has.
-            is_tied = any(not isinstance(each, Engine) for each in binds)
-            return Prediction(sources, True, is_tied and len({s.database for s in sources}) == 1)
+            tied = [each for each in binds if not isinstance(each, Engine)]
+            is_one = len({each.database for each in sources}) == 1
+            return Prediction(sources, True, partial(uses, tied) if tied and is_one else None)
         if not (self._engines and (selectors or self._tracker.sources.has_switched)):
             return Prediction()
         # The loader may use a session that it is not given, such as Flask-SQLAlchemy's.

@@ -6,9 +6,10 @@ from typing import Any
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
+from tiered.contrib._sql.interceptor import Interceptor
 from tiered.contrib._sql.sources import DataSource
 from tiered.contrib._sql.text.settings import LISTENERS
-from tiered.contrib.sqlalchemy._connections import WatchedEngine, database_of, scope_of
+from tiered.contrib.sqlalchemy._connections import WATCHED, WatchedEngine, database_of, scope_of
 from tiered.contrib.sqlalchemy._sessions import connections_of, has_listeners
 
 _MAP = "schema_translate_map"
@@ -19,12 +20,23 @@ def sources_of(binds: Iterable[Any]) -> Iterator[DataSource]:
         yield from _of_session(each) if isinstance(each, Session) else [_source(each, {})]
 
 
+def uses(binds: Iterable[Any], interceptor: Any) -> bool:
+    """Whether one of these sessions and connections has the interceptor's connection."""
+    taken = [c for b in binds for c in (connections_of(b) if isinstance(b, Session) else [b])]
+    return any(_interceptor_of(each) is interceptor for each in taken)
+
+
+def _interceptor_of(bind: Any) -> Interceptor | None:
+    database = WATCHED.get(bind.dialect)
+    live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
+    return database.known(bind.connection) if database and live else None
+
+
 def _source(bind: Any, options: Any, *, has_listeners: bool = False) -> DataSource:
     scope = scope_of(options[_MAP] if _MAP in options else bind.get_execution_options().get(_MAP))
     if not isinstance(database := database_of(bind.engine), WatchedEngine):
         return DataSource(database, scope)
-    live = isinstance(bind, Connection) and not (bind.closed or bind.invalidated)
-    interceptor = database.known(bind.connection) if live else None
+    interceptor = _interceptor_of(bind)
     source = interceptor.source(scope) if interceptor else DataSource(database, scope)
     if has_listeners and database.doubts_listeners and LISTENERS not in source.settings.local:
         return source._replace(settings=source.settings.put(LISTENERS, "to run"))
