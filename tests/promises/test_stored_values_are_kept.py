@@ -150,6 +150,18 @@ def test_a_queued_invalidation_spares_a_variant_that_was_set_since(node, server)
     assert variants[0].get_many(["old", "new"]) == {"new": 2}
 
 
+def test_a_repeat_is_made_although_its_invalidation_is_still_queued(node, server):
+    cache, other = node(server.url), items_of(node(server.url))
+    items = cache.namespace("items", invalidate_again_after=60)
+    with testing.outage(cache):
+        cache.invalidate_tags("shop"), items.invalidate_many(["copy", "lock"])
+        time.sleep(0.05)
+        assert other.set("tagged", 1, tags="shop") and other.set("copy", 1) and other.add("lock", 1)
+        time.sleep(0.05)
+        probe.hasten_second_deletes(cache)
+    assert items_of(node(server.url)).get_many(["tagged", "copy", "lock"]) == {"lock": 1}
+
+
 def test_a_node_that_returns_late_replays_nothing_over_newer_values(node, server, proxy):
     cache = node(proxy.url)
     late = items_of(cache)

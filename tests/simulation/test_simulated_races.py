@@ -8,6 +8,7 @@ from tiered._base.budget import Budget, NoReply
 from tiered._base.runtime import ASYNC
 from tiered._core.coherence.witness import endings_of
 from tiered._core.transactions import Transaction
+from tiered._core.writing import sender
 from tiered._core.writing.edits import Key
 from tiered._store.events import Cause, Change, Kind
 
@@ -522,3 +523,97 @@ def test_a_cancelled_floor_that_lands_late_frees_no_newer_lock(monkeypatch, floo
         assert finish(world, 1, there.aadd(1, "holder"))
         finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
         assert not finish(world, 1, there.aadd(1, "second holder"))
+
+
+def test_a_node_keeps_no_value_that_it_read_behind_its_own_held_up_tag(world, monkeypatch):
+    (here, there), cache = spaces(world), world.members[0].cache
+    warm_up(world)
+    hold_up_next_write(world, monkeypatch)
+    begin(world, 0, cache.ainvalidate_tags("tag"))
+    wait(world, 0.02)
+    assert finish(world, 1, there.aset(1, "value", tags="tag"))
+    wait(world, 0.005)
+    finish(world, 0, here.aget(1))
+    wait(world, 1)
+    assert finish(world, 0, here.aget(1)) is finish(world, 1, there.aget(1)) is None
+
+
+VARIED = replace(CALM, spaces={"a": {"vary_by": lambda: "ann"}})
+
+
+def warm_up(world):
+    for node, space in enumerate(spaces(world)):
+        assert finish(world, node, space.aset(0, "warm"))
+    wait(world, 1)
+
+
+async def commit_a_clear_and_a_set(world):
+    node, here = world.members[0].node, spaces(world)[0]
+    transaction = Transaction(node.spaces, writing=True)
+    await here.aclear(), await here.aset(1, "new")
+    transaction.discard()
+    ticket = node.writer.queue([*transaction.targets, *transaction.staged], transaction.updates())
+    return await node.writer.deliver(Budget(ASYNC, 0.5), ticket)
+
+
+@pytest.mark.parametrize("plan", [CALM, VARIED])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_value_follows_its_calls_floor_that_is_refused_at_first(monkeypatch, plan, sharded):
+    with World(0, False, replace(plan, sharded=sharded)).running() as world:
+        warm_up(world)
+        hold_up_next_write(world, monkeypatch)
+        assert finish(world, 0, commit_a_clear_and_a_set(world))
+        wait(world, 1)
+        assert finish(world, 1, spaces(world)[1].aget(1)) == "new"
+
+
+def test_keys_get_their_event_if_a_proxy_turns_out_to_have_shards(monkeypatch):
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (_, there), member = spaces(world), world.members[0]
+        warm_up(world)
+        assert finish(world, 1, there.aget_or_load(1, loader(world, "old")))
+        real = member.network.log
+
+        async def held_up(*arguments):
+            monkeypatch.setattr(member.network, "log", real)
+            await world.scheduler.sleep(0.05)
+            return await real(*arguments)
+
+        monkeypatch.setattr(member.network, "log", held_up)
+        monkeypatch.setattr(sender, "_parts_of", lambda items, sharded: [items])
+        targets = [(Kind.KEY, "a", "1"), (Kind.CLEAR, "b", "")]
+        assert finish(world, 0, member.node.writer.send(Budget(ASYNC, 0.5), targets))
+        wait(world, 1)
+        assert finish(world, 1, there.aget(1)) is None
+
+
+def test_a_cancelled_invalidation_that_lands_late_ends_no_newer_variant(monkeypatch):
+    with World(0, False, VARIED).running() as world:
+        (_, there), real, sent = spaces(world), world.members[0].network.write, []
+
+        async def cancelled(call, commit):
+            sent.append(commit)
+            raise Cancelled
+
+        async def invalidate():
+            with pytest.raises(Cancelled):
+                await world.members[0].node.writer.send(Budget(ASYNC, 0.5), [(Kind.KEY, "a", "1")])
+
+        warm_up(world)
+        divert_next_write(world, monkeypatch, cancelled)
+        finish(world, 0, invalidate())
+        wait(world, 0.2)
+        assert finish(world, 1, there.aset(1, "newer"))
+        finish(world, 0, real(Budget(ASYNC, 0.5), sent[0]))
+        wait(world, 1)
+        assert finish(world, 1, there.aget(1)) == "newer"
+
+
+def test_a_recheck_takes_no_fence_for_an_old_entry():
+    with World(0, False, replace(CALM, sharded=True)).running() as world:
+        (here, _), node, old = spaces(world), world.members[0].node, []
+        assert finish(world, 0, here.ainvalidate(1))
+        wait(world, 0.01)
+        endings = endings_of(node.remote, node.log.witness.since(0))
+        finish(world, 0, node.log.witness.mend(Budget(ASYNC, 0.5), endings, old.append))
+        assert endings and not old

@@ -73,7 +73,7 @@ class Cause(IntEnum):
 SPARE_DURABLE = Cause.OVERFLOW, Cause.REPEAT
 
 
-class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class Change(msgspec.Struct, array_like=True, gc=False):
     kind: Kind
     namespace: str
     names: list[str]

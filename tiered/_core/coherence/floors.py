@@ -150,8 +150,8 @@ class Floors:
             if (floors.exact(name) or 0) > (self._last_late if stored_at else 0):
                 return None
             floor = told.get(tag := tag_of((kind, namespace, name)))
+            if floor and floor.ends(position, stored_at, durable):
+                return None
             if floor is None or floor.position < self.heard(tag):  # It has risen meanwhile.
                 unknown.append(tag)
-            elif floor.ends(position, stored_at, durable):
-                return None
         return unknown

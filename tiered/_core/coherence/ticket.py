@@ -80,8 +80,8 @@ class Ticket(msgspec.Struct, eq=False):
     undo: tuple[bytes, ...] = ()
     # The stamps of its values that a shard stored below a floor. Only those may be stored again.
     below_floor: Mapping[Target, bytes] = MappingProxyType({})
-    # For a clear: an overflow of the same namespace, which is sent along with it.
-    overflow: "Ticket | None" = None
+    # An overflow or a repeat of the same target, which is sent along with it.
+    sparing: "Ticket | None" = None
 
     @classmethod
     def of(cls, targets: Sequence[Target], cause: int, began: float) -> "Ticket":

@@ -49,6 +49,8 @@ class Ending(NamedTuple):
         if entry.stored_at and self.change.latest:
             durable = entry.durable and self.change.spares_durable
             return not (durable or self.change.spares(entry.stored_at))
+        if not entry.kind and entry.born:  # A fence, under which nothing can be filled.
+            return False
         # Release 0.2 makes a value's stamp from the id of its event.
         its_own = entry.stamp[1:] == xxh3_128_digest(self.cursor.event_id)[: record.STAMP_BYTES - 1]
         return entry.position < self.cursor.position and not its_own

@@ -24,6 +24,7 @@ from tiered._core.space import Update
 from tiered._core.spaces import Spaces
 from tiered._core.targets import first_among
 from tiered._store.events import KEY, SPARE_DURABLE, Cause, Change, Kind, Target
+from tiered._store.floors import DATED
 
 
 class WriteQueue:
@@ -167,15 +168,19 @@ class WriteQueue:
         return first_among(self.pending, targets)
 
     def will_end(self, targets: Iterable[Target], stored_at: float, durable: bool) -> bool:
-        """Whether a pending write ends an entry that those targets cover, however late it is."""
+        """Whether a pending write may end an entry that those targets cover."""
         if not stored_at:
             return self.blocking(targets) is not None
-        tickets = filter(None, (self.blocking([target]) for target in targets))
-        return any(
-            stored_at <= self.latest(each) and not (durable and each.cause in SPARE_DURABLE)
-            for ticket in tickets
-            for each in filter(None, (ticket, ticket.overflow))
-        )
+        for target in targets:
+            if ticket := self.blocking([target]):
+                # Only a late write spares values, and only with a floor that keeps its date.
+                is_dated = bool(target[2]) or target[0] in DATED
+                if not (ticket.settled.fired and is_dated) or any(
+                    stored_at <= self.latest(each) and not (durable and each.cause in SPARE_DURABLE)
+                    for each in filter(None, (ticket, ticket.sparing))
+                ):
+                    return True
+        return False
 
     async def hurry(self, budget: Budget) -> None:
         """Wait until the heartbeat has tried to send what is queued."""
@@ -282,7 +287,7 @@ class WriteQueue:
                 and ticket.again
                 and ticket.again.endswith(change.first_event)
                 and (change.ends_entries or not ticket.ends_entries)
-                and not (ticket.tried or ticket.overflow)
+                and not (ticket.tried or ticket.sparing)
             ):
                 del self.pending[target]
 
@@ -345,11 +350,11 @@ class WriteQueue:
         merged.again = ticket.again and other.again and max(ticket, other, key=self.latest).again
         merged.attempt, merged.undo = further.attempt, other.undo + ticket.undo
         merged.queued = merged.settled.fired = True
-        # A clear and an overflow spare different values, so both are sent.
-        parts = ticket, other, ticket.overflow, other.overflow
-        overflows = [each for each in parts if each and each.cause == Cause.OVERFLOW]
-        if overflows and further.cause != Cause.OVERFLOW:
-            merged.overflow = max(overflows, key=self.latest)
+        # An overflow or a repeat spares other values than a call does, so both are sent.
+        parts = ticket, other, ticket.sparing, other.sparing
+        sparing = [each for each in parts if each and each.cause in SPARE_DURABLE]
+        if sparing and further.cause not in SPARE_DURABLE:
+            merged.sparing = max(sparing, key=self.latest)
 
     def _reach(self, ticket: Ticket) -> tuple[bool, bool, float]:
         return ticket.ends_entries, ticket.cause not in SPARE_DURABLE, self.latest(ticket)

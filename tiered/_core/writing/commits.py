@@ -73,16 +73,16 @@ class Composer(Part):
         indexes: dict[object, int] = {}
         for item in items:
             (kind, namespace, name), ticket = item
-            index = indexes.setdefault((ticket, kind, namespace), len(changes))
-            if index == len(changes):
-                changes.append(self._late_change(kind, namespace, ticket, id))
-            changes[index].names.append(name)
-            if ticket.overflow:
-                changes.append(self._late_change(kind, namespace, ticket.overflow, id))
-                changes[-1].names.append(name)
-            if kind is KEY and (edit := self._late_edit(budget, commit, item, index)):
-                commit.edits.append(edit)
-                edited.append(item)
+            for each in filter(None, (ticket.sparing, ticket)):
+                index = indexes.setdefault((each, kind, namespace), len(changes))
+                if index == len(changes):
+                    changes.append(self._late_change(kind, namespace, each, id))
+                changes[index].names.append(name)
+                if kind is KEY and (
+                    edit := self._late_edit(budget, commit, (item[0], each), index)
+                ):
+                    commit.edits.append(edit)
+                    edited.append(item)
             for stamp in ticket.undo:
                 commit.groups.add(group_of(Kind.CLEAR, namespace))
                 terms = Terms(0, b"", b"", seen=stamp, seen_live=True)

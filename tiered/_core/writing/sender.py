@@ -124,6 +124,8 @@ class Sender(Part):
                 budget.left = budget.timeout  # A long job is not an unresponsive Redis.
             if not await self._send_prompt(budget, items):
                 return False
+            if index + 1 < len(parts) and any(map(_holds_back_values, items)):
+                return False
         return True
 
     async def _send_prompt(self, budget: Budget, items: list[Item]) -> bool:
@@ -203,13 +205,13 @@ class Sender(Part):
             queue.on_the_wire.discard(commit.id)
 
     def _acknowledge(self, commit: Commit, receipt: Receipt, sent: float, lost: bool) -> bool:
-        """Under the lock. Returns whether the answer came from the log that the node follows.
+        """Under the lock. Returns whether the log that the node follows has taken the commit.
 
         In another epoch, the event may be on a server that no node follows.
         """
         if self._queue.unapplied:
             self._queue.apply_queued()
-        followed = receipt.epoch == self._log.floors.epoch and not lost
+        followed = receipt.epoch == self._log.floors.epoch and not (lost or receipt.expired)
         if followed and receipt.logged:
             changes = logged_changes(commit, receipt.replies)
             self._log.acknowledge(Delivery(sent, commit.id, receipt.position, changes))
@@ -358,18 +360,28 @@ def _parts_of(items: list[Item], sharded: bool) -> list[list[Item]]:
     Redis refuses a floor that comes late. On shards it must not refuse the event of keys that have
     changed already, so there floors go apart from all keys.
     """
-    first: list[Item] = []
-    rest: list[Item] = []
-    has_values = any(ticket.owed.get(target) or ticket.condition for target, ticket in items)
+    floors: list[Item] = []
+    drops: list[Item] = []
+    values: list[Item] = []
     for item in items:
         target, ticket = item
-        if target[0] is KEY:  # A variant's `set` also raises its key's floor.
-            goes_first = bool(ticket.updates) and not (ticket.owed.get(target) or ticket.condition)
+        if target[0] is not KEY:
+            floors.append(item)
         else:
-            goes_first = has_values or sharded
-        (first if goes_first else rest).append(item)
-    parts = (first, rest) if has_values or sharded else (items,)
+            (values if ticket.owed.get(target) or ticket.condition else drops).append(item)
+    parts = [items]
+    if values and any(ticket.updates for _, ticket in drops):  # A variant's key has a floor too.
+        parts = [floors, drops, values] if sharded else [floors + drops, values]
+    elif floors and (values or sharded):
+        parts = [floors, drops + values]
     return [[*some] for part in parts for some in batches(part, TARGETS_AN_EVENT)]
+
+
+def _holds_back_values(item: Item) -> bool:
+    """Whether Redis has refused a floor that must be raised before its own call's values."""
+    target, ticket = item
+    is_refused = target in ticket.owed and not (ticket.unanswered or target in ticket.deferred)
+    return is_refused and bool(ticket.updates) and not ticket.owed.get(target)
 
 
 def _is_large(ticket: Ticket) -> bool:

@@ -162,8 +162,7 @@ class MemoryStore:
         with self.lock:
             now, stale = self.clock(), self.is_stale(commit)
             behind = self.head.position != commit.known
-            refused = {Kind.CLEAR, *(Kind.TAG, Kind.ALL_TAGS) * (self.tagged > commit.known)}
-            if any(change.kind in refused for change in commit.changes):
+            if now > commit.prompt and any(self._may_end_newer(commit, c) for c in commit.changes):
                 commit = replace(commit, deadline=commit.prompt)
             call = Call(commit, now, False, stale, behind, self.is_full(), False, self._floor_of)
             replies = [self.apply(call, edit) for edit in commit.edits]
@@ -307,6 +306,15 @@ class MemoryStore:
 
     def close(self) -> None:
         """Other nodes may still use the store, which goes with the last of them."""
+
+    def _may_end_newer(self, commit: Commit, change: Change) -> bool:
+        """Whether its floor may end a value that was stored after the commit was made."""
+        if change.kind is Kind.CLEAR or self.tagged <= commit.known:
+            return change.kind is Kind.CLEAR
+        if change.kind is Kind.KEY and not commit.late:
+            tags = (f"{{{change.namespace}}}{name}" for name in change.names)
+            return any(self.inputs.get(tag, 0) > commit.known for tag in tags)
+        return change.kind in (Kind.TAG, Kind.ALL_TAGS)
 
     def _prune(self) -> None:
         positions = sorted([*self.floors.values(), *self.followed.values()])

@@ -51,11 +51,17 @@ if head > known then -- Else no floor is above what the node knows.
   end
 end
 
--- The caller of an overdue clear or tag may have left, and its floor would end the values stored since.
+-- The caller of an overdue change may have left, and its floor would end the values stored since.
 for i = 1, overdue and changes or 0 do
-  local kind = string.byte(ARGV[5 + i], 2)
+  local names_at, kind, namespace = cmsgpack.unpack_limit(ARGV[5 + i], 2, 1)
   expired = expired or kind == CLEAR
-    or (kind == TAG or kind == ALL_TAGS) and (tonumber(redis.call('HMGET', meta, 'tagged')[1]) or 0) > known
+  if not expired and (tonumber(redis.call('HMGET', meta, 'tagged')[1]) or 0) > known then
+    expired = kind == TAG or kind == ALL_TAGS
+    -- A variant's `set` has first raised the floor of its key. On shards, the key has changed already.
+    for _, name in ipairs(kind == KEY and not late and select(2, cmsgpack.unpack_one(ARGV[5 + i], names_at)) or {}) do
+      expired = expired or (tonumber(redis.pcall('ZSCORE', KEYS[4], '{' .. namespace .. '}' .. name)) or 0) > known
+    end
+  end
 end
 
 local on_shard, overtaken = false, overdue and head ~= known
