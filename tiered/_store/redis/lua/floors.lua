@@ -11,7 +11,7 @@ local function group_of_input(tag)
   return string.match(tag, '^{.*}') or ''
 end
 
--- As `events.group_of_tag`.
+-- As `floors.group_of_tag`.
 local function group_of_tag(tag)
   return string.match(tag, '^sql:[^:]*') or string.match(tag, '^[^:,]*[:,]') or ''
 end
