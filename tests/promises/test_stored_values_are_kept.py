@@ -66,14 +66,12 @@ def test_a_new_nodes_first_call_has_as_long_as_later_ones(node, proxy, other):
     assert first.add("nightly", "running")
 
 
-def test_a_cron_jobs_one_call_opens_no_connection_of_its_own(node, server, proxy, other):
+def test_a_cron_jobs_one_call_opens_no_connection_of_its_own(node, proxy, other):
     other.set("warm", 1)
     proxy.delay(0.1, direction="requests")
     first = items_of(node(proxy.url, connect=False, redis_timeout=4, coherence_window=4))
-    before = int(server.info()["total_connections_received"])
     assert first.set("nightly", "done")
-    # One for commands, one for the channel, and the one that asks.
-    assert int(server.info()["total_connections_received"]) - before == 3
+    assert proxy.connections == 2  # One for commands, and one for the channel.
 
 
 def test_a_queued_delete_spares_the_next_holders_lock(node, server, other):
