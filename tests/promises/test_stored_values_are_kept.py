@@ -160,6 +160,15 @@ def test_a_repeat_is_made_although_its_invalidation_is_still_queued(node, server
     assert items_of(node(server.url)).get_many(["tagged", "copy", "lock"]) == {"lock": 1}
 
 
+def test_a_pattern_or_a_clear_of_absents_leaves_other_variants_alone(node, server):
+    here, there = (node(server.url).namespace("varied", vary_by=lambda: "ann") for _ in range(2))
+    assert here.set_many({"cart": 1, "draft": 2, "absent": None})
+    here.delete_pattern("d*")
+    assert here.clear(absent_only=True)
+    assert there.get_many(["cart", "draft"]) == {"cart": 1}
+    assert there.get_or_load("absent", str) == "absent"
+
+
 def test_a_node_that_returns_late_replays_nothing_over_newer_values(node, server, proxy):
     cache = node(proxy.url)
     late = items_of(cache)

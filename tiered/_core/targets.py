@@ -48,10 +48,13 @@ def covering_keys(namespace: str, texts: Iterable[str]) -> list[Target]:
     return [(KEY, namespace, text) for text in texts] + clears
 
 
-def covering_tags(tags: Iterable[str]) -> list[Target]:
+def covering_tags(tags: Iterable[str], *, stored: bool = False) -> list[Target]:
+    """A `stored` value was made from no absent. Its only input is its own key."""
     targets = list(map(target_of, tags))
     for namespace in namespaces_of(targets):
-        targets += (Kind.CLEAR, namespace, ""), (Kind.CLEAR_ABSENT, namespace, "")
+        targets.append((Kind.CLEAR, namespace, ""))
+        if not stored:
+            targets.append((Kind.CLEAR_ABSENT, namespace, ""))
     if targets:
         targets.append(EVERY_TAG)
     return targets

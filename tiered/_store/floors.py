@@ -9,7 +9,7 @@ from tiered._store.events import POSITIONS_A_SECOND, Change, Kind
 
 _TAG_GROUP = re.compile("sql:[^:]*|[^:,]*[:,]")
 # The floors in `groups` that can end a stored value, and so keep the times of their late changes.
-DATED = Kind.CLEAR, Kind.ALL_TAGS
+_DATED = Kind.CLEAR, Kind.ALL_TAGS
 
 
 class Floor(NamedTuple):
@@ -53,7 +53,7 @@ def note_clear(groups: dict[str, int], change: Change, position: int) -> None:
     """
     namespace, group = change.namespace, group_of(change.kind, change.namespace)
     raised = {group: position}
-    if change.kind in DATED:
+    if change.kind in _DATED:
         last_late = groups.get("L" + namespace, 0)
         if change.late:
             if last_late < groups.get(group, 0):
@@ -67,7 +67,7 @@ def note_clear(groups: dict[str, int], change: Change, position: int) -> None:
 
 def floor_of_clear(groups: Mapping[str, int], kind: Kind, namespace: str) -> Floor:
     position = groups.get(group_of(kind, namespace), 0)
-    if kind not in DATED or groups.get("L" + namespace, 0) < position:
+    if kind not in _DATED or groups.get("L" + namespace, 0) < position:
         return Floor(position, position)
     return Floor(position, *(groups.get(letter + namespace, 0) for letter in "PAS"))
 

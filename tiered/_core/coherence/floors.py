@@ -136,7 +136,7 @@ class Floors:
     ) -> list[str] | None:
         """None if a floor ends the entry. Otherwise the tags to ask Redis about, to be `told`."""
         unknown = []
-        for kind, namespace, name in covering_tags(tags):
+        for kind, namespace, name in covering_tags(tags, stored=bool(stored_at)):
             if kind > Kind.TAG:
                 if position < self.groups.get(group_of(kind, namespace), 0) and (
                     floor_of_clear(self.groups, kind, namespace).ends(position, stored_at, durable)

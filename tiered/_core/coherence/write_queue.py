@@ -22,9 +22,8 @@ from tiered._core.hooks import Observers
 from tiered._core.pulse import Pulse
 from tiered._core.space import Update
 from tiered._core.spaces import Spaces
-from tiered._core.targets import first_among
+from tiered._core.targets import covering_tags, first_among
 from tiered._store.events import KEY, SPARE_DURABLE, Cause, Change, Kind, Target
-from tiered._store.floors import DATED
 
 
 class WriteQueue:
@@ -167,15 +166,13 @@ class WriteQueue:
     def blocking(self, targets: Iterable[Target]) -> Ticket | None:
         return first_among(self.pending, targets)
 
-    def will_end(self, targets: Iterable[Target], stored_at: float, durable: bool) -> bool:
-        """Whether a pending write may end an entry that those targets cover."""
-        if not stored_at:
-            return self.blocking(targets) is not None
-        for target in targets:
+    def will_end(self, tags: Iterable[str], stored_at: float, durable: bool) -> bool:
+        """Whether a pending write may end an entry with these tags."""
+        for target in covering_tags(tags, stored=bool(stored_at)):
             if ticket := self.blocking([target]):
-                # Only a late write spares values, and only with a floor that keeps its date.
-                is_dated = bool(target[2]) or target[0] in DATED
-                if not (ticket.settled.fired and is_dated) or any(
+                # Only a late write spares values. The floor of any key or any tag has no date.
+                is_dated = ticket.settled.fired and (target[2] or target[0] > Kind.TAG)
+                if not is_dated or any(
                     stored_at <= self.latest(each) and not (durable and each.cause in SPARE_DURABLE)
                     for each in filter(None, (ticket, ticket.sparing))
                 ):

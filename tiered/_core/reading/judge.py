@@ -20,7 +20,7 @@ from tiered._core.local.tags import Tags
 from tiered._core.parts import Part, Services
 from tiered._core.reading.request import Query
 from tiered._core.space import Space
-from tiered._core.targets import ANY_TAG, covering_tags
+from tiered._core.targets import ANY_TAG
 from tiered._store.floors import Floor
 from tiered._store.protocol import Found
 from tiered._store.record import (
@@ -225,7 +225,7 @@ class Judge(Part):
         if inputs.is_of_another_version(self._spaces, self._space, tags):
             return None
         # In this order: an invalidation gets its floor before it stops being pending.
-        if self._queue.pending and self._queue.will_end(covering_tags(tags), stored_at, durable):
+        if self._queue.pending and self._queue.will_end(tags, stored_at, durable):
             return None
         with self._spaces.lock:
             return floors.judge(tags, position, stored_at, durable, told)
