@@ -6,6 +6,7 @@ import gc
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -17,6 +18,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from support import eventually
 
+from tiered.contrib._sql import relay
 from tiered.contrib._sql.outbox import Outbox
 from tiered.contrib.sqlalchemy import Invalidator
 
@@ -142,3 +144,21 @@ def test_a_child_that_is_forked_during_a_round_runs_a_relay(fleet, engine, monke
         os.close(release)
         os.close(wait)
         os.waitpid(child, 0)
+
+
+@pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
+def test_a_fork_waits_for_no_overdue_round_and_no_closed_relay(fleet, engine, monkeypatch):
+    stuck, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(relay, "_FORK_WAIT", 0)
+    monkeypatch.setattr(relay.Relay, "_round", lambda *_: stuck.set() or released.wait(60))
+    with Invalidator(fleet.here, engine, outbox=Base.metadata, relay_every="20ms") as invalidator:
+        (own,) = invalidator._outboxes()
+        fleet.here.catch_up()
+        assert stuck.wait(30)
+        monkeypatch.setattr(relay, "_FORK_WAIT", 20)
+        began = time.monotonic()
+        relay._before_fork()
+        relay._after_fork()
+        released.set()
+        assert time.monotonic() - began < 20
+    assert own not in relay._RELAYS  # A child would inherit its lock, held for good.

@@ -12,6 +12,7 @@ While a node cannot reach Redis, its relay reads all new rows and applies them t
 
 import contextlib
 import logging
+import math
 import threading
 import time
 import uuid
@@ -47,7 +48,7 @@ _CLAIMED = "-"
 _MOST_UNSTAMPED = 100_000
 # In seconds: how far a writer's clock may be behind, with the time that its commit takes.
 _SKEW = 10.0
-# In seconds. The round may be waiting for a lock of the thread that forks.
+# In seconds. A round that takes longer may be waiting for a lock of the thread that forks.
 _FORK_WAIT = 2.0
 _RELAYS: weakref.WeakSet["Relay"] = weakref.WeakSet()
 # By the thread that is forking: the rounds that it holds back.
@@ -84,6 +85,7 @@ class Relay(Observer):
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._in_a_round = threading.Lock()
+        self._overdue_at = math.inf
         self._at_exit: Finalize[None] | None = None
         # One that drops out of here is merely sent again.
         self._acknowledged: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSTAMPED)
@@ -120,6 +122,7 @@ class Relay(Observer):
             self._thread.join(_LAST_ROUND)
         if self._acknowledged and not (self._thread and self._thread.is_alive()):
             self._stamp_at_the_end()
+        _RELAYS.discard(self)
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[Outbox]:
@@ -141,6 +144,7 @@ class Relay(Observer):
         db = None
         while not self._stopping.wait(self._interval):
             with self._in_a_round:
+                self._overdue_at = time.monotonic() + _FORK_WAIT
                 with self._surviving():
                     if is_open := self._database().is_open_to_threads():
                         db = db or self._database().connect()
@@ -148,6 +152,7 @@ class Relay(Observer):
                 if db and (self._failing or not is_open):
                     _close(db)
                     db = None
+                self._overdue_at = math.inf
         _close(db)
         self._stamp_at_the_end()
 
@@ -271,7 +276,8 @@ def _before_fork() -> None:
     forks.check()
     held = _HELD_BACK[threading.get_ident()] = []
     for relay in list(_RELAYS):
-        if relay._in_a_round.acquire(timeout=0 if relay._failing else _FORK_WAIT):
+        patience = min(_FORK_WAIT, max(0, relay._overdue_at - time.monotonic()))
+        if relay._in_a_round.acquire(timeout=patience):
             held.append(relay._in_a_round)
 
 
