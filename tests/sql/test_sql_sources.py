@@ -305,10 +305,13 @@ def test_djangos_test_database(server, tmp_path):
     assert run.stdout == "['real'] [] ['real']\n", run.stderr
 
 
-def test_a_replica_that_lags(fleet, postgres, shards):
+@pytest.mark.parametrize("by_creator", [False, True])
+def test_a_replica_that_lags(fleet, postgres, shards, engine_by, by_creator):
     with postgres.standby() as standby, standby.connect(autocommit=True) as control:
         primary, replica = (
-            create_engine(each.url(shards[0], "postgresql+psycopg"), poolclass=NullPool)
+            engine_by(lambda each=each: each.connect(shards[0]))
+            if by_creator
+            else create_engine(each.url(shards[0], "postgresql+psycopg"), poolclass=NullPool)
             for each in (postgres, standby)
         )
 
@@ -318,7 +321,7 @@ def test_a_replica_that_lags(fleet, postgres, shards):
 
         read, _ = counting(fleet.products, load)
         with Invalidator(fleet.here, primary) as invalidator:
-            invalidator.watch(replica, outbox=False)
+            invalidator.watch(replica, outbox=False, replica_of=primary if by_creator else None)
             invalidator.track(NOTE)
             eventually(lambda: read() == 0 and fleet.stored(1) == 0)
             control.execute("SELECT pg_wal_replay_pause()")
@@ -329,6 +332,7 @@ def test_a_replica_that_lags(fleet, postgres, shards):
             assert (read(), read(), fleet.stored(1)) == (0, 0, None)
             control.execute("SELECT pg_wal_replay_resume()")
             eventually(lambda: read() == 5 and fleet.stored(1) == 5)
+        replica.dispose()
 
 
 def test_the_first_async_call_on_a_second_engine_warns_of_nothing(fleet, postgres, shards, caplog):

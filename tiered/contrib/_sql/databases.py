@@ -285,8 +285,11 @@ class Databases:
     def lags(self, database: Database) -> bool:
         """Whether it is a replica, and not just another name for its primary's server."""
         own, declared = database.identity, database.replica_of
+        # Only Django's settings tell the server. An engine's `creator` may ignore its URL.
+        if declared and database.alias and database.address == declared.address:
+            return False
         if declared and own and (other := declared.identify()):
-            return own[:2] != other[:2] and database.address != declared.address
+            return own[:2] != other[:2]
         return bool(declared or (own and own.is_replica))
 
     def reached(
