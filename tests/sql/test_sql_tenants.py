@@ -5,7 +5,8 @@ import contextvars
 import django_shop
 import pytest
 from django.db import connections, router
-from sqlalchemy import create_engine, event, text
+from sql_fleet import elsewhere
+from sqlalchemy import MetaData, create_engine, event, text
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 from stores import Shelf, on
@@ -313,3 +314,48 @@ def test_sqlalchemys_own_listener_chooses_no_tenant(store, fleet):
     store.engine.update_execution_options(isolation_level="READ COMMITTED")
     store.watch(fleet.here).track(store.everything)
     assert is_cached(fleet, store.sale)
+
+
+@on("sqlalchemy-postgres", "sqlalchemy-mysql")
+def test_a_model_that_names_its_schema(store, fleet, acme):
+    shelf = Shelf.__table__.to_metadata(MetaData(), schema="acme")
+    store.watch(fleet.here).track(shelf)
+
+    def load(_):
+        with store.session() as session:
+            return session.execute(shelf.select()).one().sale
+
+    assert is_cached(fleet, load)
+
+
+@on("sqlalchemy-postgres")
+def test_a_setting_that_the_pool_hands_on_stops_only_one_load(store, fleet):
+    store.watch(fleet.here).track(store.everything)
+    store.sql("SET TIME ZONE 'Asia/Tokyo'")
+    assert not is_cached(fleet, store.sale)
+    store.engine.dispose()
+    assert is_cached(fleet, store.sale)
+
+
+@on("sqlalchemy-postgres")
+def test_a_loader_that_tunes_the_planner(store, fleet):
+    store.watch(fleet.here).track(store.everything)
+    tuning = "SET LOCAL work_mem = '9MB'; SET LOCAL join_collapse_limit = 1"
+    assert is_cached(fleet, lambda id: store.sql(tuning) or store.sale(id))
+
+
+@on("sqlalchemy-postgres")
+def test_an_applications_setting_that_is_named_like_a_harmless_one(store, fleet):
+    store.watch(fleet.here).track(store.everything)
+    read = fleet.products.cached(lambda: store.sql("SELECT current_setting('app.max_cost')")[0][0])
+    for limit in "1122":
+        with store.transaction():
+            store.sql(f"SET LOCAL app.tenant = 'acme'; SET LOCAL app.max_cost = {limit}")
+            assert read() == limit
+
+
+@on("django-mysql")
+def test_a_loader_that_opens_its_threads_first_connection(store, fleet, caplog):
+    store.watch(fleet.here).track(store.everything)
+    elsewhere(lambda: (fleet.products.get_or_load(1, store.sale), connections.close_all()))
+    assert "is not cached" not in caplog.text

@@ -118,6 +118,7 @@ class Plan:
             if statement is None and not (self._runs_a_routine(db) and "(SELECT" not in step.code):
                 found.opaque = step.verb
             named = {each for each in statement.names if each[1] in names} if statement else set()
+            named -= set() if db.vendor == "sqlite" else self.tracker.declared
             # The search path finds a routine too, and each schema's own reads that schema's tables.
             named |= {("", table) for table in found.tables if step.calls & found.definitions}
             found.ambiguous = in_several_schemas(self.about(db, {t for _, t in named}), named)

@@ -65,6 +65,8 @@ class StatementReads:
             tracker.sources.check(
                 each, self._db, source, facts, selectors, personal=personal, ambiguous=ambiguous
             )
+        if self._plan.writes:  # The router's choice was for this statement, and not for the next.
+            tracker.sources.note_a_route(by_router=False)
         for read in (*self._reads, *map(Read, hidden)):
             if table := tracker.tracked.get(read.table):
                 load.depends_on(self._tags(table, read, facts[read.table]), table.tags.any)

@@ -1,18 +1,18 @@
 """Keeps entries apart by their *data source*: the database, schema and settings that they read.
 
-A hit runs no loader, so a call's sources are predicted when it begins: from the sessions that it is
-given, the router, and the settings of its thread's connections. The entry's name gets a word for
-each source. The main database with no settings has no word. When the loader runs, its value is
-cached only if both of these hold for each of its queries:
+A hit runs no loader, so a call's sources are *predicted* when it begins: from the sessions that it
+is given, the router, and the settings of its thread's connections. The entry's name gets a word for
+each source. The main database with no settings has no word.
 
-- The query's source was predicted.
-- No other call that is predicted alike can have its loader choose other data. The catalogs tell
-  where that is possible: a table is in several schemas or databases, or has row-level security.
-  There, the call must have made its choice before it began, and the query must follow that choice.
+A loader can still choose another source, by something that the call does not show. So each of its
+queries is checked, with one of three outcomes:
 
-A loader may still choose for only some callers, which the others' loads do not show. So each value
-gets a tag for its namespace and prediction. A loader that is seen to choose invalidates that tag,
-and no node that hears of it caches such a value again.
+- The query went where it was predicted to, and had nowhere else to go. The value is cached.
+- The loader *could have* chosen: say, its table is in several schemas or databases, and the call
+  picked none of them. The value is not cached (`load.veto`).
+- The loader *has* chosen: say, it ran a SET. Its loads for other callers may look innocent, so
+  their values are dropped too, and no node that hears of it caches them again (`_has_chosen`).
+  For that, each value has a `CHOICE` tag, made of its namespace and its prediction.
 """
 
 import functools
@@ -37,12 +37,13 @@ _PERSONAL = "personal"
 _REPORT_EVERY = 1.0
 # The namespaces of cached queries, whose keys hold their source already.
 OF_QUERIES: set[str] = set()
-_ADVICE = "choose the tenant before the call, or give the namespace a vary_by"
-_OR_PROMISE = "If no loader or listener ever chooses one, give the Invalidator strict_tenants=False"
+_VARY = "give the namespace a vary_by"
+_ADVICE = f"choose the tenant before the call, or {_VARY}"
+_OR_PROMISE = "If no loader or listener chooses a tenant, give the Invalidator strict_tenants=False"
 
 
 class Scope(str):
-    """A tenant's schema. `chooser` is the application's object that names it."""
+    """A tenant's schema. `chooser` is the tenant object or the schema map that it comes from."""
 
     chooser: object
 
@@ -65,21 +66,21 @@ class Prediction(NamedTuple):
     sources: Collection[DataSource] = ()
     # Whether other calls of the namespace may have other data sources.
     varies: bool = False
-    # Gets a query's interceptor. Whether the loader holds its connection, session or alias.
+    # Given a query's interceptor: whether the call gave the loader that session or connection.
     holds: Callable[[object], bool] | None = None
-    # Whether a query that asks Django's router goes where the call has chosen, and not by default.
+    # Whether Django's router or an instance names a database, and does not leave it to the default.
     has_a_route: Callable[[], bool] = bool
 
 
 @dataclass(eq=False)
 class _Call:
-    """What a load's call had chosen when it began. It is kept in the load's `used`."""
+    """A load's `Prediction`, as it was before the loader ran. It is kept in the load's `used`."""
 
     sources: Collection[DataSource] = ()
     words: tuple[str, ...] = ()
     holds: Callable[[object], bool] | None = None
     has_a_route: bool = False
-    # The router has picked the database of the loader's next query.
+    # Django's router, and not the loader, has picked the database of the next query.
     is_routed: bool = False
 
 
@@ -109,7 +110,7 @@ class DataSources:
         self._loading: set[str] = set()
         # Some connection has left its usual source, so every hit has to predict its own.
         self.has_switched = False
-        # The `CHOICE` tags that any node has invalidated, and when this node last did.
+        # The `CHOICE` tags that some node has invalidated, each with when this node last did so.
         self.choices: dict[str, float] = {}
 
     def switch(self) -> None:
@@ -130,7 +131,8 @@ class DataSources:
         if held is not None:
             self._loading.add(namespace)
         sources, varies, *_ = self._predict(reads.selectors, held)
-        for load in (loads := self._node.loads()):  # The values around this one are made of it.
+        # A call inside other loaders counts as a query of theirs, since it may be a hit.
+        for load in (loads := self._node.loads()):
             _call_of(load).is_routed = False  # The prediction may have asked the router.
             self._follow_choices(load)
         if not (varies or reads.word or (self.has_switched and held is not None)):
@@ -155,10 +157,10 @@ class DataSources:
             words = tuple(sorted({*map(self.word, sources)} - {""}))
             load.used.add(_Call(sources, words, holds, has_a_choice and has_a_route()))
 
-    def note_a_route(self) -> None:
-        """Django has asked its routers where a query is to go."""
+    def note_a_route(self, *, by_router: bool) -> None:
+        """Django is about to send a query where its router says, or where the loader says."""
         for load in self._node.loads():
-            _call_of(load).is_routed = True
+            _call_of(load).is_routed = by_router
 
     def note_a_bind(self) -> None:
         """A loader has told its session which engine to use."""
@@ -184,7 +186,7 @@ class DataSources:
             return
         if reason := self.doubt(source, ambiguous):
             is_choice = source.database.has_mixed_logins or any(named for named, _ in ambiguous)
-            self._refuse(load, reason) if is_choice else load.veto(reason)
+            self._has_chosen(load, reason) if is_choice else load.veto(reason)
         self._check_source(load, source, tables, db, personal=personal, is_routed=is_routed)
         self._follow_choices(load)
 
@@ -196,16 +198,18 @@ class DataSources:
         if any(source.settings) and UNKNOWN in dict(source.settings.current(own=False)).values():
             return f"its connection has a setting whose value is not known: {_ADVICE}"
         if self.is_strict and database.may_choose:
-            cause = "the application's code opens a new connection for each use of its engine"
-            return f"{cause}, and may choose a tenant: give the namespace a vary_by. {_OR_PROMISE}"
+            cause = "its engine has NullPool and a creator or a do_connect listener"
+            return f"{cause}, which may pick a database for each caller: {_VARY}. {_OR_PROMISE}"
+        scope = source.scope.lower()
         for (named, table), schemas in ambiguous.items() if self.is_strict else ():
-            scope = source.scope.lower()
-            if named and (scope == named or repr(named) in scope):
-                continue
-            if not named and (scope or source.settings.names_a_schema):
-                continue
-            if len(rivals := self._databases.rivals(database, schemas)) > 1:
+            if named:
+                is_chosen = scope == named or repr(named) in scope  # A tenant's, or in a map.
+            else:
+                is_chosen = bool(scope) or source.settings.names_a_schema
+            if not is_chosen and len(rivals := self._databases.rivals(database, schemas)) > 1:
                 cause = f"the table {table} is in both {rivals[0]} and {rivals[1]}"
+                if named and database.vendor == "sqlite":
+                    cause = f"each connection may attach another file as {named}"
                 return f"{cause}, and the call has chosen no schema: {_ADVICE}. {_OR_PROMISE}"
         return ""
 
@@ -216,14 +220,14 @@ class DataSources:
                 cause = "a listener that may choose a tenant ran in the loader"
                 load.veto(f"{cause}: {_ADVICE}. {_OR_PROMISE}")
             else:
-                self._refuse(load, f"a setting was made inside the loader: {_ADVICE}")
+                self._has_chosen(load, f"a setting was made inside the loader: {_ADVICE}")
 
     def note_unwatched(self, database: Database, table: str) -> None:
         """A statement on a database that nothing watches names a tracked table."""
         cause = f"it reads {table} from {database.label}, which the Invalidator does not watch"
         for load in filter(self._must_predict, self._node.loads() if self.is_strict else ()):
             if all(each.database is not database for each in _call_of(load).sources):
-                self._refuse(load, f"{cause}: watch it, or {_ADVICE}. {_OR_PROMISE}")
+                self._has_chosen(load, f"{cause}: watch it, or {_VARY}. {_OR_PROMISE}")
 
     def note_the_origin(self, load: Load) -> None:
         """Tag a value that is made from rows with this node's main database."""
@@ -247,24 +251,23 @@ class DataSources:
         return not (load.settings.vary_by or load.namespace in OF_QUERIES)
 
     def _follow_choices(self, load: Load) -> None:
+        """Give the value its `CHOICE` tag, and veto it if that was ever invalidated."""
         if self.is_strict and self._must_predict(load):
             load.depends_on([tag := _choice_tag(load)])
             if tag in self.choices:
-                load.veto(f"a loader there has chosen its own tenant: {_ADVICE}")
+                cause = "one of that namespace's loaders was seen to choose a tenant"
+                load.veto(f"{cause}: {_ADVICE}. {_OR_PROMISE}")
 
-    def _refuse(self, load: Load, reason: str) -> None:
-        """The loader has chosen a tenant: drop the values of all calls that are predicted alike."""
-        load.veto(reason)
+    def _has_chosen(self, load: Load, reason: str) -> None:
+        """Veto the load, and drop the values of all calls that have the same prediction."""
         call, tag, now = _call_of(load), _choice_tag(load), time.monotonic()
-        # An audit or a refresh in the background runs on another thread's connection.
-        is_its_call = all(map(load.varies_by, call.words)) and (
-            call.sources or not load.varies_by(_WORD)
-        )
-        if (
-            self.is_strict
-            and is_its_call
-            and self.choices.get(tag, -math.inf) + _REPORT_EVERY <= now
-        ):
+        # An audit or a refresh runs on another thread, so its prediction may not be its entry's.
+        is_as_named = all(map(load.varies_by, call.words))
+        if not (self.is_strict and is_as_named and (call.sources or not load.varies_by(_WORD))):
+            load.veto(reason)
+            return
+        load.veto(f"{reason}. Until a restart, this also stops the namespace's other values")
+        if self.choices.get(tag, -math.inf) + _REPORT_EVERY <= now:
             self.choices[tag] = now
             self._node.hand_over(self._node.queue(as_targets([tag])))
 
@@ -301,20 +304,15 @@ class DataSources:
         personal: bool,
         is_routed: bool,
     ) -> None:
-        """Veto a source that the loader chose, or could have. No `tables` stands for any.
+        """Veto a source that the loader chose, or could have chosen.
 
-        `db` is None for a cached value that the loader reads.
+        For a cached value that the loader reads, `db` is None, and no `tables` stands for any.
         """
-        database, scope, call = source.database, source.scope, _call_of(load)
+        database, call = source.database, _call_of(load)
         another_with = functools.partial(self._databases.another_with, database, tables)
         if personal:
             self._check_personal(load, source)
-        is_predicted = self._is_predicted(load, self.word(source))
-        if call.sources and isinstance(scope, Scope):
-            # A loader that names the schema which its caller has may name another for the next.
-            before = [each.scope for each in call.sources if isinstance(each.scope, Scope)]
-            is_predicted &= any(each.chooser is scope.chooser for each in before)
-        if is_predicted:
+        if self._is_predicted(load, source):
             is_held = call.holds is not None and (db is None or call.holds(db))
             is_chosen = is_held or (call.has_a_route and is_routed)
             harmless = {EMPTY} if is_routed and database.has_idle_copies else set()
@@ -322,14 +320,23 @@ class DataSources:
                 load.veto(f"{_also_in(other)}. {_OR_PROMISE}" if tables else "")
         elif load.varies_by(_word_for(database.provisional_name, source)):
             load.veto()  # An async call cannot wait for the server to tell its name.
-        elif scope or source.settings.current(own=False):
-            self._refuse(load, f"its schema or settings were chosen inside the loader: {_ADVICE}")
+        elif source.scope:
+            self._has_chosen(load, f"its schema was chosen inside the loader: {_ADVICE}")
+        elif source.settings.current(own=False):
+            # No choice of this loader's, whose own SET is seen. A pool may have handed them on.
+            load.veto(f"its connection has settings that the call did not show: {_ADVICE}")
         elif tables and (other := another_with({UNASKED})):
-            self._refuse(load, _also_in(other))
+            self._has_chosen(load, _also_in(other))
         elif other := another_with(set()):
             load.veto(_also_in(other) if tables else "")
 
-    def _is_predicted(self, load: Load, word: str) -> bool:
+    def _is_predicted(self, load: Load, source: DataSource) -> bool:
+        word, scope, before = self.word(source), source.scope, _call_of(load).sources
+        # A loader that names its caller's schema anew may name another one for the next caller.
+        if before and isinstance(scope, Scope):
+            scopes = (each.scope for each in before if isinstance(each.scope, Scope))
+            if not any(each.chooser is scope.chooser for each in scopes):
+                return False
         return load.varies_by(word or _MAIN) or not (word or load.varies_by(_WORD))
 
 
@@ -342,7 +349,11 @@ def _choice_tag(load: Load) -> str:
 
 
 def _also_in(other: Database) -> str:
-    return f"{other.label} may have its tables too, and the call has chosen no database: {_ADVICE}"
+    cause = f"{other.label} may have its tables too, and the call has chosen no database"
+    how = "pass the loader its session or connection"
+    if other.alias:
+        how = "pass the loader its alias, have a router name the database of each query"
+    return f"{cause}: {how}, declare a replica as one, or {_VARY}"
 
 
 def _word_for(name: str, source: DataSource, *, own: bool = False) -> str:

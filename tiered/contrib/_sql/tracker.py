@@ -38,6 +38,8 @@ class Tracker(Observer):
         # By table: when a write to it last failed, as it does on a row that another has just added.
         self.conflicts: dict[str, float] = {}
         self.excluded: set[str] = set()
+        # The schema and the table of each model that names its schema, and so chooses no tenant.
+        self.declared: frozenset[tuple[str, str]] = frozenset()
         self.described: dict[str, Body] = {}
         # By a database's `key`.
         self.relays: dict[object, Relay] = {}
@@ -55,6 +57,8 @@ class Tracker(Observer):
             self.tracked = {**self.tracked, layout.name.lower(): table}
             self._by_tag[table.tags.any] = table
         table.learn(layout)
+        if layout.schema:
+            self.declared |= {(layout.schema.lower(), layout.name.lower())}
         self.forget()
         return table
 

@@ -5,6 +5,7 @@ transactions and a commit that raises. So a few methods of the base backend are 
 """
 
 import functools
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
-from django.db.models.query import ModelIterable, RawModelIterable
+from django.db.models.query import ModelIterable, QuerySet, RawModelIterable
 
 from tiered.contrib._sql.cursors import Call, Replay, text_of
 from tiered.contrib._sql.tracker import Tracker
@@ -25,6 +26,9 @@ from tiered.contrib.django._interceptor import (
     known_interceptor,
     scope_of,
 )
+
+# Django asks MySQL for its features on each new thread, perhaps in a loader that reads none of it.
+_FEATURES = re.compile(r"\s*SELECT VERSION\(\),\s+@@sql_mode,")
 
 
 def watch(alias: str, tracker: Tracker) -> None:
@@ -53,6 +57,7 @@ def _install() -> None:
     if len(connections.settings) > 1:
         wrap(type(router), "db_for_read", _route)
         wrap(type(router), "db_for_write", _route)
+        QuerySet.db = property(partial(_database, QuerySet.db.fget), doc=QuerySet.db.__doc__)
 
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -68,8 +73,15 @@ def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 def _route(route: Any, *arguments: Any, **hints: Any) -> Any:
     """Django asks this for each query whose database the application has not named."""
     for tracker in every_tracker():
-        tracker.sources.note_a_route()
+        tracker.sources.note_a_route(by_router=True)
     return route(*arguments, **hints)
+
+
+def _database(find: Any, queryset: Any) -> Any:
+    """`using()` overrides what the router has said, as it does for a related manager."""
+    for tracker in every_tracker() if queryset._db else ():
+        tracker.sources.note_a_route(by_router=False)
+    return find(queryset)
 
 
 def _executing(execute: Any, *, many: bool) -> Any:
@@ -112,7 +124,8 @@ def _follow(wrapper: Any, sql: Any, runs: Any, run: Callable[[Any], Any]) -> Any
     if interceptor.lets_pass(text):
         return run(sql)
     scope = scope_of(connection)
-    if scope and text.startswith("SET search_path"):  # django-tenants sends it for each cursor.
+    # django-tenants sets the path for each cursor.
+    if (scope and text.startswith("SET search_path")) or _FEATURES.match(text):
         return run(sql)
     call = Call(cursor, text, runs, scope, not getattr(cursor, "name", None))
     with interceptor.follow(call):

@@ -22,8 +22,10 @@ _ROLES = ("role", "session authorization")
 _LEFT_OVER = " by a loader"
 _SCHEMAS = ("search_path", "database")
 _SYNONYMS = {"schema": "search_path", "time zone": "timezone"}
+# The server's settings that change no query's answer.
 _HARMLESS = re.compile(
     r"transaction.*|default_transaction.*|characteristics|constraints|names|global|persist.*|password"
+    r"|.*_buffer_size|tmp_table_size|effective_.*|.*_collapse_limit|geqo.*|min_parallel_.*"
     r"|autocommit|application_name|.*timeout|.*_mem|.*_cost|enable_.*|jit.*|max_.*|client_.*|log_.*"
     r"|synchronous_commit|plan_cache_mode|session_replication_role|.*_checks|sql_auto_is_null"
     r"|optimizer_.*|innodb_.*|default_storage_engine|sql_log_bin|tx_.*|plans|sequences|temp.*"
@@ -43,7 +45,7 @@ class Settings(NamedTuple):
         if name == "all":  # It leaves the role as it is.
             kept = [{k: v for k, v in each.items() if k in _ROLES} for each in self]
             return Settings(*kept)
-        if _HARMLESS.fullmatch(name):
+        if _HARMLESS.fullmatch(name) and not _OWN.fullmatch(name):
             return self
         if local:
             return Settings(self.lasting, {**self.local, name: value or ""})
