@@ -253,7 +253,7 @@ def test_through_sqlalchemy(fleet, tenant_urls, way):
         *((other, how) for other in ("routed", "empty") for how in ("using", "cursor", "for acme")),
         ("unwatched", "for acme"),
         ("empty", "using, with an instance"),
-        ("routed", "using, after asking the router"),
+        ("routed", "using, after a routed write"),
     ],
 )
 def test_through_django(fleet, shop, monkeypatch, other, how):
@@ -267,8 +267,8 @@ def test_through_django(fleet, shop, monkeypatch, other, how):
     def load(_):
         assert held is None or held.id
         alias, stock = "postgres" if is_acme() else "default", django_shop.models.Stock
-        if "asking" in how:
-            router.db_for_read(stock)  # As a related manager does.
+        if "write" in how:
+            stock.objects.filter(shop="nowhere").update(count=1)
         if how == "cursor":
             with connections[alias].cursor() as cursor:
                 return cursor.execute(f"SELECT count(*) FROM {stock._meta.db_table}").fetchone()[0]

@@ -158,7 +158,7 @@ class DataSources:
             load.used.add(_Call(sources, words, holds, has_a_choice and has_a_route()))
 
     def note_a_route(self, *, by_router: bool) -> None:
-        """Django is about to send a query where its router says, or where the loader says."""
+        """Whether Django's router has just been asked, and so stands behind the next query."""
         for load in self._node.loads():
             _call_of(load).is_routed = by_router
 

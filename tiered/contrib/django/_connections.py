@@ -13,7 +13,7 @@ from typing import Any
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
-from django.db.models.query import ModelIterable, QuerySet, RawModelIterable
+from django.db.models.query import ModelIterable, RawModelIterable
 
 from tiered.contrib._sql.cursors import Call, Replay, text_of
 from tiered.contrib._sql.tracker import Tracker
@@ -57,7 +57,6 @@ def _install() -> None:
     if len(connections.settings) > 1:
         wrap(type(router), "db_for_read", _route)
         wrap(type(router), "db_for_write", _route)
-        QuerySet.db = property(partial(_database, QuerySet.db.fget), doc=QuerySet.db.__doc__)
 
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -75,13 +74,6 @@ def _route(route: Any, *arguments: Any, **hints: Any) -> Any:
     for tracker in every_tracker():
         tracker.sources.note_a_route(by_router=True)
     return route(*arguments, **hints)
-
-
-def _database(find: Any, queryset: Any) -> Any:
-    """`using()` overrides what the router has said, as it does for a related manager."""
-    for tracker in every_tracker() if queryset._db else ():
-        tracker.sources.note_a_route(by_router=False)
-    return find(queryset)
 
 
 def _executing(execute: Any, *, many: bool) -> Any:
