@@ -12,6 +12,7 @@ def around(store, fleet):
     cached = fleet.products.cached(lambda query: store.sql(query))
 
     def around(query, write, parameters=None):
+        cached(query)  # Under a router, a namespace's first value is not cached.
         before = cached(query)
         store.sql(write, parameters)
         assert before != store.sql(query) == cached(query)
@@ -88,6 +89,14 @@ def test_mysqls_function_with_the_name_of_another_databases_built_in_one(store, 
     )
     store.later("DROP FUNCTION strpos")
     around("SELECT strpos(1)", "UPDATE item SET price = 1")
+
+
+@on("django-mysql")
+def test_a_function_that_writes_in_a_set(store, around):
+    body = "BEGIN UPDATE item SET price = 1; RETURN 1; END"
+    store.outside(f"CREATE FUNCTION reprice() RETURNS int DETERMINISTIC {body}")
+    store.later("DROP FUNCTION reprice")
+    around("SELECT price FROM item WHERE id = 1", "SET @done = reprice()")
 
 
 @on("django-sqlite")

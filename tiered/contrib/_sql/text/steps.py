@@ -166,5 +166,6 @@ def _step(text: str, vendor: str, *, is_alone: bool) -> Step:
     assigns = vendor == "mysql" and (":=" in code or "INTO @" in code.upper())
     locks = bool(_LOCKS.search(code))
     uses_tables = effect in (Effect.READ, Effect.WRITE, Effect.DEFINE) or verb == "LOCK"
+    uses_tables |= vendor == "mysql" and verb == "SET" and "(" in code  # It may call a routine.
     traits = commits, looks_back, assigns, locks, is_alone, uses_tables
     return Step(text, code, verb, effect, *calls, *traits)
