@@ -34,6 +34,22 @@ def test_a_function_with_the_name_of_a_built_in_one(store, around, schema):
     around("SELECT price FROM item WHERE id = 1", f"SELECT {schema}reverse(2)")
 
 
+@on("sqlalchemy-postgres", "django-mysql")
+def test_a_view_whose_function_writes(store, around):
+    raises = "UPDATE item SET price = price + 1"
+    body = {
+        "postgres": f"LANGUAGE sql AS '{raises}; SELECT 1'",
+        "mysql": f"DETERMINISTIC BEGIN {raises}; RETURN 1; END",
+    }
+    store.outside(
+        f"CREATE FUNCTION bump() RETURNS int {body[store.vendor]}",
+        "CREATE VIEW bumps AS SELECT bump() AS done",
+        "CREATE VIEW report AS SELECT done FROM bumps",
+    )
+    store.later("DROP VIEW report", "DROP VIEW bumps", "DROP FUNCTION bump")
+    around("SELECT price FROM item WHERE id = 1", "SELECT * FROM report")
+
+
 @on("sqlalchemy-postgres")
 @pytest.mark.parametrize("depth", [2, 20])
 def test_a_nested_comment_hides_no_write(around, depth):

@@ -1,15 +1,18 @@
 """What the connections need of one `Invalidator`: its tables, catalogs, data sources and relays."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
+from functools import partial
 
 from tiered._integration import Change, Kind, Node, Observer
 from tiered.contrib._sql.databases import Database, Databases
 from tiered.contrib._sql.raw_connection import RawConnection
 from tiered.contrib._sql.relay import Relay
 from tiered.contrib._sql.schema.catalog import Body, Catalog
+from tiered.contrib._sql.schema.reach import Reach
 from tiered.contrib._sql.sources import DataSource, DataSources, Predict
 from tiered.contrib._sql.tables import Layout, Table
 from tiered.contrib._sql.tags import CHOICE, SCHEMA, as_targets
@@ -18,6 +21,9 @@ from tiered.contrib._sql.text.parsing import parse
 from tiered.contrib._sql.text.steps import Step
 from tiered.contrib._sql.text.words import names_in
 
+# The statements that can read a view, if they have one of these words.
+_QUERIES = {"SELECT", "WITH", "TABLE", "DECLARE", "COPY", "INSERT", "UPDATE", "DELETE", "MERGE"}
+_SOURCE = re.compile(r"\b(?:FROM|TABLE|JOIN|USING)\b", re.I)
 UNTRACKED: ContextVar[tuple["Tracker", ...]] = ContextVar("tiered.untracked", default=())
 
 
@@ -69,10 +75,17 @@ class Tracker(Observer):
         return catalog
 
     def hidden_calls(self, catalog: Catalog, db: RawConnection, step: Step) -> frozenset[str]:
-        """The statement's `maybe_calls` that are routines."""
-        may_ask = step.maybe_calls and not (step.looks_back and db.vendor == "mysql")
-        routines = catalog.lookalikes(db) if may_ask else frozenset()
-        return step.maybe_calls & (routines.union(self.described) if self.described else routines)
+        """Its `maybe_calls` that are routines, and the routines of its views that may write."""
+        found = step.maybe_calls.intersection(self.described)
+        # A look-up ahead of a statement that reads no table could change its answer, as for SHOW.
+        may_ask = step.maybe_calls or (step.verb in _QUERIES and _SOURCE.search(step.code))
+        if not may_ask or (step.looks_back and db.vendor == "mysql"):
+            return found
+        if (views := catalog.lookalikes(db, "view")) and (named := views & names_in(step.code)):
+            about = partial(catalog.about, db)
+            code = about(Reach(about, self.described).reading(named, ()).definitions)
+            found |= {name for name, facts in code.items() if "volatile" in facts.traits}
+        return found | step.maybe_calls & catalog.lookalikes(db)
 
     def note_unwatched(self, database: Database, sql: str, style: str) -> None:
         """A loader is about to run a statement on a database that no `Invalidator` watches."""

@@ -153,7 +153,7 @@ class Catalog:
         )
         self.expires = time.monotonic() + LIFETIME
         self._facts: dict[str, Facts] = {}
-        self._lookalikes: frozenset[str] | None = None
+        self._lookalikes: dict[str, frozenset[str]] | None = None
         # What has been worked out from the facts, by a key that holds the statement's text.
         self.plans: dict[object, Any] = {}
         self._characters = 0
@@ -177,12 +177,15 @@ class Catalog:
             known.update(fresh)
         return {name: known[name] for name in names}
 
-    def lookalikes(self, db: RawConnection) -> frozenset[str]:
-        """The routines whose calls look like those of built-in functions, or like columns."""
+    def lookalikes(self, db: RawConnection, kind: str = "routine") -> frozenset[str]:
+        """The names of that kind that may hide a call. See `queries.LOOKALIKES`."""
         if self._lookalikes is None:
             rows = db.query(LOOKALIKES[db.vendor]) if db.vendor in LOOKALIKES else ()
-            self._lookalikes = frozenset(_text(name) for (name,) in rows)
-        return self._lookalikes
+            self._lookalikes = {
+                each: frozenset(_text(name) for name, its_kind in rows if _text(its_kind) == each)
+                for each in ("routine", "view")
+            }
+        return self._lookalikes[kind]
 
     def known(self, name: str) -> Facts:
         return self._facts.get(name) or Facts()

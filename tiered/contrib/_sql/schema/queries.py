@@ -161,13 +161,22 @@ UNION SELECT lower(k."table"), 'key', t.name, {_RULE.format("on_delete")} || ';'
 
 QUERIES = {"postgresql": [_POSTGRESQL], "mysql": _MYSQL, "sqlite": [_SQLITE]}
 
-# The routines that have a built-in function's name, or that take a row and so look like its column.
+# The names that may hide a call. With "routine": those that have a built-in function's name, or
+# that take a row and so look like its column. With "view": all views, if any function may write.
 _STEADY = ", ".join(map(repr, sorted(STEADY)))
 LOOKALIKES = {
-    "postgresql": f"""SELECT lower(proname) FROM pg_catalog.pg_proc p
+    "postgresql": f"""SELECT lower(proname), 'routine' FROM pg_catalog.pg_proc p
     LEFT JOIN pg_catalog.pg_type t ON t.oid = proargtypes[0]
     WHERE p.oid >= 16384 AND (provolatile <> 'i' OR prolang > 13) AND (lower(proname) IN ({_STEADY})
-      OR pronargs - pronargdefaults <= 1 AND typtype IN ('c', 'p'))""",
-    "mysql": f"""SELECT lower(routine_name) FROM information_schema.routines
-    WHERE lower(routine_name) IN ({_STEADY}) AND routine_schema {_OWN}""",
+      OR pronargs - pronargdefaults <= 1 AND typtype IN ('c', 'p'))
+    UNION SELECT lower(relname), 'view' FROM pg_catalog.pg_class
+    WHERE relkind = 'v' AND oid >= 16384 AND EXISTS (
+      SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND provolatile = 'v' AND prolang > 13)""",
+    "mysql": f"""SELECT CAST(lower(routine_name) AS BINARY), 'routine'
+    FROM information_schema.routines
+    WHERE lower(routine_name) IN ({_STEADY}) AND routine_schema {_OWN}
+    UNION SELECT CAST(lower(table_name) AS BINARY), 'view' FROM information_schema.tables
+    WHERE table_type = 'VIEW' AND table_schema {_OWN} AND EXISTS (
+      SELECT 1 FROM information_schema.routines
+      WHERE routine_type = 'FUNCTION' AND routine_schema {_OWN})""",
 }
