@@ -112,11 +112,14 @@ class Sender(Part):
 
     def _send_tickets(self, budget: Budget, tickets: list[Ticket]) -> Coroutine[Any, Any, object]:
         items: list[Item] = []
+        may_split = sharded = self._remote.store.sharded
         for ticket in tickets:
             items += zip(ticket.owed, repeat(ticket))
-        if len(items) <= 1:
+            if ticket.updates or ticket.condition:
+                may_split = True
+        if len(items) <= (1 if may_split else TARGETS_AN_EVENT):
             return self._send_prompt(budget, items)
-        return self._send_parts(budget, _parts_of(items, self._remote.store.sharded))
+        return self._send_parts(budget, _parts_of(items, sharded))
 
     async def _send_parts(self, budget: Budget, parts: Sequence[list[Item]]) -> bool:
         for index, items in enumerate(parts):
