@@ -3,6 +3,7 @@
 from math import inf
 
 from tiered import Bloom, Cache
+from tiered._core import lifetime
 from tiered._core.hooks import Observer
 from tiered._core.loops.recheck import Recheck
 from tiered._core.writing import sender
@@ -24,6 +25,8 @@ class Member(Process, Observer):
         host = SimulatedHost(world.scheduler, self, self.network.listen)
         self.cache._open(world.config, self.network, host)
         self.node = self.cache._node
+        # It is in no real process. A later test's fork would fail on it, and skip the real nodes.
+        lifetime._NODES.discard(self.node)
         self.node.alerts.emit = self._alerted
         # Not the reports to operators, which name the real process and its clock.
         self.node.observers.all = (self.node.leases, Recheck(self.node, self.node.writer), self)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tiered._core import lifetime
+
 from .checker import check
 from .mutations import MUTATIONS, mutated
 from .plan import draw
 from .report import explain
-from .world import simulate
+from .world import World, simulate
 
 ROOT = Path(__file__).parents[2]
 # Where a long search begins. If the engine changes these seeds' histories, it only takes longer.
@@ -70,6 +72,12 @@ def test_a_seed_gives_the_same_history_in_any_process():
     here = "".join(f"{explain(seed, simulate(seed, tracing=True))}\n" for seed in seeds)
     for hash_seed in "12":
         assert command("--replay", *map(str, seeds), hash_seed=hash_seed).stdout == here
+
+
+def test_no_simulated_node_is_left_for_a_real_fork_to_find():
+    with World(0, False).running() as world:
+        assert world.members
+        assert not {member.node for member in world.members} & {*lifetime.live_nodes()}
 
 
 def test_tracing_does_not_change_the_history():
