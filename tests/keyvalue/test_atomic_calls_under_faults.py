@@ -41,9 +41,12 @@ def test_an_increment_whose_reply_is_lost_counts_once(
 
 
 @pytest.mark.parametrize("call", ["add", "delete", "set"])
-def test_a_call_that_is_sent_twice_runs_once(faulty, direct, proxy, caller, call):
+def test_a_call_that_is_sent_twice_runs_once(node, direct, proxy, caller, call):
     direct.set("k", "old", ttl=0.001 if call == "add" else 60)
     eventually(lambda: call != "add" or direct.get("k") is None)
+    # It joins now, since Redis refuses a slow `set` from a node that has not heard all events.
+    faulty = node(proxy.url).namespace("items")
+    faulty.incr("warm")
     hold = proxy.hold_reply(to=scripts.WRITE)
     first = caller.start(getattr(faulty, call), "k", *["first"] * (call != "delete"))
     hold.wait()
