@@ -29,8 +29,11 @@ def expect(*wanted):
 
 def start(number, key):
     global worker
-    # Lest the fork catch the heartbeat inside the client, whose lock nobody would free.
+    # Fork while the heartbeat waits for this lock. If it held the client's lock, or waited for the
+    # GIL, the child of a fork with no hooks would hang.
     with prometheus._LOCK:
+        while not any(f.f_code.co_name == "update" for f in sys._current_frames().values()):
+            time.sleep(0.005)
         child = ctypes.PyDLL(None).fork()
     if child:
         return child
