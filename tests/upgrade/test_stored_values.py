@@ -65,6 +65,10 @@ def test_racing_releases_save_read_and_end_the_same_sessions(old, new, server, t
 
     with ThreadPoolExecutor() as pool:
         one, other = pool.map(race, (0, 1), (old, new))
+    # A slow save gives way to the old release's write, which may be a delete, and answers False.
+    for call in other:
+        call.known = call.kind != "set" or call.answer
+    assert any(call.kind == "set" and call.known for call in other)
     assert [each.what for each in violations(one + other, slack=0.01)] == []
     assert {call.kind for call in one + other} == {"get", "add", "set", "delete"}
 
